@@ -1,0 +1,33 @@
+"""The errors that weldnn raises."""
+
+
+class WeldError(Exception):
+    """Base of every error that weldnn raises on purpose."""
+
+
+class InvalidModelError(WeldError):
+    """The model is missing or damaged, or breaks the rules of its format."""
+
+
+class UnsupportedModelError(WeldError):
+    """The model is valid, but needs something that weldnn or the listed backends lack."""
+
+
+class InputError(WeldError):
+    """An input or an option does not fit the model."""
+
+
+class DeviceError(WeldError):
+    """A device is missing, out of memory or lost, or could not build a kernel."""
+
+
+class NeedsStaticShapes(UnsupportedModelError):
+    """Compilation depends on the size of a free dimension, so the runtime compiles for each shape it meets."""
+
+
+class NeedsInputValue(UnsupportedModelError):
+    """An input's value decides a shape or a branch, so the runtime compiles for each value it meets."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the value of input {name!r} decides a shape or a branch")
+        self.name = name

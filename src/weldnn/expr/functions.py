@@ -1,0 +1,210 @@
+"""Elementary functions, and their expansions into primitives for devices that have no maths library."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from weldnn.expr.arithmetic import (
+    absolute,
+    apply,
+    bitcast,
+    cast,
+    clamp,
+    equal,
+    floor,
+    minimum,
+    multiply_add,
+    round_even,
+    round_to_integer,
+    select,
+    sqrt,
+)
+from weldnn.expr.dtypes import FLOAT32, INT32
+from weldnn.expr.node import Expr, constant
+
+# ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
+_LOG_2_HIGH = 355 / 512
+_LOG_2_LOW = math.log(2) - _LOG_2_HIGH
+
+
+def exp(value: Expr) -> Expr:
+    return apply("exp", FLOAT32, value)
+
+
+def log(value: Expr) -> Expr:
+    return apply("log", FLOAT32, value)
+
+
+def tanh(value: Expr) -> Expr:
+    return apply("tanh", FLOAT32, value)
+
+
+def sin(value: Expr) -> Expr:
+    return apply("sin", FLOAT32, value)
+
+
+def cos(value: Expr) -> Expr:
+    return apply("cos", FLOAT32, value)
+
+
+def atan(value: Expr) -> Expr:
+    return apply("atan", FLOAT32, value)
+
+
+def sigmoid(value: Expr) -> Expr:
+    return 1.0 / (exp(-value) + 1.0)
+
+
+def power(base: Expr, exponent: Expr) -> Expr:
+    if exponent == 0.5:
+        return sqrt(base)
+    if exponent.is_constant and exponent.low in (-2, -1, 1, 2, 3, 4):
+        result = functools.reduce(Expr.__mul__, [base] * int(abs(exponent.low)))
+        return result if exponent.low > 0 else 1.0 / result
+    return apply("power", FLOAT32, base, exponent)
+
+
+def copy_sign(magnitude: Expr, sign: Expr) -> Expr:
+    """`magnitude`, which is not negative, with the sign of `sign`."""
+    return bitcast(bitcast(magnitude, INT32) | bitcast(sign, INT32) & INT32.low, FLOAT32)
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A polynomial through the Chebyshev points, which is within a bit of the best one."""
+    fitted = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [float(value) for value in fitted.convert(kind=Polynomial).coef]
+
+
+def _horner(value: Expr, coefficients: list[float]) -> Expr:
+    result = constant(coefficients[-1], FLOAT32)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, value, coefficient)
+    return result
+
+
+def _exp_rest(x: float) -> float:
+    return math.expm1(x) / x if x else 1.0
+
+
+def scale_by_power_of_two(value: Expr, exponent: Expr) -> Expr:
+    """`value * 2**exponent` for a whole exponent, in two steps so that both ends of the range are reached."""
+    whole = round_to_integer(exponent)
+    half = whole >> 1
+    return value * bitcast(half + 127 << 23, FLOAT32) * bitcast(whole - half + 127 << 23, FLOAT32)
+
+
+def _exp(value: Expr) -> Expr:
+    value = clamp(value, -104.0, 89.0)
+    # Adding 1.5 * 2**23 rounds to a whole number.
+    exponent = multiply_add(value, 1 / math.log(2), 12582912.0) - 12582912.0
+    rest = multiply_add(exponent, -_LOG_2_LOW, multiply_add(exponent, -_LOG_2_HIGH, value))
+    return apply("scale", FLOAT32, _horner(rest, [1.0, *_fit(_exp_rest, -0.35, 0.35, 4)]), exponent)
+
+
+def _log_rest(square: float) -> float:
+    return 2 * math.atanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log(value: Expr) -> Expr:
+    bits = bitcast(value, INT32)
+    exponent = bits - bitcast(constant(math.sqrt(0.5), FLOAT32), INT32) >> 23
+    fraction = bitcast(bits - (exponent << 23), FLOAT32)
+    ratio = (fraction - 1.0) / (fraction + 1.0)
+    result = ratio * _horner(ratio * ratio, _fit(_log_rest, 0.0, 0.03, 3))
+    scale = cast(exponent, FLOAT32)
+    result = multiply_add(scale, _LOG_2_HIGH, multiply_add(scale, _LOG_2_LOW, result))
+    special = select(equal(value, 0.0), -math.inf, select(value > 0.0, value, math.nan))
+    return select((value > 0.0) & (value < math.inf), result, special)
+
+
+def _tanh_rest(square: float) -> float:
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
+
+
+def _tanh(value: Expr) -> Expr:
+    size = absolute(value)
+    near_zero = size * _horner(size * size, _fit(_tanh_rest, 0.0, 0.25, 4))
+    return copy_sign(absolute(select(size < 0.5, near_zero, 1.0 - 2.0 / (exp(size * 2.0) + 1.0))), value)
+
+
+def _erf_rest(x: float) -> float:
+    return math.log2(math.erfc(x)) / x
+
+
+def _erf_small(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def erf(value: Expr) -> Expr:
+    size = minimum(absolute(value), 4.0)
+    near_zero = size * _horner(size * size, _fit(_erf_small, 0.0, 0.0625, 2))
+    far = 1.0 - exp(size * _horner(size, [c * math.log(2) for c in _fit(_erf_rest, 0.25, 4.0, 8)]))
+    return copy_sign(select(size < 0.25, near_zero, far), value)
+
+
+def _sin_rest(square: float) -> float:
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
+
+
+def _sine(value: Expr, phase: float) -> Expr:
+    """sin(value + phase * pi), with pi taken off in four short parts, each product exact up to about 1e4."""
+    turns = round_even(value * (1 / math.pi) + phase)
+    rest, remaining = value, math.pi
+    for bits in (8, 19, 30, 60):
+        part = math.ldexp(math.floor(math.ldexp(remaining, bits)), -bits)
+        rest, remaining = multiply_add(turns - phase, -part, rest), remaining - part
+    result = clamp(rest * _horner(rest * rest, _fit(_sin_rest, 0.0, 2.6, 5)), -1.0, 1.0)
+    return select(_is_odd(turns), -result, result)
+
+
+def _is_odd(whole: Expr) -> Expr:
+    return ~equal(floor(whole * 0.5) * 2.0, whole)
+
+
+def _atan_rest(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _atan(value: Expr) -> Expr:
+    size = absolute(value)
+    ratio = select(size > 1.0, 1.0 / size, size)
+    angle = ratio * _horner(ratio * ratio, _fit(_atan_rest, 0.0, 1.0, 9))
+    return copy_sign(select(size > 1.0, math.pi / 2 - angle, angle), value)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    size = select(equal(absolute(base), 1.0), 1.0, exp(exponent * log(absolute(base))))
+    negative = select(equal(floor(exponent), exponent), select(_is_odd(exponent), -size, size), math.nan)
+    return select(equal(exponent, 0.0), 1.0, select(base < 0.0, negative, size))
+
+
+def _round(value: Expr) -> Expr:
+    size = absolute(value)
+    return select(size < 8388608.0, copy_sign(size + 8388608.0 - 8388608.0, value), value)
+
+
+def _floor(value: Expr) -> Expr:
+    nearest = round_even(value)
+    return select(value < nearest, nearest - 1.0, nearest)
+
+
+# A writer that has no instruction for one of these renders the expansion in its place.
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "scale": scale_by_power_of_two,
+    "log": _log,
+    "tanh": _tanh,
+    "sin": lambda value: _sine(value, 0.0),
+    "cos": lambda value: _sine(value, 0.5),
+    "atan": _atan,
+    "power": _power,
+    "round": _round,
+    "floor": _floor,
+    "round_to_integer": lambda value: cast(round_even(value), INT32),
+}

@@ -1,0 +1,269 @@
+"""The expression node and its leaves.
+
+Equal expressions are one object, so identity is structural equality and common parts are found for free.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from weldnn import limits
+from weldnn.errors import NeedsStaticShapes
+from weldnn.expr.dtypes import BOOL, INDEX, DType
+
+Dim: TypeAlias = "int | Expr"
+Scalar: TypeAlias = "Expr | int | float"
+
+_NO_VARIABLES: frozenset[Expr] = frozenset()
+_serials = itertools.count()
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+class Expr:
+    """One scalar value, or one for each vector lane. Build it with the operators and `weldnn.expr` functions.
+
+    `==` asks whether two expressions are the same; `equal` builds the comparison. Asking for the truth or the
+    `int` of an expression that ranges do not decide raises `NeedsStaticShapes`.
+    """
+
+    __slots__ = ("__weakref__", "args", "data", "dtype", "high", "lanes", "low", "op", "serial", "variables")
+    # Makes a NumPy scalar on the left defer to our reflected operators.
+    __array_ufunc__ = None
+
+    def __init__(self, op: str, dtype: DType, args: tuple[Expr, ...], data: Any, low: Any, high: Any) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.data = data
+        self.low = low
+        self.high = high
+        self.serial = next(_serials)
+        variables, lanes = _NO_VARIABLES, 1
+        for arg in args:
+            if not arg.variables <= variables:
+                variables = variables | arg.variables if variables else arg.variables
+                lanes = max(lanes, arg.lanes)
+        self.variables: frozenset[Expr] = variables.difference(args[1:]) if op == "reduce" else variables
+        self.lanes: int = lanes
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (self.op == "constant" and not isinstance(other, Expr) and self.low == other)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    def __bool__(self) -> bool:
+        if self.low > 0 or self.high < 0:
+            return True
+        return bool(self.__index__())
+
+    def __index__(self) -> int:
+        if self.op != "constant":
+            raise NeedsStaticShapes(f"the value of {self} must be known to compile")
+        return int(self.low)
+
+    def __repr__(self) -> str:
+        if self.op == "constant":
+            return repr(self.low)
+        if self.op in ("symbol", "variable"):
+            return str(self.data.name)
+        if self.op == "sum":
+            offset, factors = self.data
+            terms = [
+                f"{term}" if factor == 1 else f"{factor}*{term}" for term, factor in zip(self.args, factors)
+            ]
+            return "(" + " + ".join(terms + [str(offset)] * bool(offset)) + ")"
+        if self.op == "product":
+            return "*".join(map(repr, self.args))
+        return f"{self.op}({', '.join(map(repr, self.args))})"
+
+    def __add__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("add", self, other)
+
+    def __sub__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("subtract", self, other)
+
+    def __rsub__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("subtract", other, self)
+
+    def __mul__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("multiply", self, other)
+
+    def __truediv__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("divide", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("divide", other, self)
+
+    def __floordiv__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("floor_divide", self, other)
+
+    def __rfloordiv__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("floor_divide", other, self)
+
+    def __mod__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("modulo", self, other)
+
+    def __rmod__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("modulo", other, self)
+
+    def __and__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("and", self, other)
+
+    def __or__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("or", self, other)
+
+    def __xor__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("xor", self, other)
+
+    def __lshift__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("shift_left", self, other)
+
+    def __rshift__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("shift_right", self, other)
+
+    def __lt__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("less", self, other)
+
+    def __le__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("less_equal", self, other)
+
+    def __gt__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("less", other, self)
+
+    def __ge__(self, other: Scalar) -> Expr:
+        return arithmetic.binary("less_equal", other, self)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __invert__(self) -> Expr:
+        return self ^ (True if self.dtype is BOOL else -1)
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+
+@dataclass(frozen=True)
+class SymbolInfo:
+    name: str
+    minimum: int
+
+
+@dataclass(frozen=True, eq=False)
+class VariableInfo:
+    name: str
+    extent: Expr | None
+
+
+def make(
+    op: str, dtype: DType, args: tuple[Expr, ...], data: Any = None, bounds: tuple[Any, Any] | None = None
+) -> Expr:
+    """The one node with these fields. Bounds that the type cannot hold mean wrap-around, so they are dropped."""
+    key = (op, dtype, args, data)
+    node = _interned.get(key)
+    if node is None:
+        if bounds is None or (dtype is not INDEX and (bounds[0] < dtype.low or bounds[1] > dtype.high)):
+            bounds = dtype.low, dtype.high
+        node = _interned.setdefault(key, Expr(op, dtype, args, data, *bounds))
+    return node
+
+
+def constant(value: Any, dtype: DType = INDEX) -> Expr:
+    """A constant; its value is in `low` and `high`."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            value = float(dtype.numpy.type(value))
+        # The key is text, since 0.0 equals -0.0 and NaN equals nothing.
+        return make("constant", dtype, (), value.hex(), (value, value))
+    return _integer_constant(int(bool(value) if dtype is BOOL else value), dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer_constant(value: int, dtype: DType) -> Expr:
+    if dtype is not INDEX:
+        value = (value - dtype.low) % (dtype.high - dtype.low + 1) + dtype.low
+    return make("constant", dtype, (), value, (value, value))
+
+
+def as_expr(value: Scalar, dtype: DType = INDEX) -> Expr:
+    return value if isinstance(value, Expr) else constant(value, dtype)
+
+
+def as_dim(value: Any) -> Dim:
+    """A size in its plain form: an `int` wherever it is known."""
+    return value if isinstance(value, Expr) and not value.is_constant else int(value)
+
+
+def symbol(name: str, minimum: int = 1) -> Expr:
+    """A free dimension. Symbols of one name are one symbol."""
+    return make("symbol", INDEX, (), SymbolInfo(name, minimum), (minimum, limits.TENSOR_ELEMENTS))
+
+
+def variable(extent: Dim, name: str = "i") -> Expr:
+    """A new position that runs from 0 to `extent` - 1."""
+    size = as_expr(extent)
+    return _new_variable(VariableInfo(name, size), INDEX, 1, 0, max(size.high - 1, 0))
+
+
+def positions(shape: tuple[Dim, ...]) -> tuple[Expr, ...]:
+    """A new variable for each axis, or 0 where the axis has one element."""
+    return tuple(constant(0) if size == 1 else variable(size, f"i{axis}") for axis, size in enumerate(shape))
+
+
+def placeholder(dtype: DType, lanes: int = 1, bounds: tuple[Any, Any] | None = None) -> Expr:
+    """A new variable that stands for a value computed elsewhere."""
+    return _new_variable(VariableInfo("value", None), dtype, lanes, *(bounds or (dtype.low, dtype.high)))
+
+
+@functools.cache
+def lane(lanes: int) -> Expr:
+    """The vector 0, 1, ... `lanes` - 1. Adding it to a position turns an expression into a vector."""
+    if lanes == 1:
+        return constant(0)
+    return _new_variable(VariableInfo("lane", constant(lanes)), INDEX, lanes, 0, lanes - 1)
+
+
+def _new_variable(info: VariableInfo, dtype: DType, lanes: int, low: Any, high: Any) -> Expr:
+    node = Expr("variable", dtype, (), info, low, high)
+    node.variables, node.lanes = frozenset((node,)), lanes
+    return node
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every node once, each after its arguments."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+
+
+def is_dimension(value: Expr) -> bool:
+    """Whether this is integer arithmetic on free dimensions alone, which the runtime evaluates before a call."""
+    return not value.variables and all(
+        node.dtype in (INDEX, BOOL) and node.op != "load" for node in walk(value)
+    )
+
+
+def element_count(shape: tuple[Dim, ...]) -> Dim:
+    return as_dim(math.prod(shape))  # type: ignore[arg-type]
+
+
+# The operators above need the simplifier, which needs the node.
+from weldnn.expr import arithmetic  # noqa: E402

@@ -1,0 +1,61 @@
+"""Tensor types, the operator interface, and the graph."""
+
+from weldnn.graph.graph import Graph, State, known_sizes
+from weldnn.graph.operator import (
+    Assign,
+    BaseOperator,
+    HostOperator,
+    Literal,
+    Operand,
+    Operator,
+    Pattern,
+    Procedure,
+    Repeat,
+    Step,
+)
+from weldnn.graph.shapes import (
+    Index,
+    Shape,
+    broadcast_shapes,
+    ceil_divide,
+    dense_strides,
+    flatten,
+    normal_axis,
+    replaced,
+    require,
+    reshape_index,
+    same_size,
+    unflatten,
+)
+from weldnn.graph.tensor import Node, Tensor, TensorType
+
+__all__ = [
+    "Assign",
+    "BaseOperator",
+    "Graph",
+    "HostOperator",
+    "Index",
+    "Literal",
+    "Node",
+    "Operand",
+    "Operator",
+    "Pattern",
+    "Procedure",
+    "Repeat",
+    "Shape",
+    "State",
+    "Step",
+    "Tensor",
+    "TensorType",
+    "broadcast_shapes",
+    "ceil_divide",
+    "dense_strides",
+    "flatten",
+    "known_sizes",
+    "normal_axis",
+    "replaced",
+    "require",
+    "reshape_index",
+    "same_size",
+    "unflatten",
+]

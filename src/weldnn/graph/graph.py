@@ -1,0 +1,185 @@
+"""The graph, and the checked edits that readers, the builder and passes make to it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weldnn import limits
+from weldnn.errors import InputError, InvalidModelError
+from weldnn.expr import INDEX, INT64, Dim, DType, Expr, as_dim, cast
+from weldnn.graph.evaluation import evaluate_literal, evaluate_node
+from weldnn.graph.operator import BaseOperator, HostOperator, Literal
+from weldnn.graph.shapes import Shape, collecting, require
+from weldnn.graph.tensor import Node, Tensor, TensorType
+
+
+@dataclass(frozen=True)
+class State:
+    """An input and an output, by name, that the runtime hides: each run feeds the output to the next."""
+
+    input: str
+    output: str
+    initial: np.ndarray
+
+
+class Graph:
+    """Named inputs and outputs. Its nodes are those that the outputs need."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Tensor] = {}
+        self.outputs: dict[str, Tensor] = {}
+        self.states: list[State] = []
+        # Conditions on free dimensions that the graph relies on, each with its message.
+        self.assumptions: dict[Expr, str] = {}
+        self._origins: tuple[str, ...] = ()
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        require(name not in self.inputs, f"two inputs are named {name!r}")
+        tensor = self.inputs[name] = Tensor(TensorType(shape, dtype), name)
+        return tensor
+
+    def constant(self, value: Any, dtype: DType | None = None, name: str = "") -> Tensor:
+        array = np.asarray(value, dtype.numpy if dtype else None)
+        return Tensor(TensorType(array.shape, DType.of(array.dtype)), name, array)
+
+    def literal(self, sizes: Sequence[Dim], dtype: DType = INT64) -> Tensor:
+        """A vector of sizes, which may be free."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(sizes, dtype)
+        return self.add(Literal(TensorType((len(sizes),), dtype), tuple(cast(size, dtype) for size in sizes)))
+
+    @contextlib.contextmanager
+    def adding_for(self, *origins: str) -> Iterator[None]:
+        """Nodes added inside stand for these nodes of the file, and `require` records its assumptions here."""
+        outer, self._origins = self._origins, tuple(dict.fromkeys(origins))
+        try:
+            with collecting(self.assumptions):
+                yield
+        finally:
+            self._origins = outer
+
+    def add(self, op: BaseOperator, *inputs: Tensor) -> Tensor:
+        """Apply an operator and give its first output. Work on constants and shapes is done at once."""
+        return self.add_all(op, *inputs)[0]
+
+    def add_all(self, op: BaseOperator, *inputs: Tensor) -> list[Tensor]:
+        with collecting(self.assumptions):
+            types = op.infer(*inputs)
+        node = Node(op, list(inputs), [], self._origins)
+        node.outputs = [
+            Tensor(kind, producer=node) for kind in (types if isinstance(types, tuple) else (types,))
+        ]
+        if inputs and getattr(op, "folds_when_added", True) and (folded := self.folded(node)):
+            return folded
+        for tensor in inputs:
+            tensor.consumers.append(node)
+        return list(node.outputs)
+
+    def folded(self, node: Node) -> list[Tensor] | None:
+        """The node's outputs as constants or literals, if they are known before the run and small enough."""
+        if isinstance(node.op, HostOperator | Literal):
+            return None
+        arrays = [tensor.value for tensor in node.inputs if tensor.value is not None]
+        sizes = [tensor.type.size for tensor in node.outputs]
+        if len(arrays) == len(node.inputs) and all(isinstance(size, int) for size in sizes):
+            if sum(map(int, sizes)) > max(limits.FOLDED_ELEMENTS, sum(array.size for array in arrays)):
+                return None
+            try:
+                return [self.constant(array) for array in evaluate_node(node, arrays)]
+            except InputError as error:
+                raise InvalidModelError(str(error)) from None
+            except KeyError:
+                # The operator's attributes hold a free dimension.
+                pass
+        values = evaluate_literal(node)
+        if values is None:
+            return None
+        kind = node.output.type
+        if all(value.is_constant for value in values):
+            return [self.constant(np.reshape([value.low for value in values], kind.shape), kind.dtype)]
+        return [self.add(Literal(kind, values))]
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Use `new` wherever `old` was used, and drop the nodes that only `old` needed. `new` must not need `old`."""
+        if old is new:
+            return
+        same_shape = old.rank == new.rank and all(
+            a == b or isinstance(a, Expr) or isinstance(b, Expr) for a, b in zip(old.shape, new.shape)
+        )
+        if old.dtype is not new.dtype or not same_shape:
+            raise AssertionError(f"a rewrite changed {old.type} into {new.type}")
+        for node in old.consumers:
+            node.inputs[node.inputs.index(old)] = new
+        new.consumers += old.consumers
+        old.consumers = []
+        self.outputs = {name: new if tensor is old else tensor for name, tensor in self.outputs.items()}
+        stack, origins = [old], list(new.producer.origins if new.producer else ())
+        while stack:
+            node_or_none = stack.pop().producer
+            if node_or_none and not any(self.use_count(tensor) for tensor in node_or_none.outputs):
+                origins += node_or_none.origins
+                for tensor in node_or_none.inputs:
+                    tensor.consumers.remove(node_or_none)
+                stack += node_or_none.inputs
+                node_or_none.inputs = []
+        if new.producer:
+            new.producer.origins = tuple(dict.fromkeys(origins))
+
+    def use_count(self, tensor: Tensor) -> int:
+        """How many nodes and outputs take this tensor. Exact after `prune`."""
+        return len(tensor.consumers) + sum(output is tensor for output in self.outputs.values())
+
+    def nodes(self) -> list[Node]:
+        """The nodes that the outputs need, each after its producers."""
+        order: list[Node] = []
+        seen: set[Node] = set()
+        stack = [(tensor.producer, False) for tensor in reversed(self.outputs.values())]
+        while stack:
+            node, ready = stack.pop()
+            if node is not None and ready:
+                order.append(node)
+            elif node is not None and node not in seen:
+                seen.add(node)
+                stack.append((node, True))
+                stack.extend((tensor.producer, False) for tensor in reversed(node.inputs))
+        return order
+
+    def prune(self) -> list[Node]:
+        """Forget consumers that no output needs, and give `nodes()`."""
+        nodes = self.nodes()
+        for tensor in (*self.inputs.values(), *(t for node in nodes for t in (*node.inputs, *node.outputs))):
+            tensor.consumers = []
+        for node in nodes:
+            for tensor in node.inputs:
+                tensor.consumers.append(node)
+        return nodes
+
+    def __str__(self) -> str:
+        labels: dict[Tensor, str] = {}
+
+        def label(tensor: Tensor) -> str:
+            if tensor.value is not None:
+                return str(tensor.value.item()) if tensor.value.size == 1 else f"constant {tensor.type}"
+            return labels.setdefault(tensor, f"%{len(labels)}")
+
+        lines = [f"{label(tensor)}: {tensor.type} = input {name!r}" for name, tensor in self.inputs.items()]
+        for node in self.nodes():
+            results = ", ".join(f"{label(tensor)}: {tensor.type}" for tensor in node.outputs)
+            lines.append(f"{results} = {node.op} of {', '.join(map(label, node.inputs))}")
+        return "\n".join(
+            lines + [f"output {name!r} = {label(tensor)}" for name, tensor in self.outputs.items()]
+        )
+
+
+def known_sizes(tensor: Tensor) -> list[Dim] | None:
+    """The elements of an integer tensor, if constants and free dimensions decide them."""
+    if tensor.value is not None:
+        return [int(value) for value in tensor.value.flat]
+    if isinstance(tensor.op, Literal):
+        return [as_dim(cast(value, INDEX)) for value in tensor.op.values]
+    return None

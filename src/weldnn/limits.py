@@ -1,0 +1,10 @@
+"""Limits on what a model may ask for. Each lies well above real models."""
+
+RANK = 8
+NODES = 100_000
+SUBGRAPH_DEPTH = 16
+LOOP_TRIPS = 1_000_000
+# Kernels on GPUs index with 32 bits.
+TENSOR_ELEMENTS = 2**31 - 1
+# A larger result than this, and than its inputs, is computed at run time and not stored.
+FOLDED_ELEMENTS = 2**22

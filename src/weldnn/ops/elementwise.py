@@ -1,0 +1,220 @@
+"""Operators that work on each element alone, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from weldnn import expr
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import BOOL, FLOAT32, DType, Expr, cast, clamp, equal, maximum, minimum, multiply_add, select
+from weldnn.graph import Index, Operand, Operator, Pattern, Tensor, TensorType, broadcast_shapes, require
+
+_KINDS: dict[str, Callable[[DType], bool]] = {
+    "float": lambda dtype: dtype.is_float,
+    "number": lambda dtype: dtype is not BOOL,
+    "bool": lambda dtype: dtype is BOOL,
+    "integer or bool": lambda dtype: not dtype.is_float,
+    "any": lambda dtype: True,
+}
+
+
+@dataclass(frozen=True)
+class Function:
+    """`formula` takes an expression for each input, then the operator's parameters."""
+
+    inputs: int
+    kind: str
+    formula: Callable[..., Expr]
+    is_test: bool = False
+
+
+def _truncating_divide(left: Expr, right: Expr) -> Expr:
+    if left.dtype.is_float:
+        return left / right
+    return left // right + cast(~equal(left % right, 0) & ((left < 0) ^ (right < 0)), left.dtype)
+
+
+def _truncating_modulo(left: Expr, right: Expr) -> Expr:
+    if not left.dtype.is_float:
+        return select(equal(right, 0), 0, left - _truncating_divide(left, right) * right)
+    size, step = expr.absolute(left), expr.absolute(right)
+    rest = multiply_add(-expr.floor(size / step), step, size)
+    rest = select(rest < 0.0, rest + step, rest)
+    return expr.copy_sign(expr.absolute(select(size < step, size, rest)), left)
+
+
+def _floor_modulo(left: Expr, right: Expr) -> Expr:
+    if not left.dtype.is_float:
+        return left % right
+    rest = _truncating_modulo(left, right)
+    return select(~equal(rest, 0.0) & ((rest < 0.0) ^ (right < 0.0)), rest + right, rest)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if base.dtype.is_float:
+        return expr.power(base, exponent)
+    result, square = expr.constant(1, base.dtype), base
+    # Past 63 only the parity of an exponent matters to a result that fits.
+    for bit in range(6):
+        result, square = select(equal(exponent >> bit & 1, 1), result * square, result), square * square
+    return select(((exponent < 0) | (exponent > 63)) & ~equal(base * base, 1), 0, result)
+
+
+def _sign(value: Expr) -> Expr:
+    return select(value > 0, 1, select(value < 0, expr.constant(-1, value.dtype), value))
+
+
+def _softplus(value: Expr) -> Expr:
+    small = expr.exp(-expr.absolute(value))
+    # log(1 + x) loses a small x in the sum.
+    return maximum(value, 0.0) + select(small < 1e-3, small - small * small * 0.5, expr.log(small + 1.0))
+
+
+def _gelu_tanh(value: Expr) -> Expr:
+    return value * expr.sigmoid(value * multiply_add(value * value, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+def _hard_sigmoid(value: Expr, slope: float = 1 / 6, offset: float = 0.5) -> Expr:
+    return clamp(multiply_add(value, slope, offset), 0.0, 1.0)
+
+
+def _clip(value: Expr, low: float, high: float) -> Expr:
+    value = maximum(value, expr.constant(low, value.dtype)) if low > value.dtype.low else value
+    return minimum(value, expr.constant(high, value.dtype)) if high < value.dtype.high else value
+
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(2, "number", lambda a, b: a + b),
+    "subtract": Function(2, "number", lambda a, b: a - b),
+    "multiply": Function(2, "number", lambda a, b: a * b),
+    "divide": Function(2, "number", _truncating_divide),
+    "floor_divide": Function(2, "number", lambda a, b: a // b),
+    "floor_modulo": Function(2, "number", _floor_modulo),
+    "truncating_modulo": Function(2, "number", _truncating_modulo),
+    "power": Function(2, "number", _power),
+    "minimum": Function(2, "number", minimum),
+    "maximum": Function(2, "number", maximum),
+    "squared_difference": Function(2, "number", lambda a, b: (a - b) * (a - b)),
+    "prelu": Function(2, "number", lambda x, slope: select(x < 0, x * slope, x)),
+    "multiply_add": Function(3, "number", multiply_add),
+    "and": Function(2, "integer or bool", lambda a, b: a & b),
+    "or": Function(2, "integer or bool", lambda a, b: a | b),
+    "xor": Function(2, "integer or bool", lambda a, b: a ^ b),
+    "not": Function(1, "integer or bool", lambda x: ~x),
+    "equal": Function(2, "any", equal, is_test=True),
+    "not_equal": Function(2, "any", lambda a, b: ~equal(a, b), is_test=True),
+    "less": Function(2, "number", lambda a, b: a < b, is_test=True),
+    "less_equal": Function(2, "number", lambda a, b: a <= b, is_test=True),
+    "greater": Function(2, "number", lambda a, b: a > b, is_test=True),
+    "greater_equal": Function(2, "number", lambda a, b: a >= b, is_test=True),
+    "is_nan": Function(1, "float", lambda x: ~equal(x, x), is_test=True),
+    "absolute": Function(1, "number", expr.absolute),
+    "negative": Function(1, "number", lambda x: -x),
+    "sign": Function(1, "number", _sign),
+    "square": Function(1, "number", lambda x: x * x),
+    "clip": Function(1, "number", _clip),
+    "floor": Function(1, "float", expr.floor),
+    "ceil": Function(1, "float", lambda x: -expr.floor(-x)),
+    "round": Function(1, "float", expr.round_even),
+    "reciprocal": Function(1, "float", lambda x: 1.0 / x),
+    "sqrt": Function(1, "float", expr.sqrt),
+    "rsqrt": Function(1, "float", lambda x: 1.0 / expr.sqrt(x)),
+    "exp": Function(1, "float", expr.exp),
+    "log": Function(1, "float", expr.log),
+    "sin": Function(1, "float", expr.sin),
+    "cos": Function(1, "float", expr.cos),
+    "tan": Function(1, "float", lambda x: expr.sin(x) / expr.cos(x)),
+    "atan": Function(1, "float", expr.atan),
+    "tanh": Function(1, "float", expr.tanh),
+    "erf": Function(1, "float", expr.erf),
+    "sigmoid": Function(1, "float", expr.sigmoid),
+    "silu": Function(1, "float", lambda x: x / (expr.exp(-x) + 1.0)),
+    "hard_sigmoid": Function(1, "float", _hard_sigmoid),
+    "hard_swish": Function(1, "float", lambda x: x * _hard_sigmoid(x)),
+    "leaky_relu": Function(1, "float", lambda x, slope: select(x < 0.0, x * slope, x)),
+    "elu": Function(1, "float", lambda x, alpha=1.0: select(x < 0.0, (expr.exp(x) - 1.0) * alpha, x)),
+    "softplus": Function(1, "float", _softplus),
+    "softsign": Function(1, "float", lambda x: x / (expr.absolute(x) + 1.0)),
+    "mish": Function(1, "float", lambda x: x * expr.tanh(_softplus(x))),
+    "gelu": Function(1, "float", lambda x: x * multiply_add(expr.erf(x * math.sqrt(0.5)), 0.5, 0.5)),
+    "gelu_tanh": Function(1, "float", _gelu_tanh),
+}
+
+
+@dataclass(frozen=True)
+class Pointwise(Operator):
+    """Base of operators whose element is a function of the inputs' elements at the same position."""
+
+    pattern = Pattern.ELEMENTWISE
+
+    def result_type(self, *dtypes: DType) -> DType:
+        raise NotImplementedError
+
+    def formula(self, *values: Expr) -> Expr:
+        raise NotImplementedError
+
+    def infer(self, *inputs: Tensor) -> TensorType:
+        dtype = self.result_type(*(tensor.dtype for tensor in inputs))
+        return TensorType(broadcast_shapes(*(tensor.shape for tensor in inputs)), dtype)
+
+    def compute(self, index: Index, *inputs: Operand) -> Expr:
+        return self.formula(*(operand.broadcast(index) for operand in inputs))
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    """One of `FUNCTIONS`. ReLU and its kin are `Elementwise("clip", (low, high))`."""
+
+    function: str
+    parameters: tuple[float, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def result_type(self, *dtypes: DType) -> DType:
+        function = FUNCTIONS[self.function]
+        require(
+            len(dtypes) == function.inputs, f"{self.name} has {len(dtypes)} inputs, wanted {function.inputs}"
+        )
+        require(len(set(dtypes)) == 1, f"{self.name} has inputs of types {list(dtypes)}, wanted one type")
+        if not _KINDS[function.kind](dtypes[0]):
+            raise UnsupportedModelError(
+                f"{self.name} has an input of type {dtypes[0]}, wanted {function.kind}"
+            )
+        return BOOL if function.is_test else dtypes[0]
+
+    def formula(self, *values: Expr) -> Expr:
+        return FUNCTIONS[self.function].formula(*values, *self.parameters)
+
+
+@dataclass(frozen=True)
+class Where(Pointwise):
+    """Inputs: a condition, the values where it holds, and the values elsewhere."""
+
+    def result_type(self, *dtypes: DType) -> DType:
+        condition, chosen, otherwise = dtypes
+        require(condition is BOOL, f"the condition has type {condition}, wanted bool")
+        require(chosen is otherwise, f"the choices have types {chosen} and {otherwise}, wanted one type")
+        return chosen
+
+    def formula(self, *values: Expr) -> Expr:
+        return select(*values)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    """Floats truncate towards zero; integers wrap."""
+
+    dtype: DType
+
+    def result_type(self, *dtypes: DType) -> DType:
+        return self.dtype
+
+    def formula(self, *values: Expr) -> Expr:
+        if values[0].dtype is FLOAT32 and self.dtype.is_integer and self.dtype.size < 4:
+            # Through int32, so that a value out of range wraps alike on every device.
+            return cast(values[0], expr.INT32)
+        return values[0]

@@ -1,0 +1,235 @@
+"""Operators that only move elements. Kernels take them in as index arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from weldnn.expr import Dim, Expr, absolute, all_of, as_dim, clamp, element_count, guard, select
+from weldnn.graph import (
+    Graph,
+    Index,
+    Operand,
+    Operator,
+    Pattern,
+    Shape,
+    Tensor,
+    TensorType,
+    broadcast_shapes,
+    normal_axis,
+    replaced,
+    require,
+    reshape_index,
+    same_size,
+)
+
+
+@dataclass(frozen=True)
+class Reshape(Operator):
+    """Every size is given. `reshape` below also takes -1."""
+
+    pattern = Pattern.RESHAPE
+    shape: Shape
+
+    def infer(self, source: Tensor) -> TensorType:
+        result = TensorType(self.shape, source.dtype)
+        same_size(source.type.size, result.size, f"cannot reshape {list(source.shape)} to {list(self.shape)}")
+        return result
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return source[reshape_index(index, self.shape, source.shape)]
+
+
+@dataclass(frozen=True)
+class Transpose(Operator):
+    """Axis i of the output is axis `permutation[i]` of the input."""
+
+    pattern = Pattern.MOVEMENT
+    permutation: tuple[int, ...]
+
+    def infer(self, source: Tensor) -> TensorType:
+        message = f"the permutation is {list(self.permutation)}, wanted each of {source.rank} axes once"
+        require(sorted(self.permutation) == list(range(source.rank)), message)
+        return TensorType(tuple(source.shape[axis] for axis in self.permutation), source.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return source[[index[self.permutation.index(axis)] for axis in range(len(index))]]
+
+
+@dataclass(frozen=True)
+class Slice(Operator):
+    """On each axis, `shape` elements from `starts`, `steps` apart. A step may be negative."""
+
+    pattern = Pattern.MOVEMENT
+    starts: Shape
+    shape: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, source: Tensor) -> TensorType:
+        message = (
+            f"a slice of {list(self.shape)} from {list(self.starts)} does not fit in {list(source.shape)}"
+        )
+        require(len(self.starts) == len(self.shape) == len(self.steps) == source.rank, message)
+        for start, count, step, size in zip(self.starts, self.shape, self.steps, source.shape):
+            last = start + (count - 1) * step
+            require(all_of([start >= 0, start < size, last >= 0, last < size]) | (count <= 0), message)
+        return TensorType(self.shape, source.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return source[
+            [position * step + start for position, step, start in zip(index, self.steps, self.starts)]
+        ]
+
+
+@dataclass(frozen=True)
+class Concat(Operator):
+    pattern = Pattern.MOVEMENT
+    axis: int
+
+    def infer(self, *parts: Tensor) -> TensorType:
+        require(len(parts) > 0, "concat has no inputs, wanted at least one")
+        require(0 <= self.axis < parts[0].rank, f"axis is {self.axis}, wanted 0 to {parts[0].rank - 1}")
+        shape = parts[0].shape
+        for part in parts[1:]:
+            message = f"cannot join {parts[0].type} and {part.type} on axis {self.axis}"
+            require(part.rank == len(shape) and part.dtype is parts[0].dtype, message)
+            shape = tuple(
+                size + other if axis == self.axis else same_size(size, other, message)
+                for axis, (size, other) in enumerate(zip(shape, part.shape))
+            )
+        return TensorType(shape, parts[0].dtype)
+
+    def compute(self, index: Index, *parts: Operand) -> Expr:
+        # Halving keeps the expression shallow for any count of inputs.
+        position = index[self.axis]
+        if len(parts) == 1:
+            return parts[0][index]
+        front, back = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        border: Dim = sum(part.shape[self.axis] for part in front)
+        shifted = (*index[: self.axis], position - border, *index[self.axis + 1 :])
+        return guard(position < border, self.compute(index, *front), self.compute(shifted, *back))
+
+
+@dataclass(frozen=True)
+class Pad(Operator):
+    """`widths` has (before, after) for each axis; a negative width crops.
+
+    The modes are NumPy's: constant, reflect, symmetric, edge and wrap. Constant takes its value as a second input.
+    """
+
+    pattern = Pattern.MOVEMENT
+    widths: tuple[tuple[Dim, Dim], ...]
+    mode: str = "constant"
+
+    def infer(self, source: Tensor, value: Tensor | None = None) -> TensorType:
+        modes = ("constant", "reflect", "symmetric", "edge", "wrap")
+        require(self.mode in modes, f"the padding mode is {self.mode!r}, wanted one of {', '.join(modes)}")
+        require(len(self.widths) == source.rank, f"padding has {len(self.widths)} axes, wanted {source.rank}")
+        if value is not None:
+            message = f"the padding value is {value.type}, wanted one {source.dtype}"
+            require(value.type.size == 1 and value.dtype is source.dtype, message)
+        for size, widths in zip(source.shape, self.widths):
+            if self.mode != "constant" and widths != (0, 0):
+                require(size > 0, f"cannot pad an empty axis of {list(source.shape)} with its own elements")
+        shape = tuple(before + size + after for size, (before, after) in zip(source.shape, self.widths))
+        return TensorType(shape, source.dtype)
+
+    def compute(self, index: Index, source: Operand, value: Operand | None = None) -> Expr:
+        inner = [position - before for position, (before, _) in zip(index, self.widths)]
+        if self.mode == "constant":
+            padded = [axis for axis, widths in enumerate(self.widths) if widths != (0, 0)]
+            inside = all_of((inner[axis] >= 0) & (inner[axis] < source.shape[axis]) for axis in padded)
+            return guard(inside, source[inner], value[[0] * len(value.shape)] if value else 0)
+        return source[
+            [
+                position if widths == (0, 0) else self._folded(position, size)
+                for position, size, widths in zip(inner, source.shape, self.widths)
+            ]
+        ]
+
+    def _folded(self, position: Expr, size: Dim) -> Expr:
+        if self.mode == "edge" or size == 1:
+            return clamp(position, 0, size - 1)
+        if self.mode == "wrap":
+            return position % size
+        if self.mode == "reflect":
+            return size - 1 - absolute(position % (2 * size - 2) - (size - 1))
+        turn = position % (2 * size)
+        return select(turn < size, turn, 2 * size - 1 - turn)
+
+
+@dataclass(frozen=True)
+class Broadcast(Operator):
+    """The input, broadcast against `shape`."""
+
+    pattern = Pattern.MOVEMENT
+    shape: Shape
+
+    def infer(self, source: Tensor) -> TensorType:
+        return TensorType(broadcast_shapes(source.shape, self.shape), source.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return source.broadcast(index)
+
+
+@dataclass(frozen=True)
+class Tile(Operator):
+    pattern = Pattern.MOVEMENT
+    repeats: Shape
+
+    def infer(self, source: Tensor) -> TensorType:
+        require(
+            len(self.repeats) == source.rank, f"there are {len(self.repeats)} repeats, wanted {source.rank}"
+        )
+        return TensorType(
+            tuple(size * count for size, count in zip(source.shape, self.repeats)), source.dtype
+        )
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return source[
+            [at if count == 1 else at % size for at, size, count in zip(index, source.shape, self.repeats)]
+        ]
+
+
+def reshape(graph: Graph, source: Tensor, shape: Shape) -> Tensor:
+    """A reshape in which one size may be -1."""
+    shape = tuple(map(as_dim, shape))
+    if -1 in shape:
+        axis = shape.index(-1)
+        known = element_count(replaced(shape, axis, 1))
+        require(shape.count(-1) == 1 and known != 0, f"cannot reshape {list(source.shape)} to {list(shape)}")
+        shape = replaced(shape, axis, as_dim(source.type.size // known))
+    return source if shape == source.shape else graph.add(Reshape(shape), source)
+
+
+def transpose(graph: Graph, source: Tensor, permutation: tuple[int, ...]) -> Tensor:
+    return source if permutation == tuple(range(source.rank)) else graph.add(Transpose(permutation), source)
+
+
+def slice_axis(graph: Graph, source: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+    axis = normal_axis(axis, source.rank)
+    steps = tuple(step if other == axis else 1 for other in range(source.rank))
+    return graph.add(
+        Slice(replaced((0,) * source.rank, axis, start), replaced(source.shape, axis, count), steps), source
+    )
+
+
+def split(graph: Graph, source: Tensor, axis: int, sizes: Shape) -> list[Tensor]:
+    total = source.shape[normal_axis(axis, source.rank)]
+    same_size(as_dim(sum(sizes)), total, f"the parts have sizes {list(sizes)}, wanted a total of {total}")
+    return [slice_axis(graph, source, axis, sum(sizes[:part]), size) for part, size in enumerate(sizes)]
+
+
+def stack(graph: Graph, parts: list[Tensor], axis: int) -> Tensor:
+    require(len(parts) > 0, "stack has no inputs, wanted at least one")
+    axis = normal_axis(axis, parts[0].rank + 1)
+    for part in parts:
+        require(part.rank == parts[0].rank, f"cannot stack {parts[0].type} and {part.type}")
+    return graph.add(Concat(axis), *(reshape(graph, p, (*p.shape[:axis], 1, *p.shape[axis:])) for p in parts))
+
+
+def unstack(graph: Graph, source: Tensor, axis: int) -> list[Tensor]:
+    axis = normal_axis(axis, source.rank)
+    shape = source.shape[:axis] + source.shape[axis + 1 :]
+    return [
+        reshape(graph, part, shape) for part in split(graph, source, axis, (1,) * int(source.shape[axis]))
+    ]

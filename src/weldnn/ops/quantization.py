@@ -1,0 +1,141 @@
+"""Between real values and integers.
+
+Readers and the builder write every quantised layer as `Dequantize`, the float operator and `Quantize`.
+A pass then folds those into the integer operators, whose results are the same bits on every backend.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn.expr import FLOAT32, INDEX, INT32, DType, Expr, cast, clamp, load, round_to_integer, select
+from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
+from weldnn.ops.elementwise import Pointwise
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = (stored - zero_point) * scale: one pair for the tensor, or one for each position on `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int = 0
+
+    def constants(self, graph: Graph, rank: int, dtype: DType) -> tuple[Tensor, Tensor]:
+        """The scales and zero points, shaped to broadcast against a tensor of this rank and type."""
+        scales, zero_points = np.float32(self.scales), np.array(self.zero_points)
+        require(
+            scales.size > 0 and bool(np.all(np.isfinite(scales) & (scales > 0))),
+            f"scales are {list(self.scales[:8])}, wanted positive finite numbers",
+        )
+        require(
+            zero_points.size in (1, scales.size)
+            and dtype.low <= zero_points.min() <= zero_points.max() <= dtype.high,
+            f"zero points are {list(self.zero_points[:8])}, wanted one for each scale, each within {dtype}",
+        )
+        shape = () if scales.size == 1 else (-1,) + (1,) * (rank - 1 - normal_axis(self.axis, rank))
+        zero_points = np.broadcast_to(zero_points, scales.shape)
+        return graph.constant(scales.reshape(shape)), graph.constant(zero_points.reshape(shape), dtype)
+
+
+def saturate(value: Expr, zero_point: Expr | int, low: int, high: int, bounded: bool = False) -> Expr:
+    """Round a float with ties to even, add the zero point and clamp. `bounded` promises that it fits int32."""
+    if not bounded:
+        # In this order NaN becomes the lower bound, on every device.
+        value = select(value > -(2.0**30), value, -(2.0**30))
+        value = select(value < 2.0**30, value, 2.0**30)
+    return clamp(round_to_integer(value) + zero_point, low, high)
+
+
+@dataclass(frozen=True)
+class Dequantize(Pointwise):
+    """Inputs: integers, scale and zero point, which broadcast. The result has the type of the scale."""
+
+    folds_when_added = False
+
+    def result_type(self, *dtypes: DType) -> DType:
+        stored, scale, zero_point = dtypes
+        message = f"cannot dequantise {stored} with a {scale} scale and a {zero_point} zero point"
+        require(stored.is_integer and scale.is_float and zero_point is stored, message)
+        return scale
+
+    def formula(self, *values: Expr) -> Expr:
+        stored, scale, zero_point = values
+        wide = stored.dtype if stored.dtype.size >= 4 else INT32
+        return cast(cast(stored, wide) - cast(zero_point, wide), FLOAT32) * scale
+
+
+@dataclass(frozen=True)
+class Quantize(Pointwise):
+    """Inputs: floats, scale and zero point, which broadcast. The result has the type of the zero point."""
+
+    def result_type(self, *dtypes: DType) -> DType:
+        real, scale, zero_point = dtypes
+        message = f"cannot quantise {real} with a {scale} scale and a {zero_point} zero point"
+        require(real.is_float and scale.is_float and zero_point.is_integer and zero_point.size <= 4, message)
+        return zero_point
+
+    def formula(self, *values: Expr) -> Expr:
+        real, scale, zero_point = values
+        # A constant scale is inverted on the host, as devices divide differently.
+        steps = real * (1.0 / scale) if scale.is_constant else real / scale
+        return saturate(steps, cast(zero_point, INT32), zero_point.dtype.low, zero_point.dtype.high)
+
+
+@dataclass(frozen=True)
+class Requantize(Pointwise):
+    """Inputs: integer sums and float32 multipliers, which broadcast. Gives round(sum * multiplier) + zero point.
+
+    `bounded` says that no product can reach 2**30, which saves two instructions for each vector.
+    """
+
+    dtype: DType
+    zero_point: int
+    low: int
+    high: int
+    bounded: bool = False
+
+    def result_type(self, *dtypes: DType) -> DType:
+        total, multiplier = dtypes
+        require(total.is_integer and multiplier is FLOAT32, f"cannot requantise {total} by {multiplier}")
+        return self.dtype
+
+    def formula(self, *values: Expr) -> Expr:
+        total, multiplier = values
+        return saturate(cast(total, FLOAT32) * multiplier, self.zero_point, self.low, self.high, self.bounded)
+
+
+@dataclass(frozen=True)
+class Lookup(Operator):
+    """Inputs: 8-bit data and a constant table of 256 entries, the first for the lowest value of the data's type."""
+
+    pattern = Pattern.ELEMENTWISE
+
+    def infer(self, source: Tensor, entries: Tensor) -> TensorType:
+        valid = source.dtype.is_integer and source.dtype.size == 1 and entries.shape == (256,)
+        require(valid and entries.value is not None, f"cannot look {source.type} up in {entries.type}")
+        return TensorType(source.shape, entries.dtype)
+
+    def compute(self, index: Index, source: Operand, entries: Operand) -> Expr:
+        return load(entries.tensor, cast(cast(source[index], INT32) - source.dtype.low, INDEX))
+
+
+def dequantize(graph: Graph, source: Tensor, quantization: Quantization) -> Tensor:
+    constants = quantization.constants(graph, source.rank, source.dtype)
+    _check_count(source, quantization)
+    return graph.add(Dequantize(), source, *constants)
+
+
+def quantize(graph: Graph, source: Tensor, quantization: Quantization, dtype: DType) -> Tensor:
+    constants = quantization.constants(graph, source.rank, dtype)
+    _check_count(source, quantization)
+    return graph.add(Quantize(), source, *constants)
+
+
+def _check_count(source: Tensor, quantization: Quantization) -> None:
+    count = len(quantization.scales)
+    if count > 1:
+        size = source.shape[quantization.axis]
+        require(size == count, f"there are {count} scales, wanted 1 or {size} for axis {quantization.axis}")

@@ -1,0 +1,193 @@
+"""Reductions over axes, and the operators built on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from weldnn import expr
+from weldnn.expr import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    Dim,
+    DType,
+    Expr,
+    cast,
+    element_count,
+    equal,
+    guard,
+    reduce,
+    select,
+)
+from weldnn.graph import (
+    Assign,
+    Index,
+    Operand,
+    Operator,
+    Procedure,
+    Repeat,
+    Step,
+    Tensor,
+    TensorType,
+    replaced,
+    require,
+)
+
+
+def check_axes(axes: tuple[int, ...], source: Tensor) -> None:
+    valid = list(axes) == sorted(set(axes)) and all(0 <= axis < source.rank for axis in axes)
+    require(valid, f"axes are {list(axes)}, wanted distinct axes of rank {source.rank} in rising order")
+
+
+def reduce_axes(
+    kind: str,
+    source: Operand,
+    index: Sequence[Dim],
+    axes: tuple[int, ...],
+    term: Callable[[Expr], Expr] | None = None,
+) -> Expr:
+    """Combine `term` of the elements that differ from `index` only on `axes`."""
+
+    def body(*at: Expr) -> Expr:
+        moved = dict(zip(axes, at))
+        value = source[[moved.get(axis, position) for axis, position in enumerate(index)]]
+        return term(value) if term else value
+
+    return reduce(kind, (source.shape[axis] for axis in axes), body)
+
+
+def mean_of(total: Expr, source: Operand, axes: tuple[int, ...]) -> Expr:
+    count = element_count(tuple(source.shape[axis] for axis in axes))
+    return total / cast(count, FLOAT32)
+
+
+@dataclass(frozen=True)
+class Reduce(Operator):
+    """Reduced axes stay, with size 1. `kind` is sum, product, minimum, maximum or mean (floats only).
+
+    On bool, minimum is "all" and maximum is "any".
+    """
+
+    kind: str
+    axes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"reduce_{self.kind}"
+
+    def infer(self, source: Tensor) -> TensorType:
+        check_axes(self.axes, source)
+        kinds = (
+            ["minimum", "maximum"]
+            + ["sum", "product"] * (source.dtype is not BOOL)
+            + ["mean"] * source.dtype.is_float
+        )
+        require(
+            self.kind in kinds,
+            f"the reduction is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}",
+        )
+        return TensorType(
+            tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape)), source.dtype
+        )
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        if self.kind == "mean":
+            return mean_of(reduce_axes("sum", source, index, self.axes), source, self.axes)
+        return reduce_axes(self.kind, source, index, self.axes)
+
+
+@dataclass(frozen=True)
+class ArgReduce(Operator):
+    """The position of the minimum or maximum: the first among equals, or the last. The axis stays, with size 1."""
+
+    kind: str
+    axis: int
+    dtype: DType = expr.INT64
+    last: bool = False
+
+    def infer(self, source: Tensor) -> TensorType:
+        check_axes((self.axis,), source)
+        require(source.shape[self.axis] > 0, f"axis {self.axis} is empty, so it has no {self.kind}")
+        return TensorType(replaced(source.shape, self.axis, 1), self.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        best = reduce_axes(self.kind, source, index, (self.axis,))
+
+        def candidate(at: Expr) -> Expr:
+            value = source[replaced(index, self.axis, at)]
+            # A NaN wins, as in NumPy.
+            found = equal(value, best) | ~equal(value, value)
+            return select(found, cast(at, expr.INT32), 0 if self.last else expr.INT32.high)
+
+        return cast(
+            reduce("maximum" if self.last else "minimum", (source.shape[self.axis],), candidate), INDEX
+        )
+
+
+@dataclass(frozen=True)
+class Softmax(Operator):
+    """exp(beta * x) over its sum along `axis`, or the logarithm of that."""
+
+    axis: int
+    beta: float = 1.0
+    logarithm: bool = False
+
+    def infer(self, source: Tensor) -> TensorType:
+        check_axes((self.axis,), source)
+        require(source.dtype.is_float, f"softmax has an input of type {source.dtype}, wanted a float")
+        return source.type
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        peak = reduce_axes("maximum" if self.beta >= 0 else "minimum", source, index, (self.axis,))
+        total = reduce_axes(
+            "sum", source, index, (self.axis,), lambda value: expr.exp((value - peak) * self.beta)
+        )
+        shifted = (source[index] - peak) * self.beta
+        return shifted - expr.log(total) if self.logarithm else expr.exp(shifted) * (1.0 / total)
+
+
+@dataclass(frozen=True)
+class Normalize(Operator):
+    """(x - mean) / sqrt(variance + epsilon) over `axes`. Without `centre` the mean is taken as 0, as in RMS norm."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+    centre: bool = True
+
+    def infer(self, source: Tensor) -> TensorType:
+        check_axes(self.axes, source)
+        require(source.dtype.is_float, f"normalisation has an input of type {source.dtype}, wanted a float")
+        return source.type
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        mean = (
+            mean_of(reduce_axes("sum", source, index, self.axes), source, self.axes) if self.centre else 0.0
+        )
+        squares = reduce_axes("sum", source, index, self.axes, lambda value: (value - mean) * (value - mean))
+        return (source[index] - mean) * (1.0 / expr.sqrt(mean_of(squares, source, self.axes) + self.epsilon))
+
+
+@dataclass(frozen=True)
+class CumulativeSum(Procedure):
+    axis: int
+    exclusive: bool = False
+    reverse: bool = False
+
+    def infer(self, source: Tensor) -> tuple[TensorType, ...]:
+        check_axes((self.axis,), source)
+        require(source.dtype is not BOOL, "a cumulative sum has an input of type bool, wanted a number")
+        return (TensorType(source.shape, source.dtype),)
+
+    def steps(self, outputs: Sequence[Operand], source: Operand) -> Sequence[Step]:
+        (result,) = outputs
+        length = source.shape[self.axis]
+        step = expr.variable(length)
+        axes = expr.positions(replaced(source.shape, self.axis, 1))
+        at, back = (length - 1 - step, 1) if self.reverse else (step, -1)
+        here, before = replaced(axes, self.axis, at), replaced(axes, self.axis, at + back)
+        if self.exclusive:
+            value = guard(step > 0, result[before] + source[before], 0)
+        else:
+            value = guard(step > 0, result[before], 0) + source[here]
+        return [Repeat(step, [Assign(result, axes, here, value)])]

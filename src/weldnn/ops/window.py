@@ -1,0 +1,86 @@
+"""The sliding window that convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weldnn.expr import Dim, Expr, all_of, as_dim, maximum
+from weldnn.graph import Shape, ceil_divide, require
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry for each spatial axis. `padding` is (before, after)."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: tuple[tuple[Dim, Dim], ...]
+
+    def __post_init__(self) -> None:
+        for name in ("size", "strides", "dilations", "padding"):
+            values = getattr(self, name)
+            require(
+                len(values) == len(self.size), f"{name} is {list(values)}, wanted {len(self.size)} entries"
+            )
+            if name != "padding":
+                require(
+                    all(0 < value < 2**31 for value in values), f"{name} is {list(values)}, wanted positive"
+                )
+
+    @staticmethod
+    def same(
+        extent: Shape,
+        size: tuple[int, ...],
+        strides: tuple[int, ...],
+        dilations: tuple[int, ...],
+        lower: bool = False,
+    ) -> Window:
+        """The window that gives ceil(extent / stride) outputs. The odd pixel goes after, or before if `lower`."""
+        padding = []
+        for length, span, stride in zip(extent, Window.valid(size, strides, dilations).spans, strides):
+            total = as_dim(maximum((ceil_divide(length, stride) - 1) * stride + span - length, 0))
+            halves = as_dim(total // 2), as_dim(total - total // 2)
+            padding.append(halves[::-1] if lower else halves)
+        return Window(size, strides, dilations, tuple(padding))
+
+    @staticmethod
+    def valid(size: tuple[int, ...], strides: tuple[int, ...], dilations: tuple[int, ...]) -> Window:
+        return Window(size, strides, dilations, ((0, 0),) * len(size))
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        """How many input pixels lie from the first tap to the last."""
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations))
+
+    @property
+    def is_pointwise(self) -> bool:
+        return set(self.size + self.strides) <= {1} and all(widths == (0, 0) for widths in self.padding)
+
+    def output_shape(self, extent: Shape) -> Shape:
+        require(
+            len(extent) == len(self.size),
+            f"the input has {len(extent)} spatial axes, wanted {len(self.size)}",
+        )
+        shape = []
+        for length, span, stride, (before, after) in zip(extent, self.spans, self.strides, self.padding):
+            require(
+                (before >= 0) & (after >= 0), f"padding is {list(self.padding)}, wanted no negative width"
+            )
+            message = f"the window spans {list(self.spans)}, wanted at most the padded input {list(extent)}"
+            require(length + before + after >= span, message)
+            shape.append(as_dim((length + before + after - span) // stride + 1))
+        return tuple(shape)
+
+    def source(self, position: Sequence[Expr], tap: Sequence[Dim], extent: Shape) -> tuple[list[Expr], Expr]:
+        """The input pixel under a tap, and whether it lies inside the input."""
+        pixel = [
+            at * stride + offset * dilation - before
+            for at, offset, stride, dilation, (before, _) in zip(
+                position, tap, self.strides, self.dilations, self.padding
+            )
+        ]
+        tests = [at >= 0 for at, (before, _) in zip(pixel, self.padding) if before != 0]
+        tests += [at < length for at, length, widths in zip(pixel, extent, self.padding) if widths[1] != 0]
+        return pixel, all_of(tests)

@@ -1,0 +1,1 @@
+"""Graph rewrites that run between reading a model and planning its kernels."""

@@ -1,0 +1,1 @@
+"""Placement on backends, fusion groups and the memory plan."""

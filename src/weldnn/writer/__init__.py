@@ -1,0 +1,1 @@
+"""The kernel writer and the languages it renders."""
