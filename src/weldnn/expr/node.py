@@ -262,7 +262,7 @@ def is_dimension(value: Expr) -> bool:
 
 
 def element_count(shape: tuple[Dim, ...]) -> Dim:
-    return as_dim(math.prod(shape))  # type: ignore[arg-type]
+    return as_dim(math.prod(shape))
 
 
 # The operators above need the simplifier, which needs the node.

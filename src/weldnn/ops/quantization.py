@@ -25,7 +25,7 @@ class Quantization:
 
     def constants(self, graph: Graph, rank: int, dtype: DType) -> tuple[Tensor, Tensor]:
         """The scales and zero points, shaped to broadcast against a tensor of this rank and type."""
-        scales, zero_points = np.float32(self.scales), np.array(self.zero_points)
+        scales, zero_points = np.array(self.scales, np.float32), np.array(self.zero_points)
         require(
             scales.size > 0 and bool(np.all(np.isfinite(scales) & (scales > 0))),
             f"scales are {list(self.scales[:8])}, wanted positive finite numbers",

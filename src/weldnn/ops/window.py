@@ -40,7 +40,9 @@ class Window:
         """The window that gives ceil(extent / stride) outputs. The odd pixel goes after, or before if `lower`."""
         padding = []
         for length, span, stride in zip(extent, Window.valid(size, strides, dilations).spans, strides):
-            total = as_dim(maximum((ceil_divide(length, stride) - 1) * stride + span - length, 0))
+            total = (ceil_divide(length, stride) - 1) * stride + span - length
+            # Only a window narrower than its stride can fall short, and a maximum would hide the output's size.
+            total = maximum(total, 0) if span < stride else total
             halves = as_dim(total // 2), as_dim(total - total // 2)
             padding.append(halves[::-1] if lower else halves)
         return Window(size, strides, dilations, tuple(padding))

@@ -1,0 +1,99 @@
+"""What a backend provides. A warm start imports this, so it loads nothing of the compiler."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from weldnn.expr import Expr
+    from weldnn.graph import Graph, Node, Tensor
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `weldnn.load` that reach a backend."""
+
+    threads: int = 1
+    precision: str = "float32"
+    rounding: str = "float"
+    tune: str = "none"
+
+
+@dataclass
+class Artifact:
+    """Compiled code and packed weights, as the cache stores them.
+
+    `description` is JSON. Each blob is one-dimensional bytes that start on a 64-byte boundary once loaded.
+    """
+
+    description: dict[str, Any]
+    blobs: dict[str, memoryview] = field(default_factory=dict)
+
+
+@dataclass
+class KernelReport:
+    """One kernel of a compiled graph: its schedule, its nodes, the tensors it stores, and why fusion stopped."""
+
+    schedule: str
+    nodes: list[Node]
+    outputs: list[Tensor]
+    stopped: str
+
+
+class Executable(abc.ABC):
+    """A loaded artifact. Any number of threads may call it at once."""
+
+    @abc.abstractmethod
+    def run(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
+        """Fill the outputs. `arrays` has the graph's inputs, then its outputs; `sizes` the size of each symbol.
+
+        The caller has checked them: plain, aligned, contiguous arrays of the right type and shape, and no
+        output overlaps another array. An index in the data that is out of range raises `InputError`.
+        """
+
+    @abc.abstractmethod
+    def profile(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> list[float]:
+        """Run once, and give the seconds that each kernel took."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free code, threads and device memory now. Dropping the last reference does the same."""
+
+
+class Backend(abc.ABC):
+    """A device with its compiler. `variant` is what follows the colon in a name such as "opencl:1"."""
+
+    # Whether arrays must be copied to reach the device, which makes small islands of work not worth it.
+    copies = False
+    # Whether the device's dot product wants signed 8-bit activations.
+    signed_activations = False
+
+    def __init__(self, options: Options, variant: str = "") -> None:
+        self.options = options
+        self.variant = variant
+
+    @property
+    @abc.abstractmethod
+    def device(self) -> str:
+        """The device, for people."""
+
+    @property
+    def identity(self) -> str:
+        """All about the device and its driver that compiled code depends on. It is part of the cache key."""
+        return self.device
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this backend does not take a node, or None if it does. Host operators are never offered."""
+        return None
+
+    @abc.abstractmethod
+    def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
+        """Compile a graph whose free dimensions are all in `symbols`. Reports are in the order of running."""
+
+    @abc.abstractmethod
+    def load(self, artifact: Artifact) -> Executable:
+        """Make an artifact ready to run, whether it is fresh or comes from the cache."""

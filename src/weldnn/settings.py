@@ -1,0 +1,33 @@
+"""The environment variables that weldnn reads."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+
+def backends() -> list[str] | None:
+    """`WELDNN_BACKENDS`: names with commas between them, in place of the default list."""
+    return [name.strip() for name in os.environ.get("WELDNN_BACKENDS", "").split(",") if name.strip()] or None
+
+
+def cache_folder() -> str | None:
+    return os.environ.get("WELDNN_CACHE_DIR") or None
+
+
+def cpu() -> str | None:
+    """`WELDNN_CPU`: a lower instruction set than the processor's own."""
+    return os.environ.get("WELDNN_CPU") or None
+
+
+def dump_folder() -> Path | None:
+    folder = os.environ.get("WELDNN_DUMP")
+    return Path(folder) if folder else None
+
+
+def dump(name: str, text: str) -> None:
+    """Save one stage of compilation, if `WELDNN_DUMP` asks for that."""
+    if folder := dump_folder():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / re.sub(r"[^\w.-]", "_", name)).write_text(text, encoding="utf-8")
