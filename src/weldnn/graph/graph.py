@@ -11,7 +11,7 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InputError, InvalidModelError
-from weldnn.expr import INDEX, INT64, Dim, DType, Expr, as_dim, cast
+from weldnn.expr import INDEX, INT64, Dim, DType, Expr, as_dim, as_expr, cast, walk
 from weldnn.graph.evaluation import evaluate_literal, evaluate_node
 from weldnn.graph.operator import BaseOperator, HostOperator, Literal
 from weldnn.graph.shapes import Shape, collecting, require
@@ -36,6 +36,8 @@ class Graph:
         self.states: list[State] = []
         # Conditions on free dimensions that the graph relies on, each with its message.
         self.assumptions: dict[Expr, str] = {}
+        # For each size that data decides, the host result that sets it. These count as needed, and come first.
+        self.measured: dict[Expr, Tensor] = {}
         self._origins: tuple[str, ...] = ()
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
@@ -78,6 +80,12 @@ class Graph:
             return folded
         for tensor in inputs:
             tensor.consumers.append(node)
+        if isinstance(op, HostOperator):
+            given = set(walk(*(as_expr(size) for tensor in inputs for size in tensor.shape)))
+            for tensor in node.outputs:
+                for size in tensor.shape:
+                    if isinstance(size, Expr) and size.op == "symbol" and size not in given:
+                        self.measured.setdefault(size, tensor)
         return list(node.outputs)
 
     def folded(self, node: Node) -> list[Tensor] | None:
@@ -118,6 +126,7 @@ class Graph:
         new.consumers += old.consumers
         old.consumers = []
         self.outputs = {name: new if tensor is old else tensor for name, tensor in self.outputs.items()}
+        self.measured = {size: new if tensor is old else tensor for size, tensor in self.measured.items()}
         stack, origins = [old], list(new.producer.origins if new.producer else ())
         while stack:
             node_or_none = stack.pop().producer
@@ -132,13 +141,16 @@ class Graph:
 
     def use_count(self, tensor: Tensor) -> int:
         """How many nodes and outputs take this tensor. Exact after `prune`."""
-        return len(tensor.consumers) + sum(output is tensor for output in self.outputs.values())
+        roots = (*self.outputs.values(), *self.measured.values())
+        return len(tensor.consumers) + sum(root is tensor for root in roots)
 
     def nodes(self) -> list[Node]:
         """The nodes that the outputs need, each after its producers."""
         order: list[Node] = []
         seen: set[Node] = set()
-        stack = [(tensor.producer, False) for tensor in reversed(self.outputs.values())]
+        stack = [
+            (tensor.producer, False) for tensor in [*self.measured.values(), *self.outputs.values()][::-1]
+        ]
         while stack:
             node, ready = stack.pop()
             if node is not None and ready:
