@@ -1,0 +1,96 @@
+"""What a model looks like from outside. A warm start imports this, so it loads nothing of the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+def numpy_type(name: str) -> np.dtype:
+    """The NumPy type of this name."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+@dataclass(frozen=True)
+class QuantizationInfo:
+    """real = (stored - zero_point) * scale: one pair for the tensor, or one for each position on `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output.
+
+    A free dimension is its name in the file, or None if it has no name. `shape` is None if even the rank is
+    free. TFLite also gives the tensor's `number` and its `shape_signature`, with -1 for sizes meant to change.
+    """
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype
+    quantization: QuantizationInfo | None = None
+    number: int | None = field(default=None, repr=False)
+    shape_signature: tuple[int, ...] | None = field(default=None, repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "dtype": np.dtype(self.dtype).name}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> TensorInfo:
+        fields = _with_tuples(stored)
+        quantization = fields["quantization"] and QuantizationInfo(**_with_tuples(fields["quantization"]))
+        return TensorInfo(**{**fields, "dtype": numpy_type(fields["dtype"]), "quantization": quantization})
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A TFLite entry point: for each of its own names, the name of the tensor."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that a file says of itself. `format` is "tflite", "onnx" or, for a built network, "network"."""
+
+    format: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    # ONNX inputs that have a stored default. One that the caller gives arrives in `ReadRequest.values`.
+    optional_inputs: tuple[TensorInfo, ...] = ()
+    # The key-value pairs that the model's author added.
+    metadata: dict[str, str] = field(default_factory=dict)
+    # The format's own fields: "producer", "graph_name", "domain", "description", "version", "opset".
+    properties: dict[str, str] = field(default_factory=dict)
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    # How often each operator occurs, by the format's name for it.
+    operator_counts: dict[str, int] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        tensors = {name: [info.to_json() for info in getattr(self, name)] for name in _TENSOR_FIELDS}
+        signatures = {name: dataclasses.asdict(signature) for name, signature in self.signatures.items()}
+        return {**vars(self), **tensors, "signatures": signatures}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Interface:
+        tensors = {name: tuple(map(TensorInfo.from_json, stored[name])) for name in _TENSOR_FIELDS}
+        signatures = {name: Signature(**signature) for name, signature in stored["signatures"].items()}
+        return Interface(**{**stored, **tensors, "signatures": signatures})
+
+
+_TENSOR_FIELDS = ("inputs", "outputs", "optional_inputs")
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}

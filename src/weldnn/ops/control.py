@@ -1,0 +1,254 @@
+"""Branches, loops, and sizes that data decides.
+
+A subgraph is a `Graph` of its own, whose inputs and outputs count by position. It shares no tensor with the
+graph around it, but may use that graph's free dimensions. The runtime compiles it for the listed backends.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from weldnn import limits
+from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import BOOL, INT8, Dim, Expr, as_expr, symbol, walk
+from weldnn.graph import Graph, HostOperator, Tensor, TensorType, known_sizes, require, same_size
+
+# Runs what the runtime made of a subgraph on an array for each input.
+Call: TypeAlias = Callable[[Any, Sequence[np.ndarray]], list[np.ndarray]]
+
+_serials = itertools.count()
+
+
+def new_size_name() -> str:
+    """A name that no other free dimension has. `data_size` of it is a size that a host operator's result sets."""
+    return f"size#{next(_serials)}"
+
+
+def data_size(name: str) -> Expr:
+    return symbol(name, minimum=0)
+
+
+@dataclass(frozen=True)
+class Measure(HostOperator):
+    """An empty tensor with one axis as long as the integer at `position` of the input plus `offset`."""
+
+    position: int
+    offset: int = 0
+    size_name: str = field(default_factory=new_size_name)
+
+    def infer(self, source: Tensor) -> TensorType:
+        require(source.dtype.is_integer, f"sizes have type {source.dtype}, wanted integers")
+        return TensorType((0, data_size(self.size_name)), INT8)
+
+    def run(self, source: np.ndarray) -> Sequence[np.ndarray]:
+        value = int(source.flat[self.position])
+        if not -self.offset <= value <= limits.TENSOR_ELEMENTS - self.offset:
+            raise InputError(f"the data gives the size {value}, which is out of range")
+        return [np.empty((0, value + self.offset), np.int8)]
+
+
+def sizes_from_data(graph: Graph, source: Tensor, minimum: int = 0) -> list[Dim]:
+    """The elements of an integer tensor as sizes: known ones as they are, the rest as new free dimensions.
+
+    A value below `minimum` (such as -1, where that means "the rest") is an `InputError` at run time.
+    """
+    known = known_sizes(source)
+    if known is not None:
+        return known
+    count = int(source.type.size)
+    require(count <= 2 * limits.RANK, f"a tensor of {count} elements is used as a shape")
+    return [graph.add(Measure(position, -minimum), source).shape[1] + minimum for position in range(count)]
+
+
+@dataclass(frozen=True)
+class ControlFlow(HostOperator):
+    """A host operator with subgraphs. The runtime calls `drive` in place of `run`."""
+
+    size_name: str = field(default_factory=new_size_name, kw_only=True, repr=False)
+
+    def drive(self, call: Call, *inputs: Any, **unused: Any) -> Sequence[np.ndarray]:
+        raise NotImplementedError
+
+    def _result_type(self, place: int, choices: Sequence[TensorType], local: set[Expr]) -> TensorType:
+        """A type that covers all `choices`: a size is kept if they agree on it and it means the same outside."""
+        first = choices[0]
+        require(
+            all(choice.dtype is first.dtype for choice in choices),
+            f"result {place} is {' or '.join(map(str, choices))}, wanted one element type",
+        )
+        if any(choice.rank != first.rank for choice in choices):
+            raise NeedsStaticShapes(f"the rank of result {place} of {self.name} depends on data")
+        shape = [
+            sizes[0]
+            if all(size == sizes[0] for size in sizes) and local.isdisjoint(walk(as_expr(sizes[0])))
+            else data_size(f"{self.size_name}.{place}.{axis}")
+            for axis, sizes in enumerate(zip(*(choice.shape for choice in choices)))
+        ]
+        return TensorType(tuple(shape), first.dtype)
+
+
+@dataclass(frozen=True)
+class If(ControlFlow):
+    """Inputs: a condition of one element, then operands, all of which both branches take."""
+
+    then_branch: Graph = field(repr=False)
+    else_branch: Graph = field(repr=False)
+
+    def infer(self, condition: Tensor, *operands: Tensor) -> tuple[TensorType, ...]:
+        _check_condition(condition)
+        local = _pass_to(self.then_branch, operands) | _pass_to(self.else_branch, operands)
+        chosen, otherwise = _output_types(self.then_branch), _output_types(self.else_branch)
+        require(
+            len(chosen) == len(otherwise), f"the branches give {len(chosen)} and {len(otherwise)} results"
+        )
+        return tuple(
+            self._result_type(place, pair, local) for place, pair in enumerate(zip(chosen, otherwise))
+        )
+
+    def drive(self, call: Call, condition: np.ndarray, *operands: np.ndarray) -> Sequence[np.ndarray]:
+        return call(self.then_branch if condition.item() else self.else_branch, operands)
+
+
+@dataclass(frozen=True)
+class Loop(ControlFlow):
+    """Inputs: the most trips (an integer), a condition, `carried` values, then operands that stay the same.
+
+    The body takes the trip's number (int64, rank 0), the condition, the carried values and the operands. It gives
+    the next condition, the carried values, then any more. The results are the last carried values, then each of
+    those others stacked over the trips.
+    """
+
+    body: Graph = field(repr=False)
+    carried: int
+
+    def infer(self, trips: Tensor, condition: Tensor, *operands: Tensor) -> tuple[TensorType, ...]:
+        require(
+            trips.dtype.is_integer and trips.type.size == 1,
+            f"the trip count is {trips.type}, wanted one integer",
+        )
+        counter = Graph().constant(np.int64(0))
+        local = _pass_to(self.body, (counter, condition, *operands))
+        results = list(self.body.outputs.values())
+        require(
+            len(results) > self.carried, f"the body gives {len(results)} results, wanted over {self.carried}"
+        )
+        _check_condition(condition)
+        _check_condition(results[0])
+        types = _carried_types(self.body, 2, results[1 : 1 + self.carried])
+        types += [
+            TensorType((data_size(self.size_name), *t.shape), t.dtype) for t in results[1 + self.carried :]
+        ]
+        return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
+
+    def drive(
+        self, call: Call, trips: np.ndarray, condition: np.ndarray, *operands: np.ndarray
+    ) -> Sequence[np.ndarray]:
+        values, fixed = operands[: self.carried], operands[self.carried :]
+        rows: list[Sequence[np.ndarray]] = []
+        for trip in _trips():
+            if trip >= trips.item() or not condition.item():
+                break
+            result, *rest = call(self.body, (np.array(trip, np.int64), condition, *values, *fixed))
+            condition, values = result.reshape(condition.shape), tuple(rest[: self.carried])
+            if rest[self.carried :]:
+                rows.append(rest[self.carried :])
+        if any(len({part.shape for part in column}) > 1 for column in zip(*rows)):
+            raise InputError("a loop collects results whose shape changes from trip to trip")
+        # Without a trip the stacked results are left out, and the runtime makes them empty.
+        return [*values, *map(np.stack, zip(*rows))]
+
+
+@dataclass(frozen=True)
+class While(ControlFlow):
+    """Replaces its inputs with what `body` makes of them, for as long as `test` of them is true."""
+
+    test: Graph = field(repr=False)
+    body: Graph = field(repr=False)
+
+    def infer(self, *values: Tensor) -> tuple[TensorType, ...]:
+        local = _pass_to(self.test, values) | _pass_to(self.body, values)
+        require(len(self.test.outputs) == 1, f"the test gives {len(self.test.outputs)} results, wanted 1")
+        _check_condition(*self.test.outputs.values())
+        results = list(self.body.outputs.values())
+        require(len(results) == len(values), f"the body gives {len(results)} results, wanted {len(values)}")
+        types = _carried_types(self.body, 0, results)
+        return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
+
+    def drive(self, call: Call, *values: np.ndarray) -> Sequence[np.ndarray]:
+        for _ in _trips():
+            if not call(self.test, values)[0].item():
+                break
+            values = tuple(call(self.body, values))
+        return values
+
+
+def settle_body(
+    types: Sequence[TensorType], build: Callable[[list[TensorType]], Graph], first_result: int = 0
+) -> tuple[Graph, list[TensorType]]:
+    """A loop's body, and the types that it carries: sizes that change from trip to trip become free.
+
+    `build` makes the body for carried values of the given types; they are its outputs from `first_result` on.
+    """
+    types, freed = list(types), set()
+    while True:
+        body = build(types)
+        before = list(types)
+        for place, (kind, result) in enumerate(zip(before, _output_types(body)[first_result:])):
+            shape = list(kind.shape)
+            for axis, (size, after) in enumerate(zip(kind.shape, result.shape)):
+                if size != after and (place, axis) not in freed:
+                    freed.add((place, axis))
+                    shape[axis] = data_size(new_size_name())
+            types[place] = TensorType(tuple(shape), kind.dtype)
+        if types == before:
+            return body, types
+
+
+def _trips() -> Iterator[int]:
+    yield from range(limits.LOOP_TRIPS + 1)
+    raise InputError(f"a loop has not ended after {limits.LOOP_TRIPS} trips, which is the limit")
+
+
+def _output_types(graph: Graph) -> list[TensorType]:
+    return [tensor.type for tensor in graph.outputs.values()]
+
+
+def _check_condition(condition: Tensor) -> None:
+    message = f"the condition is {condition.type}, wanted one bool"
+    require(condition.dtype is BOOL, message)
+    same_size(condition.type.size, 1, message)
+
+
+def _is_own_size(size: Dim) -> bool:
+    return isinstance(size, Expr) and size.op == "symbol" and size.low == 0
+
+
+def _pass_to(subgraph: Graph, operands: Sequence[Tensor]) -> set[Expr]:
+    """Check that a subgraph takes these operands, and give the free dimensions that exist only inside it."""
+    inputs = list(subgraph.inputs.values())
+    require(len(inputs) == len(operands), f"a subgraph takes {len(inputs)} inputs, but gets {len(operands)}")
+    local = set(subgraph.measured)
+    for wanted, given in zip(inputs, operands):
+        message = f"a subgraph takes {wanted.type}, but gets {given.type}"
+        require(wanted.dtype is given.dtype and wanted.rank == given.rank, message)
+        for size, given_size in zip(wanted.shape, given.shape):
+            if _is_own_size(size) and size != given_size:
+                local.add(as_expr(size))
+            else:
+                same_size(size, given_size, message)
+    return local
+
+
+def _carried_types(body: Graph, first_input: int, results: Sequence[Tensor]) -> list[TensorType]:
+    types = [tensor.type for tensor in body.inputs.values()][first_input : first_input + len(results)]
+    require(len(types) == len(results), f"the body takes {len(types)} carried values, wanted {len(results)}")
+    for kind, result in zip(types, results):
+        require(kind.dtype is result.dtype, f"a loop carries {kind}, but its body gives {result.type}")
+        if kind.rank != result.rank:
+            raise UnsupportedModelError(f"a loop changes the rank of a value, from {kind} to {result.type}")
+    return types
