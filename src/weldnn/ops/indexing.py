@@ -1,0 +1,277 @@
+"""Operators that find elements by indices in the data, and those that make indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn import expr
+from weldnn.expr import INT64, Dim, DType, Expr, cast, checked, element_count, select
+from weldnn.graph import (
+    Assign,
+    Graph,
+    Index,
+    Operand,
+    Operator,
+    Pattern,
+    Procedure,
+    Repeat,
+    Shape,
+    Step,
+    Tensor,
+    TensorType,
+    normal_axis,
+    replaced,
+    require,
+    same_size,
+    unflatten,
+)
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where
+from weldnn.ops.movement import reshape, slice_axis
+
+
+def _position(index: Expr, size: Dim, from_end: bool) -> Expr:
+    """An index from the data as a position on an axis. With `from_end`, -1 is the last element."""
+    index = cast(index, INT64)
+    return checked(select(index < 0, index + cast(size, INT64), index) if from_end else index, size)
+
+
+def _check_indices(indices: Tensor, sizes: Shape) -> None:
+    require(indices.dtype.is_integer, f"the indices have type {indices.dtype}, wanted integers")
+    # A refused index reads as 0, so that position has to exist.
+    require((element_count(sizes) > 0) | (indices.type.size <= 0), "there are indices into an empty axis")
+
+
+def _batch_shape(source: Tensor, indices: Tensor, count: int) -> Shape:
+    message = f"{source.type} and its indices {indices.type} do not share {count} batch axes"
+    require(0 <= count <= min(source.rank, indices.rank), message)
+    return tuple(same_size(source.shape[axis], indices.shape[axis], message) for axis in range(count))
+
+
+def _slice_shape(source: Tensor, indices: Tensor, batch_axes: int) -> Shape:
+    """The shape of what one row of N-dimensional indices picks out."""
+    message = f"the indices have shape {list(indices.shape)}, wanted rows that fit {list(source.shape)}"
+    require(indices.rank > batch_axes and batch_axes + int(indices.shape[-1]) <= source.rank, message)
+    stop = batch_axes + int(indices.shape[-1])
+    _check_indices(indices, source.shape[batch_axes:stop])
+    return source.shape[stop:]
+
+
+def _row_positions(indices: Operand, row: Index, sizes: Shape, from_end: bool) -> list[Expr]:
+    return [_position(indices[*row, axis], sizes[axis], from_end) for axis in range(int(indices.shape[-1]))]
+
+
+def _check_elements(source: Tensor, indices: Tensor, axis: int) -> None:
+    message = f"the indices have shape {list(indices.shape)}, wanted one that fits in {list(source.shape)}"
+    require(0 <= axis < source.rank == indices.rank, message)
+    for size, count in zip(replaced(source.shape, axis, 0), replaced(indices.shape, axis, 0)):
+        require(count <= size, message)
+    _check_indices(indices, (source.shape[axis],))
+
+
+@dataclass(frozen=True)
+class Gather(Operator):
+    """Inputs: data and indices. The indices' axes, less the leading `batch_axes` that both share, replace `axis`."""
+
+    pattern = Pattern.SAMPLING
+    axis: int
+    batch_axes: int = 0
+    from_end: bool = False
+
+    def infer(self, source: Tensor, indices: Tensor) -> TensorType:
+        batch = _batch_shape(source, indices, self.batch_axes)
+        require(
+            len(batch) <= self.axis < source.rank,
+            f"axis is {self.axis}, wanted {len(batch)} to {source.rank - 1}",
+        )
+        _check_indices(indices, (source.shape[self.axis],))
+        before, after = source.shape[len(batch) : self.axis], source.shape[self.axis + 1 :]
+        return TensorType((*batch, *before, *indices.shape[len(batch) :], *after), source.dtype)
+
+    def compute(self, index: Index, source: Operand, indices: Operand) -> Expr:
+        stop = self.axis + len(indices.shape) - self.batch_axes
+        chosen = indices[index[: self.batch_axes] + index[self.axis : stop]]
+        return source[
+            *index[: self.axis], _position(chosen, source.shape[self.axis], self.from_end), *index[stop:]
+        ]
+
+
+@dataclass(frozen=True)
+class GatherND(Operator):
+    """Inputs: data and indices. Each row of the indices is a position on the axes after `batch_axes`."""
+
+    pattern = Pattern.SAMPLING
+    batch_axes: int = 0
+    from_end: bool = False
+
+    def infer(self, source: Tensor, indices: Tensor) -> TensorType:
+        batch = _batch_shape(source, indices, self.batch_axes)
+        picked = _slice_shape(source, indices, self.batch_axes)
+        return TensorType((*batch, *indices.shape[len(batch) : -1], *picked), source.dtype)
+
+    def compute(self, index: Index, source: Operand, indices: Operand) -> Expr:
+        stop = len(indices.shape) - 1
+        chosen = _row_positions(indices, index[:stop], source.shape[self.batch_axes :], self.from_end)
+        return source[*index[: self.batch_axes], *chosen, *index[stop:]]
+
+
+@dataclass(frozen=True)
+class GatherElements(Operator):
+    """Inputs: data, and indices of the output's shape, each of which replaces the position on `axis`."""
+
+    pattern = Pattern.SAMPLING
+    axis: int
+    from_end: bool = False
+
+    def infer(self, source: Tensor, indices: Tensor) -> TensorType:
+        _check_elements(source, indices, self.axis)
+        return TensorType(indices.shape, source.dtype)
+
+    def compute(self, index: Index, source: Operand, indices: Operand) -> Expr:
+        chosen = _position(indices[index], source.shape[self.axis], self.from_end)
+        return source[replaced(index, self.axis, chosen)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scatter(Procedure):
+    """Inputs: data, indices and updates. The output is the data with the updates written in, in order.
+
+    `combine` names the elementwise function of the old value and the update; without it the update replaces.
+    """
+
+    combine: str | None = None
+    from_end: bool = False
+
+    def result_type(self, source: Tensor, updates: Tensor, wanted: Shape) -> tuple[TensorType, ...]:
+        message = f"the updates are {updates.type}, wanted {source.dtype}{list(wanted)}"
+        require(updates.dtype is source.dtype and updates.rank == len(wanted), message)
+        for size, other in zip(updates.shape, wanted):
+            same_size(size, other, message)
+        if self.combine:
+            Elementwise(self.combine).result_type(source.dtype, updates.dtype)
+        return (source.type,)
+
+    def scattered(
+        self, result: Operand, source: Operand, counter: Expr, axes: Index, place: Shape, update: Expr
+    ) -> Sequence[Step]:
+        """Updates that may meet at one place differ in `counter`, so they take turns."""
+        if self.combine:
+            update = FUNCTIONS[self.combine].formula(result[place], update)
+        whole = expr.positions(source.shape)
+        return [
+            Assign(result, whole, whole, source[whole]),
+            Repeat(counter, [Assign(result, axes, place, update)]),
+        ]
+
+
+@dataclass(frozen=True)
+class ScatterND(_Scatter):
+    """The inverse of `GatherND`."""
+
+    def infer(self, source: Tensor, indices: Tensor, updates: Tensor) -> tuple[TensorType, ...]:
+        return self.result_type(source, updates, indices.shape[:-1] + _slice_shape(source, indices, 0))
+
+    def steps(
+        self, outputs: Sequence[Operand], source: Operand, indices: Operand, updates: Operand
+    ) -> Sequence[Step]:
+        counter = expr.variable(element_count(indices.shape[:-1]))
+        row = unflatten(counter, indices.shape[:-1])
+        axes = expr.positions(updates.shape[len(row) :])
+        place = (*_row_positions(indices, row, source.shape, self.from_end), *axes)
+        return self.scattered(outputs[0], source, counter, axes, place, updates[row + axes])
+
+
+@dataclass(frozen=True)
+class ScatterElements(_Scatter):
+    """The inverse of `GatherElements`."""
+
+    axis: int
+
+    def infer(self, source: Tensor, indices: Tensor, updates: Tensor) -> tuple[TensorType, ...]:
+        _check_elements(source, indices, self.axis)
+        return self.result_type(source, updates, indices.shape)
+
+    def steps(
+        self, outputs: Sequence[Operand], source: Operand, indices: Operand, updates: Operand
+    ) -> Sequence[Step]:
+        counter = expr.variable(indices.shape[self.axis])
+        axes = expr.positions(replaced(indices.shape, self.axis, 1))
+        here = replaced(axes, self.axis, counter)
+        place = replaced(axes, self.axis, _position(indices[here], source.shape[self.axis], self.from_end))
+        return self.scattered(outputs[0], source, counter, axes, place, updates[here])
+
+
+@dataclass(frozen=True)
+class Range(Operator):
+    """Inputs: a start and a step, one number each. Gives `count` values."""
+
+    pattern = Pattern.SAMPLING
+    count: Dim
+
+    def infer(self, start: Tensor, step: Tensor) -> TensorType:
+        valid = start.type.size == step.type.size == 1 and start.dtype is step.dtype is not expr.BOOL
+        require(valid, f"a range starts at {start.type} and steps by {step.type}, wanted two like numbers")
+        return TensorType((self.count,), start.dtype)
+
+    def compute(self, index: Index, start: Operand, step: Operand) -> Expr:
+        first, stride = (operand[[0] * len(operand.shape)] for operand in (start, step))
+        return cast(index[0], first.dtype) * stride + first
+
+
+@dataclass(frozen=True)
+class Triangle(Operator):
+    """Inputs: matrices, and the diagonal to cut at, counted upwards from the main one. The other side is zeroed."""
+
+    pattern = Pattern.SAMPLING
+    upper: bool
+
+    def infer(self, source: Tensor, diagonal: Tensor) -> TensorType:
+        require(source.rank >= 2, f"the input has shape {list(source.shape)}, wanted rank 2 or more")
+        valid = diagonal.type.size == 1 and diagonal.dtype.is_integer
+        require(valid, f"the diagonal is {diagonal.type}, wanted one integer")
+        return source.type
+
+    def compute(self, index: Index, source: Operand, diagonal: Operand) -> Expr:
+        offset, cut = cast(index[-1] - index[-2], INT64), cast(diagonal[[0] * len(diagonal.shape)], INT64)
+        return select(offset >= cut if self.upper else offset <= cut, source[index], 0)
+
+
+def gather(
+    graph: Graph, source: Tensor, indices: Tensor, axis: int, batch_axes: int = 0, from_end: bool = False
+) -> Tensor:
+    """`Gather`, or a slice where the indices are constant and evenly spaced. `axis` may be negative."""
+    axis = normal_axis(axis, source.rank)
+    if indices.value is not None and indices.value.size and indices.dtype.is_integer and not batch_axes:
+        values, size = indices.value.ravel().astype(np.int64), source.shape[axis]
+        low, high = int(values.min()), int(values.max())
+        message = f"the indices run from {low} to {high}, wanted them within an axis of size {size}"
+        require((low >= (-size if from_end else 0)) & (high < size), message)
+        steps = np.diff(values) if values.size > 1 else np.ones(1, int)
+        if steps[0] and np.all(steps == steps[0]) and (low >= 0 or high < 0):
+            start = int(values[0]) + (size if low < 0 else 0)
+            part = slice_axis(graph, source, axis, start, values.size, int(steps[0]))
+            return reshape(graph, part, (*source.shape[:axis], *indices.shape, *source.shape[axis + 1 :]))
+    return graph.add(Gather(axis, batch_axes, from_end), source, indices)
+
+
+def counting(graph: Graph, count: Dim, dtype: DType = INT64) -> Tensor:
+    """0, 1, ... `count` - 1."""
+    return graph.add(Range(count), graph.constant(0, dtype), graph.constant(1, dtype))
+
+
+def one_hot(
+    graph: Graph, indices: Tensor, depth: Dim, on: Tensor, off: Tensor, axis: int = -1, from_end: bool = False
+) -> Tensor:
+    """A new `axis` of size `depth` that holds `on` at each index. An index out of range gives all `off`."""
+    axis = normal_axis(axis, indices.rank + 1)
+    column = reshape(
+        graph, graph.add(Cast(INT64), indices), (*indices.shape[:axis], 1, *indices.shape[axis:])
+    )
+    classes = reshape(graph, counting(graph, depth), (depth, *[1] * (indices.rank - axis)))
+    chosen = graph.add(Elementwise("equal"), column, classes)
+    if from_end:
+        behind = graph.add(Elementwise("subtract"), classes, graph.literal([depth]))
+        chosen = graph.add(Elementwise("or"), chosen, graph.add(Elementwise("equal"), column, behind))
+    return graph.add(Where(), chosen, reshape(graph, on, ()), reshape(graph, off, ()))

@@ -1,0 +1,285 @@
+"""Recurrent layers. The input's share of every gate is one matrix product; only the loop over time is here."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
+
+from weldnn import expr
+from weldnn.expr import FLOAT32, Dim, Expr, cast, checked, clamp, reduce, select
+from weldnn.graph import (
+    Assign,
+    Graph,
+    Operand,
+    Procedure,
+    Repeat,
+    Shape,
+    Step,
+    Tensor,
+    TensorType,
+    require,
+    same_size,
+)
+from weldnn.ops.elementwise import Elementwise, Pointwise
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import Broadcast, transpose
+
+# Functions applied in turn; none is the identity.
+Activation: TypeAlias = "tuple[Pointwise, ...]"
+SIGMOID: Activation = (Elementwise("sigmoid"),)
+TANH: Activation = (Elementwise("tanh"),)
+
+
+def _activate(activation: Activation, value: Expr) -> Expr:
+    return functools.reduce(lambda result, function: function.formula(result), activation, value)
+
+
+def _clipped(value: Expr, limit: float) -> Expr:
+    return clamp(value, -limit, limit) if limit < math.inf else value
+
+
+class _Moment:
+    """The operands of a recurrence by name, at one step of its loop."""
+
+    def __init__(self, operands: Mapping[str, Operand], reverse: bool) -> None:
+        self.operands = operands
+        duration, batch, _ = operands["driven"].shape
+        self.counter, (self.row,) = expr.variable(duration), expr.positions((batch,))
+        length = checked(self["lengths"][self.row], duration + 1) if "lengths" in operands else duration
+        self.is_running = self.counter < length
+        self.time = select(self.is_running & reverse, length - 1 - self.counter, self.counter)
+
+    def __getitem__(self, name: str) -> Operand:
+        return self.operands[name]
+
+    def driven(self, column: Dim) -> Expr:
+        return self["driven"][self.time, self.row, column]
+
+    def product(self, left: str, right: str, column: Dim) -> Expr:
+        rows, weights = self[left], self[right]
+        return reduce("sum", weights.shape[:1], lambda at: rows[self.row, at] * weights[at, column])
+
+    def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0) -> Assign:
+        return Assign(self[name], (self.row, axis), (self.row, axis + start), value)
+
+    def advance(self, name: str, axis: Expr, value: Expr) -> Assign:
+        """Set a state, which keeps its value in the rows whose sequence has ended."""
+        return self.assign(name, axis, select(self.is_running, value, self[name][self.row, axis]))
+
+    def axis(self, size: Dim) -> Expr:
+        return expr.positions((size,))[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence(Procedure):
+    """Base of the recurrent layers, which `recurrent` below adds to a graph. `operands` names the inputs.
+
+    All have `driven` [T, B, gates * H], the input's share of the gates; `weights` [R, gates * H], which multiply
+    the output; and `first_hidden` [B, R]. With `lengths` [B], each row stops early and gives zeros from there.
+    The outputs are the sequence [T, B, R], the last value of each state, and working memory.
+    """
+
+    gates: ClassVar[int]
+    states: ClassVar[tuple[str, ...]] = ("hidden",)
+    operands: tuple[str, ...] = ()
+    reverse: bool = False
+
+    @property
+    def gate_count(self) -> int:
+        return self.gates
+
+    def other_shapes(self, batch: Dim, units: int, width: int) -> dict[str, Shape]:
+        """The shape of each input that only this kind of layer takes."""
+        return {}
+
+    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+        """One step of time: from `now["hidden"]` and the other states to their next values."""
+        raise NotImplementedError
+
+    def infer(self, *inputs: Tensor) -> tuple[TensorType, ...]:
+        given = dict(zip(self.operands, inputs, strict=True))
+        driven, weights = given["driven"], given["weights"]
+        require(driven.rank == 3 and weights.rank == 2, f"{self.name} has inputs of the wrong rank")
+        (duration, batch, _), units = driven.shape, int(weights.shape[1]) // self.gate_count
+        width = int(weights.shape[0]) if "projection" in given else units
+        shapes: dict[str, Shape] = {
+            "driven": (duration, batch, self.gate_count * units),
+            "weights": (width, self.gate_count * units),
+            "first_hidden": (batch, width),
+            "lengths": (batch,),
+        }
+        shapes |= self.other_shapes(batch, units, width)
+        for name, tensor in given.items():
+            message = f"{self.name}'s {name.replace('_', ' ')} is {tensor.type}, wanted {list(shapes[name])}"
+            fits = tensor.dtype.is_integer if name == "lengths" else tensor.dtype.is_float
+            require(fits and tensor.rank == len(shapes[name]), message)
+            for size, wanted in zip(tensor.shape, shapes[name]):
+                same_size(size, wanted, message)
+        results = [(duration, batch, width), *(shapes[f"first_{name}"] for name in self.states)]
+        results += [(batch, self.gate_count * units), (batch, units)]
+        return tuple(TensorType(shape, FLOAT32) for shape in results)
+
+    def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
+        names = (*self.operands, "sequence", *self.states, "gates", "scratch")
+        now = _Moment(dict(zip(names, (*inputs, *outputs))), self.reverse)
+        start = []
+        for name in self.states:
+            index = expr.positions(now[name].shape)
+            start.append(Assign(now[name], index, index, now[f"first_{name}"][index]))
+        unit = now.axis(now["hidden"].shape[1])
+        value = select(now.is_running, now["hidden"][now.row, unit], 0.0)
+        record = Assign(now["sequence"], (now.row, unit), (now.time, now.row, unit), value)
+        return [*start, Repeat(now.counter, [*self.moment_steps(now, int(now["scratch"].shape[1])), record])]
+
+
+@dataclass(frozen=True)
+class SimpleRecurrence(Recurrence):
+    gates = 1
+    activation: Activation = TANH
+
+    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+        unit = now.axis(units)
+        return [
+            now.assign("gates", unit, now.driven(unit) + now.product("hidden", "weights", unit)),
+            now.advance("hidden", unit, _activate(self.activation, now["gates"][now.row, unit])),
+        ]
+
+
+@dataclass(frozen=True)
+class GRU(Recurrence):
+    """The gates are update, reset and candidate.
+
+    With `reset_after`, the reset gate scales the candidate's product plus `candidate_bias` [H], not the state.
+    """
+
+    gates = 3
+    reset_after: bool = False
+    gate_activation: Activation = SIGMOID
+    candidate_activation: Activation = TANH
+
+    def other_shapes(self, batch: Dim, units: int, width: int) -> dict[str, Shape]:
+        return {"candidate_bias": (units,)}
+
+    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+        unit, column = now.axis(units), now.axis(units * (3 if self.reset_after else 2))
+        update, reset = (
+            _activate(self.gate_activation, now.driven(at) + now["gates"][now.row, at])
+            for at in (unit, unit + units)
+        )
+        hidden, last = now["hidden"][now.row, unit], unit + 2 * units
+        steps: list[Step] = [now.assign("gates", column, now.product("hidden", "weights", column))]
+        if self.reset_after:
+            bias = now["candidate_bias"][unit] if "candidate_bias" in now.operands else 0.0
+            recalled = reset * (now["gates"][now.row, last] + bias)
+        else:
+            steps.append(now.assign("scratch", unit, reset * hidden))
+            recalled = now.product("scratch", "weights", last)
+        candidate = _activate(self.candidate_activation, now.driven(last) + recalled)
+        return [*steps, now.advance("hidden", unit, (1.0 - update) * candidate + update * hidden)]
+
+
+@dataclass(frozen=True)
+class LSTM(Recurrence):
+    """The gates are output, forget, cell and input. A `coupled` layer has no input gate: it is 1 - forget.
+
+    Also takes `first_cell` [B, H], and optionally `peepholes` [gates * H] (the cell gate's are unused),
+    `projection` [H, R] with `projection_bias` [R], and layer normalisation's `norm_scale` and `norm_bias` [gates * H].
+    """
+
+    gates = 4
+    states = ("hidden", "cell")
+    coupled: bool = False
+    gate_activation: Activation = SIGMOID
+    cell_activation: Activation = TANH
+    output_activation: Activation = TANH
+    cell_clip: float = math.inf
+    projection_clip: float = math.inf
+    norm_epsilon: float = 1e-8
+
+    @property
+    def gate_count(self) -> int:
+        return self.gates - self.coupled
+
+    def other_shapes(self, batch: Dim, units: int, width: int) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {"first_cell": (batch, units)}
+        shapes |= {"projection": (units, width), "projection_bias": (width,)}
+        return shapes | dict.fromkeys(("peepholes", "norm_scale", "norm_bias"), (self.gate_count * units,))
+
+    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+        unit, column = now.axis(units), now.axis(self.gate_count * units)
+        output, forget, candidate, admit = (gate * units for gate in range(4))
+        cell = now["cell"][now.row, unit]
+
+        def peep(*starts: int) -> list[Step]:
+            return [
+                now.assign(
+                    "gates", unit, now["gates"][now.row, unit + at] + now["peepholes"][unit + at] * cell, at
+                )
+                for at in starts
+                if "peepholes" in now.operands and at < self.gate_count * units
+            ]
+
+        def gate(start: int, activation: Activation = self.gate_activation) -> Expr:
+            return _activate(activation, self._normalized(now, start, unit, units))
+
+        admitted = 1.0 - gate(forget) if self.coupled else gate(admit)
+        next_cell = gate(forget) * cell + admitted * gate(candidate, self.cell_activation)
+        steps: list[Step] = [
+            now.assign("gates", column, now.driven(column) + now.product("hidden", "weights", column)),
+            *peep(forget, admit),
+            now.advance("cell", unit, _clipped(next_cell, self.cell_clip)),
+            *peep(output),
+        ]
+        hidden = gate(output) * _activate(self.output_activation, cell)
+        if "projection" not in now.operands:
+            return [*steps, now.advance("hidden", unit, hidden)]
+        place = now.axis(now["hidden"].shape[1])
+        bias = now["projection_bias"][place] if "projection_bias" in now.operands else 0.0
+        projected = _clipped(now.product("scratch", "projection", place) + bias, self.projection_clip)
+        return [*steps, now.assign("scratch", unit, hidden), now.advance("hidden", place, projected)]
+
+    def _normalized(self, now: _Moment, start: int, unit: Expr, units: int) -> Expr:
+        def value(at: Expr) -> Expr:
+            return now["gates"][now.row, at + start]
+
+        if "norm_scale" not in now.operands:
+            return value(unit)
+        mean = reduce("sum", (units,), value) / cast(units, FLOAT32)
+        variance = reduce("sum", (units,), lambda at: (value(at) - mean) * (value(at) - mean)) / cast(
+            units, FLOAT32
+        )
+        scaled = (
+            (value(unit) - mean) / expr.sqrt(variance + self.norm_epsilon) * now["norm_scale"][unit + start]
+        )
+        return scaled + now["norm_bias"][unit + start] if "norm_bias" in now.operands else scaled
+
+
+def recurrent(
+    graph: Graph,
+    layer: Recurrence,
+    source: Tensor,
+    input_weights: Tensor,
+    recurrent_weights: Tensor,
+    bias: Tensor | None = None,
+    **others: Tensor | None,
+) -> list[Tensor]:
+    """Run a layer over `source` [T, B, I]. Gives the sequence [T, B, R] and each last state, in float32.
+
+    The weights are [gates * H, I] and [gates * H, R], the bias [gates * H]. `others` are the layer's further
+    inputs by name; a first state that is left out is zeros.
+    """
+    require(source.rank == 3, f"{layer.name}'s input has shape {list(source.shape)}, wanted rank 3")
+    require(input_weights.rank == recurrent_weights.rank == 2, f"{layer.name}'s weights are not matrices")
+    driven = graph.add(MatMul(), source, transpose(graph, input_weights, (1, 0)), *filter(None, [bias]))
+    inputs = {"driven": driven, "weights": transpose(graph, recurrent_weights, (1, 0))}
+    sizes = {"hidden": recurrent_weights.shape[1], "cell": recurrent_weights.shape[0] // layer.gate_count}
+    for name in layer.states:
+        if others.get(f"first_{name}") is None:
+            zero = graph.constant(0, FLOAT32)
+            inputs[f"first_{name}"] = graph.add(Broadcast((source.shape[1], sizes[name])), zero)
+    inputs |= {name: tensor for name, tensor in others.items() if tensor is not None}
+    results = graph.add_all(replace(layer, operands=tuple(inputs)), *inputs.values())
+    return results[: 1 + len(layer.states)]
