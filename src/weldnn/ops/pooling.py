@@ -1,0 +1,150 @@
+"""Pooling, with channels last. Global pooling is a `Reduce` over the spatial axes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from weldnn import expr
+from weldnn.expr import FLOAT32, INDEX, INT32, INT64, Dim, Expr, as_dim, cast, equal, guard, maximum, minimum
+from weldnn.expr.arithmetic import neutral
+from weldnn.graph import (
+    Index,
+    Operand,
+    Operator,
+    Shape,
+    Tensor,
+    TensorType,
+    ceil_divide,
+    flatten,
+    require,
+    unflatten,
+)
+from weldnn.ops.window import Window
+
+
+@dataclass(frozen=True)
+class Pool(Operator):
+    """Input: data [N, *spatial, C]. Padding takes no part in any `kind`:
+
+    - maximum, of any type;
+    - average, of floats: the sum over `divisor`, which counts the padding only if `count_padding`;
+    - lp, of floats: the sum of |x| ** `power`, to the power 1 / `power`;
+    - root_mean_square, of floats, which is what TFLite calls L2 pooling;
+    - sum. Integers add up in int32, each less `zero_point`, which is the start of a quantised average.
+
+    With `ceil`, a last window may hang over the end, as long as it starts before the padding there.
+    """
+
+    kind: str
+    window: Window
+    ceil: bool = False
+    count_padding: bool = False
+    power: float = 2.0
+    zero_point: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_pool"
+
+    @property
+    def covering(self) -> Window:
+        """The window, padded so that rounding down gives the right count of outputs."""
+        window = self.window
+        if not self.ceil:
+            return window
+        padding = tuple(
+            (before, as_dim(minimum(after, span - stride) + stride - 1))
+            for (before, after), span, stride in zip(window.padding, window.spans, window.strides)
+        )
+        return dataclasses.replace(window, padding=padding)
+
+    def infer(self, source: Tensor) -> TensorType:
+        kinds = ["maximum", "sum"] + ["average", "lp", "root_mean_square"] * source.dtype.is_float
+        message = f"the pooling is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}"
+        require(self.kind in kinds, message)
+        rank = len(self.window.size) + 2
+        require(source.rank == rank, f"the input has shape {list(source.shape)}, wanted rank {rank}")
+        require(self.power > 0, f"the power is {self.power}, wanted a positive number")
+        for _, after in self.window.padding:
+            require(after >= 0, f"padding is {list(self.window.padding)}, wanted no negative width")
+        dtype = INT32 if self.kind == "sum" and not source.dtype.is_float else source.dtype
+        extent = self.covering.output_shape(source.shape[1:-1])
+        return TensorType((source.shape[0], *extent, source.shape[-1]), dtype)
+
+    def divisor(self, position: Sequence[Expr], extent: Shape) -> Expr:
+        """How many pixels the average at an output position is taken over: an index, and at least 1."""
+        window, count = self.window, expr.constant(1)
+        for axis, (before, after) in enumerate(window.padding):
+            low, high = (-before, extent[axis] + after) if self.count_padding else (0, extent[axis])
+            start, size, dilation = (
+                position[axis] * window.strides[axis] - before,
+                window.size[axis],
+                window.dilations[axis],
+            )
+            overhangs = self.ceil or (after != 0 and not self.count_padding)
+            first = maximum(ceil_divide(low - start, dilation), 0)
+            stop = minimum(ceil_divide(high - start, dilation), size) if overhangs else size
+            count *= maximum(stop - first, 1)
+        return count
+
+    def over_window(
+        self, kind: str, index: Index, source: Operand, term: Callable[[Expr, list[Expr]], Expr]
+    ) -> Expr:
+        """Combine `term(value, pixel)` over the input pixels under the window at `index`."""
+        batch, *position, channel = index
+
+        def body(*tap: Expr) -> Expr:
+            pixel, inside = self.covering.source(position, tap, source.shape[1:-1])
+            value = term(source[batch, *pixel, channel], pixel)
+            return guard(inside, value, neutral(kind, value.dtype))
+
+        return expr.reduce(kind, self.window.size, body)
+
+    def _term(self, value: Expr) -> Expr:
+        if self.kind == "root_mean_square" or (self.kind == "lp" and self.power == 2):
+            return value * value
+        if self.kind == "lp":
+            return expr.power(expr.absolute(value), expr.constant(self.power, FLOAT32))
+        return cast(value, INT32) - self.zero_point if not value.dtype.is_float else value
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        if self.kind == "maximum":
+            return self.over_window("maximum", index, source, lambda value, _: value)
+        total = self.over_window("sum", index, source, lambda value, _: self._term(value))
+        if self.kind == "sum":
+            return total
+        if self.kind == "lp":
+            return expr.power(total, expr.constant(1 / self.power, FLOAT32))
+        mean = total / cast(self.divisor(index[1:-1], source.shape[1:-1]), FLOAT32)
+        return mean if self.kind == "average" else expr.sqrt(mean)
+
+
+@dataclass(frozen=True)
+class MaxPoolIndices(Operator):
+    """Where `pool` finds each maximum, the first among equals, as ONNX gives it.
+
+    The data has channels last, but the result counts elements as in [N, C, *spatial], with the spatial axes
+    reversed if `column_major`.
+    """
+
+    pool: Pool
+    column_major: bool = False
+
+    def infer(self, source: Tensor) -> TensorType:
+        return TensorType(self.pool.infer(source).shape, INT64)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        extent = source.shape[1:-1]
+        best = self.pool.compute(index, source)
+
+        def candidate(value: Expr, pixel: list[Expr]) -> Expr:
+            found = equal(value, best) | ~equal(value, value)
+            return expr.select(found, cast(flatten(pixel, extent), INT32), INT32.high)
+
+        offset: Dim = cast(self.pool.over_window("minimum", index, source, candidate), INDEX)
+        if self.column_major:
+            offset = flatten(unflatten(offset, extent)[::-1], extent[::-1])
+        return (index[0] * source.shape[-1] + index[-1]) * math.prod(extent) + offset

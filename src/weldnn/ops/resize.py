@@ -1,0 +1,298 @@
+"""Resizing along any axes.
+
+Every coordinate convention maps an output position to a ratio of integers, so the choice of source pixels is
+exact and the same on every device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from weldnn import expr
+from weldnn.expr import (
+    FLOAT32,
+    INDEX,
+    INT64,
+    Dim,
+    Expr,
+    as_dim,
+    as_expr,
+    cast,
+    clamp,
+    maximum,
+    polynomial,
+    select,
+)
+from weldnn.graph import (
+    Index,
+    Operand,
+    Operator,
+    Pattern,
+    Shape,
+    Tensor,
+    TensorType,
+    ceil_divide,
+    replaced,
+    require,
+)
+from weldnn.ops.quantization import saturate
+
+MODES = ("nearest", "linear", "cubic")
+COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+def as_fraction(value: float | Fraction) -> Fraction:
+    """The simple ratio that a float32 stands for: 0.6 is 3/5."""
+    if isinstance(value, Fraction):
+        return value
+    require(abs(value) < 2**24, f"a resize has a scale or a bound of {value}, wanted less than {2**24}")
+    for bits in range(4, 29, 4):
+        ratio = Fraction(float(value)).limit_denominator(1 << bits)
+        if np.float32(float(ratio)) == np.float32(value):
+            break
+    return ratio
+
+
+def scaled_size(length: Dim, scale: float | Fraction) -> Dim:
+    """floor(length * scale), the size that a scale factor gives."""
+    ratio = as_fraction(scale)
+    require(ratio > 0, f"a resize has a scale of {scale}, wanted a positive number")
+    # A product with a long numerator could overflow a device's indices.
+    return as_dim((length if ratio.numerator < 2**12 else int(length)) * ratio.numerator // ratio.denominator)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """A place on an input axis: `numerator` / `denominator` pixels. Both are indices, or both int64."""
+
+    numerator: Expr
+    denominator: Expr
+
+    def rounded(self, rounding: str) -> Expr:
+        unit = self.denominator
+        shifts = {
+            "floor": 0,
+            "ceil": unit - 1,
+            "round_prefer_ceil": unit // 2,
+            "round_prefer_floor": (unit - 1) // 2,
+        }
+        return cast((self.numerator + shifts[rounding]) // unit, INDEX)
+
+    @property
+    def fraction(self) -> Expr:
+        """How far this lies past the pixel before it."""
+        return cast(self.numerator % self.denominator, FLOAT32) * (1.0 / cast(self.denominator, FLOAT32))
+
+
+@dataclass(frozen=True)
+class Resize(Operator):
+    """Gives each of `axes` its entry of `sizes`. The other attributes have the names and meanings of ONNX's.
+
+    `scales` has one factor for each of `axes`, where that is not simply the ratio of the sizes, and `region`
+    one (start, end) for tf_crop_and_resize. Integers are interpolated in float32, then rounded and saturated.
+
+    TFLite's default is "asymmetric". Its nearest neighbour rounds by "floor", on "tf_half_pixel_for_nn" for
+    half-pixel centres, but by "round_prefer_ceil" on "align_corners".
+    """
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    mode: str = "nearest"
+    coordinates: str = "half_pixel"
+    rounding: str = "round_prefer_floor"
+    scales: tuple[float | Fraction, ...] | None = None
+    antialias: bool = False
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
+    region: tuple[tuple[float, float], ...] | None = None
+    extrapolation_value: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"resize_{self.mode}"
+
+    @property
+    def pattern(self) -> Pattern:  # type: ignore[override]
+        if self.mode == "nearest":
+            return Pattern.SAMPLING if self._crops else Pattern.MOVEMENT
+        return Pattern.REDUCTION if self.antialias or self.mode == "cubic" else Pattern.SAMPLING
+
+    @property
+    def _crops(self) -> bool:
+        return self.coordinates == "tf_crop_and_resize"
+
+    def infer(self, source: Tensor) -> TensorType:
+        for name, choices in (("mode", MODES), ("coordinates", COORDINATES), ("rounding", ROUNDINGS)):
+            value = getattr(self, name)
+            require(value in choices, f"{name} is {value!r}, wanted one of {', '.join(choices)}")
+        require(
+            len(set(self.axes) & set(range(source.rank))) == len(self.axes),
+            f"axes are {list(self.axes)}, wanted distinct axes of rank {source.rank}",
+        )
+        for name in ("sizes", "scales", "region"):
+            values = getattr(self, name)
+            if values is not None:
+                require(
+                    len(values) == len(self.axes),
+                    f"{name} is {list(values)}, wanted {len(self.axes)} entries",
+                )
+        for scale in self.scales or ():
+            require(as_fraction(scale) > 0, f"a resize has a scale of {scale}, wanted a positive number")
+        require(
+            self.mode == "nearest" or source.dtype is not expr.BOOL,
+            f"a {self.mode} resize has an input of type bool, wanted a number",
+        )
+        shape = source.shape
+        for axis, size in zip(self.axes, self.sizes):
+            message = f"cannot resize the empty axis {axis} of {list(source.shape)} to {size}"
+            require((shape[axis] > 0) | (size <= 0), message)
+            shape = replaced(shape, axis, size)
+        return TensorType(shape, source.dtype)
+
+    def _scale(self, entry: int, length: Dim) -> tuple[Dim, Dim]:
+        """The scale of one axis, as output pixels and the input pixels that they cover."""
+        size = self.sizes[entry]
+        if self.scales is not None:
+            return as_fraction(self.scales[entry]).as_integer_ratio()
+        # Free sizes often differ by a constant factor, which saves the kernel a division.
+        terms = [polynomial.split(as_expr(value)) for value in (size, length)]
+        first, second = (math.gcd(offset, *factors.values()) for offset, factors in terms)
+        if first and second and as_dim(size * second) == as_dim(length * first):
+            return Fraction(first, second).as_integer_ratio()
+        return size, length
+
+    def _mapping(self, entry: int, length: Dim) -> tuple[Dim, Dim, Dim]:
+        """(step, offset, unit), such that output x lies at (step * x + offset) / unit in the input."""
+        size = self.sizes[entry]
+        if self._crops:
+            start, end = map(as_fraction, self.region[entry] if self.region else (0.0, 1.0))
+            last, gaps = int(length) - 1, int(size) - 1
+            slope = (end - start) * last / gaps if gaps else Fraction(0)
+            origin = (start if gaps else (start + end) / 2) * last
+            unit = math.lcm(slope.denominator, origin.denominator)
+            # Bounds that are no simple ratios are rounded, far below what float32 tells apart.
+            unit = min(unit, 2**36)
+            return math.trunc(slope * unit), math.trunc(origin * unit), unit
+        if self.coordinates == "align_corners":
+            return (1, 0, 1) if size == length else (length - 1, 0, maximum(size - 1, 1))
+        outputs, inputs = self._scale(entry, length)
+        if self.coordinates == "asymmetric" or (outputs == inputs and size == length):
+            return inputs, 0, outputs
+        offset = inputs if self.coordinates == "tf_half_pixel_for_nn" else inputs - outputs
+        if self.coordinates == "half_pixel_symmetric":
+            offset += length * outputs - size * inputs
+        if self.coordinates == "pytorch_half_pixel":
+            offset = select(size > 1, offset, 0)
+        return 2 * inputs, offset, 2 * outputs
+
+    def _positions(self, index: Index, shape: Shape) -> dict[int, _Position]:
+        """Where the output at `index` lies in the input, on each axis that changes."""
+        positions = {}
+        for entry, axis in enumerate(self.axes):
+            step, offset, unit = map(as_expr, self._mapping(entry, shape[axis]))
+            if step == unit and offset == 0 and self.sizes[entry] == shape[axis]:
+                continue
+            # Indices have 32 bits on some devices. A free axis is taken to stay under 2**28 pixels.
+            reach = max(step.high, -step.low) * min(index[axis].high, 2**28) + abs(offset.low) + unit.high
+            dtype = INDEX if reach < 2**31 else INT64
+            numerator = cast(index[axis], dtype) * cast(step, dtype) + cast(offset, dtype)
+            positions[axis] = _Position(numerator, cast(unit, dtype))
+        return positions
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        positions = self._positions(index, source.shape)
+        if self.mode == "nearest" or not positions:
+            value = _read(source, index, {axis: at.rounded(self.rounding) for axis, at in positions.items()})
+        else:
+            is_filtered = self.antialias or self.mode == "cubic"
+            value = (
+                self._filtered(source, index, positions) if is_filtered else _linear(source, index, positions)
+            )
+            if source.dtype.is_integer:
+                low, high = max(source.dtype.low, expr.INT32.low), min(source.dtype.high, expr.INT32.high)
+                value = cast(saturate(value, 0, low, high), source.dtype)
+        if not self._crops:
+            return value
+        inside = expr.all_of(
+            (at.numerator >= 0) & (at.rounded("ceil") < source.shape[axis]) for axis, at in positions.items()
+        )
+        return select(inside, value, expr.constant(self.extrapolation_value, value.dtype))
+
+    def _weight(self, distance: Expr) -> Expr:
+        """The filter: a triangle, or Keys's cubic."""
+        if self.mode == "linear":
+            return maximum(1.0 - distance, 0.0)
+        slope = self.cubic_coefficient
+        near = (distance * (slope + 2) - (slope + 3)) * distance * distance + 1.0
+        far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * slope
+        return select(distance <= 1.0, near, select(distance < 2.0, far, 0.0))
+
+    def _filtered(self, source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
+        """A weighted mean over the filter's support, which antialiasing widens on the axes that shrink."""
+        radius = 2 if self.mode == "cubic" else 1
+        reaches, squeezes = {}, {}
+        for axis in positions:
+            outputs, inputs = (
+                self._scale(self.axes.index(axis), source.shape[axis]) if self.antialias else (1, 1)
+            )
+            reaches[axis] = as_dim(maximum(ceil_divide(radius * inputs, outputs), radius))
+            squeezes[axis] = expr.minimum(cast(outputs, FLOAT32) / cast(inputs, FLOAT32), 1.0)
+
+        def pixel(axis: int, tap: Expr) -> Expr:
+            return positions[axis].rounded("floor") + tap + 1 - reaches[axis]
+
+        def weight(axis: int, tap: Expr) -> Expr:
+            distance = expr.absolute(cast(tap + 1 - reaches[axis], FLOAT32) - positions[axis].fraction)
+            inside = (pixel(axis, tap) >= 0) & (pixel(axis, tap) < source.shape[axis])
+            return select(inside | (not self.exclude_outside), self._weight(distance * squeezes[axis]), 0.0)
+
+        def total(axes: Sequence[int], pixels: dict[int, Expr]) -> Expr:
+            if not axes:
+                return cast(_read(source, index, pixels), FLOAT32)
+            axis, taps = axes[0], (2 * reaches[axes[0]],)
+            result = expr.reduce(
+                "sum",
+                taps,
+                lambda tap: total(axes[1:], pixels | {axis: pixel(axis, tap)}) * weight(axis, tap),
+            )
+            if self.antialias or self.exclude_outside:
+                result /= expr.reduce("sum", taps, lambda tap: weight(axis, tap))
+            return result
+
+        return total(list(positions), {})
+
+
+def _read(source: Operand, index: Index, pixels: dict[int, Expr]) -> Expr:
+    """The element at `index`, but at `pixels` on their axes, where the border repeats outwards."""
+    return source[
+        [
+            clamp(pixels[axis], 0, length - 1) if axis in pixels else index[axis]
+            for axis, length in enumerate(source.shape)
+        ]
+    ]
+
+
+def _linear(source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
+    # No `multiply_add`: every device must round alike, as a quantised resize comes through here.
+    def blend(axes: Sequence[int], pixels: dict[int, Expr]) -> Expr:
+        if not axes:
+            return cast(_read(source, index, pixels), FLOAT32)
+        at = positions[axes[0]]
+        before, after = (blend(axes[1:], pixels | {axes[0]: at.rounded("floor") + side}) for side in (0, 1))
+        return before if at.fraction == 0 else before + (after - before) * at.fraction
+
+    return blend(list(positions), {})
