@@ -1,0 +1,50 @@
+"""Fixtures and settings for every test. Plain helpers are in `support`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from support import BACKENDS, missing_reason
+
+_SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    phases=(Phase.explicit, Phase.generate, Phase.shrink),
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+# For hunting: pytest --hypothesis-profile=explore [--hypothesis-seed=N]
+settings.register_profile("explore", settings.get_profile("repeatable"), derandomize=False, max_examples=200)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment():
+    """Tests neither read nor fill the user's kernel cache, and choose their own backends."""
+    with tempfile.TemporaryDirectory(prefix="weldnn-tests-") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WELDNN_CACHE_DIR", os.path.join(folder, "kernels"))
+        patch.delenv("WELDNN_BACKENDS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request):
+    """The name of each backend in turn."""
+    if reason := missing_reason(request.param):
+        pytest.skip(reason)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder beside the checkout that holds real models and sample inputs."""
+    if not (_SHARED / "models").is_dir():
+        pytest.skip("there is no ../shared folder with real models")
+    return _SHARED
