@@ -1,0 +1,86 @@
+"""Where tensors lie: views into buffers, and buffers in one arena."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from weldnn.expr import Dim, DType, Expr, as_dim, as_expr, maximum, transform
+from weldnn.expr.node import constant
+from weldnn.graph import Shape, ceil_divide
+
+# A free dimension counts as this wherever a cost or a size must be compared before the run.
+_TYPICAL_SIZE = 128
+
+
+class Role(enum.Enum):
+    ARGUMENT = "an input or an output of the graph"
+    ARENA = "passed from kernel to kernel"
+    SCRATCH = "private to one thread or work-group of one kernel"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` elements in a row. An argument's `slot` counts the graph's inputs, then its outputs."""
+
+    dtype: DType
+    size: Dim
+    role: Role = Role.ARENA
+    slot: int = -1
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    start: Dim
+    strides: Shape
+
+    def offset(self, index: Sequence[Dim]) -> Expr:
+        terms = (position * stride for position, stride in zip(index, self.strides, strict=True))
+        return sum(terms, as_expr(self.start))
+
+
+def typical(size: Dim) -> int:
+    """A size with every free dimension at a typical value."""
+    if isinstance(size, int):
+        return size
+    return int(transform(size, lambda node: constant(_TYPICAL_SIZE) if node.op == "symbol" else node))
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[dict[Buffer, Dim], Dim]:
+    """The byte offset of each buffer and the total, given the buffers that each kernel touches, in order.
+
+    Buffers whose lives do not overlap share a slot. Only the slots' sizes depend on free dimensions.
+    """
+    last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
+    slots: list[_Slot] = []
+    placed: set[Buffer] = set()
+    for step, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer in placed:
+                continue
+            size = typical(buffer.size) * buffer.dtype.size
+            free = [slot for slot in slots if slot.busy_until < step]
+            # The smallest slot that is large enough, or else the largest, which then grows least.
+            slot = min(free, key=lambda slot: (slot.bytes < size, abs(slot.bytes - size)), default=None)
+            if slot is None:
+                slots.append(slot := _Slot([]))
+            slot.buffers.append(buffer)
+            slot.bytes, slot.busy_until = max(slot.bytes, size), last_use[buffer]
+            placed.add(buffer)
+    offsets: dict[Buffer, Dim] = {}
+    total: Dim = 0
+    for slot in slots:
+        offsets |= dict.fromkeys(slot.buffers, total)
+        sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot.buffers)
+        total = as_dim(total + ceil_divide(functools.reduce(maximum, sizes), alignment) * alignment)
+    return offsets, total
+
+
+@dataclass
+class _Slot:
+    buffers: list[Buffer]
+    bytes: int = 0
+    busy_until: int = -1
