@@ -1,0 +1,20 @@
+"""The TFLite reader."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from weldnn.formats.tflite.description import describe_tflite, describe_tflite_tensors
+
+if TYPE_CHECKING:
+    from weldnn.formats.request import ModelFile, ReadRequest
+
+__all__ = ["describe_tflite", "describe_tflite_tensors", "read_tflite"]
+
+
+def read_tflite(data: bytes | memoryview, request: ReadRequest | None = None) -> ModelFile:
+    """The graph of a .tflite file. Its weights are views of `data`."""
+    # Describing a file needs nothing of the compiler.
+    from weldnn.formats.tflite.reader import read
+
+    return read(data, request)

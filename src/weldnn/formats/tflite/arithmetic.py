@@ -1,0 +1,184 @@
+"""Converters of elementwise operators and reductions."""
+
+from __future__ import annotations
+
+import functools
+
+from weldnn.expr import FLOAT32, INT64, element_count
+from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
+from weldnn.formats.tflite.tensors import element_type
+from weldnn.graph import Tensor, normal_axis, require
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where
+from weldnn.ops.movement import Broadcast, reshape, stack, unstack
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
+
+_ELEMENTWISE = {
+    "ABS": Elementwise("absolute"),
+    "ADD": Elementwise("add"),
+    "BITWISE_XOR": Elementwise("xor"),
+    "CEIL": Elementwise("ceil"),
+    "COS": Elementwise("cos"),
+    "DIV": Elementwise("divide"),
+    "ELU": Elementwise("elu"),
+    "EQUAL": Elementwise("equal"),
+    "EXP": Elementwise("exp"),
+    "FLOOR": Elementwise("floor"),
+    "FLOOR_DIV": Elementwise("floor_divide"),
+    "FLOOR_MOD": Elementwise("floor_modulo"),
+    "GREATER": Elementwise("greater"),
+    "GREATER_EQUAL": Elementwise("greater_equal"),
+    "HARD_SWISH": Elementwise("hard_swish"),
+    "LESS": Elementwise("less"),
+    "LESS_EQUAL": Elementwise("less_equal"),
+    "LOG": Elementwise("log"),
+    "LOGICAL_AND": Elementwise("and"),
+    "LOGICAL_NOT": Elementwise("not"),
+    "LOGICAL_OR": Elementwise("or"),
+    "LOGISTIC": Elementwise("sigmoid"),
+    "MAXIMUM": Elementwise("maximum"),
+    "MINIMUM": Elementwise("minimum"),
+    "MUL": Elementwise("multiply"),
+    "NEG": Elementwise("negative"),
+    "NOT_EQUAL": Elementwise("not_equal"),
+    "POW": Elementwise("power"),
+    "PRELU": Elementwise("prelu"),
+    "RELU": ACTIVATIONS[1],
+    "RELU6": ACTIVATIONS[3],
+    "RELU_0_TO_1": Elementwise("clip", (0.0, 1.0)),
+    "RELU_N1_TO_1": ACTIVATIONS[2],
+    "ROUND": Elementwise("round"),
+    "RSQRT": Elementwise("rsqrt"),
+    "SIGN": Elementwise("sign"),
+    "SIN": Elementwise("sin"),
+    "SQRT": Elementwise("sqrt"),
+    "SQUARE": Elementwise("square"),
+    "SQUARED_DIFFERENCE": Elementwise("squared_difference"),
+    "SUB": Elementwise("subtract"),
+    "TANH": Elementwise("tanh"),
+}
+_REDUCTIONS = {
+    "MEAN": "mean",
+    "SUM": "sum",
+    "REDUCE_PROD": "product",
+    "REDUCE_MAX": "maximum",
+    "REDUCE_MIN": "minimum",
+    "REDUCE_ANY": "maximum",
+    "REDUCE_ALL": "minimum",
+}
+
+
+@converts(*_ELEMENTWISE)
+def _elementwise(operation: Operation) -> Tensor:
+    op = _ELEMENTWISE[operation.name]
+    inputs = map(operation.real, range(FUNCTIONS[op.function].inputs))
+    return operation.activated(operation.graph.add(op, *inputs))
+
+
+@converts("LEAKY_RELU")
+def _leaky_relu(operation: Operation) -> Tensor:
+    return operation.graph.add(Elementwise("leaky_relu", (operation.option("Alpha"),)), operation.real(0))
+
+
+@converts("GELU")
+def _gelu(operation: Operation) -> Tensor:
+    function = "gelu_tanh" if operation.option("Approximate") else "gelu"
+    return operation.graph.add(Elementwise(function), operation.real(0))
+
+
+@converts("ADD_N")
+def _add_n(operation: Operation) -> Tensor:
+    add = functools.partial(operation.graph.add, Elementwise("add"))
+    return functools.reduce(add, map(operation.real, operation.positions[1:]), operation.real(0))
+
+
+@converts("SELECT", "SELECT_V2")
+def _select(operation: Operation) -> Tensor:
+    graph, condition = operation.graph, operation.stored(0)
+    chosen, otherwise = operation.stored_like_output(1), operation.stored_like_output(2)
+    if operation.name == "SELECT" and condition.rank == 1:
+        # The first version chooses whole rows.
+        condition = reshape(graph, condition, condition.shape + (1,) * (chosen.rank - 1))
+    return graph.add(Where(), condition, chosen, otherwise)
+
+
+@converts("QUANTIZE", "DEQUANTIZE")
+def _change_quantization(operation: Operation) -> Tensor:
+    source = operation.real(0)
+    if source.value is not None and source.dtype.is_float:
+        return operation.graph.constant(source.value, FLOAT32, source.name)
+    return source
+
+
+@converts("DENSIFY")
+def _densify(operation: Operation) -> Tensor:
+    # Sparse constants are made dense wherever they are used.
+    return operation.stored(0)
+
+
+@converts("CAST")
+def _cast(operation: Operation) -> Tensor:
+    graph, source, dtype = operation.graph, operation.stored(0), element_type(operation.output())
+    from_complex, to_complex = (
+        record.type == "complex64" for record in (operation.input(0), operation.output())
+    )
+    if from_complex and not to_complex:
+        source = unstack(graph, source, -1)[0]
+    result = source if source.dtype is dtype else graph.add(Cast(dtype), source)
+    if to_complex and not from_complex:
+        return stack(graph, [result, graph.add(Broadcast(result.shape), operation.zero())], -1)
+    return result
+
+
+@converts("REAL", "IMAG", "COMPLEX_ABS")
+def _complex_part(operation: Operation) -> Tensor:
+    graph, source = operation.graph, operation.stored(0)
+    require(operation.input(0).type == "complex64", f"the input has type {source.dtype}, wanted complex64")
+    parts = unstack(graph, source, -1)
+    if operation.name != "COMPLEX_ABS":
+        return parts[operation.name == "IMAG"]
+    squares = (graph.add(Elementwise("square"), part) for part in parts)
+    return graph.add(Elementwise("sqrt"), graph.add(Elementwise("add"), *squares))
+
+
+@converts(*_REDUCTIONS)
+def _reduce(operation: Operation) -> Tensor:
+    graph, source, kind = operation.graph, operation.real(0), _REDUCTIONS[operation.name]
+    axes = tuple(sorted({normal_axis(axis, source.rank) for axis in operation.integers(1) if source.rank}))
+    if kind == "mean" and source.dtype.is_integer:
+        total = graph.add(Reduce("sum", axes), graph.add(Cast(INT64), source))
+        count = graph.literal([element_count(tuple(source.shape[axis] for axis in axes))])
+        mean = graph.add(Elementwise("divide"), total, reshape(graph, count, ()))
+        result = graph.add(Cast(source.dtype), mean)
+    else:
+        result = graph.add(Reduce(kind, axes), source)
+    return result if operation.option("KeepDims") else _without_axes(operation, result, axes)
+
+
+def _without_axes(operation: Operation, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in axes)
+    return reshape(operation.graph, tensor, shape)
+
+
+@converts("ARG_MAX", "ARG_MIN")
+def _arg_reduce(operation: Operation) -> Tensor:
+    # Quantisation keeps the order of values.
+    source, dtype = operation.stored(0), element_type(operation.output())
+    require(dtype.is_integer, f"the output has type {dtype}, wanted an integer")
+    axis = normal_axis(operation.integer(1), source.rank)
+    op = ArgReduce("maximum" if operation.name == "ARG_MAX" else "minimum", axis, dtype)
+    return _without_axes(operation, operation.graph.add(op, source), (axis,))
+
+
+@converts("CUMSUM")
+def _cumulative_sum(operation: Operation) -> Tensor:
+    source = operation.real(0)
+    axis = normal_axis(operation.integer(1), source.rank)
+    op = CumulativeSum(axis, bool(operation.option("Exclusive")), bool(operation.option("Reverse")))
+    return operation.graph.add(op, source)
+
+
+@converts("SOFTMAX", "LOG_SOFTMAX")
+def _softmax(operation: Operation) -> Tensor:
+    source = operation.real(0)
+    op = Softmax(source.rank - 1, operation.option("Beta", 1.0), logarithm=operation.name == "LOG_SOFTMAX")
+    return operation.graph.add(op, source)

@@ -1,0 +1,127 @@
+"""What a file says of its inputs, outputs and tensors, without building a graph."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn import interface
+from weldnn.errors import InputError
+from weldnn.formats.tflite.file import File, Signature, Subgraph, TensorRecord
+from weldnn.interface import Interface, QuantizationInfo, TensorInfo, numpy_type
+
+# Packed types widen to a byte. Strings, resources and the like are objects.
+_NUMPY_NAMES = {"int4": "int8", "int2": "int8", "uint4": "uint8"}
+_NUMBERS = ("bool", "int", "uint", "float16", "float32", "float64", "bfloat16", "complex")
+
+
+@dataclass(frozen=True)
+class TensorDetails:
+    info: TensorInfo
+    is_variable: bool
+    # In the form of LiteRT's `get_tensor_details`, and empty for a dense tensor.
+    sparsity: dict[str, object]
+
+
+def unused_name(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "'"
+    return name
+
+
+def name_tensors(subgraph: Subgraph, numbers: Iterable[int], taken: Collection[str] = ()) -> dict[str, int]:
+    """The tensor numbers by distinct names, as a file may leave names out or repeat them."""
+    named = dict.fromkeys(taken, -1)
+    for number in numbers:
+        name = subgraph.tensors[number].name
+        named[name if name and name not in named else f"{name or 'tensor'}#{len(named)}"] = number
+    return {name: number for name, number in named.items() if name not in taken}
+
+
+def entry_point(file: File, signature: str | None) -> Signature:
+    """A signature by its name or else the first subgraph, with the names of its tensors."""
+    if signature is None:
+        main = file.subgraphs[0]
+        return Signature(0, name_tensors(main, main.inputs), name_tensors(main, main.outputs))
+    if signature not in file.signatures:
+        raise InputError(f"the model has no signature {signature!r}; it has {list(file.signatures)}")
+    return file.signatures[signature]
+
+
+def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
+    kind = _NUMPY_NAMES.get(record.type, record.type)
+    dtype = numpy_type(kind if kind.startswith(_NUMBERS) else "object")
+    quantization = None
+    if record.scales.size:
+        scales, zero_points = tuple(record.scales.tolist()), tuple(record.zero_points.tolist())
+        quantization = QuantizationInfo(scales, zero_points or (0,), record.quantized_axis)
+    return TensorInfo(name, record.shape, dtype, quantization, number, record.shape_signature)
+
+
+def interface_of(file: File, entry: Signature) -> Interface:
+    tensors = file.subgraphs[entry.subgraph].tensors
+    inputs, outputs = (
+        tuple(tensor_info(name, number, tensors[number]) for name, number in named.items())
+        for named in (entry.inputs, entry.outputs)
+    )
+    names = (operator.name for subgraph in file.subgraphs for operator in subgraph.operators)
+    return Interface(
+        "tflite",
+        inputs,
+        outputs,
+        metadata={name: text for name, data in file.metadata.items() if (text := _as_text(data))},
+        properties={"description": file.description, "version": "3"},
+        signatures={name: _signature(file, signature) for name, signature in file.signatures.items()},
+        operator_counts=dict(collections.Counter(names)),
+    )
+
+
+def _as_text(data: np.ndarray) -> str | None:
+    """Most metadata is a flatbuffer or a protocol buffer, which means nothing as text."""
+    text = data[: 1 << 16].tobytes().rstrip(b"\0").decode(errors="replace")
+    return text if data.size <= 1 << 16 and "\0" not in text and "\ufffd" not in text else None
+
+
+def _signature(file: File, signature: Signature) -> interface.Signature:
+    tensors = file.subgraphs[signature.subgraph].tensors
+    inputs, outputs = (
+        {name: tensors[number].name for name, number in named.items()}
+        for named in (signature.inputs, signature.outputs)
+    )
+    return interface.Signature(inputs, outputs)
+
+
+def describe_tflite(data: bytes | memoryview, signature: str | None = None) -> Interface:
+    file = File(data)
+    return interface_of(file, entry_point(file, signature))
+
+
+def describe_tflite_tensors(data: bytes | memoryview, subgraph: int = 0) -> list[TensorDetails]:
+    """Every tensor of a subgraph, in the order of the file's numbers and under the file's own names."""
+    return [
+        TensorDetails(tensor_info(record.name, number, record), record.is_variable, _sparsity(record))
+        for number, record in enumerate(File(data).subgraph(subgraph).tensors)
+    ]
+
+
+def _sparsity(record: TensorRecord) -> dict[str, object]:
+    if record.sparsity is None:
+        return {}
+    levels = [
+        {"format": 0, "dense_size": level.size}
+        if level.segments is None or level.indices is None
+        else {
+            "format": 1,
+            "array_segments": level.segments.astype(np.int32),
+            "array_indices": level.indices.astype(np.int32),
+        }
+        for level in record.sparsity.levels
+    ]
+    return {
+        "traversal_order": np.array(record.sparsity.traversal_order, np.int32),
+        "block_map": np.array(record.sparsity.block_map, np.int32),
+        "dim_metadata": levels,
+    }

@@ -1,0 +1,140 @@
+"""Converters of the layers that have weights: convolutions and matrix products."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import Dim
+from weldnn.formats.tflite.file import decoding
+from weldnn.formats.tflite.operation import Operation, converts
+from weldnn.graph import Shape, Tensor, require, same_size
+from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import reshape
+from weldnn.ops.quantization import Quantization, dequantize
+from weldnn.ops.window import Window
+
+SAME, VALID = 0, 1
+
+
+def window_of(
+    padding: int,
+    extent: Shape,
+    size: Shape,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...] | None = None,
+) -> Window:
+    require(padding in (SAME, VALID), f"the padding is {padding}, wanted 0 (same) or 1 (valid)")
+    require(len(extent) == len(size), f"the input has {len(extent)} spatial axes, wanted {len(size)}")
+    geometry = tuple(map(int, size)), strides, dilations or (1,) * len(size)
+    return Window.same(extent, *geometry) if padding == SAME else Window.valid(*geometry)
+
+
+def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1) -> list[Tensor]:
+    """The bias, if there is one. An integer bias is in the unit of the sums, whatever scale the file gives it."""
+    if not operation.has(position):
+        return []
+    bias = reshape(operation.graph, operation.stored(position), (-1,))
+    if not bias.dtype.is_integer:
+        return [bias]
+    source_unit, weight_unit = operation.quantization(source), operation.quantization(weights)
+    if source_unit is None or weight_unit is None:
+        return [operation.real(position)]
+    with np.errstate(all="ignore"):
+        scales = np.float32(source_unit.scales[0]) * np.array(weight_unit.scales, np.float32)
+    scales = np.maximum(scales, np.finfo(np.float32).tiny)
+    return [dequantize(operation.graph, bias, Quantization(tuple(scales.tolist()), (0,)))]
+
+
+# For each: the order of the file's weight axes that gives [O, *window, C / groups], and the spatial axes.
+_CONVOLUTIONS = {
+    "CONV_2D": ((0, 1, 2, 3), "HW"),
+    "DEPTHWISE_CONV_2D": ((3, 1, 2, 0), "HW"),
+    "CONV_3D": ((4, 0, 1, 2, 3), "DHW"),
+}
+
+
+@converts(*_CONVOLUTIONS)
+def _convolution(operation: Operation) -> Tensor:
+    order, axes = _CONVOLUTIONS[operation.name]
+    source, weights = operation.real(0), operation.real(1, order)
+    strides = tuple(operation.option(f"Stride{axis}") for axis in axes)
+    dilations = tuple(operation.option(f"Dilation{axis}Factor", 1) for axis in axes)
+    window = window_of(
+        operation.option("Padding"), source.shape[1:-1], weights.shape[1:-1], strides, dilations
+    )
+    require(weights.shape[-1] > 0, f"the weights have shape {list(weights.shape)}, wanted some channels")
+    # The depth multiplier follows from the shapes too: converters have written wrong ones.
+    op = Convolution(window, groups=max(int(source.shape[-1]) // int(weights.shape[-1]), 1))
+    return operation.activated(operation.graph.add(op, source, weights, *_bias(operation, 2)))
+
+
+def _cropped_to(extent: Shape, size: Shape, strides: tuple[int, ...], padding: int, source: Shape) -> Window:
+    """The window of the transposed convolution that takes `source` to `extent`: it starts as the forward one does."""
+    forward = window_of(padding, extent, size, strides)
+    require(len(source) == len(size), f"the input has {len(source)} spatial axes, wanted {len(size)}")
+    widths: list[tuple[Dim, Dim]] = [
+        (before, (length - 1) * stride + span - before - wanted)
+        for length, stride, span, wanted, (before, _) in zip(source, strides, size, extent, forward.padding)
+    ]
+    return Window(forward.size, strides, forward.dilations, tuple(widths))
+
+
+@converts("TRANSPOSE_CONV")
+def _transposed_convolution(operation: Operation) -> Tensor:
+    shape, weights, source = operation.sizes(0, 4), operation.real(1, (0, 1, 2, 3)), operation.real(2)
+    strides = operation.option("StrideH"), operation.option("StrideW")
+    window = _cropped_to(
+        shape[1:3], weights.shape[1:3], strides, operation.option("Padding"), source.shape[1:-1]
+    )
+    result = operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 3, 2))
+    for axis in (0, 3):
+        same_size(
+            result.shape[axis], shape[axis], f"the output shape is {list(shape)}, wanted {list(result.shape)}"
+        )
+    return operation.activated(result)
+
+
+@converts("Convolution2DTransposeBias")
+def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
+    """The options are the bytes of a C structure, which counts the kinds of padding from 1."""
+    with decoding("the options"):
+        padding, across, down = struct.unpack_from("<3i", operation.record.custom_options)
+    source, weights = operation.real(0), operation.real(1, (0, 1, 2, 3))
+    full = window_of(padding - 1, source.shape[1:-1], weights.shape[1:3], (down, across))
+    extent = tuple(
+        length * stride if padding - 1 == SAME else (length - 1) * stride + span
+        for length, stride, span in zip(source.shape[1:-1], full.strides, full.size)
+    )
+    window = _cropped_to(extent, full.size, full.strides, padding - 1, source.shape[1:-1])
+    return operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 2))
+
+
+@converts("FULLY_CONNECTED")
+def _fully_connected(operation: Operation) -> Tensor:
+    if operation.option("WeightsFormat"):
+        raise UnsupportedModelError("FULLY_CONNECTED with shuffled weights")
+    graph, source, weights = operation.graph, operation.stored(0), operation.real(1, (1, 0))
+    depth, units = weights.shape
+    # Leading axes stay as they are where they can, so that the layer fuses with its neighbours.
+    rows = source if source.rank > 1 and source.shape[-1] == depth else reshape(graph, source, (-1, depth))
+    if quantization := operation.quantization(0):
+        rows = dequantize(graph, rows, quantization)
+    result = operation.activated(graph.add(MatMul(), rows, weights, *_bias(operation, 2)))
+    shape = (*source.shape[:-1], units) if operation.option("KeepNumDims") else (-1, units)
+    return reshape(graph, operation.as_declared(result), shape)
+
+
+@converts("BATCH_MATMUL")
+def _batch_matmul(operation: Operation) -> Tensor:
+    def operand(position: int, is_transposed: bool) -> Tensor:
+        rank = operation.stored(position).rank
+        require(rank >= 2, f"input {position} has rank {rank}, wanted 2 or more")
+        return operation.real(position, (*range(rank - 2), rank - 1, rank - 2) if is_transposed else None)
+
+    return operation.graph.add(
+        MatMul(), operand(0, operation.option("AdjX")), operand(1, operation.option("AdjY"))
+    )

@@ -1,0 +1,239 @@
+"""Converters of operators that move elements. They work on the stored values, whatever those stand for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from weldnn.expr import Dim, as_dim, as_expr, clamp, maximum, select
+from weldnn.formats.tflite.operation import Operation, converts
+from weldnn.formats.tflite.tensors import element_type
+from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, normal_axis, require
+from weldnn.ops.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Slice,
+    Tile,
+    reshape,
+    slice_axis,
+    split,
+    stack,
+    transpose,
+    unstack,
+)
+
+
+def _pair_axis(operation: Operation, position: int = 0) -> tuple[int, ...]:
+    """The axis that a complex input has past those that the file knows of."""
+    return (2,) if operation.input(position).type == "complex64" else ()
+
+
+def _shape(operation: Operation, position: int = 0) -> Shape:
+    shape = operation.stored(position).shape
+    return shape[: len(shape) - len(_pair_axis(operation, position))]
+
+
+def _reshaped(operation: Operation, shape: Shape) -> Tensor:
+    return reshape(operation.graph, operation.stored(0), shape + _pair_axis(operation))
+
+
+@converts("RESHAPE")
+def _reshape(operation: Operation) -> Tensor:
+    if operation.has(1) and operation.stored(1).rank == 1:
+        return _reshaped(operation, operation.sizes(1))
+    shape = operation.option_integers("NewShape")
+    # Old converters wrote the shape of a scalar as [0].
+    return _reshaped(operation, () if shape == (0,) else shape)
+
+
+@converts("SQUEEZE")
+def _squeeze(operation: Operation) -> Tensor:
+    shape = _shape(operation)
+    axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("SqueezeDims")}
+    axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
+    return _reshaped(operation, tuple(size for axis, size in enumerate(shape) if axis not in axes))
+
+
+@converts("EXPAND_DIMS")
+def _expand_dims(operation: Operation) -> Tensor:
+    shape = _shape(operation)
+    axis = normal_axis(operation.integer(1), len(shape) + 1)
+    return _reshaped(operation, (*shape[:axis], 1, *shape[axis:]))
+
+
+@converts("TRANSPOSE")
+def _transpose(operation: Operation) -> Tensor:
+    source, rank = operation.stored(0), len(_shape(operation))
+    permutation = tuple(normal_axis(axis, rank) for axis in operation.integers(1, rank))
+    return transpose(operation.graph, source, permutation + tuple(range(rank, source.rank)))
+
+
+@converts("CONCATENATION")
+def _concatenation(operation: Operation) -> Tensor:
+    axis = normal_axis(operation.option("Axis"), len(_shape(operation)))
+    if operation.option("FusedActivationFunction"):
+        return operation.activated(
+            operation.graph.add(Concat(axis), *map(operation.real, operation.positions))
+        )
+    return operation.graph.add(Concat(axis), *map(operation.stored_like_output, operation.positions))
+
+
+@converts("PACK")
+def _pack(operation: Operation) -> Tensor:
+    axis = normal_axis(operation.option("Axis"), len(_shape(operation)) + 1)
+    return stack(operation.graph, list(map(operation.stored_like_output, operation.positions)), axis)
+
+
+@converts("UNPACK")
+def _unpack(operation: Operation) -> list[Tensor]:
+    shape, count = _shape(operation), len(operation.record.outputs)
+    axis = normal_axis(operation.option("Axis"), len(shape))
+    require(int(shape[axis]) == count, f"there are {count} outputs, wanted {shape[axis]}")
+    return unstack(operation.graph, operation.stored(0), axis)
+
+
+@converts("SPLIT")
+def _split(operation: Operation) -> list[Tensor]:
+    shape, count = _shape(operation, 1), len(operation.record.outputs)
+    axis = normal_axis(operation.integer(0), len(shape))
+    require(count > 0, "there are no outputs")
+    return split(operation.graph, operation.stored(1), axis, (shape[axis] // count,) * count)
+
+
+@converts("SPLIT_V")
+def _split_v(operation: Operation) -> list[Tensor]:
+    shape, sizes = _shape(operation), operation.sizes(1, len(operation.record.outputs))
+    axis = normal_axis(operation.integer(2), len(shape))
+    rest = shape[axis] - sum(size for size in sizes if size != -1)
+    sizes = tuple(rest if size == -1 else size for size in sizes)
+    return split(operation.graph, operation.stored(0), axis, sizes)
+
+
+def _sliced(operation: Operation, starts: Shape, counts: Shape, steps: tuple[int, ...]) -> Tensor:
+    pair = _pair_axis(operation)
+    op = Slice(starts + (0,) * len(pair), counts + pair, steps + (1,) * len(pair))
+    return operation.graph.add(op, operation.stored(0))
+
+
+@converts("SLICE")
+def _slice(operation: Operation) -> Tensor:
+    shape = _shape(operation)
+    starts, counts = operation.sizes(1, len(shape)), operation.sizes(2, len(shape))
+    counts = tuple(
+        size - start if count == -1 else count for size, start, count in zip(shape, starts, counts)
+    )
+    return _sliced(operation, starts, counts, (1,) * len(shape))
+
+
+def _from_front(position: Dim, size: Dim) -> Dim:
+    return as_dim(select(as_expr(position) < 0, position + size, position))
+
+
+def _span(size: Dim, begin: Dim | None, end: Dim | None, step: int) -> tuple[Dim, Dim]:
+    """The first position and the count of a slice, by Python's rules."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, last = (low, high) if step > 0 else (high, low)
+    start = first if begin is None else as_dim(clamp(_from_front(begin, size), low, high))
+    stop = last if end is None else as_dim(clamp(_from_front(end, size), low, high))
+    return start, as_dim(maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0))
+
+
+@converts("STRIDED_SLICE")
+def _strided_slice(operation: Operation) -> Tensor:
+    shape, begins = _shape(operation), operation.sizes(1)
+    ends, strides = operation.sizes(2, len(begins)), operation.integers(3, len(begins))
+    require(0 not in strides, f"strides are {list(strides)}, wanted no zero")
+    whole_begin, whole_end, ellipsis, new, shrunk = (
+        {entry for entry in range(len(begins)) if operation.option(name + "Mask") >> entry & 1}
+        for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
+    )
+    skipped = len(shape) - (len(begins) - len(ellipsis | new))
+    require(len(ellipsis) <= 1 and skipped >= 0, f"the slice does not fit an input of rank {len(shape)}")
+    starts: list[Dim] = [0] * len(shape)
+    counts, steps = list(shape), [1] * len(shape)
+    result: list[Dim] = []
+    axis = 0
+    for entry, (begin, end, step) in enumerate(zip(begins, ends, strides)):
+        if entry in ellipsis:
+            result += shape[axis : axis + skipped]
+            axis += skipped
+            continue
+        if entry in new:
+            result.append(1)
+            continue
+        if entry in shrunk:
+            starts[axis], counts[axis] = 0 if entry in whole_begin else _from_front(begin, shape[axis]), 1
+        else:
+            if operation.option("Offset"):
+                end += _from_front(begin, shape[axis])
+            starts[axis], counts[axis] = _span(
+                shape[axis],
+                None if entry in whole_begin else begin,
+                None if entry in whole_end else end,
+                step,
+            )
+            steps[axis] = step
+            result.append(counts[axis])
+        axis += 1
+    part = _sliced(operation, tuple(starts), tuple(counts), tuple(steps))
+    return reshape(operation.graph, part, (*result, *shape[axis:], *_pair_axis(operation)))
+
+
+@converts("REVERSE_V2")
+def _reverse(operation: Operation) -> Tensor:
+    result, shape = operation.stored(0), _shape(operation)
+    for axis in sorted({normal_axis(axis, len(shape)) for axis in operation.integers(1)}):
+        result = slice_axis(operation.graph, result, axis, shape[axis] - 1, shape[axis], -1)
+    return result
+
+
+@converts("PAD", "PADV2")
+def _pad(operation: Operation) -> Tensor:
+    widths = operation.pairs(1, len(_shape(operation))) + ((0, 0),) * len(_pair_axis(operation))
+    value = operation.stored_like_output(2) if operation.has(2) else operation.zero()
+    return operation.graph.add(Pad(widths), operation.stored(0), value)
+
+
+@converts("MIRROR_PAD")
+def _mirror_pad(operation: Operation) -> Tensor:
+    source, mode = operation.stored(0), operation.option("Mode")
+    require(mode in (0, 1), f"the mode is {mode}, wanted 0 (reflect) or 1 (symmetric)")
+    return operation.graph.add(Pad(operation.pairs(1, source.rank), ("reflect", "symmetric")[mode]), source)
+
+
+@converts("TILE")
+def _tile(operation: Operation) -> Tensor:
+    repeats = operation.sizes(1, len(_shape(operation))) + (1,) * len(_pair_axis(operation))
+    return operation.graph.add(Tile(repeats), operation.stored(0))
+
+
+@converts("BROADCAST_TO")
+def _broadcast_to(operation: Operation) -> Tensor:
+    return operation.graph.add(Broadcast(operation.sizes(1) + _pair_axis(operation)), operation.stored(0))
+
+
+@converts("BROADCAST_ARGS")
+def _broadcast_args(operation: Operation) -> Tensor:
+    shape = broadcast_shapes(operation.sizes(0), operation.sizes(1))
+    return operation.graph.literal(shape, element_type(operation.output()))
+
+
+@converts("FILL")
+def _fill(operation: Operation) -> Tensor:
+    value = reshape(operation.graph, operation.stored(1), ())
+    return operation.graph.add(Broadcast(operation.sizes(0)), value)
+
+
+@converts("ZEROS_LIKE")
+def _zeros_like(operation: Operation) -> Tensor:
+    return operation.graph.add(Broadcast(operation.stored(0).shape), operation.zero())
+
+
+@converts("SHAPE")
+def _shape_of(operation: Operation) -> Tensor:
+    return operation.graph.literal(_shape(operation), element_type(operation.output()))
+
+
+@converts("RANK")
+def _rank(operation: Operation) -> Tensor:
+    return operation.graph.constant(np.int32(len(_shape(operation))))

@@ -1,0 +1,201 @@
+"""One operator of the file as its converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from weldnn import limits
+from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.expr import FLOAT32, Dim
+from weldnn.formats.tflite.file import OperatorRecord, TensorRecord, decoding
+from weldnn.formats.tflite.tensors import element_type, quantization_of
+from weldnn.formats.tflite.variables import Handle
+from weldnn.graph import Tensor, require
+from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.movement import transpose
+from weldnn.ops.quantization import Quantization, dequantize, quantize
+
+if TYPE_CHECKING:
+    from weldnn.formats.tflite.scope import Scope
+
+Value: TypeAlias = "Tensor | Handle"
+Converter: TypeAlias = "Callable[[Operation], Value | Sequence[Value]]"
+Function = TypeVar("Function", bound=Converter)
+
+CONVERTERS: dict[str, Converter] = {}
+
+# By the schema's numbers: RELU, RELU_N1_TO_1, RELU6 and TANH.
+ACTIVATIONS = {
+    1: Elementwise("clip", (0.0, np.inf)),
+    2: Elementwise("clip", (-1.0, 1.0)),
+    3: Elementwise("clip", (0.0, 6.0)),
+    4: Elementwise("tanh"),
+}
+_FLEXIBLE: dict[type, Callable[[Any], Any]] = {
+    bool: lambda entry: entry.AsBool,
+    int: lambda entry: entry.AsInt,
+    float: lambda entry: entry.AsFloat,
+    str: lambda entry: entry.AsString,
+    list: lambda entry: [
+        element.AsInt
+        for element in itertools.islice(
+            entry.AsTypedVector if entry.IsTypedVector else entry.AsVector, limits.RANK
+        )
+    ],
+}
+
+
+def converts(*names: str) -> Callable[[Function], Function]:
+    """Enter a function as the converter of these operators.
+
+    It gives a value for each output. A float is quantised afterwards if the file declares that output so.
+    """
+
+    def enter(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(names, function))
+        return function
+
+    return enter
+
+
+class Operation:
+    """Inputs and outputs are named by their position in the operator's lists."""
+
+    def __init__(self, scope: Scope, record: OperatorRecord) -> None:
+        self.scope = scope
+        self.graph = scope.graph
+        self.record = record
+        self.name = record.name
+        self.positions = range(len(record.inputs))
+
+    def has(self, position: int) -> bool:
+        return position in self.positions and self.record.inputs[position] != -1
+
+    def number(self, position: int) -> int:
+        require(self.has(position), f"input {position} is missing")
+        return self.record.inputs[position]
+
+    def input(self, position: int) -> TensorRecord:
+        return self.scope.subgraph.tensors[self.number(position)]
+
+    def output(self, position: int = 0) -> TensorRecord:
+        require(position < len(self.record.outputs), f"output {position} is missing")
+        return self.scope.subgraph.tensors[self.record.outputs[position]]
+
+    def quantization(self, position: int) -> Quantization | None:
+        return quantization_of(self.input(position))
+
+    def value(self, position: int) -> Value:
+        return self.scope.value(self.number(position))
+
+    def stored(self, position: int) -> Tensor:
+        """An input in the type that the file gives it."""
+        return self.scope.tensor(self.number(position))
+
+    def real(self, position: int, permutation: tuple[int, ...] | None = None) -> Tensor:
+        """An input, dequantised if it is quantised, and with its axes reordered before that."""
+        tensor, quantization = self.stored(position), self.quantization(position)
+        if self.input(position).type == "complex64":
+            raise UnsupportedModelError(f"{self.name} on complex64")
+        if permutation:
+            tensor = self.transposed(tensor, permutation)
+            if quantization and len(quantization.scales) > 1:
+                quantization = replace(quantization, axis=permutation.index(quantization.axis))
+        return dequantize(self.graph, tensor, quantization) if quantization else tensor
+
+    def stored_like_output(self, position: int) -> Tensor:
+        """An input, requantised if the output is quantised otherwise."""
+        source, wanted = self.quantization(position), quantization_of(self.output())
+        if source is None or wanted is None or source == wanted:
+            return self.stored(position)
+        return quantize(self.graph, self.real(position), wanted, element_type(self.output()))
+
+    def zero(self) -> Tensor:
+        """What the output stores for the number 0."""
+        quantization, dtype = quantization_of(self.output()), element_type(self.output())
+        zero_point = quantization.zero_points[0] if quantization else 0
+        require(
+            dtype.low <= zero_point <= dtype.high, f"the zero point is {zero_point}, wanted one in {dtype}"
+        )
+        return self.graph.constant(zero_point, dtype)
+
+    def transposed(self, tensor: Tensor, permutation: tuple[int, ...]) -> Tensor:
+        require(
+            tensor.rank == len(permutation),
+            f"an input has shape {list(tensor.shape)}, wanted rank {len(permutation)}",
+        )
+        if tensor.value is None:
+            return transpose(self.graph, tensor, permutation)
+        # A view, so that weights are first copied when a backend packs them.
+        return self.graph.constant(tensor.value.transpose(permutation), name=tensor.name)
+
+    def sizes(self, position: int, count: int | None = None, signed: bool = False) -> tuple[Dim, ...]:
+        """The elements of an input that decides a shape. If data decides them, only `signed` ones may be negative."""
+        tensor = self.stored(position)
+        require(tensor.dtype.is_integer, f"input {position} has type {tensor.dtype}, wanted integers")
+        values = self.scope.sizes(tensor, signed)
+        require(count in (None, len(values)), f"input {position} has {len(values)} elements, wanted {count}")
+        return values
+
+    def integers(self, position: int, count: int | None = None) -> tuple[int, ...]:
+        return tuple(map(int, self.sizes(position, count, signed=True)))
+
+    def integer(self, position: int) -> int:
+        return self.integers(position, 1)[0]
+
+    def pairs(self, position: int, count: int) -> tuple[tuple[Dim, Dim], ...]:
+        """Widths before and after each of `count` axes."""
+        values = self.sizes(position, 2 * count)
+        for value in values:
+            require(value >= 0, f"input {position} is {list(values)}, wanted no negative width")
+        return tuple(zip(values[::2], values[1::2]))
+
+    def option(self, accessor: str, default: Any = 0) -> Any:
+        """A field of the options table, by the name of its accessor. The table may be left out."""
+        with decoding("the options"):
+            return getattr(self.record.options, accessor, lambda: default)()
+
+    def option_integers(self, field: str) -> tuple[int, ...]:
+        values = self.option(field + "AsNumpy")
+        return tuple(values.tolist()) if isinstance(values, np.ndarray) else ()
+
+    def custom_options(self, **kinds: Any) -> dict[str, Any]:
+        """Entries of a custom operator's FlexBuffers map. Each is asked for by its type, or by its default."""
+        found = {}
+        with decoding("the options"):
+            entries = flexbuffers.GetRoot(self.record.custom_options.tobytes()).AsMap
+            for name, kind in kinds.items():
+                with contextlib.suppress(KeyError):
+                    found[name] = _FLEXIBLE[kind if isinstance(kind, type) else type(kind)](entries[name])
+        for name, kind in kinds.items():
+            require(name in found or not isinstance(kind, type), f"the option {name} is missing")
+        return kinds | found
+
+    def activated(self, tensor: Tensor, activation: int | None = None) -> Tensor:
+        """The result after the operator's fused activation."""
+        activation = self.option("FusedActivationFunction") if activation is None else activation
+        if activation == 0:
+            return tensor
+        if activation not in ACTIVATIONS:
+            raise UnsupportedModelError(f"fused activation number {activation}")
+        return self.graph.add(ACTIVATIONS[activation], tensor)
+
+    def as_declared(self, value: Tensor, position: int = 0) -> Tensor:
+        """A converter's result in the type of an output."""
+        record = self.output(position)
+        dtype = element_type(record)
+        if value.dtype is dtype:
+            return value
+        if value.dtype.is_float and dtype.is_float:
+            return self.graph.add(Cast(dtype), value)
+        quantization = quantization_of(record)
+        if value.dtype is not FLOAT32 or quantization is None:
+            raise InvalidModelError(f"output {position} has type {dtype}, wanted {value.dtype}")
+        return quantize(self.graph, value, quantization, dtype)

@@ -1,0 +1,80 @@
+"""From a file's entry point to a graph."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
+from weldnn.formats.request import ModelFile, ReadRequest
+
+# Importing these fills the table of converters.
+from weldnn.formats.tflite import arithmetic, images, indexing, layers, movement  # noqa: F401
+from weldnn.formats.tflite.description import entry_point, interface_of, name_tensors
+from weldnn.formats.tflite.file import File, Signature, Subgraph
+from weldnn.formats.tflite.scope import Reading, Scope
+from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
+from weldnn.formats.tflite.variables import Variables
+from weldnn.graph import Graph
+from weldnn.interface import TensorInfo
+
+
+def read(data: bytes | memoryview, request: ReadRequest | None) -> ModelFile:
+    request = request or ReadRequest()
+    file = File(data)
+    entry = entry_point(file, request.signature)
+    subgraph = file.subgraphs[entry.subgraph]
+    extras = [_tensor_number(subgraph, wanted) for wanted in request.extra_outputs]
+    entry = dataclasses.replace(entry, outputs=entry.outputs | name_tensors(subgraph, extras, entry.outputs))
+    try:
+        graph = _build(file, entry, request)
+    except InvalidModelError as error:
+        resized = [
+            f"input {name!r} cannot have shape {list(shape)}"
+            for name, shape in request.shapes.items()
+            if tuple(shape) != subgraph.tensors[entry.inputs[name]].shape
+        ]
+        if not resized:
+            raise
+        # If the file is at fault, this says so.
+        _build(file, entry, ReadRequest())
+        raise InputError(f"{' and '.join(resized)}: {error}") from None
+    described = interface_of(file, entry)
+    inputs = tuple(_with_shape(info, graph.inputs[info.name].shape) for info in described.inputs)
+    outputs = tuple(_with_shape(info, graph.outputs[info.name].shape) for info in described.outputs)
+    return ModelFile(graph, dataclasses.replace(described, inputs=inputs, outputs=outputs))
+
+
+def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
+    graph = Graph()
+    reading = Reading(file, graph)
+    scope = Scope(reading, entry.subgraph, graph, Variables(graph))
+    for name, number in entry.inputs.items():
+        record = scope.subgraph.tensors[number]
+        if record.type not in ELEMENT_TYPES:
+            reading.lacks[f"element type {record.type}"] = None
+            continue
+        kind = tensor_type(record, request.shapes.get(name))
+        scope.values[number] = graph.input(name, kind.shape, kind.dtype)
+        if name in request.values:
+            scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
+    scope.convert()
+    if reading.lacks:
+        raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(reading.lacks)}")
+    graph.outputs = {name: scope.tensor(number) for name, number in entry.outputs.items()}
+    scope.variables.finish()
+    return graph
+
+
+def _tensor_number(subgraph: Subgraph, wanted: str | int) -> int:
+    for number, record in enumerate(subgraph.tensors):
+        if wanted in (number, record.name):
+            return number
+    raise InputError(f"the model has no tensor {wanted!r}")
+
+
+def _with_shape(info: TensorInfo, shape: tuple[object, ...]) -> TensorInfo:
+    """The shape that was inferred, in place of the one that the file declares."""
+    shape = shape[:-1] if info.dtype == np.complex64 else shape
+    return dataclasses.replace(info, shape=tuple(size if isinstance(size, int) else None for size in shape))

@@ -1,0 +1,166 @@
+"""Reads the operators of one subgraph into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from weldnn import limits
+from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import Dim
+from weldnn.formats.tflite.file import File, OperatorRecord
+from weldnn.formats.tflite.operation import CONVERTERS, Operation, Value
+from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
+from weldnn.formats.tflite.variables import Handle, Variables
+from weldnn.graph import Graph, Tensor, known_sizes, require
+from weldnn.ops.control import sizes_from_data
+from weldnn.ops.movement import Concat
+
+
+@dataclass
+class Reading:
+    """What the subgraphs of one model share while it is read."""
+
+    file: File
+    main: Graph
+    # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
+    lacks: dict[str, None] = field(default_factory=dict)
+    operators_read: int = 0
+
+
+class Scope:
+    """A subgraph's tensors, by number, as values in `graph`."""
+
+    def __init__(
+        self, reading: Reading, number: int, graph: Graph, variables: Variables, depth: int = 0
+    ) -> None:
+        require(
+            depth <= limits.SUBGRAPH_DEPTH, f"subgraphs nest deeper than the limit of {limits.SUBGRAPH_DEPTH}"
+        )
+        self.reading = reading
+        self.number = number
+        self.subgraph = reading.file.subgraph(number)
+        self.graph = graph
+        self.variables = variables
+        self.depth = depth
+        self.values: dict[int, Value] = {}
+
+    def value(self, number: int) -> Value:
+        if number in self.values:
+            return self.values[number]
+        record = self.subgraph.tensors[number]
+        if record.is_variable:
+            return self._variable(number)
+        require(
+            record.data.size > 0 or 0 in tensor_type(record).shape or record.sparsity is not None,
+            f"tensor {record.name!r} is used before anything computes it",
+        )
+        value = self.values[number] = self.graph.constant(constant_value(record), name=record.name)
+        return value
+
+    def tensor(self, number: int) -> Tensor:
+        value = self.value(number)
+        if isinstance(value, Handle):
+            raise InvalidModelError(
+                f"tensor {self.subgraph.tensors[number].name!r} is a resource, wanted data"
+            )
+        return value
+
+    def handle(self, number: int) -> Handle:
+        """The variable behind a tensor that an operator changes in place."""
+        return Handle(f"{self.number}/{number}")
+
+    def _variable(self, number: int) -> Tensor:
+        record, handle = self.subgraph.tensors[number], self.handle(number)
+        quantization = quantization_of(record)
+        zero = quantization.zero_points[0] if quantization and record.type == "int8" else 0
+        return self.variables.read(handle, tensor_type(record), zero)
+
+    def sizes(self, tensor: Tensor, signed: bool = False) -> tuple[Dim, ...]:
+        """The elements of an integer tensor that decides a shape. Those that data decides become free sizes."""
+        if (known := known_sizes(tensor)) is not None:
+            return tuple(known)
+        if self.graph is self.reading.main and (name := self._deciding_input(tensor)):
+            raise NeedsInputValue(name)
+        # Converters pack a few computed sizes with constant ones, which should stay constant.
+        is_packed = isinstance(tensor.op, Concat) and tensor.op.axis == 0
+        parts = tensor.producer.inputs if tensor.producer and is_packed else [tensor]
+        minimum = -(2**30) if signed else 0
+        return tuple(size for part in parts for size in sizes_from_data(self.graph, part, minimum))
+
+    def _deciding_input(self, tensor: Tensor) -> str | None:
+        """An input behind `tensor`, if all of them are so small that they are settings and not data."""
+        behind = Graph()
+        behind.outputs = {"": tensor}
+        sources = [tensor, *(source for node in behind.nodes() for source in node.inputs)]
+        inputs = [source for source in sources if source.producer is None and source.value is None]
+        are_settings = all(
+            self.graph.inputs.get(source.name) is source
+            and not self.variables.carries(source)
+            and source.dtype.is_integer
+            and int(source.type.size) <= 2 * limits.RANK
+            for source in inputs
+        )
+        return inputs[0].name if inputs and are_settings else None
+
+    def nested(self, number: int, graph: Graph | None = None, variables: Variables | None = None) -> Scope:
+        return Scope(self.reading, number, graph or self.graph, variables or self.variables, self.depth + 1)
+
+    def call(self, arguments: Sequence[Value]) -> list[Value]:
+        """The subgraph's outputs for these inputs."""
+        inputs = self.subgraph.inputs
+        require(
+            len(arguments) == len(inputs),
+            f"subgraph {self.number} is given {len(arguments)} inputs, wanted {len(inputs)}",
+        )
+        self.values.update(zip(inputs, arguments))
+        self.convert()
+        return [self.value(number) for number in self.subgraph.outputs]
+
+    def convert(self) -> None:
+        reading = self.reading
+        reading.operators_read += len(self.subgraph.operators)
+        require(
+            reading.operators_read <= limits.NODES,
+            f"with its calls written out, the model has more operators than the limit of {limits.NODES}",
+        )
+        for position, record in enumerate(self.subgraph.operators):
+            label = f"{record.name} {position}" + (f" of subgraph {self.number}" if self.depth else "")
+            try:
+                with self.graph.adding_for(label):
+                    self._convert_operator(record)
+            except (NeedsInputValue, NeedsStaticShapes):
+                if not reading.lacks:
+                    raise
+                self._stand_in(record)
+            except UnsupportedModelError as error:
+                reading.lacks[str(error)] = None
+                self._stand_in(record)
+            except InvalidModelError as error:
+                # After a stand-in, an error says nothing about the file.
+                if not reading.lacks:
+                    raise InvalidModelError(f"{label}: {error}") from None
+                self._stand_in(record)
+
+    def _convert_operator(self, record: OperatorRecord) -> None:
+        if record.name not in CONVERTERS:
+            raise UnsupportedModelError(
+                f"operator {record.name if record.name.isprintable() else ascii(record.name)}"
+            )
+        operation = Operation(self, record)
+        results = CONVERTERS[record.name](operation)
+        results = results if isinstance(results, Sequence) else [results]
+        require(
+            len(results) == len(record.outputs),
+            f"there are {len(record.outputs)} outputs, wanted {len(results)}",
+        )
+        for position, (number, result) in enumerate(zip(record.outputs, results)):
+            self.values[number] = (
+                result if isinstance(result, Handle) else operation.as_declared(result, position)
+            )
+
+    def _stand_in(self, record: OperatorRecord) -> None:
+        for number in record.outputs:
+            output = self.subgraph.tensors[number]
+            if output.type in ELEMENT_TYPES:
+                self.values[number] = Tensor(tensor_type(output))

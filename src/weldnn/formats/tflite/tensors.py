@@ -1,0 +1,111 @@
+"""The types, quantisation and constant values of a file's tensors."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from weldnn import limits
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import FLOAT32, INT8, UINT8, DType, dtypes
+from weldnn.formats.tflite.file import Sparsity, TensorRecord
+from weldnn.graph import Shape, TensorType, require
+from weldnn.ops.quantization import Quantization
+
+# Types that hold several values in a byte, lowest bits first: the type that they widen to, and their bits.
+_PACKED = {"int4": (INT8, 4), "uint4": (UINT8, 4), "int2": (INT8, 2)}
+ELEMENT_TYPES: dict[str, DType] = {
+    **{
+        name: getattr(dtypes, name.upper())
+        for name in "float32 float16 bfloat16 int8 uint8 int16 uint16 int32 uint32 int64 bool".split()  # noqa: SIM905
+    },
+    **{name: dtype for name, (dtype, _) in _PACKED.items()},
+    # The real and imaginary parts make a last axis of two.
+    "complex64": FLOAT32,
+}
+# Converters give a channel of zeros the scale 0, which cannot be divided by.
+_SCALE_FOR_ZERO = 2.0**-60
+
+
+def element_type(record: TensorRecord) -> DType:
+    if record.type not in ELEMENT_TYPES:
+        raise UnsupportedModelError(f"element type {record.type}")
+    return ELEMENT_TYPES[record.type]
+
+
+def tensor_type(record: TensorRecord, shape: Shape | None = None) -> TensorType:
+    shape = record.shape if shape is None else shape
+    return TensorType((*shape, 2) if record.type == "complex64" else shape, element_type(record))
+
+
+def quantization_of(record: TensorRecord) -> Quantization | None:
+    if record.has_other_quantization:
+        raise UnsupportedModelError("blockwise or custom quantisation")
+    if not record.scales.size or not element_type(record).is_integer:
+        return None
+    scales = record.scales
+    if record.data.size:
+        scales = np.where(scales == 0, _SCALE_FOR_ZERO, scales)
+    elif scales.size == 1 and scales[0] == 0:
+        return None
+    # Some files give a bias the axis of its weights.
+    axis = record.quantized_axis if scales.size > 1 and len(record.shape) > 1 else 0
+    require(0 <= axis < max(len(record.shape), 1), f"tensor {record.name!r} is quantised on axis {axis}")
+    return Quantization(tuple(scales.tolist()), tuple(record.zero_points.tolist()) or (0,), axis)
+
+
+def constant_value(record: TensorRecord) -> np.ndarray:
+    """The tensor's elements, as a view of the file unless they are packed or sparse."""
+    kind = tensor_type(record)
+    shape = tuple(map(int, kind.shape))
+    if record.sparsity is None:
+        return _elements(record, math.prod(shape)).reshape(shape)
+    # The file does not have to hold the zeros, so its size puts no bound on them.
+    if math.prod(shape) > max(limits.FOLDED_ELEMENTS, 1024 * record.data.size):
+        raise UnsupportedModelError(f"a sparse tensor of shape {list(shape)} in {record.data.size} bytes")
+    index = _sparse_positions(record.sparsity, shape, record.data.size * 4, record.name)
+    dense = np.zeros(shape, kind.dtype.numpy)
+    dense[index] = _elements(record, len(index[0]))
+    return dense
+
+
+def _elements(record: TensorRecord, count: int) -> np.ndarray:
+    dtype, bits = _PACKED.get(record.type) or (element_type(record), element_type(record).bits)
+    length = (count * bits + 7) // 8
+    require(
+        length <= record.data.size, f"tensor {record.name!r} has {record.data.size} bytes, wanted {length}"
+    )
+    data = record.data[:length]
+    if bits < 8:
+        highest = data[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+        return (highest.view(dtype.numpy) >> 8 - bits).reshape(-1)[:count]
+    return data != 0 if record.type == "bool" else data.view(dtype.numpy)
+
+
+def _sparse_positions(
+    sparsity: Sparsity, shape: tuple[int, ...], most: int, name: str
+) -> tuple[np.ndarray, ...]:
+    """Where each stored value belongs. Levels nest as in TACO; axes past the rank run inside a block."""
+    rank, order = len(shape), sparsity.traversal_order
+    damaged = f"tensor {name!r} has damaged sparsity parameters"
+    require(rank > 0 and len(order) == len(sparsity.levels) == rank + len(sparsity.block_map), damaged)
+    require(sorted(order) == list(range(len(order))), damaged)
+    require(len(set(sparsity.block_map) & set(range(rank))) == len(sparsity.block_map), damaged)
+    count, positions = 1, dict[int, np.ndarray]()
+    for axis, level in zip(order, sparsity.levels):
+        if level.segments is None or level.indices is None:
+            require(0 < count * level.size <= max(most, math.prod(shape)), damaged)
+            parents, here = np.divmod(np.arange(count * level.size), level.size)
+        else:
+            lengths = np.diff(level.segments.astype(np.int64))
+            require(level.segments.size == count + 1 and level.segments[0] == 0, damaged)
+            require(bool((lengths >= 0).all() and level.segments[-1] == level.indices.size), damaged)
+            parents, here = np.repeat(np.arange(count), lengths), level.indices.astype(np.int64)
+        count = len(here)
+        positions = {outer: at[parents] for outer, at in positions.items()} | {axis: here}
+    for inner, axis in enumerate(sparsity.block_map, rank):
+        positions[axis] = positions[axis] * sparsity.levels[order.index(inner)].size + positions[inner]
+    index = tuple(positions[axis] for axis in range(rank))
+    require(all(((at >= 0) & (at < size)).all() for at, size in zip(index, shape)), damaged)
+    return index
