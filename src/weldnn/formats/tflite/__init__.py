@@ -14,7 +14,7 @@ __all__ = ["describe_tflite", "describe_tflite_tensors", "read_tflite"]
 
 def read_tflite(data: bytes | memoryview, request: ReadRequest | None = None) -> ModelFile:
     """The graph of a .tflite file. Its weights are views of `data`."""
-    # Describing a file needs nothing of the compiler.
+    # Describing a file needs none of the operators.
     from weldnn.formats.tflite.reader import read
 
     return read(data, request)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from weldnn import interface
 from weldnn.errors import InputError
+from weldnn.formats.request import ReadRequest
 from weldnn.formats.tflite.file import File, Signature, Subgraph, TensorRecord
 from weldnn.interface import Interface, QuantizationInfo, TensorInfo, numpy_type
 
@@ -32,7 +33,7 @@ def unused_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def name_tensors(subgraph: Subgraph, numbers: Iterable[int], taken: Collection[str] = ()) -> dict[str, int]:
+def _name_tensors(subgraph: Subgraph, numbers: Iterable[int], taken: Collection[str] = ()) -> dict[str, int]:
     """The tensor numbers by distinct names, as a file may leave names out or repeat them."""
     named = dict.fromkeys(taken, -1)
     for number in numbers:
@@ -41,14 +42,25 @@ def name_tensors(subgraph: Subgraph, numbers: Iterable[int], taken: Collection[s
     return {name: number for name, number in named.items() if name not in taken}
 
 
-def entry_point(file: File, signature: str | None) -> Signature:
-    """A signature by its name or else the first subgraph, with the names of its tensors."""
-    if signature is None:
+def entry_point(file: File, request: ReadRequest) -> Signature:
+    """The signature that is asked for, or else the first subgraph under the names of its tensors."""
+    if request.signature is None:
         main = file.subgraphs[0]
-        return Signature(0, name_tensors(main, main.inputs), name_tensors(main, main.outputs))
-    if signature not in file.signatures:
-        raise InputError(f"the model has no signature {signature!r}; it has {list(file.signatures)}")
-    return file.signatures[signature]
+        entry = Signature(0, _name_tensors(main, main.inputs), _name_tensors(main, main.outputs))
+    elif request.signature in file.signatures:
+        entry = file.signatures[request.signature]
+    else:
+        raise InputError(f"the model has no signature {request.signature!r}; it has {list(file.signatures)}")
+    subgraph = file.subgraphs[entry.subgraph]
+    extras = [_tensor_number(subgraph, wanted) for wanted in request.extra_outputs]
+    return replace(entry, outputs=entry.outputs | _name_tensors(subgraph, extras, entry.outputs))
+
+
+def _tensor_number(subgraph: Subgraph, wanted: str | int) -> int:
+    for number, record in enumerate(subgraph.tensors):
+        if wanted in (number, record.name):
+            return number
+    raise InputError(f"the model has no tensor {wanted!r}")
 
 
 def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
@@ -94,9 +106,9 @@ def _signature(file: File, signature: Signature) -> interface.Signature:
     return interface.Signature(inputs, outputs)
 
 
-def describe_tflite(data: bytes | memoryview, signature: str | None = None) -> Interface:
+def describe_tflite(data: bytes | memoryview, request: ReadRequest | None = None) -> Interface:
     file = File(data)
-    return interface_of(file, entry_point(file, signature))
+    return interface_of(file, entry_point(file, request or ReadRequest()))
 
 
 def describe_tflite_tensors(data: bytes | memoryview, subgraph: int = 0) -> list[TensorDetails]:

@@ -10,9 +10,18 @@ from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
 from weldnn.formats.request import ModelFile, ReadRequest
 
 # Importing these fills the table of converters.
-from weldnn.formats.tflite import arithmetic, images, indexing, layers, movement  # noqa: F401
-from weldnn.formats.tflite.description import entry_point, interface_of, name_tensors
-from weldnn.formats.tflite.file import File, Signature, Subgraph
+from weldnn.formats.tflite import (  # noqa: F401
+    arithmetic,
+    control,
+    detection,
+    images,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+)
+from weldnn.formats.tflite.description import entry_point, interface_of
+from weldnn.formats.tflite.file import File, Signature
 from weldnn.formats.tflite.scope import Reading, Scope
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
 from weldnn.formats.tflite.variables import Variables
@@ -23,10 +32,8 @@ from weldnn.interface import TensorInfo
 def read(data: bytes | memoryview, request: ReadRequest | None) -> ModelFile:
     request = request or ReadRequest()
     file = File(data)
-    entry = entry_point(file, request.signature)
+    entry = entry_point(file, request)
     subgraph = file.subgraphs[entry.subgraph]
-    extras = [_tensor_number(subgraph, wanted) for wanted in request.extra_outputs]
-    entry = dataclasses.replace(entry, outputs=entry.outputs | name_tensors(subgraph, extras, entry.outputs))
     try:
         graph = _build(file, entry, request)
     except InvalidModelError as error:
@@ -65,13 +72,6 @@ def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
     graph.outputs = {name: scope.tensor(number) for name, number in entry.outputs.items()}
     scope.variables.finish()
     return graph
-
-
-def _tensor_number(subgraph: Subgraph, wanted: str | int) -> int:
-    for number, record in enumerate(subgraph.tensors):
-        if wanted in (number, record.name):
-            return number
-    raise InputError(f"the model has no tensor {wanted!r}")
 
 
 def _with_shape(info: TensorInfo, shape: tuple[object, ...]) -> TensorInfo:

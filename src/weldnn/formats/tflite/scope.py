@@ -12,7 +12,7 @@ from weldnn.formats.tflite.file import File, OperatorRecord
 from weldnn.formats.tflite.operation import CONVERTERS, Operation, Value
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
 from weldnn.formats.tflite.variables import Handle, Variables
-from weldnn.graph import Graph, Tensor, known_sizes, require
+from weldnn.graph import Graph, Shape, Tensor, known_sizes, require
 from weldnn.ops.control import sizes_from_data
 from weldnn.ops.movement import Concat
 
@@ -50,7 +50,7 @@ class Scope:
             return self.values[number]
         record = self.subgraph.tensors[number]
         if record.is_variable:
-            return self._variable(number)
+            return self.variable(number)
         require(
             record.data.size > 0 or 0 in tensor_type(record).shape or record.sparsity is not None,
             f"tensor {record.name!r} is used before anything computes it",
@@ -70,11 +70,11 @@ class Scope:
         """The variable behind a tensor that an operator changes in place."""
         return Handle(f"{self.number}/{number}")
 
-    def _variable(self, number: int) -> Tensor:
+    def variable(self, number: int, shape: Shape | None = None) -> Tensor:
         record, handle = self.subgraph.tensors[number], self.handle(number)
         quantization = quantization_of(record)
         zero = quantization.zero_points[0] if quantization and record.type == "int8" else 0
-        return self.variables.read(handle, tensor_type(record), zero)
+        return self.variables.read(handle, tensor_type(record, shape), zero)
 
     def sizes(self, tensor: Tensor, signed: bool = False) -> tuple[Dim, ...]:
         """The elements of an integer tensor that decides a shape. Those that data decides become free sizes."""

@@ -21,8 +21,9 @@ class Handle:
 class Variables:
     """The value that each variable has at the point which the reader has reached."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_main: bool = True) -> None:
         self._graph = graph
+        self._is_main = is_main
         self.initial: dict[Handle, np.ndarray] = {}
         self.current: dict[Handle, Tensor] = {}
         # The graph inputs that bring in what the last run left.
@@ -31,12 +32,19 @@ class Variables:
     def read(self, handle: Handle, kind: TensorType, fill: int = 0) -> Tensor:
         """A variable that nothing has set starts as `kind`, full of `fill`."""
         if handle not in self.current:
+            if not self._is_main:
+                raise UnsupportedModelError("a variable that is first read inside a subgraph")
             # A view, as a damaged file may declare any size.
             blank = np.broadcast_to(np.array(fill).astype(kind.dtype.numpy), tuple(map(int, kind.shape)))
             start = self._graph.constant(self.initial.setdefault(handle, blank))
             name = unused_name(f"state:{handle.name}", self._graph.inputs)
             self.current[handle] = self._carried[handle] = self._graph.input(name, start.shape, start.dtype)
         return self.current[handle]
+
+    def every_value(self) -> dict[Handle, Tensor]:
+        for handle, value in self.initial.items():
+            self.read(handle, self._graph.constant(value).type)
+        return dict(self.current)
 
     def carries(self, tensor: Tensor) -> bool:
         return tensor in self._carried.values()

@@ -1,0 +1,152 @@
+"""Converters of variables, and of the operators that run other subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.tflite.operation import Operation, Value, converts
+from weldnn.formats.tflite.scope import Scope
+from weldnn.formats.tflite.tensors import tensor_type
+from weldnn.formats.tflite.variables import Handle, Variables
+from weldnn.graph import Graph, Tensor, TensorType, require
+from weldnn.ops.control import If, While, settle_body
+
+_MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
+
+
+@converts("VAR_HANDLE")
+def _variable_handle(operation: Operation) -> Handle:
+    parts = (operation.option(field) or b"" for field in ("Container", "SharedName"))
+    return Handle(b":".join(parts).decode(errors="backslashreplace"))
+
+
+def _handle(operation: Operation) -> Handle:
+    handle = operation.value(0)
+    if not isinstance(handle, Handle):
+        raise InvalidModelError(f"input 0 is {handle.type}, wanted a resource")
+    return handle
+
+
+@converts("READ_VARIABLE")
+def _read_variable(operation: Operation) -> Tensor:
+    return operation.scope.variables.read(_handle(operation), tensor_type(operation.output()))
+
+
+@converts("ASSIGN_VARIABLE")
+def _assign_variable(operation: Operation) -> list[Tensor]:
+    operation.scope.variables.current[_handle(operation)] = operation.stored(1)
+    return []
+
+
+@converts("CALL_ONCE")
+def _call_once(operation: Operation) -> list[Tensor]:
+    """What the subgraph assigns is what the variables start with, and go back to on a reset."""
+    graph = Graph()
+    variables = Variables(graph, is_main=False)
+    operation.scope.nested(operation.option("InitSubgraphIndex"), graph, variables).call([])
+    for handle, tensor in variables.current.items():
+        if tensor.value is None:
+            raise UnsupportedModelError("a variable whose first value is not a constant")
+        operation.scope.variables.initial[handle] = tensor.value
+    return []
+
+
+@converts("STABLEHLO_COMPOSITE")
+def _composite(operation: Operation) -> list[Value]:
+    return _inline(operation, operation.option("DecompositionSubgraphIndex"), operation.positions)
+
+
+def _inline(operation: Operation, subgraph: int, positions: range) -> list[Value]:
+    return operation.scope.nested(subgraph).call([operation.value(position) for position in positions])
+
+
+class _Crossing:
+    """What passes between a graph and the subgraphs of one of its nodes.
+
+    The `fixed` operands, which are resources and constants, are bound while reading. The others pass at run
+    time, followed by the variables.
+    """
+
+    def __init__(
+        self, scope: Scope, operands: list[Value], fixed: set[int], subgraphs: Sequence[int]
+    ) -> None:
+        self._scope, self._operands, self._fixed = scope, operands, fixed
+        names = {op.name for number in subgraphs for op in scope.reading.file.subgraph(number).operators}
+        variables = scope.variables.every_value() if names & _MAY_USE_VARIABLES else {}
+        self._handles = list(variables)
+        self.inputs = _tensors(operands, fixed) + list(variables.values())
+
+    def build(
+        self, number: int, types: Sequence[TensorType], dropped: set[int], is_test: bool = False
+    ) -> Graph:
+        """A subgraph as a graph of its own, without its results at the positions `dropped`."""
+        graph = Graph()
+        inputs = iter([graph.input(str(at), kind.shape, kind.dtype) for at, kind in enumerate(types)])
+        arguments = [
+            _inside(graph, operand) if at in self._fixed else next(inputs)
+            for at, operand in enumerate(self._operands)
+        ]
+        variables = Variables(graph, is_main=False)
+        variables.current.update(zip(self._handles, inputs))
+        results = _tensors(self._scope.nested(number, graph, variables).call(arguments), dropped)
+        if len(variables.current) > len(self._handles):
+            raise UnsupportedModelError("a variable that is first set inside a branch or a loop")
+        results += [] if is_test else variables.current.values()
+        graph.outputs = {str(at): result for at, result in enumerate(results)}
+        return graph
+
+    def results(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The node's outputs without the variables, which take their new values."""
+        count = len(outputs) - len(self._handles)
+        self._scope.variables.current.update(zip(self._handles, outputs[count:]))
+        return outputs[:count]
+
+
+def _is_known(value: Value) -> bool:
+    return isinstance(value, Handle) or value.value is not None
+
+
+def _inside(graph: Graph, value: Value) -> Value:
+    return value if isinstance(value, Handle) else graph.constant(value.value, name=value.name)
+
+
+def _tensors(values: Sequence[Value], dropped: set[int]) -> list[Tensor]:
+    kept = [value for at, value in enumerate(values) if at not in dropped]
+    tensors = [value for value in kept if isinstance(value, Tensor)]
+    if len(tensors) < len(kept):
+        raise UnsupportedModelError("a resource that is chosen at run time")
+    return tensors
+
+
+@converts("IF")
+def _if(operation: Operation) -> Sequence[Value]:
+    condition, positions = operation.stored(0), operation.positions[1:]
+    branches = [operation.option(f"{branch}SubgraphIndex") for branch in ("Then", "Else")]
+    require(condition.type.size == 1, f"the condition is {condition.type}, wanted one bool")
+    if condition.value is not None:
+        return _inline(operation, branches[not condition.value.item()], positions)
+    operands = [operation.value(position) for position in positions]
+    fixed = {at for at, operand in enumerate(operands) if _is_known(operand)}
+    crossing = _Crossing(operation.scope, operands, fixed, branches)
+    types = [tensor.type for tensor in crossing.inputs]
+    op = If(*(crossing.build(branch, types, set()) for branch in branches))
+    return crossing.results(operation.graph.add_all(op, condition, *crossing.inputs))
+
+
+@converts("WHILE")
+def _while(operation: Operation) -> Sequence[Value]:
+    test, body = (operation.option(f"{part}SubgraphIndex") for part in ("Cond", "Body"))
+    operands = [operation.value(position) for position in operation.positions]
+    record = operation.scope.reading.file.subgraph(body)
+    fixed = {
+        at
+        for at, (operand, before, after) in enumerate(zip(operands, record.inputs, record.outputs))
+        if before == after and _is_known(operand)
+    }
+    crossing = _Crossing(operation.scope, operands, fixed, (test, body))
+    types = [tensor.type for tensor in crossing.inputs]
+    body_graph, types = settle_body(types, lambda carried: crossing.build(body, carried, fixed))
+    op = While(crossing.build(test, types, set(), is_test=True), body_graph)
+    results = iter(crossing.results(operation.graph.add_all(op, *crossing.inputs)))
+    return [operand if at in fixed else next(results) for at, operand in enumerate(operands)]

@@ -1,0 +1,203 @@
+"""Converters of the recurrent layers. Their states are variable tensors, which last from run to run."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import INT8, INT16, Dim, DType
+from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
+from weldnn.formats.tflite.tensors import quantization_of
+from weldnn.graph import Tensor, require
+from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.integer_lstm import GateScales, IntegerLSTM, integer_lstm
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import Concat, reshape, split, transpose
+from weldnn.ops.quantization import Quantization
+from weldnn.ops.recurrent import LSTM, Activation, SimpleRecurrence, recurrent
+
+# The positions of an LSTM's inputs, for the gates output, forget, cell and input. The cell gate has no peephole.
+_INPUT_WEIGHTS, _RECURRENT_WEIGHTS = (4, 2, 3, 1), (8, 6, 7, 5)
+_PEEPHOLES, _BIASES, _NORM_SCALES = (11, 10, -1, 9), (15, 13, 14, 12), (23, 21, 22, 20)
+_PROJECTION, _PROJECTION_BIAS, _HIDDEN, _CELL = 16, 17, 18, 19
+# The same gates, and the hidden value, among the intermediate tensors.
+_GATE_SUMS, _UNPROJECTED = (3, 1, 2, 0), 4
+
+
+def _activation(operation: Operation) -> Activation:
+    number = operation.option("FusedActivationFunction")
+    if number and number not in ACTIVATIONS:
+        raise UnsupportedModelError(f"fused activation number {number}")
+    return (ACTIVATIONS[number],) if number else ()
+
+
+def _is_batch_major(operation: Operation) -> bool:
+    return operation.stored(0).rank == 3 and not operation.option("TimeMajor", True)
+
+
+def _sequence(operation: Operation) -> Tensor:
+    """The input as [time, batch, depth]."""
+    source = operation.stored(0)
+    require(source.rank in (2, 3), f"the input has shape {list(source.shape)}, wanted rank 2 or 3")
+    if _is_batch_major(operation):
+        return transpose(operation.graph, source, (1, 0, 2))
+    return reshape(operation.graph, source, (1, *source.shape)[-3:])
+
+
+def _like_input(operation: Operation, sequence: Tensor) -> Tensor:
+    if _is_batch_major(operation):
+        return transpose(operation.graph, sequence, (1, 0, 2))
+    return reshape(operation.graph, sequence, sequence.shape[-operation.stored(0).rank :])
+
+
+def _state(
+    operation: Operation, position: int, batch: Dim, weights: Tensor, axis: int, gates: int = 1
+) -> Tensor:
+    """A state has a row for each of the batch, whatever the file declares, so that the batch may be resized."""
+    require(weights.rank == 2, f"weights have shape {list(weights.shape)}, wanted a matrix")
+    shape = (batch, weights.shape[axis] // gates)
+    if operation.input(position).is_variable:
+        return operation.scope.variable(operation.number(position), shape)
+    return reshape(operation.graph, operation.stored(position), shape)
+
+
+def _keep(operation: Operation, position: int, state: Tensor) -> None:
+    if operation.input(position).is_variable:
+        operation.scope.variables.current[operation.scope.handle(operation.number(position))] = state
+
+
+@converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
+def _simple_recurrence(operation: Operation) -> Tensor:
+    source, weights = _sequence(operation), [operation.real(position) for position in (1, 2, 3)]
+    first = _state(operation, 4, source.shape[1], weights[1], 1)
+    layer = SimpleRecurrence(_activation(operation))
+    sequence, last = recurrent(operation.graph, layer, source, *weights, first_hidden=first)
+    _keep(operation, 4, last)
+    return _like_input(operation, sequence)
+
+
+@converts("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _lstm(operation: Operation) -> Tensor | list[Tensor]:
+    if operation.option("KernelType"):
+        return _basic_lstm(operation)
+    if operation.option("DiagonalRecurrentTensors"):
+        raise UnsupportedModelError("an LSTM with diagonal recurrent weights")
+    graph, source = operation.graph, _sequence(operation)
+    gates = 4 if operation.has(_INPUT_WEIGHTS[3]) else 3
+    read = operation.real if source.dtype.is_float else operation.stored
+
+    def joined(positions: tuple[int, ...]) -> Tensor:
+        # The cell gate's place among the peepholes is never read.
+        parts = [read(positions[0] if position < 0 else position) for position in positions[:gates]]
+        require(len({part.type for part in parts}) == 1, "the gates differ in type or shape")
+        if all(part.value is not None and part.rank for part in parts):
+            return graph.constant(np.concatenate([np.asarray(part.value) for part in parts]))
+        return graph.add(Concat(0), *parts)
+
+    weights, bias = [joined(_INPUT_WEIGHTS), joined(_RECURRENT_WEIGHTS)], joined(_BIASES)
+    others = {
+        "first_hidden": _state(operation, _HIDDEN, source.shape[1], weights[1], 1),
+        "first_cell": _state(operation, _CELL, source.shape[1], weights[1], 0, gates),
+    }
+    if operation.has(_PEEPHOLES[0]):
+        others["peepholes"] = joined(_PEEPHOLES)
+    if is_normalized := operation.has(_NORM_SCALES[0]):
+        others |= {"norm_scale": joined(_NORM_SCALES), "norm_bias": bias}
+    if operation.has(_PROJECTION):
+        others["projection"] = operation.transposed(read(_PROJECTION), (1, 0))
+        if operation.has(_PROJECTION_BIAS):
+            others["projection_bias"] = read(_PROJECTION_BIAS)
+    clips = [limit if limit > 0 else math.inf for limit in map(operation.option, ("CellClip", "ProjClip"))]
+    arguments = source, weights[0], weights[1], None if is_normalized else bias
+    if source.dtype.is_float:
+        activation = _activation(operation)
+        layer = LSTM(
+            coupled=gates == 3,
+            cell_activation=activation,
+            output_activation=activation,
+            cell_clip=clips[0],
+            projection_clip=clips[1],
+        )
+        sequence, hidden, cell = recurrent(graph, layer, *arguments, **others)
+    else:
+        integer_layer = _integer_layer(operation, gates, *clips)
+        sequence, hidden, cell = integer_lstm(
+            graph, integer_layer, _unit(operation, 0)[1], *arguments, **others
+        )
+    _keep(operation, _HIDDEN, hidden)
+    _keep(operation, _CELL, cell)
+    return _like_input(operation, sequence)
+
+
+def _single(quantization: Quantization | None, dtype: DType = INT8) -> tuple[float, int]:
+    if quantization is None or len(quantization.scales) != 1:
+        raise UnsupportedModelError("an integer LSTM without one scale for each tensor")
+    scale, zero_point = quantization.scales[0], quantization.zero_points[0]
+    valid = 0 < scale < math.inf and dtype.low <= zero_point <= dtype.high
+    require(valid, f"a tensor has the scale {scale} and the zero point {zero_point}")
+    return scale, zero_point
+
+
+def _unit(operation: Operation, position: int) -> tuple[float, int]:
+    return _single(operation.quantization(position))
+
+
+def _integer_layer(operation: Operation, gates: int, cell_clip: float, projection_clip: float) -> IntegerLSTM:
+    intermediates = [operation.scope.subgraph.tensors[number] for number in operation.record.intermediates]
+    if operation.stored(0).dtype is not INT8 or len(intermediates) != 5:
+        raise UnsupportedModelError("an integer LSTM that does not have int8 data and int16 gates")
+
+    def scale(position: int) -> np.float32:
+        return np.float32(_unit(operation, position)[0] if operation.has(position) else 0)
+
+    def gate_scales(gate: int) -> GateScales:
+        is_normalized = operation.has(_NORM_SCALES[0])
+        unit = np.float32(
+            _single(quantization_of(intermediates[_GATE_SUMS[gate]]))[0] if is_normalized else 2**-12
+        )
+        return GateScales(
+            input=float(scale(_INPUT_WEIGHTS[gate]) * scale(0) / unit),
+            recurrent=float(scale(_RECURRENT_WEIGHTS[gate]) * scale(_HIDDEN) / unit),
+            peephole=float(scale(_PEEPHOLES[gate]) * scale(_CELL) / unit),
+            norm=float(scale(_NORM_SCALES[gate])),
+        )
+
+    hidden_scale, hidden_zero_point = _single(quantization_of(intermediates[_UNPROJECTED]))
+    exponent = math.log2(_unit(operation, _CELL)[0])
+    require(
+        abs(exponent - round(exponent)) < 1e-3, f"the cell's scale is {scale(_CELL)}, wanted a power of two"
+    )
+    with np.errstate(all="ignore"):
+        return IntegerLSTM(
+            gates=tuple(map(gate_scales, range(gates))),
+            cell_whole_bits=15 + round(exponent),
+            cell_clip=int(min(np.float32(cell_clip) / scale(_CELL), INT16.high)) or INT16.high + 1,
+            hidden_scale=float(np.float32(2**-30 / hidden_scale)),
+            hidden_zero_point=hidden_zero_point,
+            state_zero_point=_unit(operation, _HIDDEN)[1],
+            projection_scale=float(scale(_PROJECTION) * np.float32(hidden_scale) / scale(_HIDDEN)),
+            projection_clip=int(min(np.float32(projection_clip) / scale(_HIDDEN), INT8.high + 1))
+            or INT8.high + 1,
+        )
+
+
+def _basic_lstm(operation: Operation) -> list[Tensor]:
+    """One step, with one matrix for the gates input, cell, forget and output. It also gives its working values."""
+    graph = operation.graph
+
+    def apply(function: str, *inputs: Tensor) -> Tensor:
+        return graph.add(Elementwise(function), *inputs)
+
+    source = operation.real(0)
+    joined = graph.add(Concat(source.rank - 1), source, operation.real(1))
+    sums = graph.add(MatMul(), joined, operation.real(2, (1, 0)), operation.real(3))
+    admit, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)
+    kept = apply("multiply", apply("sigmoid", forget), operation.real(4))
+    cell = apply("add", kept, apply("multiply", apply("sigmoid", admit), apply("tanh", candidate)))
+    hidden = apply("multiply", apply("sigmoid", output), apply("tanh", cell))
+    results = [operation.as_declared(hidden, 0), operation.as_declared(cell, 1)]
+    for position, result in zip((1, 4), results):
+        _keep(operation, position, result)
+    return [*results, joined, sums]

@@ -1,0 +1,213 @@
+"""The LSTM with int8 data and weights and int16 gates and cell, as TFLite defines it. It uses integers alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from weldnn import expr
+from weldnn.expr import FLOAT32, INDEX, INT8, INT16, INT32, INT64, DType, Expr, cast, clamp, reduce, select
+from weldnn.graph import Assign, Graph, Operand, Procedure, Repeat, Step, Tensor, TensorType, require
+from weldnn.ops.gate_tables import sigmoid_table, tanh_table
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import transpose
+
+_OUTPUT, _FORGET, _CANDIDATE, _ADMIT = range(4)
+
+
+@dataclass(frozen=True)
+class GateScales:
+    """The factors that bring each term of a gate's sum to the unit of that sum, and the unit of its norm's scale."""
+
+    input: float
+    recurrent: float
+    peephole: float
+    norm: float
+
+
+def _saturated(value: Expr, dtype: DType = INT16) -> Expr:
+    return clamp(value, dtype.low, dtype.high)
+
+
+def _shifted(value: Expr, bits: int) -> Expr:
+    return value + (1 << bits - 1) - cast(value < 0, value.dtype) >> bits if bits else value
+
+
+def _scaled(value: Expr, factor: float) -> Expr:
+    fraction, shift = math.frexp(factor)
+    high = cast((cast(value << max(shift, 0), INT64) * int(fraction * 2**31 + 0.5)) + (1 << 30) >> 31, INT32)
+    return _shifted(high, min(max(-shift, 0), 31))
+
+
+def _looked_up(table: Operand, value: Expr) -> Expr:
+    return cast(table[cast(cast(value, INT32) - INT16.low, INDEX)], INT32)
+
+
+def _square_root(value: Expr) -> Expr:
+    """The exact floor of the root of a positive int64, however the device rounds its floats."""
+    root = cast(expr.sqrt(cast(value, FLOAT32)), INT64)
+    root = root + value // root >> 1
+    return root - cast(root * root > value, INT64)
+
+
+@dataclass(frozen=True)
+class IntegerLSTM(Procedure):
+    """Has the gates and the named operands of `LSTM`, and the tables of its activations. `driven` is int32 sums.
+
+    Three `gates` mean that the input gate is 1 - forget. The clips are in stored units.
+    """
+
+    gates: tuple[GateScales, ...]
+    cell_whole_bits: int
+    cell_clip: int
+    hidden_scale: float
+    hidden_zero_point: int
+    state_zero_point: int
+    projection_scale: float
+    projection_clip: int
+    operands: tuple[str, ...] = ()
+
+    def infer(self, *inputs: Tensor) -> tuple[TensorType, ...]:
+        given = dict(zip(self.operands, inputs, strict=True))
+        (duration, batch, columns), width = given["driven"].shape, given["weights"].shape[0]
+        units = columns // len(self.gates)
+        wanted = {
+            "driven": TensorType((duration, batch, units * len(self.gates)), INT32),
+            "weights": TensorType((width if "projection" in given else units, columns), INT8),
+            "first_hidden": TensorType((batch, width), INT8),
+            "first_cell": TensorType((batch, units), INT16),
+            "peepholes": TensorType((columns,), INT16),
+            "norm_scale": TensorType((columns,), INT16),
+            "norm_bias": TensorType((columns,), INT32),
+            "projection": TensorType((units, width), INT8),
+            "projection_bias": TensorType((width,), INT32),
+        }
+        for name, tensor in given.items():
+            kind = wanted.get(name, TensorType((1 << 16,), INT16))
+            require(
+                tensor.type == kind, f"the LSTM's {name.replace('_', ' ')} is {tensor.type}, wanted {kind}"
+            )
+        require(units > 0, "the LSTM has no units")
+        factors = [self.hidden_scale, self.projection_scale]
+        factors += [factor for gate in self.gates for factor in vars(gate).values()]
+        require(all(0 <= factor < 2**16 for factor in factors), "the LSTM's scales are too far apart")
+        sequence = TensorType((duration, batch, width), INT8)
+        working = TensorType((batch, columns), INT16), TensorType((batch, units), INT8)
+        return sequence, wanted["first_hidden"], wanted["first_cell"], *working
+
+    def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
+        names = (*self.operands, "sequence", "hidden", "cell", "sums", "unprojected")
+        named = dict(zip(names, (*inputs, *outputs)))
+        start = []
+        for state in ("hidden", "cell"):
+            index = expr.positions(named[state].shape)
+            start.append(Assign(named[state], index, index, named[f"first_{state}"][index]))
+        time = expr.variable(named["sequence"].shape[0])
+        return [*start, Repeat(time, _Moment(self, named, time).steps())]
+
+
+class _Moment:
+    """One step of time. Values are int32 until they are stored."""
+
+    def __init__(self, layer: IntegerLSTM, named: Mapping[str, Operand], time: Expr) -> None:
+        self.layer, self.named, self.time = layer, named, time
+        self.units = int(named["cell"].shape[1])
+        self.row, self.unit = expr.positions(named["cell"].shape)
+        self.cell = self.read("cell", self.row, self.unit)
+
+    def read(self, name: str, *index: Expr) -> Expr:
+        return cast(self.named[name][index], INT32)
+
+    def write(self, name: str, value: Expr, axis: Expr, start: int = 0) -> Assign:
+        return Assign(self.named[name], (self.row, axis), (self.row, axis + start), value)
+
+    def product(self, rows: str, zero_point: int, weights: str, column: Expr) -> Expr:
+        def term(at: Expr) -> Expr:
+            return (self.read(rows, self.row, at) - zero_point) * self.read(weights, at, column)
+
+        return reduce("sum", self.named[weights].shape[:1], term)
+
+    def sum_step(self, gate: int) -> Assign:
+        scales, column = self.layer.gates[gate], self.unit + gate * self.units
+        total = _saturated(_scaled(self.read("driven", self.time, self.row, column), scales.input))
+        recalled = self.product("hidden", self.layer.state_zero_point, "weights", column)
+        total = _saturated(total + _scaled(recalled, scales.recurrent))
+        if "peepholes" in self.named and gate != _CANDIDATE:
+            total = _saturated(total + _scaled(self.read("peepholes", column) * self.cell, scales.peephole))
+        return self.write("sums", total, self.unit, gate * self.units)
+
+    def normalized(self, gate: int) -> Expr:
+        """Layer normalisation, with ten more bits for the mean and the normal value."""
+        column, scale = self.unit + gate * self.units, self.layer.gates[gate].norm
+
+        def value(at: Expr) -> Expr:
+            return cast(self.read("sums", self.row, at + gate * self.units), INT64)
+
+        total = reduce("sum", (self.units,), value) << 10
+        mean = (total + select(total < 0, expr.constant(self.units - 1, INT64), 0)) // self.units
+        squares = reduce("sum", (self.units,), lambda at: value(at) * value(at))
+        variance = squares * ((1 << 20) // self.units) - mean * mean >> 20
+        deviation = _square_root(select(variance < 1, max(1, int(10000 * scale)), variance) << 30)
+        normal = cast((((value(self.unit) << 10) - mean << 15) + (deviation >> 1)) // deviation, INT32)
+        affine = normal * self.read("norm_scale", column) + self.read("norm_bias", column)
+        return _saturated(_scaled(_shifted(affine, 10), scale * 4096))
+
+    def gate(self, gate: int) -> Expr:
+        if gate == len(self.layer.gates):
+            return INT16.high - self.gate(_FORGET)
+        stored = self.read("sums", self.row, self.unit + gate * self.units)
+        value = self.normalized(gate) if "norm_scale" in self.named else stored
+        return _looked_up(self.named["tanh" if gate == _CANDIDATE else "sigmoid"], value)
+
+    def steps(self) -> list[Step]:
+        layer, unit = self.layer, self.unit
+        (place,) = expr.positions(self.named["hidden"].shape[1:])
+        admitted = _shifted(self.gate(_ADMIT) * self.gate(_CANDIDATE), 15 + layer.cell_whole_bits)
+        cell = _saturated(_shifted(self.gate(_FORGET) * self.cell, 15) + admitted)
+        steps: list[Step] = [self.sum_step(gate) for gate in range(_FORGET, len(layer.gates))]
+        # The output gate's peephole sees the new cell.
+        steps += [
+            self.write("cell", clamp(cell, -layer.cell_clip, layer.cell_clip), unit),
+            self.sum_step(_OUTPUT),
+        ]
+        hidden = self.gate(_OUTPUT) * _looked_up(self.named["cell_tanh"], self.cell)
+        hidden = _saturated(_scaled(hidden, layer.hidden_scale) + layer.hidden_zero_point, INT8)
+        if "projection" in self.named:
+            total = self.product("unprojected", layer.hidden_zero_point, "projection", place)
+            total += self.read("projection_bias", place) if "projection_bias" in self.named else 0
+            projected = _saturated(_scaled(total, layer.projection_scale) + layer.state_zero_point, INT8)
+            projected = clamp(projected, -layer.projection_clip, layer.projection_clip)
+            steps += [self.write("unprojected", hidden, unit), self.write("hidden", projected, place)]
+        else:
+            steps.append(self.write("hidden", hidden, unit))
+        index = (self.row, place)
+        return [
+            *steps,
+            Assign(self.named["sequence"], index, (self.time, *index), self.named["hidden"][index]),
+        ]
+
+
+def integer_lstm(
+    graph: Graph,
+    layer: IntegerLSTM,
+    zero_point: int,
+    source: Tensor,
+    input_weights: Tensor,
+    recurrent_weights: Tensor,
+    bias: Tensor | None,
+    **others: Tensor,
+) -> list[Tensor]:
+    """Like `recurrent`, for a `source` with this zero point. Gives the sequence, the last output and the last cell."""
+    bits = layer.cell_whole_bits
+    require(0 <= bits <= 6, f"the cell's scale is 2**{bits - 15}, wanted 2**-15 to 2**-9")
+    weights = transpose(graph, input_weights, (1, 0))
+    inputs = {
+        "driven": graph.add(MatMul(zero_point), source, weights, *filter(None, [bias])),
+        "weights": transpose(graph, recurrent_weights, (1, 0)),
+        "sigmoid": graph.constant(sigmoid_table()),
+        "tanh": graph.constant(tanh_table(3)),
+        "cell_tanh": graph.constant(tanh_table(bits)),
+        **others,
+    }
+    return graph.add_all(replace(layer, operands=tuple(inputs)), *inputs.values())[:3]
