@@ -236,10 +236,7 @@ class Resize(Operator):
         """The filter: a triangle, or Keys's cubic."""
         if self.mode == "linear":
             return maximum(1.0 - distance, 0.0)
-        slope = self.cubic_coefficient
-        near = (distance * (slope + 2) - (slope + 3)) * distance * distance + 1.0
-        far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * slope
-        return select(distance <= 1.0, near, select(distance < 2.0, far, 0.0))
+        return cubic_weight(distance, self.cubic_coefficient)
 
     def _filtered(self, source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
         """A weighted mean over the filter's support, which antialiasing widens on the axes that shrink."""
@@ -274,6 +271,12 @@ class Resize(Operator):
             return result
 
         return total(list(positions), {})
+
+
+def cubic_weight(distance: Expr, slope: float) -> Expr:
+    near = (distance * (slope + 2) - (slope + 3)) * distance * distance + 1.0
+    far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * slope
+    return select(distance <= 1.0, near, select(distance < 2.0, far, 0.0))
 
 
 def _read(source: Operand, index: Index, pixels: dict[int, Expr]) -> Expr:
