@@ -22,6 +22,8 @@ class ReadRequest:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Where external data lies. A model given as bytes has none.
     folder: Path | None = None
+    # If the model's path is a link, the folder that it leads into. External data may be links into it too.
+    linked_folder: Path | None = None
     # The TFLite entry point to read, whose names the inputs and outputs then have.
     signature: str | None = None
     # Tensors to give after the file's own outputs: names, or TFLite tensor numbers.
