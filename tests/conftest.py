@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import BACKENDS, missing_reason
+from support import BACKENDS, TARGETS, missing_reason
 
 _SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -34,12 +34,22 @@ def _private_environment():
         yield
 
 
+def _available(name):
+    if reason := missing_reason(name.partition("-")[0]):
+        pytest.skip(reason)
+    return name
+
+
 @pytest.fixture(scope="session", params=BACKENDS)
 def backend(request):
     """The name of each backend in turn."""
-    if reason := missing_reason(request.param):
-        pytest.skip(reason)
-    return request.param
+    return _available(request.param)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each backend and each lower instruction set in turn, for `support.compile_options`."""
+    return _available(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,19 @@
 """Helpers that many tests share."""
 
+import contextlib
+import ctypes
 import functools
 import importlib.util
+import mmap
+import os
+import platform
+import unittest.mock
 
 import numpy as np
 
 BACKENDS = ("reference", "cpu", "opencl")
+# The backends, and the lower instruction sets that this processor also runs.
+TARGETS = (*BACKENDS, "cpu-generic", *["cpu-avx2"] * (platform.machine() == "x86_64"))
 
 
 @functools.cache
@@ -30,16 +38,16 @@ def largest_step(actual, expected):
     return int(np.abs(actual.astype(np.int64) - expected).max(initial=0))
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=1e-5, what=""):
     """Floats agree everywhere, to `tolerance` times the largest expected value. Other types are equal."""
     actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape
+    assert actual.shape == expected.shape, what
     if actual.dtype.kind in "iub":
-        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(actual, expected, err_msg=what)
     else:
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale + 1e-30)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale + 1e-30, err_msg=what)
 
 
 def random_array(random, shape, dtype=np.float32):
@@ -51,3 +59,69 @@ def random_array(random, shape, dtype=np.float32):
         low, high = max(np.iinfo(dtype).min, -32768), min(np.iinfo(dtype).max, 32767)
         return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
     return np.asarray(random.standard_normal(shape), dtype)
+
+
+class _Guarded:
+    """An array with a forbidden page on one side, so that even a stray read faults, and marked bytes on the other."""
+
+    # As a float of either size, this is NaN.
+    _MARK = 0xFF
+
+    def __init__(self, like, at_end):
+        page = mmap.PAGESIZE
+        room = (like.nbytes // page + 2) * page
+        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+        for start in (0, page + room):
+            assert (
+                ctypes.CDLL(None).mprotect(
+                    ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0
+                )
+                == 0
+            )
+        usable = memory[page:-page]
+        usable[:] = self._MARK
+        first, second = np.split(usable, [room - like.nbytes if at_end else like.nbytes])
+        self._margin, inside = (first, second) if at_end else (second, first)
+        self.array = inside.view(like.dtype).reshape(like.shape)
+
+    @property
+    def is_intact(self):
+        return bool(np.all(self._margin == self._MARK))
+
+
+def run_guarded(model, inputs, like):
+    """Run on guarded buffers, once with each side forbidden. `like` has an array for each output, by name."""
+    results = []
+    for at_end in (True, False):
+        given, taken = (
+            {name: _Guarded(array, at_end) for name, array in arrays.items()} for arrays in (inputs, like)
+        )
+        for name, array in inputs.items():
+            given[name].array[...] = array
+        model.run(
+            {name: buffer.array for name, buffer in given.items()},
+            out={name: buffer.array for name, buffer in taken.items()},
+        )
+        assert all(buffer.is_intact for buffer in (*given.values(), *taken.values())), (
+            "a write beside a buffer"
+        )
+        assert all(given[name].array.tobytes() == array.tobytes() for name, array in inputs.items()), (
+            "an input changed"
+        )
+        results.append({name: buffer.array.copy() for name, buffer in taken.items()})
+    assert all(results[0][name].tobytes() == results[1][name].tobytes() for name in like), "two runs differ"
+    return results[0]
+
+
+def seeds(count):
+    """The seeds of a property test: the first `count`, or the range START:STOP in WELDNN_TEST_SEEDS."""
+    return range(*map(int, os.environ.get("WELDNN_TEST_SEEDS", str(count)).split(":")))
+
+
+@contextlib.contextmanager
+def compile_options(target):
+    """The options of `weldnn.load` for one of `TARGETS`, which holds inside the block."""
+    backend, _, instructions = target.partition("-")
+    environment = {"WELDNN_CPU": instructions} if instructions else {}
+    with unittest.mock.patch.dict(os.environ, environment):
+        yield {"backends": [backend], "threads": {"cpu": 3, "cpu-generic": 2}.get(target, 1)}
