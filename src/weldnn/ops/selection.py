@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from weldnn.errors import InputError
-from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType, symbol
+from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType
 from weldnn.graph import HostOperator, Tensor, TensorType, known_sizes, replaced, require, same_size
-
-_found_sizes = itertools.count()
-
-
-def found_size_name() -> str:
-    """A new name for a size that only the run reveals."""
-    return f"<found {next(_found_sizes)}>"
+from weldnn.ops.control import data_size, new_size_name
 
 
 def _count(count: Tensor, name: str) -> Dim:
     require(count.type.size == 1 and count.dtype.is_integer, f"the count is {count.type}, wanted one integer")
     known = known_sizes(count)
-    return known[0] if known else symbol(name, minimum=0)
+    return known[0] if known else data_size(name)
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class TopK(HostOperator):
     axis: int
     largest: bool = True
     index_dtype: DType = INT64
-    size_name: str = field(default_factory=found_size_name, repr=False)
+    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(self, source: Tensor, count: Tensor) -> tuple[TensorType, ...]:
         require(0 <= self.axis < source.rank, f"axis is {self.axis}, wanted 0 to {source.rank - 1}")
@@ -61,10 +54,10 @@ class TopK(HostOperator):
 class NonZero(HostOperator):
     """The positions of the elements that are not zero, in row-major order: int64 [count, rank]."""
 
-    size_name: str = field(default_factory=found_size_name, repr=False)
+    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(self, source: Tensor) -> TensorType:
-        return TensorType((symbol(self.size_name, minimum=0), source.rank), INT64)
+        return TensorType((data_size(self.size_name), source.rank), INT64)
 
     def run(self, source: np.ndarray) -> Sequence[np.ndarray]:
         return (np.ascontiguousarray(np.argwhere(source), np.int64),)
@@ -120,14 +113,14 @@ class NonMaxSuppression(HostOperator):
     """
 
     centred: bool = False
-    size_name: str = field(default_factory=found_size_name, repr=False)
+    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(
         self, boxes: Tensor, scores: Tensor, limit: Tensor, overlap: Tensor, floor: Tensor
     ) -> TensorType:
         _check_boxes(boxes, scores, (overlap, floor), (3, 3))
         _count(limit, self.size_name)
-        return TensorType((symbol(self.size_name, minimum=0), 3), INT64)
+        return TensorType((data_size(self.size_name), 3), INT64)
 
     def run(self, boxes: np.ndarray, scores: np.ndarray, *settings: np.ndarray) -> Sequence[np.ndarray]:
         if self.centred:
@@ -149,7 +142,7 @@ class PaddedNonMaxSuppression(HostOperator):
     Gives int32 positions and their scores, both padded with zeros to the limit, and how many are real.
     """
 
-    size_name: str = field(default_factory=found_size_name, repr=False)
+    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(
         self, boxes: Tensor, scores: Tensor, limit: Tensor, *settings: Tensor

@@ -8,13 +8,14 @@ The signals lie along the columns of both, so nothing moves in between.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, INT32, element_count
-from weldnn.graph import Graph, Tensor, normal_axis, require
+from weldnn.expr import FLOAT32, INT32, Expr, element_count
+from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
 from weldnn.ops.indexing import gather
 from weldnn.ops.matmul import MatMul
@@ -22,6 +23,31 @@ from weldnn.ops.movement import Pad, reshape, slice_axis, transpose
 
 # Up to this length one product is faster than two.
 _LONGEST_DIRECT = 64
+
+
+@dataclass(frozen=True)
+class Frames(Operator):
+    """Replaces `axis` with two: frames that start `step` apart, and the `length` elements of each."""
+
+    pattern = Pattern.MOVEMENT
+    axis: int
+    length: int
+    step: int
+
+    def infer(self, source: Tensor) -> TensorType:
+        size = source.shape[self.axis]
+        message = f"cannot cut frames of {self.length}, {self.step} apart, from {list(source.shape)}"
+        require(
+            (self.length > 0 and 0 < self.step <= limits.TENSOR_ELEMENTS) & (size >= self.length), message
+        )
+        count = (size - self.length) // self.step + 1
+        return TensorType(
+            (*source.shape[: self.axis], count, self.length, *source.shape[self.axis + 1 :]), source.dtype
+        )
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        frame, offset, *rest = index[self.axis :]
+        return source[*index[: self.axis], frame * self.step + offset, *rest]
 
 
 def fourier_transform(

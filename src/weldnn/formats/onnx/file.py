@@ -1,0 +1,174 @@
+"""The model as a whole: parsing, its inputs and outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import symbol
+from weldnn.formats.onnx.scope import (
+    Lacking,
+    Reading,
+    Scope,
+    all_nodes,
+    domain_of,
+    operator_name,
+    opsets_of,
+    stored_tensors,
+)
+from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
+from weldnn.formats.request import ModelFile, ReadRequest
+from weldnn.graph import Graph, Tensor, require
+from weldnn.interface import Interface, TensorInfo
+
+# Exporters write these for sizes that have nothing to do with each other.
+_NO_NAME = ("", "?", "None", "-1")
+
+
+def describe_onnx(data: bytes, request: ReadRequest) -> Interface:
+    model = _parse(data)
+    return _interface(model, request)
+
+
+def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
+    model = _parse(data)
+    graph, store = Graph(), TensorStore(request.folder, request.linked_folder)
+    functions = {
+        (domain_of(function), function.name, function.overload): function for function in model.functions
+    }
+    scope = Scope(Reading(graph, store, functions), graph, opsets_of(model))
+    scope.names.update(stored_tensors(model.graph))
+    _add_inputs(scope, model.graph, request)
+    scope.convert(model.graph.node)
+    for name in request.extra_outputs:
+        if name not in scope.names:
+            raise InputError(f"the model has no tensor named {name!r}")
+    names = _output_names(model, request)
+    try:
+        graph.outputs = dict(zip(names, scope.tensors(names)))
+    except Lacking as lacking:
+        raise (
+            UnsupportedModelError(f"weldnn lacks what this model needs: {'; '.join(lacking.features)}")
+            if lacking.features or not lacking.request
+            else lacking.request
+        ) from None
+    interface = _interface(model, request)
+    outputs = tuple(_as_built(info, graph.outputs[info.name]) for info in interface.outputs)
+    return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
+
+
+def _parse(data: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise InvalidModelError("the file is no ONNX model, or is cut short or damaged") from None
+    require(len(model.graph.output) > 0, "the file is no ONNX model, or is cut short: it has no outputs")
+    require(
+        len(model.opset_import) > 0 or model.ir_version < 3, "the ONNX model is cut short: it names no opset"
+    )
+    for info in (*model.graph.input, *model.graph.output):
+        require(isinstance(info.name, str) and info.name != "", f"an input or output is named {info.name!r}")
+    return model
+
+
+def _output_names(model: onnx.ModelProto, request: ReadRequest) -> list[str]:
+    return list(
+        dict.fromkeys([*(info.name for info in model.graph.output), *map(str, request.extra_outputs)])
+    )
+
+
+def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else size.dim_param
+        if isinstance(size.dim_param, str) and size.dim_param
+        else None
+        for size in info.type.tensor_type.shape.dim
+    )
+
+
+def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
+    kind = info.type.WhichOneof("value")
+    if kind not in ("tensor_type", None):
+        raise UnsupportedModelError(f"values of {kind.replace('_', ' ')}")
+    code = info.type.tensor_type.elem_type
+    return TensorInfo(info.name, _declared_shape(info), numpy_type(code) if code else np.dtype(np.float32))
+
+
+def _as_built(info: TensorInfo, tensor: Tensor) -> TensorInfo:
+    """What a file declares of an output is often stale. Only its names for free sizes are kept."""
+    declared = info.shape if info.shape and len(info.shape) == tensor.rank else (None,) * tensor.rank
+    shape = tuple(
+        size if isinstance(size, int) else name if isinstance(name, str) else None
+        for size, name in zip(tensor.shape, declared)
+    )
+    return TensorInfo(info.name, shape, tensor.dtype.numpy)
+
+
+def _interface(model: onnx.ModelProto, request: ReadRequest) -> Interface:
+    proto, stored = model.graph, stored_tensors(model.graph)
+    declared = {info.name: info for info in (*proto.value_info, *proto.input, *proto.output)}
+    properties = {
+        "producer": model.producer_name,
+        "graph_name": proto.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "version": model.model_version,
+        "opset": opsets_of(model).get("", ""),
+    }
+    return Interface(
+        "onnx",
+        inputs=tuple(_declared(info) for info in proto.input if info.name not in stored),
+        outputs=tuple(
+            _declared(declared.get(name) or onnx.ValueInfoProto(name=name))
+            for name in _output_names(model, request)
+        ),
+        # Before IR version 4 every initializer had to be listed as an input, and none could be replaced.
+        optional_inputs=tuple(
+            _declared(info) for info in proto.input if info.name in stored and model.ir_version >= 4
+        ),
+        metadata={str(entry.key): str(entry.value) for entry in model.metadata_props},
+        properties={name: str(value) for name, value in properties.items()},
+        operator_counts=dict(Counter(map(operator_name, all_nodes(proto.node)))),
+    )
+
+
+def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> None:
+    shapes = {name: value.shape for name, value in request.values.items()} | dict(request.shapes)
+    # A name that one input pins is pinned wherever it stands.
+    pinned = {
+        name: size
+        for info in proto.input
+        for name, size in zip(_declared_shape(info) or (), shapes.get(info.name, ()))
+        if isinstance(name, str) and name not in _NO_NAME
+    }
+    stored = set(scope.names)
+    for info in proto.input:
+        try:
+            if info.name not in stored:
+                require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
+                declared = _declared(info)
+                dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
+                if shape is None:
+                    raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")
+                sizes = tuple(
+                    symbol(f"{info.name}[{axis}]")
+                    if size is None or size in _NO_NAME
+                    else pinned.get(size, symbol(size))
+                    if isinstance(size, str)
+                    else size
+                    for axis, size in enumerate(shape)
+                )
+                scope.names[info.name] = scope.graph.input(info.name, sizes, dtype)
+            if info.name in request.values:
+                scope.names[info.name] = scope.constant(request.values[info.name], info.name)
+        except UnsupportedModelError as error:
+            scope.names[info.name] = Lacking.of(error)

@@ -1,0 +1,144 @@
+"""Matrix products and Einstein sums."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from weldnn.expr import Dim, element_count
+from weldnn.formats.onnx.node import Node, converts
+from weldnn.graph import Tensor, broadcast_shapes, require, same_size
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import Broadcast, slice_axis
+from weldnn.ops.reduction import Reduce
+
+# A tensor with a label for each axis: a letter, or a number for the axes that "..." stands for.
+_Term: TypeAlias = tuple[Tensor, list[str]]
+_SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+def as_matrices(
+    node: Node, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """NumPy's rule: a vector on the left is a row, one on the right a column, and the added axis goes again."""
+    rows = node.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    product = multiply(rows, node.reshape(right, (*right.shape, 1)) if right.rank == 1 else right)
+    *batch, height, width = product.shape
+    return node.reshape(product, [*batch, *[height][: left.rank - 1], *[width][: right.rank - 1]])
+
+
+def matrix_product(node: Node, left: Tensor, right: Tensor) -> Tensor:
+    require(left.dtype is right.dtype, f"cannot multiply {left.type} by {right.type}")
+    return node.cast(as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair)), left.dtype)
+
+
+@converts("MatMul")
+def matmul(node: Node) -> Tensor:
+    return matrix_product(node, node[0], node[1])
+
+
+def general_product(node: Node, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
+    require(left.rank == right.rank == 2, f"cannot multiply {left.type} by {right.type}: wanted two matrices")
+    left = node.transpose(left, (1, 0)) if node.flag("transA") else left
+    right = node.transpose(right, (1, 0)) if node.flag("transB") else right
+    alpha, width = node.number("alpha", 1.0), right.shape[1]
+    if addend and alpha == beta == 1 and addend.shape in ((width,), (1, width)):
+        return node.add(MatMul(), left, right, node.reshape(addend, (width,)))
+    result = matrix_product(node, left, right)
+    result = node.apply("multiply", result, alpha) if alpha != 1 else result
+    if addend and beta:
+        require(addend.rank <= 2, f"the addend has shape {list(addend.shape)}, wanted rank 2 at most")
+        result = node.apply("add", result, node.apply("multiply", addend, beta) if beta != 1 else addend)
+    return result
+
+
+@converts("Gemm")
+def gemm(node: Node) -> Tensor:
+    return general_product(node, node[0], node[1], node.optional(2), node.number("beta", 1.0))
+
+
+def _labels(subscripts: str, rank: int | None, widest: int = 0) -> list[str]:
+    match = _SUBSCRIPTS.fullmatch(subscripts)
+    require(match is not None, f"the subscripts {subscripts!r} are malformed")
+    assert match
+    front, dots, back = match.groups()
+    count = (widest if rank is None else rank - len(front + back)) if dots else 0
+    labels = [*front, *(str(place) for place in range(count, 0, -1)), *back]
+    require(rank in (None, len(labels)), f"the subscripts {subscripts!r} do not fit rank {rank}")
+    return labels
+
+
+def _arranged(node: Node, term: _Term, *groups: Sequence[str]) -> Tensor:
+    """The axes in the order of the groups, with each group as one axis."""
+    tensor, labels = term
+    sizes = dict(zip(labels, tensor.shape))
+    tensor = node.transpose(tensor, [labels.index(label) for group in groups for label in group])
+    return node.reshape(tensor, [element_count(tuple(sizes[label] for label in group)) for group in groups])
+
+
+def _reduced(node: Node, term: _Term, needed: set[str]) -> _Term:
+    """Take the diagonal of each repeated label, and sum over the labels that nothing else needs."""
+    tensor, labels = term
+    for label in labels:
+        while labels.count(label) > 1:
+            first = labels.index(label)
+            pair = first, labels.index(label, first + 1)
+            size = same_size(
+                *(tensor.shape[axis] for axis in pair), f"the axes labelled {label} differ in size"
+            )
+            others = [axis for axis in range(tensor.rank) if axis not in pair]
+            tensor = node.transpose(tensor, [*others, *pair])
+            tensor = node.reshape(tensor, (*tensor.shape[:-2], size * size))
+            tensor = slice_axis(node.graph, tensor, -1, 0, size, int(size) + 1)
+            labels = [*(labels[axis] for axis in others), label]
+    axes = tuple(axis for axis, label in enumerate(labels) if label not in needed)
+    if axes:
+        sizes = [size for axis, size in enumerate(tensor.shape) if axis not in axes]
+        tensor = node.reshape(node.add(Reduce("sum", axes), tensor), sizes)
+    return tensor, [label for label in labels if label in needed]
+
+
+def _contracted(node: Node, left: _Term, right: _Term, needed: set[str]) -> _Term:
+    left, right = _reduced(node, left, needed | set(right[1])), _reduced(node, right, needed | set(left[1]))
+    sizes: dict[str, Dim] = {}
+    for tensor, labels in (left, right):
+        for label, size in zip(labels, tensor.shape):
+            (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
+    shared = [label for label in left[1] if label in right[1]]
+    batch, inner = (
+        [label for label in shared if label in needed],
+        [label for label in shared if label not in needed],
+    )
+    rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
+
+    def matrices(term: _Term, *groups: Sequence[str]) -> Tensor:
+        tensor, labels = term
+        shape = tuple(sizes[label] if label in inner else size for label, size in zip(labels, tensor.shape))
+        tensor = tensor if shape == tensor.shape else node.add(Broadcast(shape), tensor)
+        return _arranged(node, (tensor, labels), *([label] for label in batch), *groups)
+
+    operands = matrices(left, rows, inner), matrices(right, inner, columns)
+    product = matrix_product(node, *operands) if inner else node.apply("multiply", *operands)
+    labels = batch + rows + columns
+    return node.reshape(product, [sizes[label] for label in labels]), labels
+
+
+@converts("Einsum")
+def einsum(node: Node) -> Tensor:
+    equation = node.text("equation").replace(" ", "")
+    given, arrow, wanted = equation.partition("->")
+    require(given.count(",") + 1 == len(node.inputs), f"{equation!r} does not fit {len(node.inputs)} inputs")
+    terms = [(tensor, _labels(part, tensor.rank)) for tensor, part in zip(node.inputs, given.split(","))]
+    every = [label for _, labels in terms for label in labels]
+    if not arrow:
+        wanted = "..." + "".join(
+            sorted(label for label in set(every) if label.isalpha() and every.count(label) == 1)
+        )
+    result = _labels(wanted, None, max((int(label) for label in every if label.isdigit()), default=0))
+    require(len(set(result) & set(every)) == len(result), f"the result of {equation!r} has labels of its own")
+    term = terms[0]
+    for position in range(1, len(terms)):
+        later = {label for _, labels in terms[position + 1 :] for label in labels}
+        term = _contracted(node, term, terms[position], later.union(result))
+    return _arranged(node, _reduced(node, term, set(result)), *([label] for label in result))

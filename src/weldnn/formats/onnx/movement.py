@@ -1,0 +1,203 @@
+"""Constants, shapes, and operators that only move elements."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import AttributeProto
+
+from weldnn import limits
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import INT64, Dim, as_dim, clamp, element_count, maximum, select
+from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
+from weldnn.formats.onnx.tensors import supported_type
+from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
+from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, split
+
+_CONSTANT_FORMS = {
+    "value_float": (AttributeProto.FLOAT, np.float32),
+    "value_floats": (AttributeProto.FLOATS, np.float32),
+    "value_int": (AttributeProto.INT, np.int64),
+    "value_ints": (AttributeProto.INTS, np.int64),
+}
+# Run-time bounds of a slice or a pad are measured within plus and minus this.
+_FARTHEST = limits.TENSOR_ELEMENTS // 2
+
+
+def _stored(node: Node, name: str) -> np.ndarray:
+    kind = AttributeProto.SPARSE_TENSOR if name == "sparse_value" else AttributeProto.TENSOR
+    return node.scope.reading.store.array(node.attribute(name, kind))
+
+
+@converts("Constant")
+def constant(node: Node) -> Value:
+    require(len(node.attributes) == 1, f"there are {len(node.attributes)} values, wanted one")
+    (name,) = node.attributes
+    if name.startswith("value_string"):
+        raise UnsupportedModelError("element type string")
+    if name in _CONSTANT_FORMS:
+        kind, dtype = _CONSTANT_FORMS[name]
+        return node.graph.constant(np.array(node.attribute(name, kind), dtype))
+    return node.scope.constant(_stored(node, name))
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(node: Node) -> Tensor:
+    value = _stored(node, "value") if "value" in node.attributes else np.zeros((), np.float32)
+    fill = node.single(node.graph.constant(value, supported_type(value.dtype)))
+    return node.add(Broadcast(node.sizes(node[0])), fill)
+
+
+@converts("Shape")
+def shape(node: Node) -> Tensor:
+    value = node.value(0)
+    sizes = value.shape if isinstance(value, np.ndarray) else node[0].shape
+    return node.graph.literal(sizes[node.integer("start", 0) : node.integer("end", None)])
+
+
+@converts("Size")
+def size(node: Node) -> Tensor:
+    return node.single(node.graph.literal([node[0].type.size]))
+
+
+@converts("Reshape")
+def reshape(node: Node) -> Tensor:
+    source, sizes = node[0], node.sizes(node[1])
+    if 0 in sizes and not node.flag("allowzero"):
+        require(0 not in sizes[source.rank :], f"cannot reshape {list(source.shape)} to {list(sizes)}")
+        sizes = tuple(source.shape[axis] if size == 0 else size for axis, size in enumerate(sizes))
+    return node.reshape(source, sizes)
+
+
+@converts("Flatten")
+def flatten(node: Node) -> Tensor:
+    sizes, axis = node[0].shape, node.integer("axis", 1)
+    require(abs(axis) <= len(sizes), f"axis is {axis}, wanted {-len(sizes)} to {len(sizes)}")
+    return node.reshape(node[0], (element_count(sizes[:axis]), element_count(sizes[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(node: Node) -> Tensor:
+    sizes = node[0].shape
+    # Without axes the rank depends on every size.
+    listed = node.listed("axes", 1) or [axis for axis, size in enumerate(sizes) if not size - 1]
+    axes = distinct_axes(listed, len(sizes))
+    for axis in axes:
+        same_size(sizes[axis], 1, f"axis {axis} of {list(sizes)} cannot be squeezed")
+    return node.reshape(node[0], [size for axis, size in enumerate(sizes) if axis not in axes])
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: Node) -> Tensor:
+    listed = node.listed("axes", 1) or ()
+    rank, sizes = node[0].rank + len(listed), iter(node[0].shape)
+    axes = set(distinct_axes(listed, rank))
+    return node.add(Reshape(tuple(1 if axis in axes else next(sizes) for axis in range(rank))), node[0])
+
+
+@converts("Transpose")
+def transpose(node: Node) -> Tensor:
+    return node.transpose(node[0], node.integers("perm", range(node[0].rank)[::-1]))
+
+
+@converts("Concat")
+def concat(node: Node) -> Tensor:
+    # Exporters join an empty list of any rank to tensors, and other engines take it.
+    parts = [part for part in node.inputs if part.shape != (0,)] or node.inputs
+    (axis,) = distinct_axes([node.integer("axis")], parts[0].rank)
+    parts = [part for part in parts if part.rank != parts[0].rank or part.shape[axis] != 0] or parts
+    return parts[0] if len(parts) == 1 else node.add(Concat(axis), *parts)
+
+
+@converts("Split")
+def split_parts(node: Node) -> list[Tensor]:
+    axis, count = node.axis(0), len(node.outputs)
+    require(0 < count == node.integer("num_outputs", count), f"there are {count} outputs, which does not fit")
+    sizes: Shape = node.sizes(node[1]) if node.optional(1) else node.integers("split", ())
+    if not sizes:
+        total = node[0].shape[axis]
+        part = ceil_divide(total, count) if node.opset >= 18 else as_dim(total // count)
+        sizes = (part,) * (count - 1) + (as_dim(total - part * (count - 1)) if node.opset >= 18 else part,)
+    require(len(sizes) == count, f"there are {len(sizes)} sizes for {count} outputs")
+    return split(node.graph, node[0], axis, sizes)
+
+
+def _offsets(node: Node, name: str, position: int) -> Shape:
+    """Positions or widths, which may be negative, from an attribute or an input."""
+    if name in node.attributes:
+        return node.integers(name)
+    source = node[position]
+    if source.dtype.is_integer and known_sizes(source) is None:
+        source = node.apply("clip", node.cast(source, INT64), parameters=(-_FARTHEST, _FARTHEST))
+    return node.sizes(source, -_FARTHEST)
+
+
+def _bound(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    if isinstance(position, int) and abs(position) >= limits.TENSOR_ELEMENTS:
+        return high if position > 0 else low
+    return as_dim(clamp(select(position < 0, position + size, position), low, high))
+
+
+@converts("Slice")
+def slice_ranges(node: Node) -> Tensor:
+    source, starts, ends = node[0], _offsets(node, "starts", 1), _offsets(node, "ends", 2)
+    axes = distinct_axes(node.listed("axes", 3) or range(len(starts)), source.rank)
+    steps = node.listed("steps", 4) or (1,) * len(axes)
+    require(
+        len(starts) == len(ends) == len(axes) == len(steps),
+        "the starts, ends, axes and steps differ in length",
+    )
+    require(0 not in steps, "a step is 0")
+    firsts: list[Dim] = [0] * source.rank
+    counts, strides = list(source.shape), [1] * source.rank
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        size, step = source.shape[axis], max(min(step, limits.TENSOR_ELEMENTS), -limits.TENSOR_ELEMENTS)
+        if step > 0:
+            first = _bound(start, size, 0, size)
+            distance = _bound(end, size, 0, size) - first
+        else:
+            first = _bound(start, size, 0, size - 1)
+            distance = first - _bound(end, size, -1, size - 1)
+        counts[axis] = ceil_divide(maximum(distance, 0), abs(step))
+        firsts[axis], strides[axis] = first, 1 if counts[axis] == 1 else step
+    if tuple(counts) == source.shape and min(strides, default=1) > 0:
+        return source
+    return node.add(Slice(tuple(firsts), tuple(counts), tuple(strides)), source)
+
+
+@converts("Pad")
+def pad(node: Node) -> Tensor:
+    source, mode = node[0], node.choice("mode", "constant", "reflect", "edge", "wrap")
+    pads, axes = (
+        _offsets(node, "pads", 1),
+        distinct_axes(node.listed("axes", 3) or range(source.rank), source.rank),
+    )
+    require(len(pads) == 2 * len(axes), f"there are {len(pads)} pads, wanted {2 * len(axes)}")
+    given = dict(zip(axes, zip(pads, pads[len(axes) :])))
+    widths = tuple(given.get(axis, (0, 0)) for axis in range(source.rank))
+    if all(pair == (0, 0) for pair in widths):
+        return source
+    if mode != "constant":
+        # Cropping comes first, so what is cropped is not reflected.
+        crops = tuple((as_dim(-maximum(-before, 0)), as_dim(-maximum(-after, 0))) for before, after in widths)
+        if any(pair != (0, 0) for pair in crops):
+            source = node.add(Pad(crops), source)
+        widths = tuple((as_dim(maximum(before, 0)), as_dim(maximum(after, 0))) for before, after in widths)
+        return node.add(Pad(widths, mode), source)
+    value = node.optional(2)
+    if value is None or value.type.size == 0:
+        value = node.cast(node.graph.constant(np.float32(node.number("value", 0.0))), source.dtype)
+    return node.add(Pad(widths), source, node.single(value))
+
+
+@converts("Expand")
+def expand(node: Node) -> Tensor:
+    result = node.add(Broadcast(node.sizes(node[1])), node[0])
+    return node[0] if result.shape == node[0].shape else result
+
+
+@converts("Tile")
+def tile(node: Node) -> Tensor:
+    repeats = node.sizes(node[1])
+    for count in repeats:
+        require(count >= 0, f"the repeats are {list(repeats)}, wanted none negative")
+    return node[0] if repeats == (1,) * node[0].rank else node.add(Tile(repeats), node[0])

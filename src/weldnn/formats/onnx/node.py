@@ -1,0 +1,195 @@
+"""One node of the file as its converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+from onnx import AttributeProto
+
+from weldnn.errors import InvalidModelError
+from weldnn.expr import Dim, DType
+from weldnn.formats.onnx import known
+from weldnn.formats.onnx.tensors import supported_type
+from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
+from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.movement import reshape, transpose
+
+if TYPE_CHECKING:
+    from weldnn.formats.onnx.scope import Scope
+
+# A constant of a type that weldnn lacks stays an array: a cast or a dequantisation can still take it.
+Value: TypeAlias = "Tensor | np.ndarray"
+Converter: TypeAlias = "Callable[[Node], Value | Sequence[Value]]"
+_Converter = TypeVar("_Converter", bound=Converter)
+_REQUIRED: Any = object()
+
+# Operators of other domains than ONNX's own have the domain and a dot before their name.
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*names: str) -> Callable[[_Converter], _Converter]:
+    def register(converter: _Converter) -> _Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+@dataclass
+class Node:
+    """`node[i]` is an input that must be there. The attribute getters check the type, and take a default."""
+
+    scope: Scope
+    kind: str
+    values: Sequence[Value | None]
+    attributes: Mapping[str, AttributeProto]
+    outputs: Sequence[str]
+
+    @property
+    def graph(self) -> Graph:
+        return self.scope.graph
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opsets.get("", 0)
+
+    def value(self, position: int) -> Value | None:
+        return self.values[position] if position < len(self.values) else None
+
+    def optional(self, position: int) -> Tensor | None:
+        value = self.value(position)
+        return (
+            self.graph.constant(value, supported_type(value.dtype))
+            if isinstance(value, np.ndarray)
+            else value
+        )
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise InvalidModelError(f"input {position} is missing")
+        return tensor
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self[position] for position in range(max(len(self.values), 1))]
+
+    def wants(self, position: int) -> bool:
+        """Whether the file uses an optional output."""
+        return position < len(self.outputs) and bool(self.outputs[position])
+
+    def attribute(self, name: str, kind: int, default: Any = _REQUIRED) -> Any:
+        attribute = self.attributes.get(name)
+        if attribute is None:
+            require(default is not _REQUIRED, f"attribute {name} is missing")
+            return default
+        require(
+            attribute.type == kind,
+            f"attribute {name} is no {AttributeProto.AttributeType.Name(kind).lower()}",
+        )
+        return onnx.helper.get_attribute_value(attribute)
+
+    def integer(self, name: str, default: Any = _REQUIRED) -> int:
+        return self.attribute(name, AttributeProto.INT, default)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def number(self, name: str, default: Any = _REQUIRED) -> float:
+        return self.attribute(name, AttributeProto.FLOAT, default)
+
+    def integers(self, name: str, default: Any = _REQUIRED) -> tuple[int, ...]:
+        return tuple(self.attribute(name, AttributeProto.INTS, default))
+
+    def text(self, name: str, default: str = "") -> str:
+        return self.attribute(name, AttributeProto.STRING, default.encode()).decode(errors="replace")
+
+    def choice(self, name: str, *choices: str) -> str:
+        """A text attribute. The first choice is its default."""
+        text = self.text(name) or choices[0]
+        require(text in choices, f"attribute {name} is {text!r}, wanted one of {', '.join(choices)}")
+        return text
+
+    def axis(self, default: Any = _REQUIRED) -> int:
+        """The attribute `axis` of the first input, counted from the front."""
+        return normal_axis(self.integer("axis", default), self[0].rank)
+
+    def constant(self, position: int) -> np.ndarray:
+        """An input whose value the graph's form depends on."""
+        value = self.value(position)
+        return value if isinstance(value, np.ndarray) else known.needed_value(self.scope.root, self[position])
+
+    def scalar(self, position: int) -> Any:
+        array = self.constant(position)
+        require(array.size == 1, f"input {position} has shape {list(array.shape)}, wanted one element")
+        return array.item()
+
+    def sizes(self, source: Tensor, minimum: int = 0) -> Shape:
+        """The elements of an integer tensor as sizes. Those that only the run reveals are at least `minimum`."""
+        require(
+            source.dtype.is_integer and source.rank <= 1,
+            f"sizes are {source.type}, wanted a list of integers",
+        )
+        return tuple(known.sizes(self.scope.root, self.graph, source, minimum))
+
+    def size(self, source: Tensor) -> Dim:
+        return self.sizes(self.single(source))[0]
+
+    def listed(self, name: str, position: int) -> tuple[int, ...] | None:
+        """Integers that older opsets give as an attribute and newer ones as an input."""
+        if name in self.attributes:
+            return self.integers(name)
+        if self.value(position) is None:
+            return None
+        require(self[position].dtype.is_integer, f"{name} has type {self[position].dtype}, wanted integers")
+        return () if self[position].type.size == 0 else tuple(self.constant(position).ravel().tolist())
+
+    def add(self, op: BaseOperator, *inputs: Tensor | None) -> Tensor:
+        return self.graph.add(op, *filter(None, inputs))
+
+    def apply(self, function: str, *operands: Tensor | float, parameters: tuple[float, ...] = ()) -> Tensor:
+        """An elementwise function. Plain numbers take the type of the first tensor."""
+        dtype = next(operand.dtype for operand in operands if isinstance(operand, Tensor))
+        tensors = (
+            operand if isinstance(operand, Tensor) else self.cast(self.graph.constant(_plain(operand)), dtype)
+            for operand in operands
+        )
+        return self.add(Elementwise(function, parameters), *tensors)
+
+    def cast(self, source: Tensor, dtype: DType) -> Tensor:
+        return source if source.dtype is dtype else self.add(Cast(dtype), source)
+
+    def widened(self, source: Tensor) -> Tensor:
+        """In the type that arithmetic uses, so that the steps of one operator do not each round to 16 bits."""
+        return self.cast(source, source.dtype.computed)
+
+    def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
+        return reshape(self.graph, source, tuple(shape))
+
+    def single(self, source: Tensor) -> Tensor:
+        return self.reshape(source, ())
+
+    def transpose(self, source: Tensor, permutation: Sequence[int]) -> Tensor:
+        return transpose(self.graph, source, tuple(permutation))
+
+    def channels_last(self, source: Tensor) -> Tensor:
+        require(source.rank >= 3, f"a tensor has shape {list(source.shape)}, wanted rank 3 or more")
+        return self.transpose(source, (0, *range(2, source.rank), 1))
+
+    def channels_first(self, source: Tensor) -> Tensor:
+        return self.transpose(source, (0, source.rank - 1, *range(1, source.rank - 1)))
+
+
+def _plain(number: float) -> np.generic:
+    return np.int64(number) if isinstance(number, int) else np.float32(number)
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """The axes counted from the front, in the order given."""
+    normal = tuple(normal_axis(axis, rank) for axis in axes[: rank + 1])
+    require(len(set(normal)) == len(axes), f"axes are {list(axes[: rank + 1])}, wanted each at most once")
+    return normal

@@ -1,0 +1,86 @@
+"""Reductions, softmax and cumulative sums."""
+
+from __future__ import annotations
+
+from weldnn.expr import FLOAT32, element_count
+from weldnn.formats.onnx.node import Node, converts, distinct_axes
+from weldnn.graph import Tensor, normal_axis, require
+from weldnn.ops.elementwise import Where
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
+
+# The function of each element, how the results combine, and the function of that.
+_REDUCTIONS = {
+    "ReduceL1": ("absolute", "sum", None),
+    "ReduceL2": ("square", "sum", "sqrt"),
+    "ReduceLogSum": (None, "sum", "log"),
+    "ReduceLogSumExp": ("exp", "sum", "log"),
+    "ReduceMax": (None, "maximum", None),
+    "ReduceMean": (None, "mean", None),
+    "ReduceMin": (None, "minimum", None),
+    "ReduceProd": (None, "product", None),
+    "ReduceSum": (None, "sum", None),
+    "ReduceSumSquare": ("square", "sum", None),
+}
+
+
+def _kept(node: Node, result: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if node.flag("keepdims", True):
+        return result
+    return node.reshape(result, [size for axis, size in enumerate(result.shape) if axis not in axes])
+
+
+@converts(*_REDUCTIONS)
+def reduce(node: Node) -> Tensor:
+    source, (before, kind, after) = node[0], _REDUCTIONS[node.kind]
+    listed = node.listed("axes", 1) or range(0 if node.flag("noop_with_empty_axes") else source.rank)
+    axes = tuple(sorted({normal_axis(axis, source.rank) for axis in listed}))
+    result = node.cast(source, FLOAT32) if after else node.widened(source) if before else source
+    shift = None
+    if before == "exp":
+        # Taking the peak off first keeps the exponentials finite, unless the peak itself is not.
+        peak = node.add(Reduce("maximum", axes), result)
+        is_finite = node.apply("less", node.apply("absolute", peak), float("inf"))
+        shift = node.add(Where(), is_finite, peak, node.graph.constant(0, FLOAT32))
+        result = node.apply("subtract", result, shift)
+    result = node.apply(before, result) if before else result
+    if kind == "mean" and not result.dtype.is_float:
+        count = node.graph.literal([element_count(tuple(source.shape[axis] for axis in axes))], result.dtype)
+        result = node.apply("divide", node.add(Reduce("sum", axes), result), node.single(count))
+    elif axes:
+        result = node.add(Reduce(kind, axes), result)
+    result = node.apply(after, result) if after else result
+    result = node.apply("add", result, shift) if shift else result
+    return _kept(node, node.cast(result, source.dtype), axes)
+
+
+@converts("ArgMax", "ArgMin")
+def arg_reduce(node: Node) -> Tensor:
+    kind, axis = "maximum" if node.kind == "ArgMax" else "minimum", node.axis(0)
+    return _kept(node, node.add(ArgReduce(kind, axis, last=node.flag("select_last_index")), node[0]), (axis,))
+
+
+def softmax_from(node: Node, source: Tensor, axis: int, opset: int, logarithm: bool = False) -> Tensor:
+    """Before opset 13 the softmax is over all the axes from `axis` on."""
+    axis = normal_axis(axis, source.rank)
+    rows = (
+        source
+        if opset >= 13
+        else node.reshape(source, (*source.shape[:axis], element_count(source.shape[axis:])))
+    )
+    return node.reshape(node.add(Softmax(axis, logarithm=logarithm), rows), source.shape)
+
+
+@converts("Softmax", "LogSoftmax")
+def softmax(node: Node) -> Tensor:
+    axis = node.integer("axis", -1 if node.opset >= 13 else 1)
+    return softmax_from(node, node[0], axis, node.opset, node.kind == "LogSoftmax")
+
+
+@converts("CumSum")
+def cumulative_sum(node: Node) -> Tensor:
+    axes = distinct_axes(node.listed("axis", 1) or (), node[0].rank)
+    require(len(axes) == 1, f"there are {len(axes)} axes, wanted one")
+    result = node.add(
+        CumulativeSum(axes[0], node.flag("exclusive"), node.flag("reverse")), node.widened(node[0])
+    )
+    return node.cast(result, node[0].dtype)

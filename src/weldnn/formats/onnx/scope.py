@@ -1,0 +1,278 @@
+"""Walks the nodes of a graph, a subgraph or a function, and converts each.
+
+A node that cannot be converted does not stop the walk. Its results hold the reason, which spreads to the nodes
+that use them, so one error can name all that the model's outputs lack, and unused nodes cost nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from weldnn import limits
+from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
+from weldnn.formats.onnx import functions
+from weldnn.formats.onnx.node import CONVERTERS, Node, Value
+from weldnn.formats.onnx.tensors import TensorStore, element_type
+from weldnn.graph import Graph, Literal, Tensor, require
+
+OLDEST_OPSET = 7
+
+
+class Lacking(UnsupportedModelError):
+    """Why a value could not be made: features by name, or an error that asks for a shape or an input's value."""
+
+    def __init__(self, features: Iterable[str] = (), request: UnsupportedModelError | None = None) -> None:
+        self.features = dict.fromkeys(features)
+        self.request = request
+
+    @staticmethod
+    def of(error: UnsupportedModelError, prefix: str = "") -> Lacking:
+        if isinstance(error, Lacking):
+            return error
+        if isinstance(error, NeedsInputValue | NeedsStaticShapes):
+            return Lacking(request=error)
+        return Lacking([str(error) if str(error).startswith("element type") else prefix + str(error)])
+
+    @staticmethod
+    def raise_any(values: Iterable[Any]) -> None:
+        causes = [value for value in values if isinstance(value, Lacking)]
+        if causes:
+            features = (feature for cause in causes for feature in cause.features)
+            raise Lacking(features, next(filter(None, (cause.request for cause in causes)), None))
+
+
+class PastLimit(UnsupportedModelError):
+    """Ends the walk at once."""
+
+
+@dataclass
+class Reading:
+    """What all the scopes of one model share."""
+
+    root: Graph
+    store: TensorStore
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    # Inlining and unrolling multiply a file's nodes, so they are counted as they are met.
+    node_count: int = 0
+
+
+def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def operator_name(node: NodeProto) -> str:
+    name = f"{domain_of(node)}.{node.op_type}" if domain_of(node) else f"{node.op_type}"
+    return name if name.isprintable() and len(name) < 100 else repr(name[:100])
+
+
+def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): min(max(entry.version, 0), 2**16) for entry in proto.opset_import}
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes, and those of their subgraphs."""
+    stack = list(nodes)[::-1]
+    while stack:
+        node = stack.pop()
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                stack += reversed(attribute.g.node)
+
+
+def stored_tensors(proto: GraphProto) -> dict[str, Any]:
+    sparse = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
+    return {tensor.name: tensor for tensor in proto.initializer} | sparse
+
+
+@dataclass
+class Scope:
+    """Names and their values. A stored tensor is decoded when it is first used."""
+
+    reading: Reading
+    graph: Graph
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Any] = field(default_factory=ChainMap)
+    # Inside a function: the attributes of the call, and the file's node that all the work stands for.
+    call_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    origin: str | None = None
+    depth: int = 0
+
+    @property
+    def root(self) -> Graph:
+        return self.reading.root
+
+    def value(self, name: str) -> Value | Lacking:
+        owner = next((names for names in self.names.maps if name in names), None)
+        if owner is None:
+            raise InvalidModelError(f"tensor {name!r} is used, but nothing before makes it")
+        if isinstance(owner[name], onnx.TensorProto | onnx.SparseTensorProto):
+            try:
+                owner[name] = self.constant(self.reading.store.array(owner[name]), name)
+            except UnsupportedModelError as error:
+                owner[name] = Lacking.of(error)
+        return owner[name]
+
+    def constant(self, array: np.ndarray, name: str = "") -> Value:
+        try:
+            return self.graph.constant(array, name=name)
+        except UnsupportedModelError:
+            return array
+
+    def nested(self, names: ChainMap[str, Any], **changes: Any) -> Scope:
+        if self.depth >= limits.SUBGRAPH_DEPTH:
+            raise PastLimit(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
+        return dataclasses.replace(self, names=names, depth=self.depth + 1, **changes)
+
+    def inline(self, proto: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Add a subgraph's nodes to this scope's graph, and give its outputs."""
+        require(
+            len(proto.input) == len(inputs), f"a subgraph takes {len(proto.input)} inputs, not {len(inputs)}"
+        )
+        names = stored_tensors(proto) | {info.name: tensor for info, tensor in zip(proto.input, inputs)}
+        inner = self.nested(self.names.new_child(names))
+        inner.convert(proto.node)
+        return inner.tensors([info.name for info in proto.output])
+
+    def captured(self, *protos: GraphProto) -> dict[str, Value | Lacking]:
+        """The values of this scope that subgraphs use."""
+        nodes = list(all_nodes(node for proto in protos for node in proto.node))
+        inner = [*protos, *(attribute.g for node in nodes for attribute in node.attribute)]
+        used = [name for node in nodes for name in node.input] + [
+            info.name for g in inner for info in g.output
+        ]
+        return {name: self.value(name) for name in used if name and name in self.names}
+
+    def apart(self, graph: Graph, captured: Mapping[str, Value | Lacking]) -> Scope:
+        """A scope that builds another graph. Each captured value for which `is_operand` holds becomes an input."""
+        names = dict(captured)
+        for name, value in captured.items():
+            if is_operand(value):
+                assert isinstance(value, Tensor)
+                names[name] = graph.input(f"outer {len(graph.inputs)}", value.shape, value.dtype)
+            elif isinstance(value, Tensor):
+                names[name] = graph.add(value.op) if value.producer else graph.constant(value.value)
+        return dataclasses.replace(self, graph=graph, names=ChainMap(names))
+
+    def tensors(self, names: Sequence[str]) -> list[Tensor]:
+        values: list[Any] = [self.value(name) for name in names]
+        Lacking.raise_any(
+            Lacking([f"element type {value.dtype.name}"]) if isinstance(value, np.ndarray) else value
+            for value in values
+        )
+        return values
+
+    def convert(self, nodes: Sequence[NodeProto]) -> None:
+        self.reading.node_count += len(nodes) + 1
+        if self.reading.node_count > limits.NODES:
+            raise PastLimit(f"the model has more nodes than the limit of {limits.NODES}")
+        for proto in nodes:
+            kind, outputs = operator_name(proto), list(proto.output)
+            label = str(proto.name or (outputs[0] if outputs else kind))
+            results: Sequence[Value | Lacking]
+            try:
+                with self.graph.adding_for(self.origin or label):
+                    results = self._results(proto, kind, outputs, label)
+            except PastLimit:
+                raise
+            except UnsupportedModelError as error:
+                results = [Lacking.of(error, f"{kind}: ")] * len(outputs)
+            except InvalidModelError as error:
+                raise InvalidModelError(f"{kind} node {label!r}: {error}") from None
+            for position, name in enumerate(outputs):
+                if name:
+                    require(name not in self.names.maps[0], f"tensor {name!r} is made twice")
+                    missing = position >= len(results)
+                    self.names[name] = (
+                        Lacking([f"{kind}: output {position}"]) if missing else results[position]
+                    )
+
+    def _results(
+        self, proto: NodeProto, kind: str, outputs: list[str], label: str
+    ) -> Sequence[Value | Lacking]:
+        values: list[Any] = [self.value(name) if name else None for name in proto.input]
+        if any(isinstance(value, Lacking) for value in values) or not self._is_known(proto):
+            Lacking.raise_any([*values, Lacking(self._evident_gaps(proto))])
+        node = Node(self, kind, values, self._attributes(proto), outputs)
+        if local := self._local_function(proto):
+            return self._call(local, node, label)
+        signature = self._signature(proto)
+        if signature:
+            signature.check(node)
+        if kind not in CONVERTERS:
+            assert signature
+            return self._call(
+                functions.body(signature.schema, node, self.opsets[domain_of(proto)]), node, label
+            )
+        results = CONVERTERS[kind](node)
+        return [results] if isinstance(results, Tensor | np.ndarray) else results
+
+    def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        attributes = {}
+        for attribute in proto.attribute:
+            require(isinstance(attribute.name, str), "an attribute's name is not text")
+            if not attribute.ref_attr_name:
+                attributes[attribute.name] = attribute
+            elif attribute.ref_attr_name in self.call_attributes:
+                own = attributes[attribute.name] = AttributeProto()
+                own.CopyFrom(self.call_attributes[attribute.ref_attr_name])
+                own.name = attribute.name
+        return attributes
+
+    def _local_function(self, proto: NodeProto) -> FunctionProto | None:
+        return self.reading.functions.get((domain_of(proto), proto.op_type, proto.overload))
+
+    def _signature(self, proto: NodeProto) -> functions.Signature | None:
+        return functions.signature(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
+
+    def _is_known(self, proto: NodeProto) -> bool:
+        if self._local_function(proto):
+            return True
+        if operator_name(proto) in CONVERTERS:
+            return bool(domain_of(proto)) or self.opsets.get("", 0) >= OLDEST_OPSET
+        signature = self._signature(proto)
+        return signature is not None and functions.has_body(signature.schema)
+
+    def _evident_gaps(self, proto: NodeProto) -> Iterator[str]:
+        """What a node lacks whatever its inputs are."""
+        for node in all_nodes([proto]):
+            if not self._is_known(node):
+                is_old = operator_name(node) in CONVERTERS
+                yield f"opsets before {OLDEST_OPSET}" if is_old else f"operator {operator_name(node)}"
+            for attribute in node.attribute:
+                if (node.op_type, attribute.name) == ("Cast", "to") and attribute.i:
+                    try:
+                        element_type(attribute.i)
+                    except UnsupportedModelError as error:
+                        yield str(error)
+
+    def _call(self, function: FunctionProto, node: Node, label: str) -> list[Value | Lacking]:
+        require(len(node.values) <= len(function.input), f"the function takes {len(function.input)} inputs")
+        inner = self.nested(
+            ChainMap({name: node.value(position) for position, name in enumerate(function.input)}),
+            opsets={**self.opsets, **opsets_of(function)},
+            call_attributes={default.name: default for default in function.attribute_proto}
+            | dict(node.attributes),
+            origin=self.origin or label,
+        )
+        inner.convert(function.node)
+        results = [
+            inner.value(name) if node.wants(at) else Lacking() for at, name in enumerate(function.output)
+        ]
+        require(
+            all(result is not None for result in results), "the function gives an input that it did not get"
+        )
+        return results
+
+
+def is_operand(value: Value | Lacking) -> bool:
+    """Whether a subgraph must be handed this value at run time."""
+    return isinstance(value, Tensor) and value.value is None and not isinstance(value.op, Literal)

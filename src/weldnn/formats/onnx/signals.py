@@ -1,0 +1,152 @@
+"""Recurrent layers and Fourier transforms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnx import AttributeProto
+
+from weldnn.errors import UnsupportedModelError
+from weldnn.formats.onnx.elementwise import ACTIVATIONS
+from weldnn.formats.onnx.node import Node, converts
+from weldnn.graph import Tensor, normal_axis, require, same_size
+from weldnn.ops import recurrent, spectral
+from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.movement import Concat, split, stack, unstack
+
+_DEFAULT_ACTIVATIONS = {
+    "RNN": [b"Tanh"],
+    "GRU": [b"Sigmoid", b"Tanh"],
+    "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"],
+}
+_ACTIVATIONS = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
+_ACTIVATIONS |= {name: (name, {}) for name in ("sigmoid", "tanh", "softsign", "softplus", "relu")}
+_ACTIVATIONS |= {
+    "affine": ("affine", {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": ("scaled_tanh", {"alpha": 1.0, "beta": 1.0}),
+    "thresholdedrelu": ("thresholded_relu", {"alpha": 1.0}),
+}
+
+
+def _activations(node: Node, directions: int) -> list[list[Elementwise]]:
+    """The functions of each direction. Those that have parameters take them in turn from the node's lists."""
+    defaults = _DEFAULT_ACTIVATIONS[node.kind]
+    names = node.attribute("activations", AttributeProto.STRINGS, None) or defaults * directions
+    require(len(names) >= len(defaults) * directions, f"there are too few activations: {len(names)}")
+    given = {
+        key: iter(node.attribute(f"activation_{key}", AttributeProto.FLOATS, ())) for key in ("alpha", "beta")
+    }
+    functions = []
+    for name in names:
+        entry = _ACTIVATIONS.get(name.decode(errors="replace").lower())
+        if entry is None:
+            raise UnsupportedModelError(f"the activation {name!r}")
+        parameters = tuple(next(given[key], default) for key, default in entry[1].items())
+        functions.append(
+            Elementwise("clip", (0.0, math.inf)) if entry[0] == "relu" else Elementwise(entry[0], parameters)
+        )
+    return [functions[len(defaults) * direction :][: len(defaults)] for direction in range(directions)]
+
+
+def _parts(node: Node, source: Tensor, count: int) -> list[Tensor]:
+    return split(node.graph, source, 0, (int(source.shape[0]) // count,) * count)
+
+
+def _lstm_order(node: Node, gates: Sequence[Tensor]) -> Tensor:
+    """From ONNX's input, output, forget and cell gates. A coupled layer forgets 1 - sigmoid(x), or sigmoid(-x)."""
+    admit, output, forget, cell = gates
+    if node.flag("input_forget"):
+        return node.add(Concat(0), output, node.apply("negative", admit), cell)
+    return node.add(Concat(0), output, forget, cell, admit)
+
+
+def _one_direction(
+    node: Node, source: Tensor, given: dict[str, Tensor], functions: list[Elementwise], reverse: bool
+) -> list[Tensor]:
+    limit = node.number("clip", math.inf)
+    gate, *others = ((Elementwise("clip", (-limit, limit)), function) for function in functions)
+    weights = [given.pop("input"), given.pop("recurrent")]
+    biases = _parts(node, given.pop("bias"), 2) if "bias" in given else []
+    layer: recurrent.Recurrence
+    if node.kind == "RNN":
+        layer = recurrent.SimpleRecurrence(gate, reverse=reverse)
+    elif node.kind == "GRU":
+        layer = recurrent.GRU(node.flag("linear_before_reset"), gate, others[0], reverse=reverse)
+        if biases and layer.reset_after:
+            update, reset, given["candidate_bias"] = _parts(node, biases[1], 3)
+            biases[1] = node.add(Concat(0), update, reset, node.apply("subtract", reset, reset))
+    else:
+        layer = recurrent.LSTM(node.flag("input_forget"), gate, others[0], (functions[2],), reverse=reverse)
+        if layer.coupled and functions[0].function not in ("sigmoid", "hard_sigmoid"):
+            raise UnsupportedModelError(f"coupled gates with the activation {functions[0].function}")
+        weights, biases = (
+            [_lstm_order(node, _parts(node, part, 4)) for part in group] for group in (weights, biases)
+        )
+        if "peepholes" in given:
+            peepholes = _parts(node, given["peepholes"], 3)
+            given["peepholes"] = _lstm_order(node, [*peepholes, peepholes[0]])
+    bias = node.apply("add", *biases) if biases else None
+    return recurrent.recurrent(node.graph, layer, source, weights[0], weights[1], bias, **given)
+
+
+@converts("RNN", "GRU", "LSTM")
+def recurrent_layer(node: Node) -> list[Tensor]:
+    direction = node.choice("direction", "forward", "reverse", "bidirectional")
+    reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    batch_first = node.flag("layout")
+
+    def time_first(tensor: Tensor) -> Tensor:
+        return node.transpose(tensor, (1, 0, 2)) if batch_first else tensor
+
+    stacked = {"input": (node[1], 3), "recurrent": (node[2], 3), "bias": (node.optional(3), 2)}
+    stacked |= {"peepholes": (node.optional(7), 2)}
+    for name, position in (("first_hidden", 5), ("first_cell", 6)):
+        stacked[name] = (node.optional(position) and time_first(node[position]), 3)
+    operands: list[dict[str, Tensor]] = [{"lengths": node[4]} if node.optional(4) else {} for _ in reversals]
+    for name, (tensor, rank) in stacked.items():
+        if tensor:
+            message = f"the {name.replace('_', ' ')} operand is {tensor.type}, which does not fit a {direction} layer"
+            require(tensor.rank == rank and tensor.shape[0] == len(reversals), message)
+            for given, part in zip(operands, unstack(node.graph, node.widened(tensor), 0)):
+                given[name] = part
+    source = node.widened(time_first(node[0]))
+    results = [
+        _one_direction(node, source, *arguments)
+        for arguments in zip(operands, _activations(node, len(reversals)), reversals)
+    ]
+    sequences, *states = (list(parts) for parts in zip(*results))
+    sequence = stack(node.graph, sequences, 1)
+    outputs = [node.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence]
+    outputs += [stack(node.graph, parts, int(batch_first)) for parts in states]
+    return [node.cast(output, node[0].dtype) for output in outputs]
+
+
+@converts("DFT")
+def fourier_transform(node: Node) -> Tensor:
+    signal, inverse, one_sided = node[0], node.flag("inverse"), node.flag("onesided")
+    axis = node.integer("axis", 1) if node.opset < 20 else node.scalar(2) if node.optional(2) else -2
+    axis = normal_axis(axis, signal.rank)
+    length = node.scalar(1) if node.optional(1) else None
+    if inverse and one_sided:
+        length = 2 * int(signal.shape[axis]) - 2 if length is None else length
+        return spectral.inverse_real_fourier_transform(node.graph, signal, axis, length)
+    length = int(signal.shape[axis]) if length is None else length
+    return spectral.fourier_transform(node.graph, signal, axis, length, inverse, one_sided)
+
+
+@converts("STFT")
+def short_time_fourier_transform(node: Node) -> Tensor:
+    signal, window = node.widened(node[0]), node.optional(2)
+    # PyTorch leaves out the last axis of a real signal.
+    signal = node.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
+    require(signal.rank == 3, f"the signal has shape {list(signal.shape)}, wanted rank 3")
+    length = node.scalar(3) if node.optional(3) else int(window.type.size if window else signal.shape[1])
+    frames = node.add(spectral.Frames(1, length, node.scalar(1)), signal)
+    if window:
+        same_size(window.type.size, length, f"the window is {window.type}, wanted {length} values")
+        frames = node.apply("multiply", frames, node.reshape(node.widened(window), (length, 1)))
+    spectrum = spectral.fourier_transform(
+        node.graph, frames, 2, length, one_sided=node.flag("onesided", True)
+    )
+    return node.cast(spectrum, node[0].dtype)

@@ -1,0 +1,125 @@
+"""Element types, and the contents of stored tensors."""
+
+from __future__ import annotations
+
+import math
+import os
+import stat
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from weldnn import limits
+from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.expr import DType
+from weldnn.graph import require
+
+# Several of these share a byte.
+_PACKED_BITS = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2}
+
+
+def numpy_type(code: int) -> np.dtype:
+    if code == TensorProto.STRING:
+        raise UnsupportedModelError("element type string")
+    require(code in onnx.helper.get_all_tensor_dtypes(), f"element type {code} does not exist")
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def supported_type(stored: np.dtype) -> DType:
+    try:
+        return DType.of(stored)
+    except UnsupportedModelError:
+        raise UnsupportedModelError(f"element type {stored.name}") from None
+
+
+def element_type(code: int) -> DType:
+    return supported_type(numpy_type(code))
+
+
+class TensorStore:
+    """Decodes the tensors of one model, and remembers which other files that took.
+
+    External data must lie in `folder`. It may be a link to a file in `linked_folder`, where the model's own link leads.
+    """
+
+    def __init__(self, folder: Path | None, linked_folder: Path | None) -> None:
+        self._folder = folder
+        self._allowed = [Path(os.path.realpath(path)) for path in (folder, linked_folder) if path]
+        self.files: dict[str, None] = {}
+
+    def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+        shape = tuple(tensor.dims)
+        require(all(size >= 0 for size in shape), f"a stored tensor has shape {list(shape[:16])}")
+        if len(shape) > limits.RANK or math.prod(filter(None, shape)) > limits.TENSOR_ELEMENTS:
+            raise UnsupportedModelError(
+                f"a tensor of shape {list(shape[:16])}: the limits are rank {limits.RANK} "
+                f"and {limits.TENSOR_ELEMENTS} elements"
+            )
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._densified(tensor, shape)
+        stored = numpy_type(tensor.data_type)
+        problem = f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
+        length = -(-math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * stored.itemsize) // 8)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raw = self._external(tensor, length)
+        elif tensor.HasField("raw_data"):
+            raw = tensor.raw_data
+        else:
+            return _decoded(tensor, problem)
+        if stored.kind not in "iuf" or stored.itemsize == 1:
+            # These may be packed, or hold bits that are no value, as a bool of 2 would.
+            plain = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
+            array = _decoded(plain, problem)
+            return array.view(np.uint8) != 0 if stored.kind == "b" else array
+        require(len(raw) == length, problem)
+        return np.frombuffer(raw, stored).reshape(shape)
+
+    def _densified(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...]) -> np.ndarray:
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        problem = f"the indices of sparse tensor {tensor.values.name!r} do not fit its shape {list(shape)}"
+        extent = shape if indices.ndim == 2 else (math.prod(shape),)
+        fits = indices.shape in ((values.size,), (values.size, len(shape))) and values.ndim == 1
+        require(fits and indices.dtype.kind == "i" and len(extent) > 0, problem)
+        indices = indices.reshape(values.size, len(extent))
+        require(bool(np.all((indices >= 0) & (indices < extent))), problem)
+        dense = np.zeros(extent, values.dtype)
+        dense[tuple(indices.T)] = values
+        return dense.reshape(shape)
+
+    def _external(self, tensor: TensorProto, length: int) -> bytes:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = fields.get("location", ""), fields.get("offset", "0")
+        where = f"the external data {location!r} of tensor {tensor.name!r}"
+        if self._folder is None:
+            raise InvalidModelError(
+                f"{where} cannot be found for a model given as bytes: load it by its path"
+            )
+        require(isinstance(location, str) and "\0" not in location, f"{where} has no valid file name")
+        valid = isinstance(offset, str) and offset.isdecimal() and len(offset) < 19
+        require(valid, f"{where} has the offset {offset!r}")
+        relative = PurePosixPath(os.path.normpath(location))
+        path = Path(os.path.realpath(self._folder / relative))
+        inside = not relative.is_absolute() and ".." not in relative.parts
+        require(
+            inside and any(map(path.is_relative_to, self._allowed)),
+            f"{where} lies outside the model's folder",
+        )
+        try:
+            status = path.stat()
+            require(stat.S_ISREG(status.st_mode), f"{where} is not a file")
+            require(int(offset) + length <= status.st_size, f"{where} is cut short")
+            with path.open("rb") as file:
+                file.seek(int(offset))
+                self.files[str(relative)] = None
+                return file.read(length)
+        except OSError as error:
+            raise InvalidModelError(f"{where} cannot be read: {error.strerror}") from None
+
+
+def _decoded(tensor: TensorProto, problem: str) -> np.ndarray:
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, OverflowError):
+        raise InvalidModelError(problem) from None
