@@ -53,7 +53,7 @@ from weldnn.expr.dtypes import (
     UINT32,
     DType,
 )
-from weldnn.expr.functions import atan, copy_sign, cos, erf, exp, log, power, sigmoid, sin, tanh
+from weldnn.expr.functions import atan, copy_sign, cos, erf, exp, expm1, log, log1p, power, sigmoid, sin, tanh
 from weldnn.expr.rewrite import substitute, transform
 
 __all__ = [
@@ -89,12 +89,14 @@ __all__ = [
     "equal",
     "erf",
     "exp",
+    "expm1",
     "floor",
     "guard",
     "is_dimension",
     "lane",
     "load",
     "log",
+    "log1p",
     "maximum",
     "minimum",
     "multiply_add",

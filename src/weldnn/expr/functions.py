@@ -56,6 +56,18 @@ def atan(value: Expr) -> Expr:
     return apply("atan", FLOAT32, value)
 
 
+def log1p(value: Expr) -> Expr:
+    """log(1 + x), without losing a small x in the sum."""
+    series = value * _horner(value, [1.0, -1 / 2, 1 / 3, -1 / 4, 1 / 5])
+    return select(absolute(value) < 0.05, series, log(value + 1.0))
+
+
+def expm1(value: Expr) -> Expr:
+    """exp(x) - 1, without losing a small x in the difference."""
+    series = value * _horner(value, [1.0, 1 / 2, 1 / 6, 1 / 24])
+    return select(absolute(value) < 0.05, series, exp(value) - 1.0)
+
+
 def sigmoid(value: Expr) -> Expr:
     return 1.0 / (exp(-value) + 1.0)
 

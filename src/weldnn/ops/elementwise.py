@@ -62,14 +62,25 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return select(((exponent < 0) | (exponent > 63)) & ~equal(base * base, 1), 0, result)
 
 
+def _is_shift(count: Expr) -> Expr:
+    return (count >= 0) & (count < count.dtype.bits)
+
+
+def _shift(count: Expr) -> Expr:
+    """A count that every device shifts alike by."""
+    return select(_is_shift(count), count, count.dtype.bits - 1)
+
+
+def _shift_right(value: Expr, count: Expr) -> Expr:
+    return select(_is_shift(count) | value.dtype.is_signed, value >> _shift(count), 0)
+
+
 def _sign(value: Expr) -> Expr:
     return select(value > 0, 1, select(value < 0, expr.constant(-1, value.dtype), value))
 
 
 def _softplus(value: Expr) -> Expr:
-    small = expr.exp(-expr.absolute(value))
-    # log(1 + x) loses a small x in the sum.
-    return maximum(value, 0.0) + select(small < 1e-3, small - small * small * 0.5, expr.log(small + 1.0))
+    return maximum(value, 0.0) + expr.log1p(expr.exp(-expr.absolute(value)))
 
 
 def _gelu_tanh(value: Expr) -> Expr:
@@ -102,6 +113,8 @@ FUNCTIONS: dict[str, Function] = {
     "and": Function(2, "integer or bool", lambda a, b: a & b),
     "or": Function(2, "integer or bool", lambda a, b: a | b),
     "xor": Function(2, "integer or bool", lambda a, b: a ^ b),
+    "shift_left": Function(2, "integer or bool", lambda a, b: select(_is_shift(b), a << _shift(b), 0)),
+    "shift_right": Function(2, "integer or bool", _shift_right),
     "not": Function(1, "integer or bool", lambda x: ~x),
     "equal": Function(2, "any", equal, is_test=True),
     "not_equal": Function(2, "any", lambda a, b: ~equal(a, b), is_test=True),
@@ -123,6 +136,12 @@ FUNCTIONS: dict[str, Function] = {
     "rsqrt": Function(1, "float", lambda x: 1.0 / expr.sqrt(x)),
     "exp": Function(1, "float", expr.exp),
     "log": Function(1, "float", expr.log),
+    "expm1": Function(1, "float", expr.expm1),
+    "log1p": Function(1, "float", expr.log1p),
+    "sinh": Function(1, "float", lambda x: (expr.expm1(x) - expr.expm1(-x)) * 0.5),
+    "cosh": Function(1, "float", lambda x: (expr.exp(x) + expr.exp(-x)) * 0.5),
+    "asin": Function(1, "float", lambda x: expr.atan(x / expr.sqrt((1.0 - x) * (1.0 + x)))),
+    "acos": Function(1, "float", lambda x: expr.atan(expr.sqrt((1.0 - x) / (1.0 + x))) * 2.0),
     "sin": Function(1, "float", expr.sin),
     "cos": Function(1, "float", expr.cos),
     "tan": Function(1, "float", lambda x: expr.sin(x) / expr.cos(x)),

@@ -140,11 +140,18 @@ class Softmax(Operator):
 
     def compute(self, index: Index, source: Operand) -> Expr:
         peak = reduce_axes("maximum" if self.beta >= 0 else "minimum", source, index, (self.axis,))
-        total = reduce_axes(
-            "sum", source, index, (self.axis,), lambda value: expr.exp((value - peak) * self.beta)
-        )
+
+        def total(term: Callable[[Expr], Expr]) -> Expr:
+            return reduce_axes(
+                "sum", source, index, (self.axis,), lambda value: term((value - peak) * self.beta)
+            )
+
         shifted = (source[index] - peak) * self.beta
-        return shifted - expr.log(total) if self.logarithm else expr.exp(shifted) * (1.0 / total)
+        if not self.logarithm:
+            return expr.exp(shifted) * (1.0 / total(expr.exp))
+        # The peak's own 1 stays out of the sum, where it would swallow the rest of a confident row.
+        others = total(lambda value: select(equal(value, 0.0), 0.0, expr.exp(value)))
+        return shifted - expr.log1p(others + (total(lambda value: cast(equal(value, 0.0), FLOAT32)) - 1.0))
 
 
 @dataclass(frozen=True)
