@@ -9,6 +9,7 @@ import numpy as np
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import Dim
 from weldnn.formats.tflite.file import decoding
+from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.graph import Shape, Tensor, require, same_size
 from weldnn.ops.convolution import Convolution, TransposedConvolution
@@ -60,7 +61,8 @@ _CONVOLUTIONS = {
 @converts(*_CONVOLUTIONS)
 def _convolution(operation: Operation) -> Tensor:
     order, axes = _CONVOLUTIONS[operation.name]
-    source, weights = operation.real(0), operation.real(1, order)
+    hybrid = hybrid_weights(operation, order, 0)
+    source, weights = operation.real(0), hybrid.values if hybrid else operation.real(1, order)
     strides = tuple(operation.option(f"Stride{axis}") for axis in axes)
     dilations = tuple(operation.option(f"Dilation{axis}Factor", 1) for axis in axes)
     window = window_of(
@@ -69,7 +71,13 @@ def _convolution(operation: Operation) -> Tensor:
     require(weights.shape[-1] > 0, f"the weights have shape {list(weights.shape)}, wanted some channels")
     # The depth multiplier follows from the shapes too: converters have written wrong ones.
     op = Convolution(window, groups=max(int(source.shape[-1]) // int(weights.shape[-1]), 1))
-    return operation.activated(operation.graph.add(op, source, weights, *_bias(operation, 2)))
+    bias = _bias(operation, 2)
+    result = (
+        hybrid_convolution(operation, op, hybrid, bias)
+        if hybrid
+        else operation.graph.add(op, source, weights, *bias)
+    )
+    return operation.activated(result)
 
 
 def _cropped_to(extent: Shape, size: Shape, strides: tuple[int, ...], padding: int, source: Shape) -> Window:
@@ -113,28 +121,35 @@ def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
     return operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 2))
 
 
+def _product(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`left` times input 1 with its axes in `order`, plus the bias."""
+    if hybrid := hybrid_weights(operation, order, -1):
+        return hybrid_matmul(operation, left, hybrid, _bias(operation, 2))
+    return operation.graph.add(MatMul(), left, operation.real(1, order), *_bias(operation, 2))
+
+
 @converts("FULLY_CONNECTED")
 def _fully_connected(operation: Operation) -> Tensor:
     if operation.option("WeightsFormat"):
         raise UnsupportedModelError("FULLY_CONNECTED with shuffled weights")
-    graph, source, weights = operation.graph, operation.stored(0), operation.real(1, (1, 0))
-    depth, units = weights.shape
+    graph, source, weights = operation.graph, operation.stored(0), operation.stored(1)
+    require(weights.rank == 2, f"the weights have shape {list(weights.shape)}, wanted a matrix")
+    units, depth = weights.shape
     # Leading axes stay as they are where they can, so that the layer fuses with its neighbours.
     rows = source if source.rank > 1 and source.shape[-1] == depth else reshape(graph, source, (-1, depth))
     if quantization := operation.quantization(0):
         rows = dequantize(graph, rows, quantization)
-    result = operation.activated(graph.add(MatMul(), rows, weights, *_bias(operation, 2)))
-    shape = (*source.shape[:-1], units) if operation.option("KeepNumDims") else (-1, units)
-    return reshape(graph, operation.as_declared(result), shape)
+    result = operation.as_declared(operation.activated(_product(operation, rows, (1, 0))))
+    return reshape(
+        graph, result, (*source.shape[:-1], units) if operation.option("KeepNumDims") else (-1, units)
+    )
 
 
 @converts("BATCH_MATMUL")
 def _batch_matmul(operation: Operation) -> Tensor:
-    def operand(position: int, is_transposed: bool) -> Tensor:
+    def order(position: int, option: str) -> tuple[int, ...]:
         rank = operation.stored(position).rank
         require(rank >= 2, f"input {position} has rank {rank}, wanted 2 or more")
-        return operation.real(position, (*range(rank - 2), rank - 1, rank - 2) if is_transposed else None)
+        return (*range(rank - 2), rank - 1, rank - 2) if operation.option(option) else tuple(range(rank))
 
-    return operation.graph.add(
-        MatMul(), operand(0, operation.option("AdjX")), operand(1, operation.option("AdjY"))
-    )
+    return _product(operation, operation.real(0, order(0, "AdjX")), order(1, "AdjY"))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from weldnn.expr import Dim, as_dim, as_expr, clamp, maximum, select
+from weldnn.expr import INT64, Dim, as_dim, as_expr, clamp, maximum, select
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
-from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, normal_axis, require
+from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, known_sizes, normal_axis, require
+from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.indexing import Gather, Range, counting
 from weldnn.ops.movement import (
     Broadcast,
     Concat,
@@ -118,11 +120,51 @@ def _sliced(operation: Operation, starts: Shape, counts: Shape, steps: tuple[int
 @converts("SLICE")
 def _slice(operation: Operation) -> Tensor:
     shape = _shape(operation)
-    starts, counts = operation.sizes(1, len(shape)), operation.sizes(2, len(shape))
+    counts = operation.sizes(2, len(shape))
+    if known_sizes(operation.stored(1)) is None and -1 not in counts:
+        # A window that data moves keeps its size, so the kernel can find it.
+        graph, result = operation.graph, operation.stored(0)
+        for axis, start in enumerate(_starts(operation, 1)):
+            if counts[axis] != shape[axis]:
+                places = graph.add(Range(counts[axis]), start, graph.constant(1, start.dtype))
+                result = graph.add(Gather(axis), result, places)
+        return result
+    starts = operation.sizes(1, len(shape))
     counts = tuple(
         size - start if count == -1 else count for size, start, count in zip(shape, starts, counts)
     )
     return _sliced(operation, starts, counts, (1,) * len(shape))
+
+
+def _starts(operation: Operation, position: int) -> list[Tensor]:
+    starts, rank = operation.stored(position), len(_shape(operation))
+    valid = starts.shape == (rank,) and starts.dtype.is_integer
+    require(valid, f"input {position} is {starts.type}, wanted {rank} integers")
+    return unstack(operation.graph, starts, 0)
+
+
+@converts("DYNAMIC_UPDATE_SLICE")
+def _dynamic_update_slice(operation: Operation) -> Tensor:
+    """The update moves back inside the data if it would hang over."""
+    graph, source, update = operation.graph, operation.stored(0), operation.stored(1)
+    require(source.rank == update.rank, f"the update is {update.type}, wanted the rank of {source.type}")
+
+    def clamped(value: Tensor, high: Dim) -> Tensor:
+        value = graph.add(Elementwise("minimum"), graph.add(Cast(INT64), value), graph.literal([high]))
+        return graph.add(Elementwise("clip", (0, np.inf)), value)
+
+    inside = graph.constant(True)
+    for axis, start in enumerate(_starts(operation, 2)):
+        size, count = source.shape[axis], update.shape[axis]
+        require(count <= size, f"the update is {update.type}, wanted one that fits in {source.type}")
+        if count != size:
+            places = graph.add(Elementwise("subtract"), counting(graph, size), clamped(start, size - count))
+            nearest = clamped(places, count - 1)
+            update = graph.add(Gather(axis), update, nearest)
+            covered = graph.add(Elementwise("equal"), places, nearest)
+            covered = reshape(graph, covered, (size, *(1,) * (source.rank - 1 - axis)))
+            inside = graph.add(Elementwise("and"), inside, covered)
+    return graph.add(Where(), inside, update, source)
 
 
 def _from_front(position: Dim, size: Dim) -> Dim:
@@ -140,8 +182,8 @@ def _span(size: Dim, begin: Dim | None, end: Dim | None, step: int) -> tuple[Dim
 
 @converts("STRIDED_SLICE")
 def _strided_slice(operation: Operation) -> Tensor:
-    shape, begins = _shape(operation), operation.sizes(1)
-    ends, strides = operation.sizes(2, len(begins)), operation.integers(3, len(begins))
+    shape, begins = _shape(operation), operation.sizes(1, signed=True)
+    ends, strides = operation.sizes(2, len(begins), signed=True), operation.integers(3, len(begins))
     require(0 not in strides, f"strides are {list(strides)}, wanted no zero")
     whole_begin, whole_end, ellipsis, new, shrunk = (
         {entry for entry in range(len(begins)) if operation.option(name + "Mask") >> entry & 1}
