@@ -1,34 +1,40 @@
-"""Branches and loops. What is known while reading is inlined; the rest becomes subgraphs that the host drives."""
+"""Branches and loops. What is known while reading is inlined; the host drives the rest as subgraphs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, GraphProto
 
-from weldnn.errors import NeedsStaticShapes
-from weldnn.expr import BOOL, INT64
+from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import INT64
 from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, converts
-from weldnn.formats.onnx.scope import is_operand
-from weldnn.graph import Graph, Literal, Tensor, TensorType, require
+from weldnn.formats.onnx.scope import Scope, is_operand
+from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
-from weldnn.ops.movement import stack
+from weldnn.ops.indexing import gather
+from weldnn.ops.movement import slice_axis, stack
 
 # Unrolled trips fuse with each other, but each is compiled on its own.
 _MOST_UNROLLED_TRIPS = 32
 _MOST_UNROLLED_NODES = 1000
 
+# Adds a subgraph's work to a scope: from its inputs to its outputs.
+_Body: TypeAlias = Callable[[Scope, list[Tensor]], list[Tensor]]
 
-def _subgraph(
-    node: Node, proto: GraphProto, types: Sequence[TensorType], captured: Mapping[str, Any]
-) -> Graph:
+
+def _subgraph(node: Node, body: _Body, types: Sequence[TensorType], captured: Mapping[str, Any]) -> Graph:
     graph = Graph()
     inputs = [graph.input(f"input {place}", kind.shape, kind.dtype) for place, kind in enumerate(types)]
-    outputs = node.scope.apart(graph, captured).inline(proto, inputs)
+    outputs = body(node.scope.apart(graph, captured), inputs)
     graph.outputs = {f"output {place}": tensor for place, tensor in enumerate(outputs)}
     return graph
+
+
+def _inlining(proto: GraphProto) -> _Body:
+    return lambda scope, inputs: scope.inline(proto, inputs)
 
 
 def _operands(captured: Mapping[str, Any]) -> list[Tensor]:
@@ -46,52 +52,102 @@ def branch(node: Node) -> list[Tensor]:
         raise NeedsStaticShapes("a branch depends on free dimensions")
     known.ask_for_settings(node.scope.root, condition)
     captured = node.scope.captured(*branches)
-    chosen, otherwise = (_subgraph(node, proto, [], captured) for proto in branches)
+    chosen, otherwise = (_subgraph(node, _inlining(proto), [], captured) for proto in branches)
     return node.graph.add_all(control.If(chosen, otherwise), condition, *_operands(captured))
 
 
 def _unrolled(
-    node: Node, body: GraphProto, trips: int, condition: Tensor, carried: list[Tensor]
-) -> list[Tensor] | None:
-    """The loop's results, or None if data decides when it ends, or if it never runs and so shows no types."""
+    scope: Scope, body: _Body, trips: int, condition: Tensor, carried: list[Tensor]
+) -> list[Tensor]:
+    """The loop's results. There are none if data decides when it ends, or if it never runs."""
     rows = []
     for trip in range(trips):
-        if node.optional(1) and condition.value is None:
-            return None
-        if node.optional(1) and not (condition.value is not None and condition.value.all()):
+        if condition.value is None:
+            return []
+        if not condition.value.all():
             break
-        condition, *results = node.scope.inline(body, [node.graph.constant(trip, INT64), condition, *carried])
+        condition, *results = body(scope, [scope.graph.constant(trip, INT64), condition, *carried])
         carried = results[: len(carried)]
         rows.append(results[len(carried) :])
-    return [*carried, *(stack(node.graph, list(parts), 0) for parts in zip(*rows))] if rows else None
+    return [*carried, *(stack(scope.graph, list(parts), 0) for parts in zip(*rows))] if rows else []
+
+
+def _repeat(
+    node: Node, proto: GraphProto, body: _Body, inputs: Sequence[Tensor], captured: Mapping[str, Any]
+) -> list[Tensor]:
+    """`inputs` and `body` are as `control.Loop` takes them."""
+    trips, condition, *carried = inputs
+    most = min(_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES // (len(proto.node) + 1))
+    if trips.value is not None and trips.value <= most:
+        scope = node.scope.nested(node.scope.names.new_child(dict(captured)))
+        if results := _unrolled(scope, body, int(trips.value), condition, carried):
+            return results
+
+    def build(types: list[TensorType]) -> Graph:
+        return _subgraph(node, body, [TensorType((), INT64), condition.type, *types], captured)
+
+    graph, _ = control.settle_body([tensor.type for tensor in carried], build, first_result=1)
+    return node.graph.add_all(control.Loop(graph, len(carried)), *inputs, *_operands(captured))
 
 
 @converts("Loop")
 def loop(node: Node) -> list[Tensor]:
-    body = node.attribute("body", AttributeProto.GRAPH)
+    proto = node.attribute("body", AttributeProto.GRAPH)
     carried = [node[position] for position in range(2, len(node.values))]
-    require(
-        len(body.output) > len(carried),
-        f"the body gives {len(body.output)} results for {len(carried)} values",
-    )
+    require(len(proto.output) > len(carried), f"the body has only {len(proto.output)} results")
+
+    def body(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
+        condition, *results = scope.inline(proto, inputs)
+        # A loop without a first condition ignores those of its body.
+        return [condition if node.optional(1) else inputs[1], *results]
+
     trips = node.single(node.optional(0) or node.graph.constant(INT64.high, INT64))
-    condition = node.optional(1) or node.graph.constant(True)
-    if trips.value is not None and trips.value <= min(
-        _MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES // (len(body.node) + 1)
-    ):
-        results = _unrolled(node, body, int(trips.value), condition, carried)
-        if results is not None:
-            return results
-    captured = node.scope.captured(body)
+    inputs = [trips, node.optional(1) or node.graph.constant(True), *carried]
+    return _repeat(node, proto, body, inputs, node.scope.captured(proto))
 
-    def build(types: list[TensorType]) -> Graph:
-        graph = _subgraph(node, body, [TensorType((), INT64), condition.type, *types], captured)
-        if not node.optional(1):
-            # A loop without a first condition ignores those of its body.
-            graph.outputs["output 0"] = graph.constant(True, BOOL)
-        return graph
 
-    graph, _ = control.settle_body([tensor.type for tensor in carried], build, first_result=1)
-    return node.graph.add_all(
-        control.Loop(graph, len(carried)), trips, condition, *carried, *_operands(captured)
+def _scan_layouts(node: Node, side: str, count: int) -> list[tuple[int, int]]:
+    """The axis of each scanned input or output, and whether it runs backwards."""
+    axes, directions = (node.integers(f"scan_{side}_{name}", (0,) * count) for name in ("axes", "directions"))
+    require(len(axes) == len(directions) == count, f"the axes or directions do not fit {count} {side}s")
+    return list(zip(axes, directions))
+
+
+def _reversed(node: Node, source: Tensor, axis: int) -> Tensor:
+    length = source.shape[normal_axis(axis, source.rank)]
+    return slice_axis(node.graph, source, axis, length - 1, length, -1)
+
+
+@converts("Scan")
+def scan(node: Node) -> list[Tensor]:
+    if node.opset < 9:
+        raise UnsupportedModelError("the batched form of opset 8")
+    proto, inputs = node.attribute("body", AttributeProto.GRAPH), node.inputs
+    states = len(inputs) - node.integer("num_scan_inputs")
+    require(
+        0 <= states < len(inputs) and states <= len(proto.output), "the count of scanned inputs does not fit"
     )
+    captured, axes, lengths = node.scope.captured(proto), {}, []
+    for source, (axis, backwards) in zip(inputs[states:], _scan_layouts(node, "input", len(inputs) - states)):
+        name = f"<scanned {node.scope.depth}.{len(axes)}>"
+        captured[name], axes[name] = _reversed(node, source, axis) if backwards else source, axis
+        lengths.append(source.shape[normal_axis(axis, source.rank)])
+        same_size(lengths[0], lengths[-1], "the scanned inputs differ in length")
+
+    def body(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
+        trip, condition, *carried = inputs
+        rows = [
+            gather(scope.graph, source, trip, axis)
+            for source, axis in zip(scope.tensors(list(axes)), axes.values())
+        ]
+        return [condition, *scope.inline(proto, carried + rows)]
+
+    trips = node.single(node.graph.literal(lengths[:1]))
+    results = _repeat(node, proto, body, [trips, node.graph.constant(True), *inputs[:states]], captured)
+    for place, (axis, backwards) in enumerate(_scan_layouts(node, "output", len(results) - states), states):
+        # The loop does not know that it made every trip.
+        stacked = node.reshape(results[place], (lengths[0], *results[place].shape[1:]))
+        order = list(range(1, stacked.rank))
+        order.insert(normal_axis(axis, stacked.rank), 0)
+        results[place] = node.transpose(_reversed(node, stacked, 0) if backwards else stacked, order)
+    return results

@@ -18,8 +18,10 @@ from weldnn.ops.movement import Broadcast
 
 _FUNCTIONS = {
     "Abs": "absolute",
+    "Acos": "acos",
     "Add": "add",
     "And": "and",
+    "Asin": "asin",
     "Atan": "atan",
     "BitwiseAnd": "and",
     "BitwiseNot": "not",
@@ -27,10 +29,12 @@ _FUNCTIONS = {
     "BitwiseXor": "xor",
     "Ceil": "ceil",
     "Cos": "cos",
+    "Cosh": "cosh",
     "Div": "divide",
     "Equal": "equal",
     "Erf": "erf",
     "Exp": "exp",
+    "Expm1": "expm1",
     "Floor": "floor",
     "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
@@ -39,6 +43,7 @@ _FUNCTIONS = {
     "Less": "less",
     "LessOrEqual": "less_equal",
     "Log": "log",
+    "Log1p": "log1p",
     "Mish": "mish",
     "Mul": "multiply",
     "Neg": "negative",
@@ -50,6 +55,7 @@ _FUNCTIONS = {
     "Sigmoid": "sigmoid",
     "Sign": "sign",
     "Sin": "sin",
+    "Sinh": "sinh",
     "Softplus": "softplus",
     "Softsign": "softsign",
     "Sqrt": "sqrt",
@@ -103,7 +109,7 @@ def selu(node: Node) -> Tensor:
 @converts("Celu")
 def celu(node: Node) -> Tensor:
     source, alpha = node.widened(node[0]), node.number("alpha", 1.0)
-    curve = node.apply("subtract", node.apply("exp", node.apply("divide", source, alpha)), 1.0)
+    curve = node.apply("expm1", node.apply("divide", source, alpha))
     result = node.add(Where(), node.apply("less", source, 0.0), node.apply("multiply", curve, alpha), source)
     return node.cast(result, node[0].dtype)
 
@@ -134,6 +140,11 @@ def variadic(node: Node) -> Tensor:
 @converts("Mod")
 def modulo(node: Node) -> Tensor:
     return node.apply("truncating_modulo" if node.flag("fmod") else "floor_modulo", node[0], node[1])
+
+
+@converts("BitShift")
+def shift(node: Node) -> Tensor:
+    return node.apply(f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}", node[0], node[1])
 
 
 @converts("Pow")

@@ -31,7 +31,7 @@ class Signature:
             len(node.values) in counts,
             f"there are {len(node.values)} inputs, wanted {counts[0]} to {counts[-1]}",
         )
-        for name, attribute in node.attributes.items():
+        for name in node.attributes:
             if name not in self.attributes:
                 raise UnsupportedModelError(f"the attribute {name!r}")
             node.attribute(name, self.attributes[name])

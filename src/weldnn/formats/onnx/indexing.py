@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 
 import numpy as np
 
-from weldnn import limits
-from weldnn.expr import INT64, as_dim, maximum
+from weldnn.expr import FLOAT32, INT64, as_dim, maximum
 from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
 from weldnn.ops import indexing, selection
-from weldnn.ops.movement import unstack
+from weldnn.ops.elementwise import Where
+from weldnn.ops.movement import Broadcast, unstack
 
 _COMBINATIONS = {
     "none": None,
     "add": "add",
-    "sub": "subtract",
     "mul": "multiply",
     "max": "maximum",
     "min": "minimum",
+    "mean": "add",
 }
 
 
@@ -40,12 +41,18 @@ def gather_nd(node: Node) -> Tensor:
 
 @converts("ScatterElements", "Scatter", "ScatterND")
 def scatter(node: Node) -> Tensor:
-    combine = _COMBINATIONS[node.choice("reduction", *_COMBINATIONS)]
-    if node.kind == "ScatterND":
-        return node.add(indexing.ScatterND(combine=combine, from_end=True), node[0], node[1], node[2])
-    return node.add(
-        indexing.ScatterElements(node.axis(0), combine=combine, from_end=True), node[0], node[1], node[2]
+    source, indices, updates, reduction = node[0], node[1], node[2], node.choice("reduction", *_COMBINATIONS)
+    kind = indexing.ScatterND if node.kind == "ScatterND" else partial(indexing.ScatterElements, node.axis(0))
+    layer = kind(combine=_COMBINATIONS[reduction], from_end=True)
+    if reduction != "mean":
+        return node.add(layer, source, indices, updates)
+    wide = FLOAT32 if source.dtype.is_float else INT64
+    total = node.add(layer, node.cast(source, wide), indices, node.cast(updates, wide))
+    old, new = (node.add(Broadcast(part.shape), node.graph.constant(1, wide)) for part in (source, updates))
+    mean = node.apply(
+        "divide" if wide.is_float else "floor_divide", total, node.add(layer, old, indices, new)
     )
+    return node.cast(mean, source.dtype)
 
 
 @converts("OneHot")
@@ -61,10 +68,8 @@ def number_range(node: Node) -> Tensor:
     if start.dtype.is_float:
         span = node.apply("subtract", node.widened(limit), node.widened(start))
         trips = node.apply("ceil", node.apply("divide", span, node.widened(step)))
-        require(trips.value is None or math.isfinite(trips.value), "the range has no end")
-        count = node.size(
-            node.cast(node.apply("clip", trips, parameters=(0.0, 2.0 * limits.TENSOR_ELEMENTS)), INT64)
-        )
+        require(trips.value is None or bool(trips.value < 2.0**62), "the range has no end")
+        count = node.size(node.cast(node.apply("maximum", trips, 0.0), INT64))
     elif (first := known_sizes(start)) and (last := known_sizes(limit)) and step.value is not None:
         stride = int(step.value)
         require(stride != 0, "the step is 0")
@@ -82,18 +87,50 @@ def triangle(node: Node) -> Tensor:
     return node.add(indexing.Triangle(node.flag("upper", True)), node[0], diagonal)
 
 
+@converts("EyeLike")
+def eye_like(node: Node) -> Tensor:
+    require(node[0].rank == 2, f"the input has shape {list(node[0].shape)}, wanted rank 2")
+    rows, columns = node[0].shape
+    dtype = element_type(node.integer("dtype")) if "dtype" in node.attributes else node[0].dtype
+    places = node.apply("add", indexing.counting(node.graph, rows), node.integer("k", 0))
+    return indexing.one_hot(
+        node.graph, places, columns, *(node.graph.constant(value, dtype) for value in (1, 0))
+    )
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node) -> Tensor:
+    source, batch, time = node[0], node.integer("batch_axis", 1), node.integer("time_axis", 0)
+    require({batch, time} == {0, 1} and source.rank >= 2, f"the axes are {batch} and {time}, wanted 0 and 1")
+    order = (batch, time, *range(2, source.rank))
+    steps = indexing.counting(node.graph, source.shape[time])
+    mirrored = node.apply("subtract", node.apply("subtract", node.reshape(node[1], (-1, 1)), 1), steps)
+    places = node.add(Where(), node.apply("less", mirrored, 0), steps, mirrored)
+    return node.transpose(indexing.gather(node.graph, node.transpose(source, order), places, 1, 1), order)
+
+
 @converts("TopK")
 def top_k(node: Node) -> list[Tensor]:
     count = node.graph.constant(node.integer("k"), INT64) if node.opset < 10 else node[1]
     return node.graph.add_all(selection.TopK(node.axis(-1), node.flag("largest", True)), node[0], count)
 
 
+def _true_positions(node: Node, source: Tensor) -> Tensor:
+    if source.value is not None:
+        return node.graph.constant(np.argwhere(source.value).copy(), INT64)
+    return node.add(selection.NonZero(), source)
+
+
 @converts("NonZero")
 def non_zero(node: Node) -> Tensor:
-    source = node[0]
-    if source.value is not None:
-        return node.graph.constant(np.argwhere(source.value).T.copy(), INT64)
-    return node.transpose(node.add(selection.NonZero(), source), (1, 0))
+    return node.transpose(_true_positions(node, node[0]), (1, 0))
+
+
+@converts("Compress")
+def compress(node: Node) -> Tensor:
+    source = node[0] if "axis" in node.attributes else node.reshape(node[0], (node[0].type.size,))
+    found = _true_positions(node, node[1])
+    return indexing.gather(node.graph, source, node.reshape(found, found.shape[:1]), node.integer("axis", 0))
 
 
 @converts("NonMaxSuppression")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from weldnn.errors import NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import Dim
+from weldnn.expr import FLOAT32, INDEX, Dim, Expr, cast, constant, select, transform
+from weldnn.expr.arithmetic import binary
 from weldnn.graph import Graph, HostOperator, Literal, Tensor, known_sizes
 from weldnn.ops.control import sizes_from_data
 from weldnn.ops.movement import Concat, Reshape
@@ -13,6 +14,9 @@ from weldnn.ops.quantization import Dequantize
 
 # A larger input is data: compiling for each of its values would never end.
 _LARGEST_SETTING = 16
+# Float arithmetic on sizes is short, and its constants have few bits.
+_DEEPEST_RATIO = 12
+_FINEST_RATIO = 64
 
 
 def stored_value(tensor: Tensor) -> np.ndarray | None:
@@ -78,3 +82,46 @@ def sizes(root: Graph, graph: Graph, tensor: Tensor, minimum: int) -> list[Dim]:
             ask_for_settings(root, part)
             found += sizes_from_data(graph, part, minimum)
     return found
+
+
+def whole_sizes(graph: Graph, tensor: Tensor) -> Tensor:
+    """Sizes that an exporter computed in floats and cast back, as integer arithmetic where that is the same."""
+    if not isinstance(tensor.op, Literal) or not tensor.dtype.is_integer:
+        return tensor
+    values = tuple(transform(value, _without_floats) for value in tensor.op.values)
+    return graph.add(Literal(tensor.type, values))
+
+
+def _without_floats(value: Expr) -> Expr:
+    if value.op == "cast" and value.dtype.is_integer and (ratio := _ratio(value.args[0], _DEEPEST_RATIO)):
+        numerator, denominator = ratio
+        return cast(
+            select(numerator < 0, -(-numerator // denominator), numerator // denominator), value.dtype
+        )
+    return value
+
+
+def _ratio(value: Expr, depth: int) -> tuple[Expr, int] | None:
+    """A float32 as an index over a positive number, if no rounding on the way could move it past an integer."""
+    if value.dtype is not FLOAT32 or not depth:
+        return None
+    if value.is_constant:
+        numerator, denominator = value.low.as_integer_ratio() if abs(value.low) < 2**40 else (0, 0)
+        return (constant(numerator), denominator) if 0 < denominator <= _FINEST_RATIO else None
+    if value.op == "cast":
+        return None if value.args[0].dtype.is_float else (cast(value.args[0], INDEX), 1)
+    parts = [part for part in (_ratio(arg, depth - 1) for arg in value.args) if part]
+    if len(parts) != len(value.args):
+        return None
+    (left, left_unit), (right, right_unit) = parts[0], parts[-1]
+    if value.op == "floor":
+        return left // left_unit, 1
+    # A quotient by anything but a power of two was rounded, which further sums and products could show.
+    is_exact = (left_unit * right_unit).bit_count() == 1 or (value.op == "multiply" and right == -right_unit)
+    if value.op in ("minimum", "maximum") or (value.op in ("add", "subtract") and is_exact):
+        return binary(value.op, left * right_unit, right * left_unit), left_unit * right_unit
+    if value.op == "multiply" and is_exact:
+        return left * right, left_unit * right_unit
+    if value.op == "divide" and is_exact and right.is_constant and right.low > 0:
+        return left * right_unit, left_unit * right.low
+    return None

@@ -96,7 +96,12 @@ def transposed_convolution(node: Node) -> Tensor:
 def pool_over(node: Node, source: Tensor, kind: str) -> Pool:
     window = window_over(node, source, node.integers("kernel_shape"))
     ceil = node.flag("ceil_mode") and not _automatic_padding(node).startswith("SAME")
-    return Pool(kind, window, ceil, node.flag("count_include_pad"), float(node.integer("p", 2)))
+    layer = Pool(kind, window, ceil, node.flag("count_include_pad"), float(node.integer("p", 2)))
+    if layer.count_padding and set(window.dilations) != {1}:
+        # ONNX counts as padding what a last window overhangs. PyTorch does not, so its exports need the
+        # other rule, as ONNX Runtime has it; but its averages are never dilated.
+        return dataclasses.replace(layer, window=layer.covering, ceil=False)
+    return layer
 
 
 @converts("AveragePool", "LpPool", "MaxPool")

@@ -39,16 +39,18 @@ def matmul(node: Node) -> Tensor:
 
 
 def general_product(node: Node, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
-    require(left.rank == right.rank == 2, f"cannot multiply {left.type} by {right.type}: wanted two matrices")
-    left = node.transpose(left, (1, 0)) if node.flag("transA") else left
+    require(left.rank > 0 and right.rank == 2, f"cannot multiply {left.type} by {right.type}")
+    if node.flag("transA") and left.rank > 1:
+        left = node.transpose(left, (*range(left.rank - 2), left.rank - 1, left.rank - 2))
     right = node.transpose(right, (1, 0)) if node.flag("transB") else right
     alpha, width = node.number("alpha", 1.0), right.shape[1]
     if addend and alpha == beta == 1 and addend.shape in ((width,), (1, width)):
-        return node.add(MatMul(), left, right, node.reshape(addend, (width,)))
+        bias = node.reshape(addend, (width,))
+        return as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair, bias))
     result = matrix_product(node, left, right)
     result = node.apply("multiply", result, alpha) if alpha != 1 else result
     if addend and beta:
-        require(addend.rank <= 2, f"the addend has shape {list(addend.shape)}, wanted rank 2 at most")
+        require(addend.rank <= result.rank, f"the addend {addend.type} does not fit {result.type}")
         result = node.apply("add", result, node.apply("multiply", addend, beta) if beta != 1 else addend)
     return result
 

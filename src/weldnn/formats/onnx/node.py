@@ -161,7 +161,9 @@ class Node:
         return self.add(Elementwise(function, parameters), *tensors)
 
     def cast(self, source: Tensor, dtype: DType) -> Tensor:
-        return source if source.dtype is dtype else self.add(Cast(dtype), source)
+        return (
+            source if source.dtype is dtype else known.whole_sizes(self.graph, self.add(Cast(dtype), source))
+        )
 
     def widened(self, source: Tensor) -> Tensor:
         """In the type that arithmetic uses, so that the steps of one operator do not each round to 16 bits."""

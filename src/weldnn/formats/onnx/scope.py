@@ -237,7 +237,12 @@ class Scope:
         if self._local_function(proto):
             return True
         if operator_name(proto) in CONVERTERS:
-            return bool(domain_of(proto)) or self.opsets.get("", 0) >= OLDEST_OPSET
+            if domain_of(proto) or self.opsets.get("", 0) >= OLDEST_OPSET:
+                return True
+            # In an older opset, those that did not change until then.
+            pair = self._signature(proto), functions.signature(proto.op_type, "", OLDEST_OPSET)
+            versions = {signature.schema.since_version if signature else None for signature in pair}
+            return len(versions) == 1 and None not in versions
         signature = self._signature(proto)
         return signature is not None and functions.has_body(signature.schema)
 

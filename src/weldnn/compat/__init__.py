@@ -1,0 +1,1 @@
+"""Drop-in stand-ins for the interfaces of other engines."""
