@@ -1,1 +1,52 @@
 """weldnn compiles .tflite and .onnx models into fused kernels for CPUs and GPUs."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
+
+if TYPE_CHECKING:
+    from weldnn.builder import Network
+    from weldnn.interface import QuantizationInfo, TensorInfo
+    from weldnn.runtime.checking import check
+    from weldnn.runtime.loading import load
+    from weldnn.runtime.model import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceError",
+    "InputError",
+    "InvalidModelError",
+    "Model",
+    "Network",
+    "QuantizationInfo",
+    "TensorInfo",
+    "UnsupportedModelError",
+    "WeldError",
+    "check",
+    "load",
+]
+
+# Each name is imported when first used, since running a cached model needs nothing of the compiler.
+_MODULES = {
+    "Model": "runtime.model",
+    "Network": "builder",
+    "QuantizationInfo": "interface",
+    "TensorInfo": "interface",
+    "check": "runtime.checking",
+    "load": "runtime.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'weldnn' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"weldnn.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())

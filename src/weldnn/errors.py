@@ -21,6 +21,10 @@ class DeviceError(WeldError):
     """A device is missing, out of memory or lost, or could not build a kernel."""
 
 
+class ShapeMismatch(InputError):
+    """Compiled code assumed something of the sizes that does not hold. Code for these very shapes may still do."""
+
+
 class NeedsStaticShapes(UnsupportedModelError):
     """Compilation depends on the size of a free dimension, so the runtime compiles for each shape it meets."""
 

@@ -8,3 +8,7 @@ LOOP_TRIPS = 1_000_000
 TENSOR_ELEMENTS = 2**31 - 1
 # A larger result than this, and than its inputs, is computed at run time and not stored.
 FOLDED_ELEMENTS = 2**22
+# Programs compiled for one shape or one input value: how many a model holds in memory, and how many on disk.
+LOADED_VARIANTS = 8
+CACHED_VARIANTS = 32
+THREADS = 1024

@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from weldnn.errors import InputError
+
 
 def backends() -> list[str] | None:
     """`WELDNN_BACKENDS`: names with commas between them, in place of the default list."""
@@ -14,6 +16,14 @@ def backends() -> list[str] | None:
 
 def cache_folder() -> str | None:
     return os.environ.get("WELDNN_CACHE_DIR") or None
+
+
+def cache_megabytes() -> int:
+    """`WELDNN_CACHE_MB`: the most that the cache may hold. 0 turns it off."""
+    text = os.environ.get("WELDNN_CACHE_MB") or "2048"
+    if not text.isdecimal():
+        raise InputError(f"WELDNN_CACHE_MB is {text!r}, wanted a whole number of megabytes")
+    return int(text)
 
 
 def cpu() -> str | None:

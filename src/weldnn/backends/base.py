@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from weldnn.errors import InputError
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -60,6 +62,20 @@ class Executable(abc.ABC):
     def profile(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> list[float]:
         """Run once, and give the seconds that each kernel took."""
 
+    def run_on_device(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        types: Sequence[tuple[tuple[int, ...], np.dtype]],
+        sizes: tuple[int, ...],
+    ) -> list[Any]:
+        """Run on DLPack tensors in device memory, and give the outputs. Allocate those that are None.
+
+        `types` has the shape and element type of each input, then of each output. Nothing has been checked
+        against it but the inputs' shapes.
+        """
+        raise InputError("an input lies in the memory of a device that this backend cannot read")
+
     def close(self) -> None:  # noqa: B027
         """Free code, threads and device memory now. Dropping the last reference does the same."""
 
@@ -71,6 +87,8 @@ class Backend(abc.ABC):
     copies = False
     # Whether the device's dot product wants signed 8-bit activations.
     signed_activations = False
+    # Whether artifacts may be kept in the disk cache.
+    cached = True
 
     def __init__(self, options: Options, variant: str = "") -> None:
         self.options = options

@@ -1,1 +1,56 @@
-"""Readers of model files. File details end here."""
+"""The readers of model files. File details end here."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from weldnn.errors import InvalidModelError
+
+if TYPE_CHECKING:
+    from weldnn.formats.request import ModelFile, ReadRequest
+    from weldnn.interface import Interface
+
+_FOREIGN_STARTS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or a MediaPipe .task bundle",
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x89HDF": "a Keras HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+    b"<": "a web page or XML",
+    b"{": "JSON text",
+}
+
+
+def format_of(data: bytes) -> str:
+    """Either "tflite" or "onnx", by content. ONNX has no mark of its own, so its reader has the last word."""
+    if data[4:8] == b"TFL3":
+        return "tflite"
+    if not data:
+        raise InvalidModelError("the file is empty")
+    for start, kind in _FOREIGN_STARTS.items():
+        if data.startswith(start):
+            raise InvalidModelError(f"the file is not a .tflite or .onnx model: it is {kind}")
+    return "onnx"
+
+
+def read_model(data: bytes, request: ReadRequest) -> ModelFile:
+    if format_of(data) == "tflite":
+        from weldnn.formats.tflite import read_tflite
+
+        return read_tflite(data, request)
+    from weldnn.formats.onnx import read_onnx
+
+    return read_onnx(data, request)
+
+
+def describe_model(data: bytes, request: ReadRequest) -> Interface:
+    """What the file says of itself, without building a graph."""
+    if format_of(data) == "tflite":
+        from weldnn.formats.tflite import describe_tflite
+
+        return describe_tflite(data, request)
+    from weldnn.formats.onnx import describe_onnx
+
+    return describe_onnx(data, request)

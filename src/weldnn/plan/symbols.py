@@ -1,0 +1,81 @@
+"""The free dimensions that nodes use, and copies of graphs with or without them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from weldnn.expr import INDEX, Expr, as_dim, constant, transform, walk
+from weldnn.graph import Graph, Node, Tensor, require
+
+
+def symbols_in(value: Any) -> list[Expr]:
+    """The symbols in a size, a shape, an operator, a subgraph or a list of these, each once."""
+    return [part for part in walk(*_expressions(value)) if part.op == "symbol"]
+
+
+def node_symbols(nodes: Iterable[Node]) -> list[Expr]:
+    return symbols_in(
+        [(node.op, [tensor.shape for tensor in (*node.inputs, *node.outputs)]) for node in nodes]
+    )
+
+
+def _expressions(value: Any) -> Iterator[Expr]:
+    if isinstance(value, Expr):
+        yield value
+    elif isinstance(value, tuple | list):
+        for part in value:
+            if not isinstance(part, int | float):
+                yield from _expressions(part)
+    elif isinstance(value, Graph):
+        yield from node_symbols(value.nodes())
+        yield from _expressions([*value.assumptions, *(tensor.shape for tensor in value.inputs.values())])
+    elif dataclasses.is_dataclass(value):
+        yield from _expressions([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def pinned_copy(graph: Graph, sizes: Mapping[Expr, int]) -> Graph:
+    """A copy that shares only the arrays of constants, in which these symbols have become numbers."""
+
+    def pin(value: Any) -> Any:
+        if isinstance(value, Graph):
+            return pinned_copy(value, sizes)
+        return transform(value, lambda part: constant(sizes[part]) if part in sizes else part)
+
+    copy = Graph()
+    copy.states = list(graph.states)
+    with copy.adding_for():
+        for condition, message in graph.assumptions.items():
+            require(pin(condition), message)
+    tensors = {
+        tensor: copy.input(name, _mapped(tensor.shape, pin), tensor.dtype)
+        for name, tensor in graph.inputs.items()
+    }
+
+    def find(tensor: Tensor) -> Tensor:
+        if tensor not in tensors:
+            tensors[tensor] = Tensor(tensor.type, tensor.name, tensor.value)
+        return tensors[tensor]
+
+    for node in graph.nodes():
+        with copy.adding_for(*node.origins):
+            op = _mapped(node.op, pin)
+            tensors.update(zip(node.outputs, copy.add_all(op, *map(find, node.inputs))))
+    copy.outputs = {name: find(tensor) for name, tensor in graph.outputs.items()}
+    return copy
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A shape or an operator with each expression and subgraph in it changed."""
+    if isinstance(value, Expr | Graph):
+        result = change(value)
+        return as_dim(result) if isinstance(result, Expr) and result.dtype is INDEX else result
+    if type(value) is tuple:
+        return tuple(_mapped(part, change) for part in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {
+            field.name: _mapped(getattr(value, field.name), change) for field in dataclasses.fields(value)
+        }
+        return dataclasses.replace(value, **fields)
+    return value

@@ -1,0 +1,29 @@
+"""How much arithmetic and memory traffic nodes ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from weldnn.expr import Dim, element_count
+from weldnn.graph import Node, Tensor
+from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.recurrent import Recurrence
+
+
+def multiply_accumulates(node: Node) -> Dim:
+    """Those of a convolution, a matrix product or a recurrence. Other nodes count as none."""
+    match node.op:
+        case TransposedConvolution():
+            return element_count(node.inputs[0].shape[:-1]) * node.inputs[1].type.size
+        case Convolution():
+            return element_count(node.output.shape[:-1]) * node.inputs[1].type.size
+        case MatMul():
+            return node.output.type.size * node.inputs[0].shape[-1]
+        case Recurrence():
+            return element_count(node.inputs[0].shape[:-1]) * sum(t.type.size for t in node.inputs[1:3])
+    return 0
+
+
+def byte_count(tensors: Iterable[Tensor]) -> Dim:
+    return sum(tensor.type.size * tensor.dtype.size for tensor in dict.fromkeys(tensors))

@@ -1,0 +1,105 @@
+"""Turns whatever callers pass into the plain arrays that compiled code needs, or says what is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from weldnn.errors import InputError
+from weldnn.interface import TensorInfo
+
+# NumPy's flags for an array that is C-contiguous and aligned, and for one that is also writeable.
+PLAIN = 0x101
+PLAIN_WRITEABLE = 0x501
+# DLPack's numbers for memory that the processor can read: ordinary, and pinned by CUDA.
+_HOST_MEMORY = (1, 3)
+
+
+def by_name(given: Any, infos: Sequence[TensorInfo], role: str) -> Mapping[str, Any]:
+    """Inputs or outputs as a mapping. A lone one needs no name."""
+    if isinstance(given, Mapping):
+        return given
+    if given is None:
+        return {}
+    if len(infos) != 1:
+        names = [info.name for info in infos]
+        raise InputError(f"the model has {len(infos)} {role}s, so pass a dict with the names {names}")
+    return {infos[0].name: given}
+
+
+def check_names(
+    given: Mapping[str, Any], required: Sequence[str], known: Mapping[str, Any], role: str
+) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"the model has no {role} {name!r}; it has {list(known)}")
+    for name in required:
+        if name not in given:
+            raise InputError(f"{role} {name!r} is missing; the model needs {list(required)}")
+
+
+def is_on_device(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return False
+    return value.__dlpack_device__()[0] not in _HOST_MEMORY
+
+
+def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
+    """An array keeps its element type, whatever its byte order. Python's own numbers take the input's."""
+    if type(value) is np.ndarray and value.dtype == info.dtype and value.flags.num & PLAIN == PLAIN:
+        return value
+    try:
+        has_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if has_only_dlpack else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"input {info.name!r} is not an array: {error}".splitlines()[0]) from None
+    if type(value) in (list, tuple, bool, int, float) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(info.dtype)
+        if info.dtype.kind not in "biu" or np.array_equal(converted, array):
+            array = converted
+    if array.dtype.name != info.dtype.name:
+        found = f"is a {type(value).__name__}" if array.dtype == object else f"has type {array.dtype.name}"
+        raise InputError(
+            f"input {info.name!r} {found}, wanted {'an array of ' * (array.dtype == object)}{info.dtype}"
+        )
+    return np.require(array, info.dtype, ("C", "A", "E"))
+
+
+def check_shape(
+    name: str, shape: tuple[int, ...], wanted: Sequence[int | str | None] | None, hint: str = ""
+) -> None:
+    """Only the numbers in `wanted` are fixed."""
+    if wanted is None or shape == wanted:
+        return
+    if len(shape) != len(wanted) or any(
+        type(size) is int and size != given for given, size in zip(shape, wanted)
+    ):
+        shown = ", ".join("?" if size is None else repr(size) for size in wanted)
+        raise InputError(f"input {name!r} has shape {list(shape)}, wanted [{shown}]{hint}")
+
+
+def check_targets(targets: Mapping[str, Any], results: Mapping[str, np.ndarray]) -> None:
+    """Whether the arrays of `out=` can hold these results."""
+    for place, (name, target) in enumerate(targets.items()):
+        result = results[name]
+        if not isinstance(target, np.ndarray) or not target.flags.writeable:
+            raise InputError(f"out[{name!r}] is not a writeable NumPy array")
+        if target.shape != result.shape or target.dtype.name != result.dtype.name:
+            raise InputError(
+                f"out[{name!r}] is {target.dtype.name}{list(target.shape)}, wanted {result.dtype}{list(result.shape)}"
+            )
+        for other in list(targets)[:place]:
+            if np.shares_memory(target, targets[other]):
+                raise InputError(f"out[{name!r}] overlaps out[{other!r}]")
+
+
+def as_real_pairs(array: np.ndarray) -> np.ndarray:
+    """Graphs hold a complex number as two floats on a last axis."""
+    return array[..., None].view(np.float32) if array.dtype.kind == "c" else array
+
+
+def as_declared(array: np.ndarray, info: TensorInfo) -> np.ndarray:
+    return array.view(np.complex64)[..., 0] if info.dtype.kind == "c" else array

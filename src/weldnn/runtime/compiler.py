@@ -1,0 +1,181 @@
+"""From a graph to the description of a `Program`: passes, placement, and each backend's own compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from weldnn import limits, passes, settings, system
+from weldnn.backends.base import Artifact, Backend, KernelReport, Options
+from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import BOOL, DType, Expr, as_expr
+from weldnn.graph import Graph, Tensor
+from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
+from weldnn.plan.symbols import node_symbols, symbols_in
+from weldnn.runtime.journal import Journal
+from weldnn.runtime.layouts import encode_layout, encode_numbers
+
+
+class Compiler:
+    """Gathers the artifacts of one model, subgraphs included. The first holds the constants of the host."""
+
+    def __init__(self, backends: Mapping[str, Backend], options: Options) -> None:
+        self._backends = backends
+        self._options = options
+        self._journal = Journal()
+        self.artifacts = [Artifact({})]
+
+    def array(self, array: np.ndarray) -> dict[str, Any]:
+        blobs = self.artifacts[0].blobs
+        name = str(len(blobs))
+        blobs[name] = _own_memory(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return {"blob": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+
+    def program(self, graph: Graph, outer: Collection[Expr] = (), depth: int = 0) -> dict[str, Any]:
+        """Compile a graph, which this changes. `outer` has the free dimensions of the graphs around it."""
+        placement = self._prepare(graph, depth)
+        inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
+        slots = {tensor: slot for slot, tensor in enumerate(inputs)}
+        known = {*outer, *(size for tensor in inputs for size in tensor.shape if _is_symbol(size))}
+        if not known.issuperset(symbols_in([tensor.shape for tensor in inputs])):
+            raise NeedsStaticShapes("an input has a size that is computed from free dimensions")
+        conditions = _assumptions(graph)
+        program: dict[str, Any] = {
+            "input_names": list(graph.inputs),
+            "output_names": list(graph.outputs),
+            "layout": encode_layout(inputs),
+            "conditions": _take_conditions(conditions, known),
+            "steps": [],
+        }
+        for part in placement.parts:
+            if part.backend == HOST:
+                taken, given = part.nodes[0].inputs, part.nodes[0].outputs
+                kernels = [KernelReport("numpy", part.nodes, given, "it runs on the host")]
+                step: dict[str, Any] = {"report": self._journal.report(part, kernels, placement)}
+                step["op"] = self._attribute(part.nodes[0].op, known, depth)
+                known.update(size for tensor in given for size in tensor.shape if _is_symbol(size))
+                step["conditions"] = _take_conditions(conditions, known)
+            else:
+                taken, given = _border(part, outputs)
+                # A program of one segment can then be called without any shuffling of arrays.
+                taken = inputs if len(placement.parts) == 1 else taken
+                step = self._segment(part, taken, given, known, placement)
+            step["inputs"], step["outputs"] = (
+                [slots.setdefault(tensor, len(slots)) for tensor in tensors] for tensors in (taken, given)
+            )
+            step |= {"layout": encode_layout(given), "spent": []}
+            program["steps"].append(step)
+        program["outputs"] = [slots.setdefault(tensor, len(slots)) for tensor in outputs]
+        program["constants"] = [
+            [slot, self.array(t.value)] for t, slot in slots.items() if t.value is not None
+        ]
+        last_use = {slot: step for step in program["steps"] for slot in step["inputs"] + step["outputs"]}
+        for slot in last_use.keys() - set(program["outputs"]):
+            last_use[slot]["spent"].append(slot)
+        return program
+
+    def _prepare(self, graph: Graph, depth: int) -> Placement:
+        if depth > limits.SUBGRAPH_DEPTH:
+            raise UnsupportedModelError(
+                f"subgraphs are nested deeper than the limit of {limits.SUBGRAPH_DEPTH}"
+            )
+        self._dump("read", graph)
+        passes.optimize(
+            graph,
+            rounding=self._options.rounding,
+            precision=self._options.precision,
+            signed_activations=next(iter(self._backends.values())).signed_activations,
+        )
+        self._dump("optimized", graph)
+        return place(graph, self._backends)
+
+    def _dump(self, stage: str, graph: Graph) -> None:
+        if settings.dump_folder():
+            settings.dump(f"graph{len(self.artifacts)}.{stage}.txt", str(graph))
+
+    def _segment(
+        self,
+        part: Part,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        known: set[Expr],
+        placement: Placement,
+    ) -> dict[str, Any]:
+        symbols = symbols_in([[tensor.shape for tensor in inputs], node_symbols(part.nodes)])
+        if not known.issuperset(symbols):
+            raise NeedsStaticShapes("a free dimension belongs to no input")
+        graph = segment_graph(part.nodes, inputs, outputs)
+        self._journal.equate(list(graph.inputs.values()), inputs)
+        artifact, kernels = self._backends[part.backend].compile(graph, symbols)
+        report = self._journal.report(part, kernels, placement)
+        self._journal.equate(outputs, list(graph.outputs.values()))
+        for name, blob in artifact.blobs.items():
+            artifact.blobs[name] = _own_memory(blob)
+        self.artifacts.append(artifact)
+        return {
+            "artifact": len(self.artifacts) - 1,
+            "symbols": [size.data.name for size in symbols],
+            "report": report,
+        }
+
+    def _attribute(self, value: Any, known: set[Expr], depth: int) -> Any:
+        """JSON for a host operator or one of its fields."""
+        if isinstance(value, Graph):
+            return {"program": self.program(value, known, depth + 1)}
+        if isinstance(value, tuple | list):
+            return [self._attribute(part, known, depth) for part in value]
+        if isinstance(value, np.ndarray):
+            return self.array(value)
+        if isinstance(value, DType):
+            return {"dtype": value.numpy.name}
+        if dataclasses.is_dataclass(value):
+            fields = {
+                field.name: self._attribute(getattr(value, field.name), known, depth)
+                for field in dataclasses.fields(value)
+            }
+            return {"module": type(value).__module__, "class": type(value).__name__, "fields": fields}
+        if isinstance(value, Expr):
+            return int(value)
+        return value.item() if isinstance(value, np.generic) else value
+
+
+def _own_memory(blob: memoryview) -> memoryview:
+    """The same bytes in the kind of memory that a warm start reads them into."""
+    source = memoryview(blob).cast("B") if blob.nbytes else memoryview(b"")
+    copy = system.allocate(len(source))
+    copy[:] = source
+    return copy
+
+
+def _is_symbol(size: object) -> bool:
+    return isinstance(size, Expr) and size.op == "symbol"
+
+
+def _border(part: Part, outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The tensors that enter a segment and those that leave it, the graph's outputs first."""
+    inside = set(part.nodes)
+    taken = [t for node in part.nodes for t in node.inputs if t.value is None and t.producer not in inside]
+    given = [tensor for tensor in outputs if tensor.producer in inside]
+    given += [t for node in part.nodes for t in node.outputs if not inside.issuperset(t.consumers)]
+    return list(dict.fromkeys(taken)), list(dict.fromkeys(given))
+
+
+def _assumptions(graph: Graph) -> list[tuple[Expr, str, set[Expr]]]:
+    """Each condition with its message and its symbols, the limit on tensors of free size among them."""
+    tensors = (*graph.inputs.values(), *(tensor for node in graph.nodes() for tensor in node.outputs))
+    too_large = f"a tensor would be over the limit of {limits.TENSOR_ELEMENTS} elements"
+    sizes = dict.fromkeys(tensor.type.size for tensor in tensors)
+    conditions = graph.assumptions | {
+        as_expr(size <= limits.TENSOR_ELEMENTS, BOOL): too_large for size in sizes
+    }
+    return [(test, text, set(symbols_in(test))) for test, text in conditions.items() if not test.is_constant]
+
+
+def _take_conditions(conditions: list[tuple[Expr, str, set[Expr]]], known: set[Expr]) -> dict[str, Any]:
+    """Remove and encode the conditions that the sizes known by now decide."""
+    decided = {test: message for test, message, symbols in conditions if symbols <= known}
+    conditions[:] = [condition for condition in conditions if condition[0] not in decided]
+    return {"numbers": encode_numbers(list(decided)), "messages": list(decided.values())}

@@ -1,0 +1,77 @@
+"""Writes down, while compiling, what `model.plan` will show."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from weldnn.backends.base import KernelReport
+from weldnn.expr import Dim
+from weldnn.graph import Node, Tensor
+from weldnn.plan.placement import Part, Placement
+from weldnn.plan.work import byte_count, multiply_accumulates
+from weldnn.runtime.layouts import encode_numbers
+
+
+class Journal:
+    """Numbers the kernels of one model, and follows tensors from the kernel that stores them to their readers."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._writers: dict[Tensor, int] = {}
+
+    def equate(self, copies: Sequence[Tensor], originals: Sequence[Tensor]) -> None:
+        """Tensors at the border of a segment exist once on either side of it."""
+        self._writers.update(
+            (copy, self._writers[t]) for copy, t in zip(copies, originals) if t in self._writers
+        )
+
+    def report(self, part: Part, kernels: Sequence[KernelReport], placement: Placement) -> dict[str, Any]:
+        """JSON for one step. `work` has the multiply-accumulates and the bytes of each kernel in turn."""
+        described = []
+        work: list[Dim] = []
+        for kernel in kernels:
+            own = {tensor for node in kernel.nodes for tensor in node.outputs}
+            read = [tensor for node in kernel.nodes for tensor in node.inputs if tensor not in own]
+            work += [sum(map(multiply_accumulates, kernel.nodes)), byte_count([*read, *kernel.outputs])]
+            number = next(self._numbers)
+            described.append(
+                {
+                    "number": number,
+                    "schedule": kernel.schedule,
+                    "operators": [node.op.name for node in kernel.nodes],
+                    "nodes": origins(kernel.nodes),
+                    "outputs": [str(tensor.type) for tensor in kernel.outputs],
+                    "sources": sorted(self._sources(read)),
+                    "stopped": kernel.stopped,
+                }
+            )
+            self._writers.update(dict.fromkeys(kernel.outputs, number))
+        refused = collections.defaultdict(list)
+        for node in part.nodes:
+            for backend, reason in placement.refusals.get(node, {}).items():
+                refused[backend, node.op.name, reason].append(node)
+        return {
+            "backend": part.backend,
+            "kernels": described,
+            "work": encode_numbers(work),
+            "refusals": [[*key, origins(nodes)] for key, nodes in refused.items()],
+        }
+
+    def _sources(self, read: Sequence[Tensor]) -> set[int]:
+        """A tensor that no kernel stores is a view of others, as a reshape or a concat written in place is."""
+        found, seen, stack = set(), set(read), list(read)
+        while stack:
+            tensor = stack.pop()
+            if tensor in self._writers:
+                found.add(self._writers[tensor])
+            elif tensor.producer:
+                stack += set(tensor.producer.inputs) - seen
+                seen.update(tensor.producer.inputs)
+        return found
+
+
+def origins(nodes: Sequence[Node]) -> list[str]:
+    return list(dict.fromkeys(origin for node in nodes for origin in node.origins))

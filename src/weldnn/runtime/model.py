@@ -1,0 +1,223 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from weldnn import system
+from weldnn.errors import DeviceError, InputError, ShapeMismatch, WeldError
+from weldnn.interface import Interface, TensorInfo
+from weldnn.runtime import arrays
+from weldnn.runtime.layouts import Sizes
+from weldnn.runtime.options import LoadOptions
+from weldnn.runtime.program import Program, Trace
+from weldnn.runtime.shortcut import Shortcut
+from weldnn.runtime.variants import Variant, Variants
+
+if TYPE_CHECKING:
+    from weldnn.runtime.reports import Plan, Profile
+
+_RESIZE_HINT = "; to resize a TFLite model, load it with shapes="
+
+
+class Model:
+    """What `weldnn.load` and `Network.compile` give. Any number of threads may run it at once."""
+
+    def __init__(self, variants: Variants, options: LoadOptions, unavailable: Mapping[str, str]) -> None:
+        pinned, interface = options.pinned_shapes(), variants.general.interface
+        inputs = tuple(
+            dataclasses.replace(info, shape=pinned.get(info.name, info.shape)) for info in interface.inputs
+        )
+        #: All that the file says of itself: metadata, signatures, operator counts.
+        self.interface: Interface = dataclasses.replace(interface, inputs=inputs)
+        self.inputs = list(inputs)
+        self.outputs = list(interface.outputs)
+        #: The device of each backend in use, in order of preference.
+        self.devices = {name: backend.device for name, backend in variants.backends.items()}
+        self._variants: Variants | None = variants
+        self._options = options
+        self._unavailable = dict(unavailable)
+        self._inputs = {info.name: info for info in (*inputs, *interface.optional_inputs)}
+        self._required = [info.name for info in inputs]
+        self._outputs = {info.name: info for info in interface.outputs}
+        self._allowed_shapes = {
+            name: _resizable_shape(info)
+            if interface.format == "tflite" and name not in pinned
+            else info.shape
+            for name, info in self._inputs.items()
+        }
+        self._hint = _RESIZE_HINT if interface.format == "tflite" and not pinned else ""
+        self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
+        self._state: dict[str, np.ndarray] = {}
+        self._state_lock = system.Lock()
+        self._shortcut: Shortcut | None = None
+        self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
+
+    def run(self, inputs: Any = None, out: Any = None) -> dict[str, np.ndarray]:
+        """The outputs by name, in the file's order.
+
+        `inputs` is a dict of arrays by name; a lone input needs no name. The results are fresh arrays, except for
+        those that `out` supplies in the same way.
+        """
+        shortcut = self._shortcut
+        return (shortcut is not None and shortcut.run(inputs, out)) or self._run(inputs, out)
+
+    def reset(self) -> None:
+        """Put the state that is kept between runs back to how it was after loading."""
+        with self._state_lock:
+            self._state = {}
+
+    @property
+    def plan(self) -> Plan:
+        """The kernels, and who runs them. Where there is code for several shapes, that of the latest run."""
+        from weldnn.runtime.reports import plan_of
+
+        waiting = self._open().general.reason
+        return plan_of(*self._latest, self.devices, self._unavailable, waiting)
+
+    def profile(self, inputs: Any = None, runs: int = 10) -> Profile:
+        """The median time of each kernel over several runs. The model's state stays as it was."""
+        from weldnn.runtime.reports import profile_of
+
+        if runs < 1:
+            raise InputError(f"runs is {runs}, wanted 1 or more")
+        given = self._plain_inputs(self._named_inputs(inputs))
+        traces: list[Trace] = [[] for _ in range(runs + 1)]
+        for trace in traces:
+            self._execute(given, {}, trace)
+        # The first run only warms the caches.
+        return profile_of(self._latest[0], traces[1:])
+
+    def close(self) -> None:
+        """Free the code, the weights and device memory. A run in another thread finishes first."""
+        self._variants = self._shortcut = None
+        self._latest, self._state = (None, {}), {}
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
+        """A model pickles as its source and its options, and is loaded again at the other end."""
+        from weldnn.runtime.loading import reload
+
+        source = self._open().source
+        if source is None or source.address is None:
+            raise InputError("a built network cannot be pickled; build it in the process that runs it")
+        return reload, (source.address, vars(self._options))
+
+    def __repr__(self) -> str:
+        sides = (", ".join(f"{info.name!r}" for info in infos) for infos in (self.inputs, self.outputs))
+        return f"<weldnn.Model {' -> '.join(sides)} on {', '.join(self.devices)}>"
+
+    def _open(self) -> Variants:
+        variants = self._variants
+        if variants is None:
+            raise WeldError("the model has been closed")
+        return variants
+
+    def _named_inputs(self, inputs: Any) -> Mapping[str, Any]:
+        self._open()
+        named = arrays.by_name(inputs, self.inputs, "input")
+        arrays.check_names(named, self._required, self._inputs, "input")
+        return named
+
+    def _plain_inputs(self, named: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        given = {}
+        for name, info in self._inputs.items():
+            if name in named:
+                given[name] = arrays.plain_input(info, named[name])
+                arrays.check_shape(name, given[name].shape, self._allowed_shapes[name], self._hint)
+        return given
+
+    def _run(self, inputs: Any, out: Any) -> dict[str, np.ndarray]:
+        named = self._named_inputs(inputs)
+        targets = arrays.by_name(out, self.outputs, "output")
+        arrays.check_names(targets, (), self._outputs, "output")
+        try:
+            if any(map(arrays.is_on_device, named.values())):
+                return self._run_on_device(named, targets)
+            results = self._execute(self._plain_inputs(named), targets, None)
+        except MemoryError as error:
+            raise DeviceError(f"out of memory: {error}") from None
+        for name, target in targets.items():
+            target[...] = results[name]
+            results[name] = target
+        return results
+
+    def _execute(
+        self, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
+    ) -> dict[str, np.ndarray]:
+        variants = self._open()
+        variant = variants.select(given)
+        try:
+            return self._execute_variant(variant, given, targets, trace)
+        except ShapeMismatch:
+            if variants.is_fixed and all(given[info.name].shape == info.shape for info in self.inputs):
+                raise
+        return self._execute_variant(variants.select(given, pin_shapes=True), given, targets, trace)
+
+    def _execute_variant(
+        self, variant: Variant, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
+    ) -> dict[str, np.ndarray]:
+        program = variant.program
+        assert program is not None
+        with self._state_lock if variant.states else contextlib.nullcontext():
+            values = dict(given) if self._is_real else {n: arrays.as_real_pairs(a) for n, a in given.items()}
+            for name, _, first in variant.states:
+                # Inputs of another shape may need a state of another shape, which starts afresh.
+                kept = self._state.get(name, first)
+                values[name] = kept if kept.shape == first.shape else first
+            ordered = [values[name] for name in program.input_names]
+            sizes = program.bind([array.shape for array in ordered])
+            values = dict(zip(program.output_names, program.run(ordered, sizes, trace)))
+            results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
+            arrays.check_targets(targets, results)
+            if variant.states and trace is None:
+                self._state = {name: values[output] for name, output, _ in variant.states}
+        self._remember(variant, program, sizes)
+        return results
+
+    def _remember(self, variant: Variant, program: Program, sizes: Sizes) -> None:
+        """Get ready for another run like this one."""
+        is_simple = program.lone_segment and self._is_real and not variant.states and not variant.has_values
+        self._shortcut = Shortcut(program, sizes) if is_simple else None
+        self._latest = program, sizes
+        if self._variants is None:
+            # Another thread closed the model during this run.
+            self.close()
+
+    def _run_on_device(self, named: Mapping[str, Any], targets: Mapping[str, Any]) -> dict[str, Any]:
+        variant = self._open().general
+        program = variant.program
+        if program is None or program.lone_segment is None or variant.states or len(named) > len(self.inputs):
+            raise InputError(
+                "tensors on a device need a model that runs wholly on that device; see model.plan"
+            )
+        segment = program.lone_segment
+        tensors = [named[name] for name in program.input_names]
+        sizes = program.bind([tuple(tensor.shape) for tensor in tensors])
+        results = segment.executable.run_on_device(
+            tensors,
+            [targets.get(name) for name in program.output_names],
+            [*zip(program.layout.shapes(sizes), program.layout.dtypes)]
+            + [*zip(segment.layout.shapes(sizes), segment.layout.dtypes)],
+            segment.arguments(sizes),
+        )
+        return dict(zip(program.output_names, results))
+
+
+def _resizable_shape(info: TensorInfo) -> tuple[int | str | None, ...] | None:
+    """A run may bring another batch, and another size wherever the file's signature has -1."""
+    if info.shape is None:
+        return None
+    signature = info.shape_signature or ()
+    free = {axis for axis, size in enumerate(signature) if size < 0} | ({0} if len(info.shape) > 1 else set())
+    return tuple(None if axis in free else size for axis, size in enumerate(info.shape))

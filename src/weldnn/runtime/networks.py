@@ -1,0 +1,46 @@
+"""A graph in memory as the source of a model."""
+
+from __future__ import annotations
+
+from weldnn.errors import InputError
+from weldnn.expr import Expr
+from weldnn.formats.request import ModelFile, ReadRequest
+from weldnn.graph import Graph, Tensor
+from weldnn.interface import Interface, TensorInfo
+from weldnn.plan.symbols import pinned_copy
+from weldnn.runtime.sources import Source
+
+
+class GraphSource(Source):
+    """Each reading is a copy, since passes change the graph that they get."""
+
+    def __init__(self, graph: Graph, interface: Interface | None = None) -> None:
+        # The caller may go on adding to the graph.
+        self._graph = pinned_copy(graph, {})
+        hidden = {name for state in graph.states for name in (state.input, state.output)}
+        inputs, outputs = (
+            tuple(_info(name, tensor) for name, tensor in tensors.items() if name not in hidden)
+            for tensors in (graph.inputs, graph.outputs)
+        )
+        self._interface = interface or Interface("network", inputs, outputs)
+
+    def read(self, request: ReadRequest) -> ModelFile:
+        sizes: dict[Expr, int] = {}
+        for name, shape in request.shapes.items():
+            for size, given in zip(self._graph.inputs[name].shape, shape):
+                if isinstance(size, Expr) and sizes.setdefault(size, given) != given:
+                    raise InputError(
+                        f"dimension {str(size)!r} is {given} in {name!r}, but {sizes[size]} elsewhere"
+                    )
+        return ModelFile(pinned_copy(self._graph, sizes), self._interface)
+
+    def describe(self, request: ReadRequest) -> Interface:
+        return self._interface
+
+
+def _info(name: str, tensor: Tensor) -> TensorInfo:
+    shape = tuple(
+        size if isinstance(size, int) else size.data.name if size.op == "symbol" else None
+        for size in tensor.shape
+    )
+    return TensorInfo(name, shape, tensor.dtype.numpy)

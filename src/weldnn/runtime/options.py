@@ -1,0 +1,73 @@
+"""The options of `weldnn.load`, checked."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from weldnn import limits, settings, system
+from weldnn.backends.base import Options
+from weldnn.errors import InputError
+
+TUNING_LEVELS = ("none", "rapid", "normal", "exhaustive")
+_CHOICES = {
+    "precision": ("float32", "float16", "bfloat16"),
+    "rounding": ("float", "fixed_point"),
+    "tune": TUNING_LEVELS,
+}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """As the caller gave them: what is left to the machine stays open, so that a pickled model suits its new one."""
+
+    backends: Sequence[str] | str | None = None
+    threads: int | None = None
+    shapes: Mapping[str, Sequence[int]] | None = None
+    precision: str = "float32"
+    rounding: str = "float"
+    tune: str = "none"
+    signature: str | None = None
+    extra_outputs: Sequence[str | int] = field(default=())
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is {getattr(self, name)!r}, wanted one of {', '.join(choices)}")
+        if self.threads is not None and not (_is_count(self.threads) and 1 <= self.threads <= limits.THREADS):
+            raise InputError(f"threads is {self.threads!r}, wanted a whole number from 1 to {limits.THREADS}")
+        if not isinstance(self.shapes, Mapping | None):
+            raise InputError(
+                f"shapes is {self.shapes!r}, wanted a dict from the name of an input to its shape"
+            )
+        for name, shape in (self.shapes or {}).items():
+            if not hasattr(shape, "__len__") or not all(map(_is_count, shape)):
+                raise InputError(
+                    f"the shape given for {name!r} is {shape!r}, wanted whole numbers of 0 or more"
+                )
+        object.__setattr__(self, "shapes", self.pinned_shapes())
+        extras = [self.extra_outputs] if isinstance(self.extra_outputs, str) else self.extra_outputs
+        object.__setattr__(self, "extra_outputs", tuple(int(x) if _is_count(x) else str(x) for x in extras))
+
+    def pinned_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(map(int, shape)) for name, shape in (self.shapes or {}).items()}
+
+    def backend_names(self) -> list[str]:
+        names = (settings.backends() or ["cpu"]) if self.backends is None else self.backends
+        names = names.split(",") if isinstance(names, str) else names
+        if not isinstance(names, Sequence) or not names or not all(isinstance(name, str) for name in names):
+            raise InputError(
+                f"backends is {self.backends!r}, wanted a list of names such as ['opencl', 'cpu']"
+            )
+        return list(dict.fromkeys(name.strip() for name in names))
+
+    def for_backends(self) -> Options:
+        return Options(int(self.threads or system.usable_cores()), self.precision, self.rounding, self.tune)
+
+
+def _is_count(value: object) -> bool:
+    try:
+        return operator.index(value) >= 0  # type: ignore[arg-type]
+    except TypeError:
+        return False

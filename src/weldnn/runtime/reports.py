@@ -1,0 +1,219 @@
+"""What `model.plan` and `model.profile` give: plain records that also print as tables."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weldnn.runtime.layouts import Numbers, Sizes
+from weldnn.runtime.program import Program, Step, Trace
+
+_SHOWN_NAMES = 4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One kernel on a backend, or one operator on the "host"."""
+
+    number: int
+    backend: str
+    schedule: str
+    # weldnn's own operators in it, and the nodes of the file that those stand for.
+    operators: tuple[str, ...]
+    nodes: tuple[str, ...]
+    # The types of the tensors that it stores, and the numbers of the kernels whose results it reads.
+    outputs: tuple[str, ...]
+    sources: tuple[int, ...]
+    # Why fusion went no further.
+    stopped: str
+    # These two are None until a run has set the free dimensions.
+    multiply_accumulates: int | None
+    bytes: int | None
+    # Kernels of one segment run in one native call. `depth` counts the branches and loops around it.
+    segment: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Nodes that a preferred backend did not get."""
+
+    backend: str
+    operator: str
+    reason: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernels: tuple[Kernel, ...]
+    refusals: tuple[Refusal, ...]
+    # The device of each backend, and for each listed backend without one, why.
+    devices: dict[str, str]
+    unavailable: dict[str, str]
+    # Why the model compiles for each shape or input value at run time, if it does.
+    deferred: str
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return iter(self.kernels)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        counts = collections.Counter(kernel.backend for kernel in self.kernels)
+        lines = [f"{name}: {device}; kernels: {counts[name]}" for name, device in self.devices.items()]
+        lines += [f"{name}: not available: {reason}" for name, reason in self.unavailable.items()]
+        if self.deferred:
+            lines.append(f"compiles when it runs, since {self.deferred}")
+        for kernel in self.kernels:
+            indent = "  " * kernel.depth
+            operators, outputs = " + ".join(kernel.operators), ", ".join(kernel.outputs)
+            lines.append(
+                f"{kernel.number:4} {indent}{kernel.backend} {kernel.schedule}: {operators} -> {outputs}"
+            )
+            if kernel.nodes:
+                lines.append(f"       {indent}nodes: {', '.join(kernel.nodes)}")
+            if kernel.stopped:
+                lines.append(f"       {indent}fusion stopped: {kernel.stopped}")
+        lines += [
+            f"{refusal.backend} did not take {refusal.operator} ({_few(refusal.nodes)}): {refusal.reason}"
+            for refusal in self.refusals
+        ]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """A kernel in a loop is called many times in a run; `seconds` and the kernel's work are the sums."""
+
+    kernel: Kernel
+    seconds: float
+    calls: int
+
+    @property
+    def gigamacs_per_second(self) -> float:
+        return (self.kernel.multiply_accumulates or 0) / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return (self.kernel.bytes or 0) / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The kernels that ran, in the plan's order."""
+
+    kernels: tuple[KernelTime, ...]
+
+    def __len__(self) -> int:
+        return len(self.kernels)
+
+    def __iter__(self) -> Iterator[KernelTime]:
+        return iter(self.kernels)
+
+    @property
+    def seconds(self) -> float:
+        return sum(timed.seconds for timed in self.kernels)
+
+    def __str__(self) -> str:
+        total = self.seconds
+        lines = [f"{'':4} {'us':>9} {'share':>6} {'GMAC/s':>7} {'GB/s':>6}  kernel"]
+        for timed in self.kernels:
+            kernel = timed.kernel
+            lines.append(
+                f"{kernel.number:4} {timed.seconds * 1e6:9.1f} {timed.seconds / (total or 1):6.1%}"
+                f" {timed.gigamacs_per_second:7.1f} {timed.gigabytes_per_second:6.1f}"
+                f"  {kernel.backend} {kernel.schedule} -> {', '.join(kernel.outputs)}:"
+                f" {_few(kernel.nodes or kernel.operators)}"
+            )
+        return "\n".join(map(printable, [*lines, f"{'all':>4} {total * 1e6:9.1f}"]))
+
+    __repr__ = __str__
+
+
+def printable(text: str) -> str:
+    """Names come from the model's author, and must not steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
+    return ", ".join(names[:_SHOWN_NAMES]) + more
+
+
+def _work(step: Step, sizes: Sizes) -> Sequence[int | None]:
+    numbers = Numbers(step.report["work"])
+    return (
+        numbers(sizes) if sizes.keys() >= set(numbers.symbols) else [None] * 2 * len(step.report["kernels"])
+    )
+
+
+def _kernels(program: Program | None, sizes: Sizes) -> dict[Step, list[Kernel]]:
+    found: dict[Step, list[Kernel]] = {}
+    for segment, (step, depth) in enumerate(program.all_steps() if program else ()):
+        report, work = step.report, _work(step, sizes)
+        found[step] = []
+        for place, stored in enumerate(report["kernels"]):
+            found[step].append(
+                Kernel(
+                    number=stored["number"],
+                    backend=report["backend"],
+                    schedule=stored["schedule"],
+                    operators=tuple(stored["operators"]),
+                    nodes=tuple(stored["nodes"]),
+                    outputs=tuple(stored["outputs"]),
+                    sources=tuple(stored["sources"]),
+                    stopped=stored["stopped"],
+                    multiply_accumulates=work[2 * place],
+                    bytes=work[2 * place + 1],
+                    segment=segment,
+                    depth=depth,
+                )
+            )
+    return found
+
+
+def plan_of(
+    program: Program | None,
+    sizes: Sizes,
+    devices: Mapping[str, str],
+    unavailable: Mapping[str, str],
+    deferred: str,
+) -> Plan:
+    kernels = _kernels(program, sizes)
+    refusals = tuple(
+        Refusal(backend, operator, reason, tuple(nodes))
+        for step in kernels
+        for backend, operator, reason, nodes in step.report["refusals"]
+    )
+    flat = tuple(kernel for group in kernels.values() for kernel in group)
+    return Plan(flat, refusals, dict(devices), dict(unavailable), deferred)
+
+
+def profile_of(program: Program | None, traces: Sequence[Trace]) -> Profile:
+    kernels = _kernels(program, {})
+    samples: dict[int, list[float]] = collections.defaultdict(lambda: [0.0] * len(traces))
+    for run, trace in enumerate(traces):
+        for step, _, seconds in trace:
+            for kernel, time in zip(kernels[step], seconds, strict=True):
+                samples[kernel.number][run] += time
+    calls: dict[Step, list[Sequence[Any]]] = collections.defaultdict(list)
+    for step, sizes, _ in traces[-1]:
+        calls[step].append(_work(step, sizes))
+    timed = []
+    for step, works in calls.items():
+        totals = [sum(column) for column in zip(*works)]
+        for kernel, products, traffic in zip(kernels[step], totals[::2], totals[1::2]):
+            summed = dataclasses.replace(kernel, multiply_accumulates=products, bytes=traffic)
+            timed.append(KernelTime(summed, statistics.median(samples[kernel.number]), len(works)))
+    return Profile(tuple(sorted(timed, key=lambda item: item.kernel.number)))
