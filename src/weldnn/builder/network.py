@@ -1,0 +1,126 @@
+"""The network: every family of layers, and the steps from there to a model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from weldnn.backends.registry import open_backend
+from weldnn.builder.elementwise import ElementwiseLayers
+from weldnn.builder.images import ImageLayers
+from weldnn.builder.movement import MovementLayers
+from weldnn.builder.recurrent import RecurrentLayers
+from weldnn.builder.reductions import ReductionLayers
+from weldnn.builder.values import Value
+from weldnn.builder.weighted import WeightedLayers
+from weldnn.errors import InvalidModelError
+from weldnn.graph import Graph, HostOperator
+from weldnn.interface import Interface, QuantizationInfo, TensorInfo
+from weldnn.plan.symbols import pinned_copy
+from weldnn.runtime.loading import load_source
+from weldnn.runtime.model import Model
+from weldnn.runtime.networks import GraphSource
+from weldnn.runtime.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a backend takes a layer. `reason` says why not."""
+
+    layer: str
+    reason: str | None = None
+
+    @property
+    def accepted(self) -> bool:
+        return self.reason is None
+
+
+class Network(
+    WeightedLayers, ImageLayers, ElementwiseLayers, ReductionLayers, MovementLayers, RecurrentLayers
+):
+    """Builds a model layer by layer. `layout` says where images and weights have their channels.
+
+        net = weldnn.Network()
+        x = net.input("image", ("batch", 32, 32, 3))
+        net.output("features", net.conv2d(x, weights, bias, padding="same", activation="relu"))
+        model = net.compile()
+
+    Each method infers the shape of its result, and raises `InvalidModelError` at once for a bad argument.
+    """
+
+    def compile(self, backends: Sequence[str] | str | None = None, **options: Any) -> Model:
+        """A model of the outputs so far, with the options of `weldnn.load`. The network can be built on after."""
+        graph = self._finished()
+        interface = Interface("network", _described(self._inputs), _described(self._outputs))
+        source = GraphSource(graph, interface)
+        source.digest = _digest(graph, interface)
+        return load_source(source, LoadOptions(backends, **options))
+
+    def validate(self, backend: str, **options: Any) -> list[Verdict]:
+        """For each layer that the outputs need, whether `backend` takes it and why not. Nothing is compiled.
+
+        The options are those of `weldnn.load`. Layers that run on the host, such as `top_k`, suit any backend.
+        """
+        from weldnn.passes import optimize
+
+        device = open_backend(backend, LoadOptions([backend], **options).for_backends())
+        graph = self._finished()
+        reasons: dict[str, str | None] = {origin: None for node in graph.nodes() for origin in node.origins}
+        # A backend is asked about nodes as the passes leave them, where a quantised layer has become integer work.
+        graph, chosen = pinned_copy(graph, {}), device.options
+        optimize(
+            graph,
+            rounding=chosen.rounding,
+            precision=chosen.precision,
+            signed_activations=device.signed_activations,
+        )
+        for node in graph.prune():
+            if not isinstance(node.op, HostOperator) and (reason := device.refusal(node)):
+                reasons |= dict.fromkeys(node.origins or (node.op.name,), reason)
+        return [Verdict(name, reason) for name, reason in reasons.items()]
+
+    def __str__(self) -> str:
+        return str(self._snapshot())
+
+    def _snapshot(self) -> Graph:
+        graph = copy.copy(self._graph)
+        graph.outputs = {name: value.tensor for name, value in self._outputs.items()}
+        return graph
+
+    def _finished(self) -> Graph:
+        if not self._outputs:
+            raise InvalidModelError("the network has no outputs, wanted at least one call of `output`")
+        return self._snapshot()
+
+
+def _described(values: dict[str, Value]) -> tuple[TensorInfo, ...]:
+    return tuple(
+        TensorInfo(
+            name,
+            tuple(
+                size if isinstance(size, int) else str(size) if size.op == "symbol" else None
+                for size in value.shape
+            ),
+            value.dtype,
+            value.quantization and QuantizationInfo(**vars(value.quantization)),
+        )
+        for name, value in values.items()
+    )
+
+
+def _digest(graph: Graph, interface: Interface) -> str:
+    """Of all that compiled code and its plan depend on, so that a network built again finds it in the cache."""
+    nodes = graph.nodes()
+    digest = xxhash.xxh3_128(
+        ascii((str(graph), interface, graph.assumptions, [n.origins for n in nodes])).encode()
+    )
+    for tensor in (*(tensor for node in nodes for tensor in node.inputs), *graph.outputs.values()):
+        if tensor.value is not None:
+            digest.update(str(tensor.type).encode())
+            digest.update(np.ravel(tensor.value).view(np.uint8).data)
+    return digest.hexdigest()

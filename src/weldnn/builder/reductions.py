@@ -1,0 +1,270 @@
+"""The builder's layers that combine the elements along axes: reductions, softmax and normalisations."""
+
+from __future__ import annotations
+
+from weldnn.builder import arguments
+from weldnn.builder.arguments import PerAxis
+from weldnn.builder.core import Core, layer
+from weldnn.builder.values import Data, Quantization, Value
+from weldnn.graph import Tensor
+from weldnn.ops import normalization
+from weldnn.ops.movement import reshape
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
+
+
+class ReductionLayers(Core):
+    @layer
+    def sum(
+        self,
+        x: Data,
+        axes: PerAxis | None = None,
+        *,
+        keep_axes: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The sum over `axes`, by default all. With `keep_axes` they stay, with size 1."""
+        x = self._value("x", x)
+        return self._result(self._reduce("sum", x, axes, keep_axes), [x], quantization)
+
+    @layer
+    def product(
+        self,
+        x: Data,
+        axes: PerAxis | None = None,
+        *,
+        keep_axes: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The product over `axes`. See `sum`."""
+        x = self._value("x", x)
+        return self._result(self._reduce("product", x, axes, keep_axes), [x], quantization)
+
+    @layer
+    def mean(
+        self,
+        x: Data,
+        axes: PerAxis | None = None,
+        *,
+        keep_axes: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The mean over `axes`. See `sum`."""
+        x = self._value("x", x)
+        return self._kept(self._reduce("mean", x, axes, keep_axes), [x], quantization)
+
+    @layer
+    def max(
+        self,
+        x: Data,
+        axes: PerAxis | None = None,
+        *,
+        keep_axes: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The largest value over `axes`, which on bool is whether any holds. See `sum`."""
+        x = self._value("x", x)
+        return self._kept(self._reduce("maximum", x, axes, keep_axes), [x], quantization)
+
+    @layer
+    def min(
+        self,
+        x: Data,
+        axes: PerAxis | None = None,
+        *,
+        keep_axes: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The smallest value over `axes`, which on bool is whether all hold. See `sum`."""
+        x = self._value("x", x)
+        return self._kept(self._reduce("minimum", x, axes, keep_axes), [x], quantization)
+
+    @layer
+    def argmax(self, x: Data, axis: int = -1, *, keep_axes: bool = False) -> Value:
+        """The int64 position of the largest value on `axis`, the first among equals."""
+        return self._position("maximum", x, axis, keep_axes)
+
+    @layer
+    def argmin(self, x: Data, axis: int = -1, *, keep_axes: bool = False) -> Value:
+        """The int64 position of the smallest value on `axis`, the first among equals."""
+        return self._position("minimum", x, axis, keep_axes)
+
+    @layer
+    def cumulative_sum(
+        self,
+        x: Data,
+        axis: int = -1,
+        *,
+        exclusive: bool = False,
+        reverse: bool = False,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """The running sum along `axis`: without the element itself if `exclusive`, from the end if `reverse`."""
+        x = self._value("x", x)
+        op = CumulativeSum(arguments.axis(axis, x.tensor.rank), bool(exclusive), bool(reverse))
+        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+
+    @layer
+    def softmax(
+        self, x: Data, axis: int = -1, *, beta: float = 1.0, quantization: Quantization | None = None
+    ) -> Value:
+        """exp(beta * x) over its sum along `axis`."""
+        x = self._value("x", x)
+        op = Softmax(arguments.axis(axis, x.tensor.rank), arguments.number("beta", beta))
+        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+
+    @layer
+    def log_softmax(self, x: Data, axis: int = -1, *, quantization: Quantization | None = None) -> Value:
+        """The logarithm of `softmax`, without its underflow."""
+        x = self._value("x", x)
+        op = Softmax(arguments.axis(axis, x.tensor.rank), logarithm=True)
+        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+
+    @layer
+    def batch_norm(
+        self,
+        x: Value,
+        scale: Data | None,
+        bias: Data | None,
+        mean: Data,
+        variance: Data,
+        *,
+        epsilon: float = 1e-5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """(x - mean) / sqrt(variance + epsilon) * scale + bias, with one of each for each channel."""
+        x = self._value("x", x)
+        statistics = self._real(self._value("mean", mean)), self._real(self._value("variance", variance))
+        source, factor, offset, epsilon = self._normalizing(x, scale, bias, epsilon)
+        real = normalization.batch_norm(
+            self._graph, source, factor, offset, *statistics, epsilon, self._channel_axis
+        )
+        return self._result(real, [x], quantization)
+
+    @layer
+    def instance_norm(
+        self,
+        x: Value,
+        scale: Data | None = None,
+        bias: Data | None = None,
+        *,
+        epsilon: float = 1e-5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """`batch_norm` by the mean and variance of each channel of each image."""
+        x = self._value("x", x)
+        operands = self._normalizing(x, scale, bias, epsilon)
+        return self._result(
+            normalization.instance_norm(self._graph, *operands, self._channel_axis), [x], quantization
+        )
+
+    @layer
+    def group_norm(
+        self,
+        x: Value,
+        groups: int,
+        scale: Data | None = None,
+        bias: Data | None = None,
+        *,
+        epsilon: float = 1e-5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """`instance_norm` with neighbouring channels sharing their mean and variance, in `groups` groups."""
+        x, groups = self._value("x", x), arguments.integer("groups", groups, 1)
+        operands = self._normalizing(x, scale, bias, epsilon)
+        real = normalization.group_norm(self._graph, *operands, self._channel_axis, groups)
+        return self._result(real, [x], quantization)
+
+    @layer
+    def layer_norm(
+        self,
+        x: Value,
+        scale: Data | None = None,
+        bias: Data | None = None,
+        *,
+        axes: PerAxis = -1,
+        epsilon: float = 1e-5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """Normalise by the mean and variance over `axes`. `scale` and `bias` broadcast against x."""
+        x = self._value("x", x)
+        operands = self._normalizing(x, scale, bias, epsilon)
+        real = normalization.layer_norm(self._graph, *operands, arguments.axes(axes, x.tensor.rank))
+        return self._result(real, [x], quantization)
+
+    @layer
+    def rms_norm(
+        self,
+        x: Value,
+        scale: Data | None = None,
+        *,
+        axes: PerAxis = -1,
+        epsilon: float = 1e-5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """x / sqrt(mean(x * x) + epsilon) * scale, with the mean over `axes`."""
+        x = self._value("x", x)
+        operands = self._normalizing(x, scale, None, epsilon)
+        real = normalization.layer_norm(
+            self._graph, *operands, arguments.axes(axes, x.tensor.rank), centre=False
+        )
+        return self._result(real, [x], quantization)
+
+    @layer
+    def l2_normalize(
+        self,
+        x: Value,
+        axes: PerAxis = -1,
+        *,
+        epsilon: float = 1e-12,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """Divide by the Euclidean length over `axes`, or by `epsilon` if that is larger."""
+        x, epsilon = self._value("x", x), arguments.number("epsilon", epsilon, 0)
+        real = normalization.lp_norm(
+            self._graph, self._real(x), arguments.axes(axes, x.tensor.rank), 2, epsilon
+        )
+        return self._result(real, [x], quantization)
+
+    @layer
+    def local_response_norm(
+        self,
+        x: Value,
+        radius: int,
+        *,
+        bias: float = 1.0,
+        alpha: float = 1.0,
+        beta: float = 0.5,
+        quantization: Quantization | None = None,
+    ) -> Value:
+        """x / (bias + alpha * s) ** beta, where s sums the squares of the channels within `radius`."""
+        x, radius = self._value("x", x), arguments.integer("radius", radius, 0)
+        image = self._image(x)
+        numbers = [arguments.number(*named) for named in (("bias", bias), ("alpha", alpha), ("beta", beta))]
+        real = self._graph.add(
+            normalization.LocalResponseNorm(image.rank - 1, radius, radius, *numbers), image
+        )
+        return self._result(self._laid_out(real), [x], quantization)
+
+    def _normalizing(
+        self, x: Value, scale: Data | None, bias: Data | None, epsilon: float
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, float]:
+        factor = None if scale is None else self._real(self._value("scale", scale))
+        offset = None if bias is None else self._real(self._value("bias", bias))
+        return self._real(x), factor, offset, arguments.number("epsilon", epsilon, 0)
+
+    def _reduce(self, kind: str, x: Value, axes: PerAxis | None, keep_axes: bool) -> Tensor:
+        chosen = arguments.axes(axes, x.tensor.rank)
+        return self._dropping(
+            self._graph.add(Reduce(kind, chosen), self._real(x)), () if keep_axes else chosen
+        )
+
+    def _position(self, kind: str, x: Data, axis: int, keep_axes: bool) -> Value:
+        x = self._value("x", x)
+        axis = arguments.axis(axis, x.tensor.rank)
+        found = self._graph.add(ArgReduce(kind, axis), self._real(x))
+        return self._wrap(self._dropping(found, () if keep_axes else (axis,)))
+
+    def _dropping(self, source: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return reshape(
+            self._graph, source, tuple(size for axis, size in enumerate(source.shape) if axis not in axes)
+        )
