@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +24,8 @@ class ReadRequest:
     folder: Path | None = None
     # If the model's path is a link, the folder that it leads into. External data may be links into it too.
     linked_folder: Path | None = None
+    # Puts a file of external data into `folder`, given its location, for a model that is still being downloaded.
+    fetch: Callable[[str], object] | None = None
     # The TFLite entry point to read, whose names the inputs and outputs then have.
     signature: str | None = None
     # Tensors to give after the file's own outputs: names, or TFLite tensor numbers.

@@ -112,9 +112,7 @@ class Compiler:
         artifact, kernels = self._backends[part.backend].compile(graph, symbols)
         report = self._journal.report(part, kernels, placement)
         self._journal.equate(outputs, list(graph.outputs.values()))
-        for name, blob in artifact.blobs.items():
-            artifact.blobs[name] = _own_memory(blob)
-        self.artifacts.append(artifact)
+        self.artifacts.append(in_own_memory(artifact))
         return {
             "artifact": len(self.artifacts) - 1,
             "symbols": [size.data.name for size in symbols],
@@ -142,8 +140,14 @@ class Compiler:
         return value.item() if isinstance(value, np.generic) else value
 
 
+def in_own_memory(artifact: Artifact) -> Artifact:
+    """Move the blobs into the kind of memory that a warm start reads them into."""
+    for name, blob in artifact.blobs.items():
+        artifact.blobs[name] = _own_memory(blob)
+    return artifact
+
+
 def _own_memory(blob: memoryview) -> memoryview:
-    """The same bytes in the kind of memory that a warm start reads them into."""
     source = memoryview(blob).cast("B") if blob.nbytes else memoryview(b"")
     copy = system.allocate(len(source))
     copy[:] = source

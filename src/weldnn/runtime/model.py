@@ -86,12 +86,15 @@ class Model:
 
         if runs < 1:
             raise InputError(f"runs is {runs}, wanted 1 or more")
-        given = self._plain_inputs(self._named_inputs(inputs))
-        traces: list[Trace] = [[] for _ in range(runs + 1)]
-        for trace in traces:
-            self._execute(given, {}, trace)
         # The first run only warms the caches.
-        return profile_of(self._latest[0], traces[1:])
+        traces = [self.trace(inputs) for _ in range(runs + 1)][1:]
+        return profile_of(self._latest[0], traces)
+
+    def trace(self, inputs: Any = None) -> Trace:
+        """The raw record of one timed run, which `profile` sums up."""
+        trace: Trace = []
+        self._execute(self._plain_inputs(self._named_inputs(inputs)), {}, trace)
+        return trace
 
     def close(self) -> None:
         """Free the code, the weights and device memory. A run in another thread finishes first."""

@@ -1,0 +1,85 @@
+"""`backends=["auto"]`: times a model on each device once, and remembers the fastest."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from weldnn import system
+from weldnn.backends.base import Options
+from weldnn.backends.registry import open_backend
+from weldnn.errors import DeviceError, WeldError
+from weldnn.runtime import cache
+from weldnn.runtime.model import Model
+from weldnn.runtime.options import LoadOptions
+from weldnn.runtime.sources import Source
+
+_log = logging.getLogger(__name__)
+_FREE_SIZE = 128
+_TIMING_SECONDS, _FEWEST_RUNS = 0.2, 3
+_MOST_DEVICES = 16
+
+
+def fastest_backends(
+    source: Source, options: LoadOptions, load: Callable[[Source, LoadOptions], Model]
+) -> list[str]:
+    backend_options = options.for_backends()
+    # Asking the drivers for their devices would slow every start, even of a model that is fastest on the CPU.
+    machine = [open_backend("cpu", backend_options).identity, system.accelerator_files(), platform.release()]
+    details = [
+        backend_options.threads,
+        options.precision,
+        options.rounding,
+        options.signature,
+        options.shapes,
+    ]
+    name = source.digest and cache.entry_name(source.digest, "auto", machine, details)
+    if name and (entry := cache.read(name)):
+        return entry.description["backends"]
+    candidates = [["cpu"], *([device, "cpu"] for device in accelerators(backend_options))]
+    seconds = {}
+    for place, backends in enumerate(candidates if len(candidates) > 1 else ()):
+        try:
+            with load(source, dataclasses.replace(options, backends=backends, tune="none")) as model:
+                seconds[place] = typical_seconds(model)
+            _log.info("a run takes %.0f us on %s", seconds[place] * 1e6, backends[0])
+        except WeldError as error:
+            _log.info("cannot time the model on %s: %s", backends[0], error)
+    fastest = candidates[min(seconds, key=seconds.__getitem__, default=0)]
+    if name:
+        cache.write(name, cache.Entry({"backends": fastest}))
+    return fastest
+
+
+def accelerators(options: Options) -> Iterator[str]:
+    for family in ("cuda", "opencl"):
+        for number in range(_MOST_DEVICES):
+            try:
+                open_backend(f"{family}:{number}", options)
+            except DeviceError:
+                break
+            yield f"{family}:{number}"
+
+
+def typical_seconds(model: Model) -> float:
+    """On inputs of zeros. A free dimension counts as a batch of 1 if it comes first, or else as a middling size."""
+    inputs = {}
+    for info in model.inputs:
+        shape = [
+            s if isinstance(s, int) else _FREE_SIZE if axis else 1 for axis, s in enumerate(info.shape or ())
+        ]
+        inputs[info.name] = np.zeros(shape, info.dtype)
+    model.run(inputs)
+    times: list[float] = []
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        model.run(inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,56 @@
+"""Models on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import posixpath
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
+from weldnn.runtime.sources import FileSource
+
+if TYPE_CHECKING:
+    from weldnn.formats.request import ReadRequest
+
+_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
+
+
+class HubSource(FileSource):
+    """Either hf://owner/repo/path or hf://owner/repo@revision/path. The Hub's own client keeps the files."""
+
+    def __init__(self, address: str) -> None:
+        match = _ADDRESS.fullmatch(address)
+        if match is None:
+            raise InputError(f"the address is {address!r}, wanted hf://owner/repo/path/model.onnx")
+        self._repository, revision, self._file = match.groups()
+        path = _download(self._repository, revision, self._file)
+        super().__init__(path)
+        self.address = address
+        # Files lie in a folder named for their commit. External data must come from the same one.
+        self._commit = path.parents[self._file.count("/")].name
+
+    def _located(self, request: ReadRequest) -> ReadRequest:
+        return dataclasses.replace(super()._located(request), fetch=functools.cache(self._fetch))
+
+    def _fetch(self, location: str) -> Path:
+        return _download(
+            self._repository, self._commit, posixpath.join(posixpath.dirname(self._file), location)
+        )
+
+
+def _download(repository: str, revision: str | None, file: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise UnsupportedModelError(
+            "hf:// addresses need the extra 'hub': pip install 'weldnn[hub]'"
+        ) from None
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+    except Exception as error:
+        # The client's errors have no common base, and run to many lines.
+        reason = " ".join(str(error).split())[:300]
+        raise InvalidModelError(f"cannot download {file!r} from {repository!r}: {reason}") from error
