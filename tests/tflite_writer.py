@@ -23,6 +23,8 @@ NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
 _OPTIONS = {
     "Pool2D": "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D",
     "Reducer": "MEAN SUM REDUCE_PROD REDUCE_MAX REDUCE_MIN REDUCE_ANY REDUCE_ALL",
+    "SequenceRNN": "UNIDIRECTIONAL_SEQUENCE_RNN",
+    "Conv3D": "CONV_3D_TRANSPOSE",
     "L2Norm": "L2_NORMALIZATION",
 }
 
@@ -90,7 +92,7 @@ class SubgraphWriter:
     def output(self, *tensors):
         self.table.outputs += tensors
 
-    def add(self, name, inputs, outputs=None, intermediates=(), custom=None, **options):
+    def add(self, name, /, inputs, outputs=None, intermediates=(), custom=None, **options):
         """Add an operator. `outputs` is a `Type` or a list of them; by default, that of the first input.
 
         Options have the schema's names. A custom operator takes `custom`: a dict, or bytes.

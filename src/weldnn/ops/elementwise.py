@@ -79,6 +79,11 @@ def _sign(value: Expr) -> Expr:
     return select(value > 0, 1, select(value < 0, expr.constant(-1, value.dtype), value))
 
 
+def _angle(y: Expr, x: Expr) -> Expr:
+    slope = select(equal(y, 0.0), 0.0, expr.absolute(y / x))
+    return expr.copy_sign(select(x < 0.0, math.pi - expr.atan(slope), expr.atan(slope)), y)
+
+
 def _softplus(value: Expr) -> Expr:
     return maximum(value, 0.0) + expr.log1p(expr.exp(-expr.absolute(value)))
 
@@ -145,6 +150,7 @@ FUNCTIONS: dict[str, Function] = {
     "sin": Function(1, "float", expr.sin),
     "cos": Function(1, "float", expr.cos),
     "tan": Function(1, "float", lambda x: expr.sin(x) / expr.cos(x)),
+    "atan2": Function(2, "float", _angle),
     "atan": Function(1, "float", expr.atan),
     "tanh": Function(1, "float", expr.tanh),
     "erf": Function(1, "float", expr.erf),

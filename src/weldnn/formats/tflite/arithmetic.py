@@ -1,4 +1,4 @@
-"""Converters of elementwise operators and reductions."""
+"""Elementwise operators, casts and reductions."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
 _ELEMENTWISE = {
     "ABS": Elementwise("absolute"),
     "ADD": Elementwise("add"),
+    "ATAN2": Elementwise("atan2"),
     "BITWISE_XOR": Elementwise("xor"),
     "CEIL": Elementwise("ceil"),
     "COS": Elementwise("cos"),
@@ -46,6 +47,7 @@ _ELEMENTWISE = {
     "RELU6": ACTIVATIONS[3],
     "RELU_0_TO_1": Elementwise("clip", (0.0, 1.0)),
     "RELU_N1_TO_1": ACTIVATIONS[2],
+    "RIGHT_SHIFT": Elementwise("shift_right"),
     "ROUND": Elementwise("round"),
     "RSQRT": Elementwise("rsqrt"),
     "SIGN": Elementwise("sign"),

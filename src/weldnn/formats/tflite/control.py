@@ -1,4 +1,4 @@
-"""Converters of variables, and of the operators that run other subgraphs."""
+"""Variables, branches, loops and composites."""
 
 from __future__ import annotations
 

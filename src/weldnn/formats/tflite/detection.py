@@ -1,4 +1,4 @@
-"""The converter of the custom operator that ends detectors from TensorFlow's Object Detection API."""
+"""Detection. This custom operator ends the models of TensorFlow's Object Detection API."""
 
 from __future__ import annotations
 

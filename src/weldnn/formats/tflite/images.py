@@ -1,4 +1,4 @@
-"""Converters of pooling, resizing, normalisation and block rearrangements."""
+"""Pooling, resizing, normalisation and block rearrangements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Converters of operators that take or make indices, and of the Fourier transform."""
+"""Gathers, scatters, ranges, selections and the Fourier transform."""
 
 from __future__ import annotations
 
@@ -46,6 +46,15 @@ def _scatter_nd(operation: Operation) -> Tensor:
     zeros = graph.add(Broadcast(operation.sizes(2)), graph.constant(0, updates.dtype))
     op = ScatterND(combine="or" if updates.dtype is BOOL else "add")
     return graph.add(op, zeros, operation.stored(0), updates)
+
+
+@converts("SPARSE_TO_DENSE")
+def _sparse_to_dense(operation: Operation) -> Tensor:
+    graph, shape = operation.graph, operation.sizes(1)
+    indices = reshape(graph, operation.stored(0), (-1, len(shape)))
+    values = graph.add(Broadcast(indices.shape[:1]), operation.stored(2))
+    blank = graph.add(Broadcast(shape), reshape(graph, operation.stored(3), ()))
+    return graph.add(ScatterND(), blank, indices, values)
 
 
 @converts("ONE_HOT")

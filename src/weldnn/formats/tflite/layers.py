@@ -1,13 +1,13 @@
-"""Converters of the layers that have weights: convolutions and matrix products."""
+"""Convolutions and matrix products."""
 
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import Dim
 from weldnn.formats.tflite.file import decoding
 from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights
 from weldnn.formats.tflite.operation import Operation, converts
@@ -55,19 +55,23 @@ _CONVOLUTIONS = {
     "CONV_2D": ((0, 1, 2, 3), "HW"),
     "DEPTHWISE_CONV_2D": ((3, 1, 2, 0), "HW"),
     "CONV_3D": ((4, 0, 1, 2, 3), "DHW"),
+    "TRANSPOSE_CONV": ((0, 1, 2, 3), "HW"),
+    "CONV_3D_TRANSPOSE": ((3, 0, 1, 2, 4), "DHW"),
 }
 
 
-@converts(*_CONVOLUTIONS)
+def _window(operation: Operation, shape: Shape, weights: Tensor, axes: str) -> Window:
+    strides = tuple(operation.option(f"Stride{axis}") for axis in axes)
+    dilations = tuple(operation.option(f"Dilation{axis}Factor", 1) for axis in axes)
+    return window_of(operation.option("Padding"), shape[1:-1], weights.shape[1:-1], strides, dilations)
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
 def _convolution(operation: Operation) -> Tensor:
     order, axes = _CONVOLUTIONS[operation.name]
     hybrid = hybrid_weights(operation, order, 0)
     source, weights = operation.real(0), hybrid.values if hybrid else operation.real(1, order)
-    strides = tuple(operation.option(f"Stride{axis}") for axis in axes)
-    dilations = tuple(operation.option(f"Dilation{axis}Factor", 1) for axis in axes)
-    window = window_of(
-        operation.option("Padding"), source.shape[1:-1], weights.shape[1:-1], strides, dilations
-    )
+    window = _window(operation, source.shape, weights, axes)
     require(weights.shape[-1] > 0, f"the weights have shape {list(weights.shape)}, wanted some channels")
     # The depth multiplier follows from the shapes too: converters have written wrong ones.
     op = Convolution(window, groups=max(int(source.shape[-1]) // int(weights.shape[-1]), 1))
@@ -80,26 +84,24 @@ def _convolution(operation: Operation) -> Tensor:
     return operation.activated(result)
 
 
-def _cropped_to(extent: Shape, size: Shape, strides: tuple[int, ...], padding: int, source: Shape) -> Window:
-    """The window of the transposed convolution that takes `source` to `extent`: it starts as the forward one does."""
-    forward = window_of(padding, extent, size, strides)
-    require(len(source) == len(size), f"the input has {len(source)} spatial axes, wanted {len(size)}")
-    widths: list[tuple[Dim, Dim]] = [
+def _cropped_to(extent: Shape, forward: Window, source: Shape) -> Window:
+    """The window of the transposed convolution from `source` to `extent`. It starts where the forward one does."""
+    require(len(source) == len(extent), f"the input has {len(source)} spatial axes, wanted {len(extent)}")
+    axes = zip(source, forward.strides, forward.spans, extent, forward.padding)
+    widths = tuple(
         (before, (length - 1) * stride + span - before - wanted)
-        for length, stride, span, wanted, (before, _) in zip(source, strides, size, extent, forward.padding)
-    ]
-    return Window(forward.size, strides, forward.dilations, tuple(widths))
-
-
-@converts("TRANSPOSE_CONV")
-def _transposed_convolution(operation: Operation) -> Tensor:
-    shape, weights, source = operation.sizes(0, 4), operation.real(1, (0, 1, 2, 3)), operation.real(2)
-    strides = operation.option("StrideH"), operation.option("StrideW")
-    window = _cropped_to(
-        shape[1:3], weights.shape[1:3], strides, operation.option("Padding"), source.shape[1:-1]
+        for length, stride, span, wanted, (before, _) in axes
     )
+    return replace(forward, padding=widths)
+
+
+@converts("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
+def _transposed_convolution(operation: Operation) -> Tensor:
+    order, axes = _CONVOLUTIONS[operation.name]
+    shape, weights, source = operation.sizes(0, len(order)), operation.real(1, order), operation.real(2)
+    window = _cropped_to(shape[1:-1], _window(operation, shape, weights, axes), source.shape[1:-1])
     result = operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 3, 2))
-    for axis in (0, 3):
+    for axis in (0, -1):
         same_size(
             result.shape[axis], shape[axis], f"the output shape is {list(shape)}, wanted {list(result.shape)}"
         )
@@ -112,12 +114,12 @@ def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
     with decoding("the options"):
         padding, across, down = struct.unpack_from("<3i", operation.record.custom_options)
     source, weights = operation.real(0), operation.real(1, (0, 1, 2, 3))
-    full = window_of(padding - 1, source.shape[1:-1], weights.shape[1:3], (down, across))
+    size, strides = weights.shape[1:3], (down, across)
     extent = tuple(
         length * stride if padding - 1 == SAME else (length - 1) * stride + span
-        for length, stride, span in zip(source.shape[1:-1], full.strides, full.size)
+        for length, stride, span in zip(source.shape[1:-1], strides, size)
     )
-    window = _cropped_to(extent, full.size, full.strides, padding - 1, source.shape[1:-1])
+    window = _cropped_to(extent, window_of(padding - 1, extent, size, strides), source.shape[1:-1])
     return operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 2))
 
 

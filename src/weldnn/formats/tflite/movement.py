@@ -1,4 +1,4 @@
-"""Converters of operators that move elements. They work on the stored values, whatever those stand for."""
+"""Shapes, and operators that only move elements. They work on the stored values, whatever those stand for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Converters of the recurrent layers. Their states are variable tensors, which last from run to run."""
+"""Recurrent layers. Their states are variable tensors, which last from run to run."""
 
 from __future__ import annotations
 

@@ -1,0 +1,100 @@
+"""Writes operators.md from the readers' tables: python docs/generate_operators.py"""
+
+import collections
+import sys
+import textwrap
+from pathlib import Path
+
+from weldnn import limits
+from weldnn.formats.onnx import supported_operators
+from weldnn.formats.onnx.node import CONVERTERS as ONNX_CONVERTERS
+from weldnn.formats.tflite import reader  # noqa: F401
+from weldnn.formats.tflite.operation import CONVERTERS as TFLITE_CONVERTERS
+from weldnn.formats.tflite.tensors import ELEMENT_TYPES
+
+PAGE = Path(__file__).with_name("operators.md")
+
+TEMPLATE = """\
+# Operators
+
+<!-- Written by docs/generate_operators.py. Change that, not this page. -->
+
+Every operator here runs on every backend, as generated code. Only top-k, the general forms of non-maximum
+suppression, non-zero and the decisions of branches and loops run on the host. Tensors have up to {rank} axes.
+A model that needs anything else gets one `UnsupportedModelError` that lists all it lacks, and
+`weldnn inspect MODEL` counts the operators of a file.
+
+## TFLite
+
+{tflite_count} operators. The names that are not all capitals are custom operators.
+
+{tflite}
+
+### Types and quantisation
+
+Element types: {tflite_types}, and resources.
+
+| form | how it runs |
+|---|---|
+| uint8 per tensor, int8 per tensor or per channel, int16x8 | in integers; see [numerics](numerics.md) |
+| dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each run, as LiteRT does, and sum in int32; recurrent layers dequantise their weights and run in float32 |
+| float16 weights | widened while loading; the model computes in float32 |
+| int4, uint4 and int2 weights | widened to 8 bits while loading |
+| sparse weights, in blocks or not | made dense while loading |
+| integer LSTM (int8 data, int16 gates) | by the format's fixed-point steps; without layer normalisation, equal to LiteRT bit for bit |
+
+Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlow) operators are refused.
+
+### Shapes, signatures and state
+
+- A declared shape is static, even with a -1 in its signature. Another shape, from `shapes=` or from an array
+  given to `run`, is inferred through the model anew. A reshape with fixed sizes that no longer fits is an
+  `InputError` that names the operator.
+- `load(path, signature="name")` reads that entry point, and uses its names for the inputs and outputs. Without it
+  the first subgraph runs, under the names of its tensors. Each loaded model has its own variables, so two
+  signatures of one file do not share them.
+- Resource variables and the states of recurrent layers last from run to run, until `model.reset()`.
+- `TFLite_Detection_PostProcess` fills the rows past the last detection with zeros.
+
+## ONNX
+
+{onnx_count} operators have converters, from opset 7 on. Other domains than ONNX's own stand before the name.
+
+{onnx}
+
+These run as the function that the standard defines for them, if the operators and types in it are supported. So do
+a model's own functions. The list depends on the release of the `onnx` package.
+
+{inlined}
+"""
+
+
+def names(operators):
+    return ", ".join(f"`{name}`" for name in sorted(operators))
+
+
+def table(converters):
+    """A row for each file of converters, under the first sentence of that file."""
+    families = collections.defaultdict(list)
+    for name, converter in converters.items():
+        families[converter.__module__].append(name)
+    rows = ["| family | operators |", "|---|---|"]
+    for module, operators in sorted(families.items()):
+        rows.append(f"| {sys.modules[module].__doc__.split('.')[0]} | {names(operators)} |")
+    return "\n".join(rows)
+
+
+def page():
+    return TEMPLATE.format(
+        rank=limits.RANK,
+        tflite_count=len(TFLITE_CONVERTERS),
+        tflite=table(TFLITE_CONVERTERS),
+        tflite_types=", ".join(ELEMENT_TYPES),
+        onnx_count=len(ONNX_CONVERTERS),
+        onnx=table(ONNX_CONVERTERS),
+        inlined=textwrap.fill(names(supported_operators()["inlined"]), 110),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
