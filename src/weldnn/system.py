@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import glob
+import itertools
 import math
 import mmap
 import os
@@ -14,6 +16,8 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+
+from weldnn.errors import DeviceError
 
 _HUGE_PAGE = 2 << 20
 
@@ -109,3 +113,70 @@ def _free_locks() -> None:
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_free_locks)
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    """The first core's fields. Linux lists only the features that every core has."""
+    fields = {}
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in itertools.takewhile(str.strip, lines):
+            name, _, value = line.partition(":")
+            fields[name.strip()] = value.strip()
+    return fields
+
+
+def cpu_name() -> str:
+    return _processor().get("model name", os.uname().machine)
+
+
+def cpu_features() -> set[str]:
+    """The processor's features, by LLVM's names."""
+    if os.uname().machine == "aarch64":
+        read = ctypes.CDLL(None).getauxval
+        read.restype = ctypes.c_ulong
+        # The auxiliary vector's entries 16 and 26 are the hardware's capabilities.
+        return {
+            name for name, entry, bit in (("dotprod", 16, 20), ("i8mm", 26, 13)) if read(entry) >> bit & 1
+        }
+    return {flag.replace("_", "") for flag in _processor().get("flags", "").split()}
+
+
+@functools.cache
+def cache_sizes() -> tuple[int, int]:
+    """Bytes of the first and second level of data cache, or 0 where the system does not say."""
+    sizes = (_text(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")) for index in (0, 2))
+    first, second = (int(size.strip().removesuffix("K") or 0) << 10 for size in sizes)
+    return first, second
+
+
+class Code:
+    """Machine code, mapped so that it is never writable and executable at once, until its last reference goes."""
+
+    def __init__(self, image: memoryview | bytes) -> None:
+        self._block = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+        self._block.write(image)
+        self.address: int = np.frombuffer(self._block, np.uint8).ctypes.data
+        if _library().mprotect(
+            ctypes.c_void_p(self.address), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC
+        ):
+            raise DeviceError(f"the system refuses to run generated code: {os.strerror(ctypes.get_errno())}")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def library_address(name: str) -> int:
+    """Where a function of the C library is, for generated code to call."""
+    return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
+
+
+def make_semaphore(address: int) -> None:
+    _library().sem_init(ctypes.c_void_p(address), 0, 0)
+
+
+def wake_and_join(semaphore: int, thread: int) -> None:
+    _library().sem_post(ctypes.c_void_p(semaphore))
+    _library().pthread_join(ctypes.c_ulong(thread), None)

@@ -1,0 +1,85 @@
+"""AArch64: plain NEON, and its dot product extension."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from weldnn.backends.cpu.isa.base import Dot, InstructionSet
+from weldnn.backends.cpu.target import Target
+from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
+from weldnn.writer.base import Value
+from weldnn.writer.llvm import LlvmWriter, suffix
+
+# Round to nearest and flush denormals to zero.
+_FLOAT_MODE = 1 << 24
+
+
+def _widening_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    product = writer.intrinsic("aarch64.neon.smull.v4i32", INT32, 4, weights, activations)
+    return writer.primitive("add", INT32, (total, product))
+
+
+def _dot_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    return writer.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, weights, activations)
+
+
+class Neon(InstructionSet):
+    lanes = 4
+    registers = 32
+    native = frozenset({"round", "floor", "round_to_integer", "float16"})
+    multiplies_by_lane = True
+    word_dot = Dot(INT16, INT16, INT32, 1, _widening_step)
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.byte_dot = (
+            Dot(INT8, INT8, INT32, 4, _dot_step) if "dotprod" in target.features else self.word_dot
+        )
+
+    def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
+        def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:
+            lanes = pair[0].lanes
+            halves = [
+                writer.intrinsic(f"aarch64.neon.{name}.v{lanes}i{result.bits}", result, lanes, part)
+                for part in pair
+            ]
+            return writer.shuffle(halves, range(2 * lanes))
+
+        words = halve("sqxtn", INT16, values[:2]), halve("sqxtn", INT16, values[2:])
+        return halve("sqxtn" if dtype.is_signed else "sqxtun", dtype, words), [*range(16)]
+
+    def primitive(self, writer: LlvmWriter, op: str, args: Sequence[Value]) -> Value | None:
+        first = args[0]
+        if op == "round_to_integer":
+            name = "aarch64.neon.fcvtns.v4i32.v4f32"
+            return writer.by_register(lambda value: writer.intrinsic(name, INT32, 4, value), 4, args)
+        if op in ("minimum", "maximum") and first.dtype.is_float:
+            return writer.intrinsic(f"{op}.{suffix(first)}", first.dtype, first.lanes, *args)
+        return None
+
+    def lookup(self, writer: LlvmWriter, table: Value, indices: Value, dtype: DType) -> Value | None:
+        found: list[Value] = []
+        for start in range(0, 256, 64):
+            places = (
+                writer.advance(table, writer.literal(at, INDEX), dtype) for at in range(start, start + 64, 16)
+            )
+            rows = [writer.read(place, dtype, 16, invariant=True) for place in places]
+            # An index past these 64 entries leaves its lane as it is.
+            moved = writer.primitive("subtract", UINT8, (indices, writer.literal(start, UINT8)))
+            found = [
+                writer.intrinsic(
+                    f"aarch64.neon.{'tbx4' if found else 'tbl4'}.v16i8", dtype, 16, *found, *rows, moved
+                )
+            ]
+        return found[0]
+
+    def relax(self, writer: LlvmWriter) -> None:
+        writer.intrinsic("aarch64.isb", None, 1, writer.literal(15, INT32))
+
+    @contextlib.contextmanager
+    def default_float_mode(self, writer: LlvmWriter) -> Iterator[None]:
+        saved = writer.intrinsic("aarch64.get.fpcr", INT64, 1)
+        writer.intrinsic("aarch64.set.fpcr", None, 1, writer.literal(_FLOAT_MODE, INT64))
+        yield
+        writer.intrinsic("aarch64.set.fpcr", None, 1, saved)

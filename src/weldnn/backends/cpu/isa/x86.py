@@ -1,0 +1,140 @@
+"""x86-64, from SSE2 to AVX-512."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from weldnn.backends.cpu.isa.base import Dot, InstructionSet
+from weldnn.backends.cpu.target import Target
+from weldnn.expr import BFLOAT16, BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, DType
+from weldnn.writer.base import Value
+from weldnn.writer.llvm import POINTER, LlvmWriter, suffix, typed
+
+# Every exception masked, round to nearest, flush to zero, denormals are zero.
+_FLOAT_MODE = 0x9FC0
+
+
+class X86(InstructionSet):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        features = self.features = set(target.features)
+        self.lanes = 16 if "avx512f" in features else 8 if "avx2" in features else 4
+        self.registers = 32 if self.lanes == 16 else 16
+        self.smallest_masked = {16: 1, 8: 4, 4: 16}[self.lanes]
+        self.has_funnel_shift = "avx512vbmi2" in features
+        native = ["round_to_integer"] + ["round", "floor", "float16"] * (self.lanes >= 8)
+        self.native = frozenset(native + ["scale"] * (self.lanes == 16))
+        if features & {"avx512vnni", "avxvnni"}:
+            self.byte_dot = Dot(UINT8, INT8, INT32, 4, self._vnni_step)
+            self.word_dot = Dot(INT16, INT16, INT32, 2, self._vnni_step)
+        else:
+            # vpmaddubsw would be faster, but it saturates.
+            self.byte_dot = self.word_dot = Dot(INT16, INT16, INT32, 2, self._pair_step, instructions=2)
+        if "avx512bf16" in features:
+            self.bfloat_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 2, _bfloat_step)
+        if "fma" not in features:
+            self.float_dot = dataclasses.replace(self.float_dot, instructions=2)
+
+    def _name(self, instruction: str, narrowest: str) -> str:
+        return {
+            16: f"x86.avx512.{instruction}.512",
+            8: f"x86.avx2.{instruction}",
+            4: f"x86.sse2.{narrowest}",
+        }[self.lanes]
+
+    def _vnni_step(self, writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+        name = "vpdpbusd" if activations.dtype.size == 1 else "vpdpwssd"
+        return writer.intrinsic(
+            f"x86.avx512.{name}.{32 * self.lanes}", INT32, self.lanes, total, activations, weights
+        )
+
+    def _pair_step(self, writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+        name = self._name("pmaddw.d" if self.lanes == 16 else "pmadd.wd", "pmadd.wd")
+        return writer.primitive(
+            "add", INT32, (total, writer.intrinsic(name, INT32, self.lanes, activations, weights))
+        )
+
+    def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
+        def pack(name: str, result: DType, left: Value, right: Value) -> Value:
+            return writer.intrinsic(self._name(name, f"{name}.128"), result, 2 * left.lanes, left, right)
+
+        words = pack("packssdw", INT16, *values[:2]), pack("packssdw", INT16, *values[2:])
+        # Packing works within each 128 bits.
+        places = [lane // 4 * 16 + source * 4 + lane % 4 for source in range(4) for lane in range(self.lanes)]
+        return pack("packsswb" if dtype.is_signed else "packuswb", dtype, *words), places
+
+    def primitive(self, writer: LlvmWriter, op: str, args: Sequence[Value]) -> Value | None:
+        first = args[0]
+        if op == "round_to_integer":
+            name = f"lrint.{suffix(first._replace(dtype=INT32))}.{suffix(first)}"
+            return writer.intrinsic(name, INT32, first.lanes, first)
+        if op == "scale":
+            options = Value("-1", INT16), Value("4", INT32)
+            return writer.by_register(
+                lambda a, b: writer.intrinsic(
+                    "x86.avx512.mask.scalef.ps.512", FLOAT32, 16, a, b, a, *options
+                ),
+                16,
+                args,
+            )
+        return None
+
+    def lookup(self, writer: LlvmWriter, table: Value, indices: Value, dtype: DType) -> Value | None:
+        size = indices.lanes
+
+        def part(start: int, count: int) -> Value:
+            return writer.read(
+                writer.advance(table, writer.literal(start, INDEX), dtype), dtype, count, invariant=True
+            )
+
+        if "avx512vbmi" in self.features:
+            name = "x86.avx512.vpermi2var.qi.512"
+            found = [
+                writer.intrinsic(name, dtype, size, part(at, 64), indices, part(at + 64, 64))
+                for at in (0, 128)
+            ]
+        elif self.lanes >= 8:
+            low = writer.primitive("and", UINT8, (indices, writer.literal(15, UINT8)))
+            rows = [writer.shuffle([part(at, 16)], [*range(16)] * (size // 16)) for at in range(0, 256, 16)]
+            found = [writer.intrinsic(self._name("pshuf.b", ""), dtype, size, row, low) for row in rows]
+        else:
+            return None
+        while len(found) > 1:
+            # Each higher bit of the index halves the candidates. Moved to the sign, it drives a blend.
+            shift = writer.literal(len(found).bit_length() - 2, INT16)
+            moved = writer.reinterpret(
+                writer.primitive("shift_left", INT16, (writer.reinterpret(indices, INT16), shift)), INT8
+            )
+            is_set = writer.primitive("less", BOOL, (moved, writer.literal(0, INT8)))
+            found = [
+                writer.primitive("select", dtype, (is_set, odd, even))
+                for even, odd in zip(found[::2], found[1::2])
+            ]
+        return found[0]
+
+    def relax(self, writer: LlvmWriter) -> None:
+        writer.intrinsic("x86.sse2.pause", None, 1)
+
+    @contextlib.contextmanager
+    def default_float_mode(self, writer: LlvmWriter) -> Iterator[None]:
+        saved, ours = writer.cell(INT32), writer.cell(INT32)
+        writer.put(ours, writer.literal(_FLOAT_MODE, INT32))
+        writer.intrinsic("x86.sse.stmxcsr", None, 1, Value(saved.text, POINTER))
+        writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(ours.text, POINTER))
+        yield
+        writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(saved.text, POINTER))
+
+
+def _bfloat_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    kind = "<32 x bfloat>"
+    operands = [
+        writer.instruction(f"bitcast {typed(value)} to {kind}", BFLOAT16).text
+        for value in (activations, weights)
+    ]
+    name = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
+    writer.module.declarations[f"declare {name}(<16 x float>, {kind}, {kind})"] = None
+    return writer.instruction(
+        f"call {name}({typed(total)}, {kind} {operands[0]}, {kind} {operands[1]})", FLOAT32, 16
+    )

@@ -1,0 +1,173 @@
+"""The schedule that takes any group: its loops, with one axis along the lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from weldnn.backends.cpu.axes import best_vector_axis, element_cost, extent_of, merge_axes
+from weldnn.backends.cpu.isa import InstructionSet
+from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.stores import write_stores
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import BOOL, INDEX, Dim, Expr, constant, element_count, lane, substitute, walk
+from weldnn.graph import Procedure, ceil_divide, unflatten
+from weldnn.plan.groups import Group, Nest, Serial, Store, Work
+from weldnn.plan.memory import typical
+
+# A last axis this short is written out, so that the one before it can take the lanes.
+_SHORT_AXIS = 4
+
+
+def generic_kernel(group: Group, isa: InstructionSet) -> Kernel:
+    loops = [_plan(work, isa) for work in group.work()]
+
+    def emit(writer: KernelWriter, part: Expr, parts: Expr) -> None:
+        for loop in loops:
+            loop.emit(writer, part, parts)
+
+    cycles = sum(loop.cycles for loop in loops)
+    return Kernel("generic", [group], cycles, emit, is_parallel=not isinstance(group.anchor.op, Procedure))
+
+
+def emit_nest(writer: KernelWriter, nest: Nest) -> None:
+    _Loops(nest, writer.isa).emit(writer, constant(0), constant(1))
+
+
+def _plan(work: Work, isa: InstructionSet) -> _Loops | _SerialLoop:
+    return _Loops(work, isa) if isinstance(work, Nest) else _SerialLoop(work, isa)
+
+
+class _SerialLoop:
+    cycles = 0
+
+    def __init__(self, work: Serial, isa: InstructionSet) -> None:
+        self.counter = work.counter
+        self.body = [_plan(inner, isa) for inner in work.work]
+
+    def emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
+        with writer.loop_over(self.counter):
+            for loop in self.body:
+                loop.emit(writer, part, parts)
+
+
+def _moved(stores: Sequence[Store], positions: dict[Expr, Expr]) -> list[Store]:
+    return [
+        Store(buffer, substitute(offset, positions), substitute(value, positions))
+        for buffer, offset, value in stores
+    ]
+
+
+class _Loops:
+    def __init__(self, nest: Nest, isa: InstructionSet) -> None:
+        axes, roots = merge_axes(nest.axes, [root for store in nest.stores for root in store[1:]])
+        stores = [Store(store.buffer, *roots[2 * at : 2 * at + 2]) for at, store in enumerate(nest.stores)]
+        nodes = list(walk(*(store.value for store in stores)))
+        reductions = [node for node in nodes if node.op == "reduce"]
+        if len(axes) > 1 and axes[-1].high < _SHORT_AXIS and not reductions and len(nodes) < 200:
+            short = axes.pop()
+            stores = [
+                store for at in range(short.high + 1) for store in _moved(stores, {short: constant(at)})
+            ]
+        values, offsets = [store.value for store in stores], [store.offset for store in stores]
+        self.stores = stores
+        self.vector_axis = best_vector_axis(axes, values, isa.lanes, offsets)
+        cost = element_cost(values, offsets, self.vector_axis, isa.lanes)
+        # A reduction that some axes do not change is computed outside their loops, so those go inside.
+        shared = {axis for node in reductions for axis in node.variables}
+        self.axes = sorted(axes, key=lambda axis: (axis not in shared, axis is self.vector_axis))
+        self.cycles = element_count(tuple(map(extent_of, axes))) * math.ceil(32 * cost) // 32
+        self.lanes, self.vectors = isa.lanes, 1
+        if self.vector_axis is not None:
+            self._widen(self.vector_axis, nodes, bool(reductions))
+
+    def _widen(self, axis: Expr, nodes: list[Expr], reduces: bool) -> None:
+        """Fill registers with narrow data, and give sums enough independent work to hide their latency."""
+        size = extent_of(axis)
+        room = (
+            4 if not isinstance(size, int) else next(n for n in (4, 2, 1) if n == 1 or size >= n * self.lanes)
+        )
+        varying = [node for node in nodes if axis in node.variables and node.dtype not in (INDEX, BOOL)]
+        widest = max((node.dtype.size for node in varying), default=4)
+        if any(node.op == "reduce" for node in varying):
+            self.lanes *= room if len(nodes) < 100 else 1
+        elif widest < 4:
+            self.lanes *= min(room, 4 // widest)
+        elif (
+            len(self.stores) == 1
+            and self.stores[0].buffer.dtype.size == 1
+            and isinstance(size, int)
+            and not reduces
+        ):
+            self.vectors = room
+
+    def emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
+        if any(extent_of(axis) == 0 for axis in self.axes):
+            return
+        with contextlib.ExitStack() as loops:
+            loops.enter_context(writer.scope())
+            axes, split = self.axes, None
+            leading = self._leading_axes() if parts != 1 else 0
+            if leading:
+                shape = tuple(map(extent_of, axes[:leading]))
+                start, stop = share(writer, element_count(shape), part, parts)
+                flat = loops.enter_context(writer.loop(stop, start))
+                for axis, position in zip(axes, unflatten(flat, shape)):
+                    writer.define(axis, writer(position))
+                axes = axes[leading:]
+            elif self.vector_axis is not None:
+                split = share(
+                    writer, ceil_divide(extent_of(self.vector_axis), self.lanes * self.vectors), part, parts
+                )
+            else:
+                loops.enter_context(writer.when(part < 1))
+            self._emit_loops(writer, axes, [(store, self.lanes) for store in self.stores], split)
+
+    def _leading_axes(self) -> int:
+        """How many outer axes threads share as one loop. With none, they share the vector axis."""
+        count, free = 1, 0
+        for at, axis in enumerate(self.axes):
+            if axis is self.vector_axis:
+                return at if count >= 8 or free or count * self.lanes > typical(extent_of(axis)) else 0
+            size = extent_of(axis)
+            # The first free size is usually the batch, which is usually 1.
+            count, free = (count * size, free) if isinstance(size, int) else (count, free + 1)
+            if count >= 64 or free == 2:
+                return at + 1
+        return len(self.axes)
+
+    def _emit_loops(
+        self,
+        writer: KernelWriter,
+        axes: list[Expr],
+        stores: list[tuple[Store, Dim]],
+        split: tuple[Expr, Expr] | None,
+    ) -> None:
+        if not axes:
+            write_stores(writer, stores, 1 if self.vector_axis is None else self.lanes)
+            return
+        with writer.first_lanes(stores[-1][1], self.lanes):
+            writer.hoist(store.value for store, _ in stores)
+        axis, lanes = axes[0], self.lanes
+        if axis is not self.vector_axis:
+            with writer.loop_over(axis):
+                self._emit_loops(writer, axes[1:], stores, split)
+            return
+
+        def run(start: Expr, count: Dim) -> None:
+            counts = (
+                [count]
+                if self.vectors == 1
+                else [min(int(count) - at, lanes) for at in range(0, int(count), lanes)]
+            )
+            tile = [
+                (store, real)
+                for number, real in enumerate(counts)
+                for store in _moved(
+                    [store for store, _ in stores], {axis: start + number * lanes + lane(lanes)}
+                )
+            ]
+            self._emit_loops(writer, axes[1:], tile, None)
+
+        writer.vector_loop(extent_of(axis), lanes * self.vectors, run, split)

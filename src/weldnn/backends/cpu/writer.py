@@ -1,0 +1,291 @@
+"""The writer of CPU kernels: vector loads and stores, masks, and reductions across lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weldnn.backends.cpu.axes import best_vector_axis, merge_axes, split_lanes
+from weldnn.backends.cpu.isa import InstructionSet
+from weldnn.expr import (
+    BOOL,
+    INDEX,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    Dim,
+    DType,
+    Expr,
+    as_expr,
+    cast,
+    clamp,
+    constant,
+    lane,
+    select,
+    substitute,
+    walk,
+)
+from weldnn.expr.arithmetic import REDUCERS, Storage, neutral
+from weldnn.expr.evaluate import Evaluator
+from weldnn.plan.memory import Buffer, Role
+from weldnn.writer.base import Value, combine_terms
+from weldnn.writer.llvm import LlvmWriter, Module, suffix
+
+# Memory that the backend owns ends with this many spare bytes, so the last vector of a row needs no mask.
+SLACK = 512
+# The word that a kernel sets when an index in the data is out of range.
+STATUS = Buffer(INT64, 1, Role.SCRATCH)
+
+
+@dataclass(eq=False)
+class Packed:
+    """Constants that a schedule has laid out for itself."""
+
+    value: np.ndarray
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.value.dtype)
+
+
+def constants_of(storage: Storage) -> np.ndarray | None:
+    return getattr(storage, "value", None)
+
+
+def is_byte_lookup(node: Expr) -> bool:
+    if node.op != "load" or node.dtype.size != 1 or node.dtype is BOOL or node.args[0].op != "cast":
+        return False
+    table = constants_of(node.data)
+    return table is not None and table.size == 256 and node.args[0].low >= 0 and node.args[0].high <= 255
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane_values(node: Expr) -> list[Any] | None:
+    """The lanes of an expression that depends on nothing but the lane's number."""
+    if node.variables != {lane(node.lanes)} or any(part.op in ("load", "symbol") for part in walk(node)):
+        return None
+    return list(Evaluator(lambda storage: storage.value).grid(node, [lane(node.lanes)]).tolist())
+
+
+class KernelWriter(LlvmWriter):
+    def __init__(self, module: Module, isa: InstructionSet, parameters: Sequence[DType] = ()) -> None:
+        super().__init__(module, parameters)
+        self.isa = isa
+        self.native = isa.native
+        # The mask that `first_lanes` set, and its count.
+        self._tail: tuple[Expr, Expr] | None = None
+
+    def subroutine(self, name: str, body: Callable[..., None], *args: Dim) -> None:
+        """Call `body(writer, *args)` as a function of its own, which gets all the registers."""
+        values = [as_expr(arg) for arg in args]
+        passed = [value for value in values if not value.is_constant]
+        inner = KernelWriter(self.module, self.isa, [INDEX] * len(passed))
+        arguments = iter(inner.arguments)
+        body(inner, *(v if v.is_constant else inner.bind(next(arguments), (v.low, v.high)) for v in values))
+        self.call(inner.finish(name), *map(self, passed))
+
+    @contextlib.contextmanager
+    def first_lanes(self, count: Dim, lanes: int) -> Iterator[None]:
+        """Inside, only the first `count` lanes, at least one, are real."""
+        outer = self.mask, self._tail
+        mask = lane(lanes) < count
+        if mask != 1:
+            self.mask, self._tail = mask, (mask, as_expr(count))
+        try:
+            yield
+        finally:
+            self.mask, self._tail = outer
+
+    def vector_loop(
+        self, extent: Dim, lanes: int, body: Callable[[Expr, Dim], None], span: tuple[Dim, Dim] | None = None
+    ) -> None:
+        """Call `body(start, count)` for each run of `lanes` positions; `span` limits it to some of the runs."""
+        size = as_expr(extent)
+        whole = size // lanes
+        first, last = span or (0, whole + 1)
+        if whole != 0:
+            with self.loop(clamp(last, 0, whole), first) as run:
+                body(run * lanes, lanes)
+        if size % lanes != 0:
+            with self.when((size % lanes > 0) & (first <= whole) & (whole < last)):
+                body(whole * lanes, size % lanes)
+
+    def _emit(self, node: Expr) -> Value:
+        if node.lanes > 1:
+            if len(node.variables) == 1 and (values := _lane_values(node)) is not None:
+                return self.vector_literal(values, node.dtype)
+            if node.lanes >= 4 and is_byte_lookup(node):
+                found = self.lookup(node.data, self(cast(node.args[0], UINT8)))
+                if found is not None:
+                    return found
+        return super()._emit(node)
+
+    def lookup(self, table: Storage, indices: Value) -> Value | None:
+        size = 4 * self.isa.lanes
+        parts = [self.resize(indices, size, start) for start in range(0, indices.lanes, size)]
+        found = [
+            value
+            for part in parts
+            if (value := self.isa.lookup(self, self.capture(table), part, table.dtype))
+        ]
+        return self.shuffle(found, range(indices.lanes)) if found else None
+
+    def lower(self, node: Expr) -> Expr | None:
+        if node.op in ("less", "less_equal") and node.lanes > 1 and node.args[0].dtype is INDEX:
+            # A test of consecutive positions becomes a test of the lane's number, which is narrow.
+            margin, varying = split_lanes(node.args[1] - node.args[0] + (node.op == "less_equal"))
+            numbers, narrow = lane(node.lanes), INT32 if node.lanes <= self.isa.lanes else INT8
+            if varying is -numbers:
+                return cast(numbers, narrow) < cast(clamp(margin, 0, node.lanes), narrow)
+            if varying is numbers:
+                return cast(numbers, narrow) > cast(clamp(-margin, -1, node.lanes), narrow)
+        return super().lower(node)
+
+    def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op in ("round_to_integer", "scale", "minimum", "maximum"):
+            lanes = max(arg.lanes for arg in args)
+            if special := self.isa.primitive(self, op, [self.splat(arg, lanes) for arg in args]):
+                return special
+        return super().primitive(op, dtype, args)
+
+    def any_lane(self, condition: Expr) -> Expr:
+        value = self(condition)
+        return (
+            self.bind(self.intrinsic(f"vector.reduce.or.{suffix(value)}", BOOL, 1, value))
+            if value.lanes > 1
+            else condition
+        )
+
+    def flag_bad_index(self, condition: Expr) -> None:
+        with self.when(self.any_lane(condition)):
+            self.write(self.capture(STATUS), self.literal(1, INT64))
+
+    def _only_tail(self) -> Expr | None:
+        return self._tail[1] if self._tail and self.mask is self._tail[0] else None
+
+    def load(self, storage: Storage, offset: Expr) -> Value:
+        if storage.dtype is BOOL:
+            return self.primitive("less", BOOL, (self.literal(0, UINT8), self._load(storage, offset, UINT8)))
+        return self._load(storage, offset, storage.dtype)
+
+    def _load(self, storage: Storage, offset: Expr, dtype: DType) -> Value:
+        lanes, mask, tail = offset.lanes, self.mask, self._only_tail()
+        constants = constants_of(storage)
+        if lanes == 1:
+            if mask is not None and tail is None:
+                offset = select(self.any_lane(mask), offset, 0)
+            return self.read(self.address(storage, offset), dtype, 1, constants is not None)
+        start, varying = split_lanes(offset)
+        has_slack = getattr(storage, "role", None) is not Role.ARGUMENT
+        if varying is lane(lanes):
+            if mask is None or (tail is not None and has_slack):
+                return self.read(self.address(storage, start), dtype, lanes, constants is not None)
+            if tail is not None and tail.is_constant and dtype.size < self.isa.smallest_masked:
+                return self.resize(self.read(self.address(storage, start), dtype, int(tail)), lanes)
+            return self._masked("load", self.address(storage, start), dtype, lanes)
+        pattern = _lane_values(varying)
+        if pattern is not None and (mask is None or (tail is not None and tail.is_constant)):
+            picked = self._load_pattern(storage, start, pattern[: int(tail or lanes)], dtype, lanes)
+            if picked is not None:
+                return picked
+        return self._masked("gather", self._addresses(storage, start, varying), dtype, lanes)
+
+    def _load_pattern(
+        self, storage: Storage, start: Expr, pattern: list[int], dtype: DType, lanes: int
+    ) -> Value | None:
+        """Elements that lie close together, by whole vectors and a shuffle. Nothing outside their span is read."""
+        low, span = min(pattern), max(pattern) - min(pattern) + 1
+        if span > 4 * lanes:
+            return None
+        width = min(lanes, 1 << span.bit_length() - 1)
+        starts = [min(at, span - width) for at in range(0, span, width)]
+        parts = [self.read(self.address(storage, start + low + at), dtype, width) for at in starts]
+        if width == 1:
+            return self.splat(parts[0], lanes)
+        places = [divmod(at - low, width) for at in pattern]
+        order = [part * width + (part * width + within - starts[part]) for part, within in places]
+        return self.shuffle(parts, [*order, *[None] * (lanes - len(order))])
+
+    def _addresses(self, storage: Storage, start: Expr, varying: Expr) -> Value:
+        # 32-bit offsets halve the number of gathers.
+        fits = max(-varying.low, varying.high) < 2**31
+        return self.advance(
+            self.address(storage, start), self(cast(varying, INT32) if fits else varying), storage.dtype
+        )
+
+    def _masked(
+        self, kind: str, pointer: Value, dtype: DType, lanes: int, value: Value | None = None
+    ) -> Value:
+        mask = self.splat(self(constant(True, BOOL) if self.mask is None else self.mask), lanes)
+        zeros = Value("zeroinitializer", dtype, lanes)
+        name = f"masked.{kind}.{suffix(zeros)}.{suffix(pointer)}"
+        if value is None:
+            return self.intrinsic(name, dtype, lanes, pointer, mask, zeros)
+        return self.intrinsic(name, None, 1, value, pointer, mask)
+
+    def store(self, storage: Storage, offset: Expr, value: Expr) -> None:
+        self.store_value(storage, offset, self(cast(value, UINT8) if value.dtype is BOOL else value))
+
+    def store_value(self, storage: Storage, offset: Expr, value: Value) -> None:
+        lanes, tail = offset.lanes, self._only_tail()
+        start, varying = split_lanes(offset)
+        value = self.splat(value, lanes)
+        if lanes == 1 or (varying is lane(lanes) and self.mask is None):
+            self.write(self.address(storage, start), value)
+        elif varying is not lane(lanes):
+            self._masked("scatter", self._addresses(storage, start, varying), value.dtype, lanes, value)
+        elif (
+            tail is not None
+            and tail.is_constant
+            and (self.isa.smallest_masked > 1 or int(tail).bit_count() == 1)
+        ):
+            self.write(self.address(storage, start), self.resize(value, int(tail)))
+        else:
+            self._masked("store", self.address(storage, start), value.dtype, lanes, value)
+
+    def prefetch(self, storage: Storage, offset: Expr) -> None:
+        """Start bringing a line into the second-level cache. Any address is safe."""
+        options = (self.literal(option, INT32) for option in (0, 2, 1))
+        self.intrinsic("prefetch.p0", None, 1, self.address(storage, offset), *options)
+
+    def reduce(self, node: Expr) -> Value:
+        """A reduction that all lanes share runs along the lanes instead, and they are combined at the end."""
+        if node.lanes > 1 or (self.mask is not None and self._only_tail() is None):
+            return super().reduce(node)
+        axes, (body,) = merge_axes(node.args[1:], [node.args[0]])
+        axis = best_vector_axis(axes, [body], self.isa.lanes)
+        if axis is None:
+            return super().reduce(node)
+        # Several registers hide the latency of adding up.
+        lanes = self.isa.lanes * next(
+            count for count in (4, 2, 1) if count == 1 or axis.high + 1 >= 2 * count * self.isa.lanes
+        )
+        lanes = lanes if axis.data.extent.is_constant else self.isa.lanes
+        nothing = neutral(node.data, node.dtype)
+        total = self.new_cell(nothing, lanes)
+
+        def add(start: Expr, count: Dim) -> None:
+            term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), nothing)
+            with self.first_lanes(count, lanes):
+                self.put(total, self(combine_terms(node.data, self.bind(self.get(total)), term)))
+
+        outer, self.mask = self.mask, None
+        with contextlib.ExitStack() as loops:
+            for other in axes:
+                if other is not axis:
+                    self.hoist([body])
+                    loops.enter_context(self.loop_over(other))
+            self.hoist([body])
+            self.vector_loop(axis.data.extent, lanes, add)
+        self.mask = outer
+        value = self.get(total)
+        while value.lanes > 1:
+            halves = [self.resize(value, value.lanes // 2, start) for start in (0, value.lanes // 2)]
+            value = self.primitive(REDUCERS[node.data], node.dtype, halves)
+        return value
