@@ -3,13 +3,16 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import mmap
 import os
 import platform
 import unittest.mock
 
 import numpy as np
+
+from weldnn.backends.base import Options
+from weldnn.backends.registry import open_backend
+from weldnn.errors import DeviceError
 
 BACKENDS = ("reference", "cpu", "opencl")
 # The backends, and the lower instruction sets that this processor also runs.
@@ -19,9 +22,10 @@ TARGETS = (*BACKENDS, "cpu-generic", *["cpu-avx2"] * (platform.machine() == "x86
 @functools.cache
 def missing_reason(backend):
     """Why this machine cannot run a backend, or None if it can."""
-    module = {"cpu": "weldnn.backends.cpu", "opencl": "weldnn.backends.gpu"}.get(backend)
-    if module and importlib.util.find_spec(module) is None:
-        return f"there is no {backend} backend"
+    try:
+        open_backend(backend, Options())
+    except DeviceError as error:
+        return str(error)
     return None
 
 

@@ -174,7 +174,7 @@ class Core:
     def _size(self, name: str, size: Any) -> Dim:
         if isinstance(size, str) and size in self._symbols:
             return self._symbols[size]
-        if isinstance(size, str) or isinstance(size, Expr):
+        if isinstance(size, str | Expr):
             known = {*self._symbols.values(), *self._graph.measured}
             if isinstance(size, str) or any(part.op == "symbol" and part not in known for part in walk(size)):
                 refuse(

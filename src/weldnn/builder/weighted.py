@@ -11,7 +11,7 @@ from weldnn.builder.arguments import Activation, Layout, Padding, PerAxis, refus
 from weldnn.builder.core import Core, layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.expr import FLOAT32, INT32, INT64
-from weldnn.graph import Tensor, require
+from weldnn.graph import Tensor, require, same_size
 from weldnn.ops import quantization as stored
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
@@ -144,7 +144,11 @@ class WeightedLayers(Core):
     ) -> Value:
         """x [..., I] times the transpose of the weights [O, I], plus the bias [O], which is as for `conv2d`."""
         x, matrix = self._value("x", x), self._permuted(self._weights(weights, 2), (1, 0))
-        require(x.tensor.rank > 0, f"x has shape [], wanted [..., {matrix.shape[0]}]")
+        message = (
+            f"x has shape {list(x.shape)} and the weights {list(matrix.shape[::-1])}, wanted equal last sizes"
+        )
+        require(x.tensor.rank > 0, message)
+        same_size(x.shape[-1], matrix.shape[0], message)
         rows = reshape(self._graph, self._real(x), (1, *x.shape) if x.tensor.rank == 1 else x.shape)
         total = self._graph.add(MatMul(), rows, *self._operands(x, matrix, bias, 1))
         total = reshape(self._graph, total, (*x.shape[:-1], matrix.shape[1]))
