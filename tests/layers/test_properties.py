@@ -1,0 +1,48 @@
+"""Random layers and networks from the builder, on every backend.
+
+To search further than these seeds: WELDNN_TEST_SEEDS=100:200 pytest tests/layers
+"""
+
+import functools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import compile_options, seeds
+
+from layers.generators import FAMILIES
+from layers.trial import Trial
+
+DTYPES = ("float32", "int8", "uint8", "float16")
+
+
+@functools.lru_cache(maxsize=256)
+def _trial(family, dtype, seed):
+    trial = Trial(random.Random(f"{family} {dtype} {seed}"), dtype)
+    FAMILIES[family](trial)
+    return trial
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_layers_meet_their_definitions(family, dtype, seed, target):
+    with compile_options(target) as options:
+        _trial(family, dtype, seed).check(**options)
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("family", ["inverted_residual", "chain"])
+def test_fused_networks_equal_unfused(family, dtype, seed, backend):
+    _trial(family, dtype, -1 - seed).check(backends=[backend], threads=1 + seed % 3)
+
+
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.sampled_from(list(FAMILIES)), st.sampled_from(DTYPES), st.randoms(use_true_random=False))
+def test_small_and_degenerate_cases(backend, family, dtype, choices):
+    """Hypothesis favours the smallest sizes, which uniform draws rarely combine, and shrinks a failure."""
+    trial = Trial(choices, dtype)
+    FAMILIES[family](trial)
+    trial.check(backends=[backend], threads=2)
