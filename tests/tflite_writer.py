@@ -164,7 +164,7 @@ def _set_options(operator, name, options):
 
 
 def litert(data, reference=False, delegate=True, **settings):
-    """An interpreter with LiteRT's default kernels, its own optimised ones (no `delegate`), or its reference ones."""
+    """An interpreter with LiteRT's default kernels, its own (no `delegate`), or its reference ones."""
     kind = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     kind = OpResolverType.BUILTIN_REF if reference else kind
     interpreter = Interpreter(

@@ -34,7 +34,7 @@ class Cases(ModelWriter):
         return self.input(array.shape, kind or Type(array.dtype))
 
     def values(self, shape, kind=FLOAT, low=None, high=4):
-        """Stored values: over the whole range of a quantised type, or for real numbers from `low` to `high`."""
+        """Stored values: over the whole range of a quantised type, or for reals from `low` to `high`."""
         if low is None:
             is_wide = np.dtype(kind.dtype) in (np.int32, np.int64)
             return random_array(self.random, shape, np.int8 if is_wide else kind.dtype).astype(kind.dtype)

@@ -93,6 +93,19 @@ def test_a_fixed_reshape_that_no_longer_fits():
         weldnn.load(classifier(rows=1)[0].to_bytes(), shapes={"t0": (3, 6, 6, 3)})
 
 
+def test_free_sizes_that_do_not_work_as_declared(backend):
+    cases = Cases()
+    x = cases.input((1, 1, 1, 2), shape_signature=[1, -1, -1, 2])
+    cases.output(
+        cases.add("MAX_POOL_2D", [x], stride_h=2, stride_w=2, filter_height=2, filter_width=2, padding=1)
+    )
+    with pytest.raises(weldnn.InvalidModelError, match="give the free sizes of 't0' with shapes="):
+        weldnn.load(cases.to_bytes(), backends=[backend])
+    image = cases.values((1, 4, 6, 2))
+    model = weldnn.load(cases.to_bytes(), backends=[backend], shapes={"t0": image.shape})
+    assert_close(only_output(model, image), image.reshape(1, 2, 2, 3, 2, 2).max(axis=(2, 4)))
+
+
 def test_signatures():
     model = ModelWriter()
     for graph, key, name in ((model, "add", "ADD"), (model.subgraph(), "subtract", "SUB")):

@@ -130,7 +130,7 @@ def test_hybrid_layers(backend):
 
     def check(name, shape, axis=0, per_channel=True, source=x, **options):
         weights, _ = parameters(cases, INT8, shape, axis, per_channel)
-        # Only an input on a tie may round the other way, which is far less than running in floats would differ.
+        # A layer that ran in floats would be a hundred times as far off.
         cases.check(name, [source, weights, cases.values((shape[axis],))], tolerance=1e-4, **options)
 
     for per_channel in (False, True):
@@ -144,6 +144,8 @@ def test_hybrid_layers(backend):
         source=cases.given(np.zeros((1, 4), np.float32)),
         asymmetric_quantize_inputs=True,
     )
+    old_weights = cases.constant(cases.values((3, 8), INT8).view(np.uint8), 0.01)
+    cases.check("FULLY_CONNECTED", [x, old_weights, None], tolerance=1e-4)
     weights, _ = parameters(cases, INT8, (8, 3), 1, per_channel=False)
     cases.check(
         "BATCH_MATMUL", [cases.data((5, 8)), weights], tolerance=1e-4, asymmetric_quantize_inputs=True
@@ -201,7 +203,7 @@ def test_mediapipes_transposed_convolution(backend, padding):
 
 @pytest.mark.parametrize("kind", [FLOAT, INT8], ids=type_name)
 def test_pooling_in_three_dimensions(backend, kind):
-    """LiteRT's Python package lacks these, so a pool over depth and height, then one over width, stands in."""
+    """LiteRT's Python package lacks these, so it pools over depth and height, then over width."""
     ours, judged = Cases(), Cases()
     values = ours.values((1, 5, 6, 7, 2), kind)
     x, flat = ours.given(values, kind), judged.given(values.reshape(1, 5, 6, 14), kind)

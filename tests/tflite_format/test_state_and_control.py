@@ -48,10 +48,10 @@ def lstm_inputs(cases, form, batch, coupled=False, peepholes=False, projection=F
 @pytest.mark.parametrize("form", ["float", "hybrid", "integer"])
 def test_lstm(backend, form, variant):
     cases, kind = Cases(), INT8 if form == "integer" else FLOAT
-    # Hybrid weights are dequantised, which leaves out LiteRT's rounding of the data. Its integer norm has a
+    # LiteRT's hybrid layer also rounds the output that it feeds back. Its integer norm has a
     # coarser root than ours.
     limits = {
-        "tolerance": 0.03 if form == "hybrid" else 1e-5,
+        "tolerance": 0.01 if form == "hybrid" else 1e-5,
         "steps": 3 * (variant == "normalised" and kind is INT8),
     }
     name, shape, options = {

@@ -1,7 +1,7 @@
 """The last stage of single-shot detectors: decoding boxes, and choosing the best that do not overlap.
 
-The count of results is fixed and small, so the choice is that many vector passes over the candidates. It needs
-no sorting, and the network stays one native call.
+The count of results is fixed and small, so the choice is that many vector passes over the candidates. It
+needs no sorting, and the network stays one native call.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from weldnn.graph import (
     TensorType,
     require,
 )
-from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.elementwise import Cast, Where, apply
 from weldnn.ops.indexing import Gather
 from weldnn.ops.movement import Broadcast, reshape, transpose
 from weldnn.ops.quantization import Quantization, dequantize
@@ -51,7 +51,7 @@ _GONE = -math.inf
 
 @dataclass(frozen=True)
 class DecodeBoxes(Operator):
-    """Inputs: encodings and anchors, each [4, N] as y, x, height and width. Gives top, left, bottom and right."""
+    """Inputs: encodings and anchors, each [4, N] as y, x, height, width. Gives top, left, bottom, right."""
 
     pattern = Pattern.SAMPLING
     scales: tuple[float, ...]
@@ -78,8 +78,8 @@ class DecodeBoxes(Operator):
 class GreedySuppression(Procedure):
     """Inputs: corners [4, N] and scores [classes, N]. Gives the box, class and score of the `count` best.
 
-    A choice removes the boxes of its own class that it overlaps by more than `overlap`. Among equal scores the
-    first class wins, then the first box. Once no score reaches `threshold`, the scores given are -inf.
+    A choice removes the boxes of its own class that it overlaps by more than `overlap`. Among equal scores
+    the first class wins, then the first box. Once no score reaches `threshold`, the scores given are -inf.
     """
 
     count: int
@@ -161,7 +161,7 @@ def detect_by_box(
     quantization: Quantization | None,
     labels: int,
 ) -> list[Tensor]:
-    """Like `detect_by_class`, but a box competes once with its best score, and then gives its `labels` best classes.
+    """Like `detect_by_class`, but a box competes with its best score, then gives its `labels` best classes.
 
     Quantised scores are compared as they are stored.
     """
@@ -182,8 +182,8 @@ def detect_by_box(
 def _results(
     graph: Graph, corners: Tensor, boxes: Tensor, best: Tensor, classes: Tensor, scores: Tensor
 ) -> list[Tensor]:
-    """Float tensors [count, labels, 4], [count, labels] twice, and [1]. Rows past the last box found are zeros."""
-    found = graph.add(Elementwise("greater"), best, graph.constant(_GONE, FLOAT32))
+    """Floats of shapes [count, labels, 4], [count, labels] twice, and [1]. Rows without a box are zeros."""
+    found = apply(graph, "greater", best, _GONE)
     sides = reshape(
         graph, transpose(graph, graph.add(Gather(1), corners, boxes), (1, 0)), (*boxes.shape, 1, 4)
     )

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from weldnn import expr
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import BOOL, FLOAT32, DType, Expr, cast, clamp, equal, maximum, minimum, multiply_add, select
-from weldnn.graph import Index, Operand, Operator, Pattern, Tensor, TensorType, broadcast_shapes, require
+from weldnn.graph import (
+    Graph,
+    Index,
+    Operand,
+    Operator,
+    Pattern,
+    Tensor,
+    TensorType,
+    broadcast_shapes,
+    require,
+)
 
 _KINDS: dict[str, Callable[[DType], bool]] = {
     "float": lambda dtype: dtype.is_float,
@@ -246,3 +256,10 @@ class Cast(Pointwise):
             # Through int32, so that a value out of range wraps alike on every device.
             return cast(values[0], expr.INT32)
         return values[0]
+
+
+def apply(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
+    """Add one of `FUNCTIONS` to a graph. Numbers take the type of the first tensor."""
+    dtype = next(value.dtype for value in inputs if isinstance(value, Tensor))
+    tensors = (value if isinstance(value, Tensor) else graph.constant(value, dtype) for value in inputs)
+    return graph.add(Elementwise(function), *tensors)

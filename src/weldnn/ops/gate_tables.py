@@ -1,7 +1,7 @@
 """The 16-bit sigmoid and tanh of integer LSTMs, as tables over every int16.
 
 The format defines them by gemmlowp's fixed-point routines, which are several steps off the true functions. A
-recurrence would add those differences up, so the tables repeat the routines step by step. In the comments, Qn is
+recurrence would add those differences up, so the tables repeat the routines step by step. Below, Qn is
 a 16-bit number with n bits before the point.
 """
 

@@ -1,4 +1,4 @@
-"""The LSTM with int8 data and weights and int16 gates and cell, as TFLite defines it. It uses integers alone."""
+"""The LSTM with int8 data and weights and int16 gates and cell, as TFLite defines it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OUTPUT, _FORGET, _CANDIDATE, _ADMIT = range(4)
 
 @dataclass(frozen=True)
 class GateScales:
-    """The factors that bring each term of a gate's sum to the unit of that sum, and the unit of its norm's scale."""
+    """The factor that brings each term to the unit of a gate's sum, and the unit of its norm's scale."""
 
     input: float
     recurrent: float
@@ -53,7 +53,7 @@ def _square_root(value: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class IntegerLSTM(Procedure):
-    """Has the gates and the named operands of `LSTM`, and the tables of its activations. `driven` is int32 sums.
+    """Has the gates and named operands of `LSTM`, with int32 sums for `driven`, and activation tables.
 
     Three `gates` mean that the input gate is 1 - forget. The clips are in stored units.
     """
@@ -198,7 +198,7 @@ def integer_lstm(
     bias: Tensor | None,
     **others: Tensor,
 ) -> list[Tensor]:
-    """Like `recurrent`, for a `source` with this zero point. Gives the sequence, the last output and the last cell."""
+    """Like `recurrent`, for a `source` with this zero point. Gives the sequence and the last states."""
     bits = layer.cell_whole_bits
     require(0 <= bits <= 6, f"the cell's scale is 2**{bits - 15}, wanted 2**-15 to 2**-9")
     weights = transpose(graph, input_weights, (1, 0))

@@ -8,7 +8,7 @@ from weldnn.expr import FLOAT32, INT64, element_count
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
 from weldnn.ops.movement import Broadcast, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
 
@@ -138,8 +138,8 @@ def _complex_part(operation: Operation) -> Tensor:
     parts = unstack(graph, source, -1)
     if operation.name != "COMPLEX_ABS":
         return parts[operation.name == "IMAG"]
-    squares = (graph.add(Elementwise("square"), part) for part in parts)
-    return graph.add(Elementwise("sqrt"), graph.add(Elementwise("add"), *squares))
+    squares = (apply(graph, "square", part) for part in parts)
+    return apply(graph, "sqrt", apply(graph, "add", *squares))
 
 
 @converts(*_REDUCTIONS)
@@ -149,7 +149,7 @@ def _reduce(operation: Operation) -> Tensor:
     if kind == "mean" and source.dtype.is_integer:
         total = graph.add(Reduce("sum", axes), graph.add(Cast(INT64), source))
         count = graph.literal([element_count(tuple(source.shape[axis] for axis in axes))])
-        mean = graph.add(Elementwise("divide"), total, reshape(graph, count, ()))
+        mean = apply(graph, "divide", total, reshape(graph, count, ()))
         result = graph.add(Cast(source.dtype), mean)
     else:
         result = graph.add(Reduce(kind, axes), source)

@@ -10,10 +10,10 @@ from weldnn.expr import FLOAT32, INT8, INT32, UINT8
 from weldnn.formats.tflite.operation import Operation
 from weldnn.graph import Graph, Tensor, require
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Pad
-from weldnn.ops.quantization import Quantize
+from weldnn.ops.quantization import Dequantize, Quantize, dequantize
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
 
@@ -28,15 +28,39 @@ class HybridWeights:
     scales: np.ndarray
 
 
+def _signed_weights(operation: Operation, position: int) -> Tensor | None:
+    """An input that is a constant of symmetric bytes. Converters once declared these as uint8."""
+    weights, quantization = operation.stored(position), operation.quantization(position)
+    if weights.value is None or weights.dtype not in (INT8, UINT8):
+        return None
+    if quantization is None or any(quantization.zero_points):
+        return None
+    return operation.graph.constant(weights.value.view(np.int8))
+
+
+def float_weights(operation: Operation, position: int) -> Tensor:
+    """Weights, hybrid or not, for a layer that runs in floats."""
+    weights, quantization = _signed_weights(operation, position), operation.quantization(position)
+    return (
+        dequantize(operation.graph, weights, quantization)
+        if weights and quantization
+        else operation.real(position)
+    )
+
+
+def rounded_rows(operation: Operation, source: Tensor) -> Tensor:
+    """The floats that a hybrid layer sees in place of `source`."""
+    graph, is_asymmetric = operation.graph, operation.option("AsymmetricQuantizeInputs")
+    parameters = _range_of(graph, source, (source.rank - 1,), is_asymmetric)
+    return graph.add(Dequantize(), graph.add(Quantize(), source, *parameters), *parameters)
+
+
 def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: int) -> HybridWeights | None:
     """The weights of a hybrid layer, with their axes in `order`. None for any other layer."""
-    weights, quantization = operation.stored(1), operation.quantization(1)
-    if operation.stored(0).dtype is not FLOAT32 or weights.dtype not in (INT8, UINT8):
+    weights, quantization = _signed_weights(operation, 1), operation.quantization(1)
+    if weights is None or quantization is None or operation.stored(0).dtype is not FLOAT32:
         return None
-    if weights.value is None or quantization is None or any(quantization.zero_points):
-        return None
-    # Converters once declared these signed bytes as uint8.
-    values = operation.transposed(operation.graph.constant(weights.value.view(np.int8)), order)
+    values = operation.transposed(weights, order)
     scales = np.asarray(quantization.constants(operation.graph, weights.rank, INT8)[0].value).reshape(-1)
     is_by_channel = quantization.axis == order[channel_axis] and scales.size == values.shape[channel_axis]
     return HybridWeights(values, scales) if scales.size == 1 or is_by_channel else None
@@ -65,27 +89,22 @@ def hybrid_convolution(
     return _real(graph, sums, totals, scale, zero_point, weights.scales, bias)
 
 
-def _apply(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
-    tensors = (value if isinstance(value, Tensor) else graph.constant(value, FLOAT32) for value in inputs)
-    return graph.add(Elementwise(function), *tensors)
-
-
 def _range_of(
     graph: Graph, source: Tensor, axes: tuple[int, ...], is_asymmetric: bool
 ) -> tuple[Tensor, Tensor]:
     """The scale and the zero point that fit the values over `axes`, and zero, into int8."""
 
     def scale_for(width: Tensor, steps: int) -> Tensor:
-        return _apply(graph, "maximum", _apply(graph, "divide", width, steps), _SMALLEST_SCALE)
+        return apply(graph, "maximum", apply(graph, "divide", width, steps), _SMALLEST_SCALE)
 
     if not is_asymmetric:
-        peak = graph.add(Reduce("maximum", axes), _apply(graph, "absolute", source))
+        peak = graph.add(Reduce("maximum", axes), apply(graph, "absolute", source))
         return scale_for(peak, INT8.high), graph.constant(0, INT8)
     low, high = (
-        _apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
+        apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
     )
-    scale = scale_for(_apply(graph, "subtract", high, low), INT8.high - INT8.low)
-    return scale, graph.add(Quantize(), _apply(graph, "negative", low), scale, graph.constant(INT8.low, INT8))
+    scale = scale_for(apply(graph, "subtract", high, low), INT8.high - INT8.low)
+    return scale, graph.add(Quantize(), apply(graph, "negative", low), scale, graph.constant(INT8.low, INT8))
 
 
 def _real(
@@ -99,11 +118,11 @@ def _real(
 ) -> Tensor:
     """The result, from sums that still hold the zero point times the `totals` of each channel's weights."""
     if zero_point.value is None or zero_point.value.any():
-        excess = _apply(graph, "multiply", graph.add(Cast(INT32), zero_point), graph.constant(totals))
-        sums = _apply(graph, "subtract", sums, excess)
-    result = _apply(graph, "multiply", graph.add(Cast(FLOAT32), sums), scale)
+        excess = apply(graph, "multiply", graph.add(Cast(INT32), zero_point), graph.constant(totals))
+        sums = apply(graph, "subtract", sums, excess)
+    result = apply(graph, "multiply", graph.add(Cast(FLOAT32), sums), scale)
     for part in bias:
         require(
             part.shape == sums.shape[-1:], f"the bias has shape {list(part.shape)}, wanted [{sums.shape[-1]}]"
         )
-    return _apply(graph, "multiply_add" if bias else "multiply", result, graph.constant(weight_scales), *bias)
+    return apply(graph, "multiply_add" if bias else "multiply", result, graph.constant(weight_scales), *bias)

@@ -6,7 +6,7 @@ from weldnn.expr import BOOL, INT32
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, require
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.indexing import Gather, GatherND, Range, ScatterND, gather, one_hot
 from weldnn.ops.movement import Broadcast, reshape
 from weldnn.ops.quantization import Dequantize
@@ -68,8 +68,8 @@ def _range(operation: Operation) -> Tensor:
     graph = operation.graph
     start, limit, step = (reshape(graph, operation.stored(position), ()) for position in range(3))
     # The count is ceil((limit - start) / step).
-    behind = graph.add(Elementwise("floor_divide"), graph.add(Elementwise("subtract"), start, limit), step)
-    count = graph.add(Cast(INT32), graph.add(Elementwise("negative"), behind))
+    behind = apply(graph, "floor_divide", apply(graph, "subtract", start, limit), step)
+    count = graph.add(Cast(INT32), apply(graph, "negative", behind))
     require(step.value is None or bool(step.value != 0), "the step is 0")
     return graph.add(Range(operation.scope.sizes(count)[0]), start, step)
 

@@ -35,7 +35,7 @@ def window_of(
 
 
 def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1) -> list[Tensor]:
-    """The bias, if there is one. An integer bias is in the unit of the sums, whatever scale the file gives it."""
+    """The bias, if any. An integer one is in the unit of the sums, whatever scale the file gives it."""
     if not operation.has(position):
         return []
     bias = reshape(operation.graph, operation.stored(position), (-1,))
@@ -85,7 +85,7 @@ def _convolution(operation: Operation) -> Tensor:
 
 
 def _cropped_to(extent: Shape, forward: Window, source: Shape) -> Window:
-    """The window of the transposed convolution from `source` to `extent`. It starts where the forward one does."""
+    """The window that spreads `source` over `extent`. It starts where the forward convolution's does."""
     require(len(source) == len(extent), f"the input has {len(source)} spatial axes, wanted {len(extent)}")
     axes = zip(source, forward.strides, forward.spans, extent, forward.padding)
     widths = tuple(

@@ -8,7 +8,7 @@ from weldnn.expr import INT64, Dim, as_dim, as_expr, clamp, maximum, select
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, known_sizes, normal_axis, require
-from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.elementwise import Cast, Elementwise, Where, apply
 from weldnn.ops.indexing import Gather, Range, counting
 from weldnn.ops.movement import (
     Broadcast,
@@ -150,7 +150,7 @@ def _dynamic_update_slice(operation: Operation) -> Tensor:
     require(source.rank == update.rank, f"the update is {update.type}, wanted the rank of {source.type}")
 
     def clamped(value: Tensor, high: Dim) -> Tensor:
-        value = graph.add(Elementwise("minimum"), graph.add(Cast(INT64), value), graph.literal([high]))
+        value = apply(graph, "minimum", graph.add(Cast(INT64), value), graph.literal([high]))
         return graph.add(Elementwise("clip", (0, np.inf)), value)
 
     inside = graph.constant(True)
@@ -158,12 +158,12 @@ def _dynamic_update_slice(operation: Operation) -> Tensor:
         size, count = source.shape[axis], update.shape[axis]
         require(count <= size, f"the update is {update.type}, wanted one that fits in {source.type}")
         if count != size:
-            places = graph.add(Elementwise("subtract"), counting(graph, size), clamped(start, size - count))
+            places = apply(graph, "subtract", counting(graph, size), clamped(start, size - count))
             nearest = clamped(places, count - 1)
             update = graph.add(Gather(axis), update, nearest)
-            covered = graph.add(Elementwise("equal"), places, nearest)
+            covered = apply(graph, "equal", places, nearest)
             covered = reshape(graph, covered, (size, *(1,) * (source.rank - 1 - axis)))
-            inside = graph.add(Elementwise("and"), inside, covered)
+            inside = apply(graph, "and", inside, covered)
     return graph.add(Where(), inside, update, source)
 
 

@@ -104,6 +104,9 @@ class Operation:
         tensor, quantization = self.stored(position), self.quantization(position)
         if self.input(position).type == "complex64":
             raise UnsupportedModelError(f"{self.name} on complex64")
+        if tensor.dtype.size >= 4 and self.input(position).type == self.output().type:
+            # Arithmetic on wide integers ignores their scales.
+            quantization = None
         if permutation:
             tensor = self.transposed(tensor, permutation)
             if quantization and len(quantization.scales) > 1:
@@ -137,7 +140,7 @@ class Operation:
         return self.graph.constant(tensor.value.transpose(permutation), name=tensor.name)
 
     def sizes(self, position: int, count: int | None = None, signed: bool = False) -> tuple[Dim, ...]:
-        """The elements of an input that decides a shape. If data decides them, only `signed` ones may be negative."""
+        """The elements of an input that decides a shape. From data, only `signed` ones may be negative."""
         tensor = self.stored(position)
         require(tensor.dtype.is_integer, f"input {position} has type {tensor.dtype}, wanted integers")
         values = self.scope.sizes(tensor, signed)
@@ -167,7 +170,7 @@ class Operation:
         return tuple(values.tolist()) if isinstance(values, np.ndarray) else ()
 
     def custom_options(self, **kinds: Any) -> dict[str, Any]:
-        """Entries of a custom operator's FlexBuffers map. Each is asked for by its type, or by its default."""
+        """Entries of a custom operator's FlexBuffers map. Each is asked for by its type or its default."""
         found = {}
         with decoding("the options"):
             entries = flexbuffers.GetRoot(self.record.custom_options.tobytes()).AsMap

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
+from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError
 from weldnn.formats.request import ModelFile, ReadRequest
 
 # Importing these fills the table of converters.
@@ -33,24 +33,35 @@ def read(data: bytes | memoryview, request: ReadRequest | None) -> ModelFile:
     request = request or ReadRequest()
     file = File(data)
     entry = entry_point(file, request)
-    subgraph = file.subgraphs[entry.subgraph]
     try:
         graph = _build(file, entry, request)
     except InvalidModelError as error:
-        resized = [
-            f"input {name!r} cannot have shape {list(shape)}"
-            for name, shape in request.shapes.items()
-            if tuple(shape) != subgraph.tensors[entry.inputs[name]].shape
-        ]
-        if not resized:
-            raise
-        # If the file is at fault, this says so.
-        _build(file, entry, ReadRequest())
-        raise InputError(f"{' and '.join(resized)}: {error}") from None
+        raise _blamed(error, file, entry, request) from None
     described = interface_of(file, entry)
     inputs = tuple(_with_shape(info, graph.inputs[info.name].shape) for info in described.inputs)
     outputs = tuple(_with_shape(info, graph.outputs[info.name].shape) for info in described.outputs)
     return ModelFile(graph, dataclasses.replace(described, inputs=inputs, outputs=outputs))
+
+
+def _blamed(error: InvalidModelError, file: File, entry: Signature, request: ReadRequest) -> WeldError:
+    """The error as the caller's, if the shapes of the inputs explain it."""
+    tensors = file.subgraphs[entry.subgraph].tensors
+    inputs = {name: tensors[number] for name, number in entry.inputs.items()}
+    resized = [
+        f"input {name!r} cannot have shape {list(shape)}"
+        for name, shape in request.shapes.items()
+        if tuple(shape) != inputs[name].shape
+    ]
+    # Converters declare a free size as 1, which no convolution may fit.
+    free = [name for name, record in inputs.items() if -1 in record.shape_signature[1:]]
+    if not resized:
+        return (
+            InvalidModelError(f"{error}; give the free sizes of {free[0]!r} with shapes=") if free else error
+        )
+    if not free:
+        # If the file is at fault, this says so.
+        _build(file, entry, ReadRequest())
+    return InputError(f"{' and '.join(resized)}: {error}")
 
 
 def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT8, INT16, Dim, DType
+from weldnn.formats.tflite.hybrid import float_weights, rounded_rows
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import quantization_of
 from weldnn.graph import Tensor, require
-from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.elementwise import apply
 from weldnn.ops.integer_lstm import GateScales, IntegerLSTM, integer_lstm
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Concat, reshape, split, transpose
 from weldnn.ops.quantization import Quantization
 from weldnn.ops.recurrent import LSTM, Activation, SimpleRecurrence, recurrent
 
-# The positions of an LSTM's inputs, for the gates output, forget, cell and input. The cell gate has no peephole.
+# Positions among an LSTM's inputs, for the gates output, forget, cell (which has no peephole) and input.
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS = (4, 2, 3, 1), (8, 6, 7, 5)
 _PEEPHOLES, _BIASES, _NORM_SCALES = (11, 10, -1, 9), (15, 13, 14, 12), (23, 21, 22, 20)
 _PROJECTION, _PROJECTION_BIAS, _HIDDEN, _CELL = 16, 17, 18, 19
@@ -41,6 +43,9 @@ def _sequence(operation: Operation) -> Tensor:
     """The input as [time, batch, depth]."""
     source = operation.stored(0)
     require(source.rank in (2, 3), f"the input has shape {list(source.shape)}, wanted rank 2 or 3")
+    # Every kind of layer has weights at this position.
+    if source.dtype.is_float and operation.stored(2).dtype.is_integer:
+        source = rounded_rows(operation, source)
     if _is_batch_major(operation):
         return transpose(operation.graph, source, (1, 0, 2))
     return reshape(operation.graph, source, (1, *source.shape)[-3:])
@@ -55,7 +60,7 @@ def _like_input(operation: Operation, sequence: Tensor) -> Tensor:
 def _state(
     operation: Operation, position: int, batch: Dim, weights: Tensor, axis: int, gates: int = 1
 ) -> Tensor:
-    """A state has a row for each of the batch, whatever the file declares, so that the batch may be resized."""
+    """A state has a row for each of the batch, whatever the file declares, so the batch may be resized."""
     require(weights.rank == 2, f"weights have shape {list(weights.shape)}, wanted a matrix")
     shape = (batch, weights.shape[axis] // gates)
     if operation.input(position).is_variable:
@@ -70,7 +75,7 @@ def _keep(operation: Operation, position: int, state: Tensor) -> None:
 
 @converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
 def _simple_recurrence(operation: Operation) -> Tensor:
-    source, weights = _sequence(operation), [operation.real(position) for position in (1, 2, 3)]
+    source, weights = _sequence(operation), [float_weights(operation, position) for position in (1, 2, 3)]
     first = _state(operation, 4, source.shape[1], weights[1], 1)
     layer = SimpleRecurrence(_activation(operation))
     sequence, last = recurrent(operation.graph, layer, source, *weights, first_hidden=first)
@@ -86,7 +91,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
         raise UnsupportedModelError("an LSTM with diagonal recurrent weights")
     graph, source = operation.graph, _sequence(operation)
     gates = 4 if operation.has(_INPUT_WEIGHTS[3]) else 3
-    read = operation.real if source.dtype.is_float else operation.stored
+    read = functools.partial(float_weights, operation) if source.dtype.is_float else operation.stored
 
     def joined(positions: tuple[int, ...]) -> Tensor:
         # The cell gate's place among the peepholes is never read.
@@ -184,20 +189,23 @@ def _integer_layer(operation: Operation, gates: int, cell_clip: float, projectio
 
 
 def _basic_lstm(operation: Operation) -> list[Tensor]:
-    """One step, with one matrix for the gates input, cell, forget and output. It also gives its working values."""
+    """One step, with one matrix for the gates input, cell, forget and output."""
     graph = operation.graph
-
-    def apply(function: str, *inputs: Tensor) -> Tensor:
-        return graph.add(Elementwise(function), *inputs)
 
     source = operation.real(0)
     joined = graph.add(Concat(source.rank - 1), source, operation.real(1))
     sums = graph.add(MatMul(), joined, operation.real(2, (1, 0)), operation.real(3))
     admit, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)
-    kept = apply("multiply", apply("sigmoid", forget), operation.real(4))
-    cell = apply("add", kept, apply("multiply", apply("sigmoid", admit), apply("tanh", candidate)))
-    hidden = apply("multiply", apply("sigmoid", output), apply("tanh", cell))
+    kept = apply(graph, "multiply", apply(graph, "sigmoid", forget), operation.real(4))
+    cell = apply(
+        graph,
+        "add",
+        kept,
+        apply(graph, "multiply", apply(graph, "sigmoid", admit), apply(graph, "tanh", candidate)),
+    )
+    hidden = apply(graph, "multiply", apply(graph, "sigmoid", output), apply(graph, "tanh", cell))
     results = [operation.as_declared(hidden, 0), operation.as_declared(cell, 1)]
     for position, result in zip((1, 4), results):
         _keep(operation, position, result)
+    # The last two outputs are its working memory.
     return [*results, joined, sums]

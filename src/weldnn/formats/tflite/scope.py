@@ -77,7 +77,7 @@ class Scope:
         return self.variables.read(handle, tensor_type(record, shape), zero)
 
     def sizes(self, tensor: Tensor, signed: bool = False) -> tuple[Dim, ...]:
-        """The elements of an integer tensor that decides a shape. Those that data decides become free sizes."""
+        """The elements of an integer tensor that decides a shape. Those from data become free sizes."""
         if (known := known_sizes(tensor)) is not None:
             return tuple(known)
         if self.graph is self.reading.main and (name := self._deciding_input(tensor)):

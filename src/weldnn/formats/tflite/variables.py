@@ -50,7 +50,7 @@ class Variables:
         return tensor in self._carried.values()
 
     def finish(self) -> None:
-        """Make a state of each variable that is read and then changed, and a constant of each that is only read."""
+        """A variable that is read and then changed becomes a state, and one that is only read a constant."""
         graph = self._graph
         changed = {handle for handle, before in self._carried.items() if self.current[handle] is not before}
         for handle, before in self._carried.items():
