@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -14,8 +15,16 @@ def backends() -> list[str] | None:
     return [name.strip() for name in os.environ.get("WELDNN_BACKENDS", "").split(",") if name.strip()] or None
 
 
-def cache_folder() -> str | None:
-    return os.environ.get("WELDNN_CACHE_DIR") or None
+def cache_path() -> Path | None:
+    """`WELDNN_CACHE_DIR`, or else the user's cache folder, if the user has a home."""
+    if chosen := os.environ.get("WELDNN_CACHE_DIR"):
+        return Path(chosen).absolute()
+    import platformdirs
+
+    with contextlib.suppress(RuntimeError, KeyError):
+        default = platformdirs.user_cache_path("weldnn")
+        return default if default.is_absolute() else None
+    return None
 
 
 def cache_megabytes() -> int:

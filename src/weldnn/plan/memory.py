@@ -49,11 +49,8 @@ def typical(size: Dim) -> int:
     return int(transform(size, lambda node: constant(_TYPICAL_SIZE) if node.op == "symbol" else node))
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[dict[Buffer, Dim], Dim]:
-    """The byte offset of each buffer and the total, given the buffers that each kernel touches, in order.
-
-    Buffers whose lives do not overlap share a slot. Only the slots' sizes depend on free dimensions.
-    """
+def plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
+    """Lists of buffers whose lives do not overlap, given the buffers that each kernel touches, in order."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     slots: list[_Slot] = []
     placed: set[Buffer] = set()
@@ -70,11 +67,16 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[d
             slot.buffers.append(buffer)
             slot.bytes, slot.busy_until = max(slot.bytes, size), last_use[buffer]
             placed.add(buffer)
+    return [slot.buffers for slot in slots]
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[dict[Buffer, Dim], Dim]:
+    """The byte offset of each buffer and the total. Only the slots' sizes depend on free dimensions."""
     offsets: dict[Buffer, Dim] = {}
     total: Dim = 0
-    for slot in slots:
-        offsets |= dict.fromkeys(slot.buffers, total)
-        sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot.buffers)
+    for slot in plan_slots(uses):
+        offsets |= dict.fromkeys(slot, total)
+        sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
         total = as_dim(total + ceil_divide(functools.reduce(maximum, sizes), alignment) * alignment)
     return offsets, total
 

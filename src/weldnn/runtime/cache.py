@@ -46,14 +46,7 @@ class CacheInfo:
 
 
 def folder() -> Path | None:
-    if chosen := settings.cache_folder():
-        return Path(chosen).absolute()
-    import platformdirs
-
-    with contextlib.suppress(RuntimeError, KeyError):
-        default = platformdirs.user_cache_path("weldnn")
-        return default if default.is_absolute() else None
-    return None
+    return settings.cache_path()
 
 
 @functools.cache
