@@ -1,0 +1,1 @@
+"""The OpenCL and CUDA backends: one compiler and one executable over two thin drivers."""

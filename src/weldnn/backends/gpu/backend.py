@@ -1,0 +1,58 @@
+"""What the OpenCL and CUDA backends share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
+from weldnn.backends.gpu.driver import Driver
+from weldnn.backends.gpu.executable import GpuExecutable
+from weldnn.backends.gpu.target import FAMILIES
+from weldnn.errors import InputError
+
+if TYPE_CHECKING:
+    from weldnn.expr import Expr
+    from weldnn.graph import Graph
+
+
+class GpuBackend(Backend):
+    """The variant has a device's number, a family of schedules, or both: "opencl:1", "opencl:1:mobile"."""
+
+    copies = True
+    signed_activations = True
+
+    def __init__(self, options: Options, variant: str, open_driver: Callable[[int], Driver]) -> None:
+        super().__init__(options, variant)
+        number, family = 0, None
+        for part in filter(None, variant.split(":")):
+            if part in FAMILIES:
+                family = part
+            elif part.isascii() and part.isdigit():
+                number = int(part)
+            else:
+                raise InputError(f"the device is {part!r}, wanted its number, {' or '.join(FAMILIES)}")
+        self.driver = open_driver(number)
+        self.driver.check_process()
+        self.target = dataclasses.replace(self.driver.target, family=family or self.driver.target.family)
+
+    @property
+    def device(self) -> str:
+        return self.driver.name
+
+    @property
+    def identity(self) -> str:
+        return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
+
+    def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
+        from weldnn.backends.gpu import compiler, tuner
+        from weldnn.backends.gpu.results import TuningResults
+
+        tasks, results = compiler.plan_tasks(graph, self.target), TuningResults(self.identity)
+        if self.options.tune != "none":
+            tuner.tune_tasks(tasks, self.driver, results, self.options.tune)
+        return compiler.compile_tasks(graph, symbols, tasks, results, self.driver)
+
+    def load(self, artifact: Artifact) -> Executable:
+        return GpuExecutable(self.driver, artifact)

@@ -1,0 +1,69 @@
+"""A native loop over a table of C calls, so that enqueueing a kernel costs no Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+
+from weldnn import system
+
+# A row has a function's address and nine integer arguments. Callees ignore those that they do not take.
+_ROW = 10
+# Calls through this type release the GIL.
+_LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+@functools.cache
+def build_loop() -> bytes:
+    """`loop(table, start, stop)`. It stops at a call that gives a status, which it returns above the row's number."""
+    from weldnn.backends.cpu.jit import compile_object
+    from weldnn.backends.cpu.link import link
+    from weldnn.backends.cpu.target import TARGETS
+    from weldnn.expr import INDEX, INT32, INT64, cast, constant, equal
+    from weldnn.writer.llvm import POINTER, LlvmWriter, Module
+
+    module = Module()
+    writer = LlvmWriter(module, (POINTER, INDEX, INDEX))
+    table, start, stop = writer.arguments
+    failure = writer.new_cell(constant(0, INT64))
+    with (
+        writer.loop(writer.bind(stop), writer.bind(start)) as row,
+        writer.when(equal(writer.bind(writer.get(failure)), 0)),
+    ):
+        function, *args = (
+            writer.read(
+                writer.advance(table, writer(row * _ROW + column), INT64), INT64 if column else POINTER
+            )
+            for column in range(_ROW)
+        )
+        status = cast(writer.bind(writer.call_address(function.text, INT32, 1, *args)), INT64)
+        with writer.when(~equal(status, 0)):
+            writer.put(failure, writer(status << 32 | cast(row, INT64)))
+    writer.finish("loop", exported=True, result=writer.get(failure))
+    baseline = next(
+        target for target in TARGETS.values() if target.machine == platform.machine() and not target.features
+    )
+    code, entries = link(compile_object(str(module), baseline, "launcher"))
+    return entries["loop"].to_bytes(8, "little") + code
+
+
+@functools.cache
+def _mapped(launcher: bytes) -> tuple[system.Code, ctypes._CFuncPtr]:
+    code = system.Code(memoryview(launcher)[8:])
+    return code, _LOOP(code.address + int.from_bytes(launcher[:8], "little"))
+
+
+class Table:
+    def __init__(self, launcher: bytes, calls: Sequence[Sequence[int]]) -> None:
+        self.rows = np.array([[*call, *[0] * (_ROW - len(call))] for call in calls], np.uint64)
+        self._address = self.rows.ctypes.data
+        self._loop = _mapped(launcher)[1]
+
+    def run(self, start: int, stop: int) -> tuple[int, int] | None:
+        """Make these calls, and give the row and the status of the first that fails."""
+        failure = self._loop(self._address, start, stop)
+        return (failure & 0xFFFFFFFF, failure >> 32) if failure else None

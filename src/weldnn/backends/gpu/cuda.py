@@ -1,0 +1,344 @@
+"""The `cuda` backend, on cuda-bindings: kernels from NVRTC, replayed as one graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from weldnn.backends.base import Artifact, Executable, Options
+from weldnn.backends.gpu import dlpack
+from weldnn.backends.gpu.backend import GpuBackend
+from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer, pieces
+from weldnn.backends.gpu.executable import GpuExecutable
+from weldnn.backends.gpu.target import Target
+from weldnn.errors import DeviceError
+
+try:
+    from cuda.bindings import driver as cuda
+except ImportError as error:
+    raise ImportError("it needs the extra: pip install 'weldnn[cuda]'") from error
+
+_log = logging.getLogger(__name__)
+
+# The default stream of DLPack and of most frameworks, whose pending work is then ordered before ours for free.
+_DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
+_REPEATS, _TIMED_RUNS = 20, 3
+# Results that callers have dropped stay in a pool up to this size, since mapping memory anew is slow.
+_POOLED_BYTES = 64 << 20
+# These leave the context unusable.
+_LOST = (
+    "ILLEGAL",
+    "LAUNCH_FAILED",
+    "LAUNCH_TIMEOUT",
+    "ECC",
+    "MISALIGNED",
+    "HARDWARE",
+    "UNAVAILABLE",
+    "UNKNOWN",
+)
+
+
+def call(routine: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    """The result of a routine of the driver, or a `DeviceError`."""
+    status, *results = routine(*args)
+    if status:
+        problem = "failed or was lost" if any(word in status.name for word in _LOST) else "failed"
+        problem = "is out of memory" if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else problem
+        raise DeviceError(f"the CUDA device {problem}: {routine.__name__} gave {status.name}")
+    return results[0] if results else None
+
+
+def compile_source(source: str, architecture: int) -> bytes:
+    """Machine code for a compute capability. This needs no GPU."""
+    from cuda.bindings import nvrtc
+
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    except RuntimeError:
+        raise DeviceError(
+            "NVIDIA's compiler library, NVRTC, is missing: pip install 'weldnn[cuda]'"
+        ) from None
+    try:
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--fmad=false", b"--disable-warnings"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+            _log.debug("NVRTC's log:\n%s", text := log.decode(errors="replace").strip("\0\n "))
+            raise DeviceError(
+                f"CUDA could not build a kernel: {text.splitlines()[0] if text else 'no reason given'}"
+            )
+        nvrtc.nvrtcGetCUBIN(program, binary := bytes(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return binary
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def target_for(architecture: int, compute_units: int) -> Target:
+    return Target("cuda", "desktop", compute_units, 1024, 47 * 1024, architecture)
+
+
+class Owned:
+    """A handle of the driver, released with its last reference."""
+
+    def __init__(self, driver: CudaDriver, handle: Any, release: Callable[[Any], Any]) -> None:
+        self.handle = handle
+        weakref.finalize(self, driver.release, release, handle).atexit = False
+
+
+class CudaDriver(Driver):
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number, device = number, call(cuda.cuDeviceGet, number)
+        self.name = call(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self.version = str(call(cuda.cuDriverGetVersion))
+        major, minor, units = (
+            call(
+                cuda.cuDeviceGetAttribute,
+                getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                device,
+            )
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        self.target = target_for(10 * major + minor, units)
+        # The primary context is the one that other libraries in the process use, so their tensors are valid here.
+        self._context = call(cuda.cuDevicePrimaryCtxRetain, device)
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
+        self.check_process()
+        call(cuda.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *error: object) -> None:
+        cuda.cuCtxPopCurrent()
+
+    def release(self, routine: Callable[[Any], Any], handle: Any) -> None:
+        with contextlib.suppress(DeviceError), self:
+            routine(handle)
+
+    def build(self, source: str) -> bytes:
+        return compile_source(source, self.target.architecture)
+
+    def load_module(self, binary: memoryview | bytes) -> Owned:
+        return Owned(self, call(cuda.cuModuleLoadData, bytes(binary)), cuda.cuModuleUnload)
+
+    def allocate(self, size: int) -> Memory:
+        return Memory(Owned(self, int(call(cuda.cuMemAlloc, size)), cuda.cuMemFree), size)
+
+    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+        memory = self.allocate(content.size)
+        call(cuda.cuMemcpyHtoD, memory.handle.handle, content.ctypes.data, content.size)
+        # The copy may still be on its way, and our streams do not wait for the default one.
+        call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+        return memory
+
+    def read(self, memory: Memory) -> np.ndarray:
+        content = np.empty(memory.size, np.uint8)
+        call(cuda.cuMemcpyDtoH, content.ctypes.data, memory.handle.handle, memory.size)
+        return content
+
+    def staging(self, memory: Memory) -> np.ndarray:
+        if memory.staging is None:
+            pinned = Owned(self, int(call(cuda.cuMemHostAlloc, memory.size, 0)), cuda.cuMemFreeHost)
+            memory.staging = dlpack.array_at(pinned.handle, (memory.size,), np.dtype(np.uint8), pinned)
+        return memory.staging
+
+    @functools.cached_property
+    def _pool(self) -> Any:
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.number
+        pool = call(cuda.cuMemPoolCreate, properties)
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(cuda.cuMemPoolSetAttribute, pool, threshold, cuda.cuuint64_t(_POOLED_BYTES))
+        return pool
+
+    def new_tensor(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> dlpack.DeviceTensor:
+        address = int(call(cuda.cuMemAllocFromPoolAsync, max(size, 1), self._pool, _DEFAULT_STREAM))
+        return dlpack.DeviceTensor(address, shape, dtype, self.number, Owned(self, address, _free_in_order))
+
+    def new_stream(self) -> Owned:
+        return Owned(
+            self, call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), cuda.cuStreamDestroy
+        )
+
+    def enqueue(self, launches: Sequence[Launch], stream: Any) -> None:
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = int(self.target.overlaps_launches)
+        config = cuda.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream, config.attrs, config.numAttrs = stream, [overlap], 1
+        for launch in launches:
+            config.gridDimX, config.blockDimX = launch.work_groups, launch.threads
+            function = call(cuda.cuModuleGetFunction, launch.module.handle, launch.name.encode())
+            values = np.array(
+                [at.handle.handle if isinstance(at, Memory) else at for at in launch.arguments], np.uint64
+            )
+            addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
+            call(cuda.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
+
+    def capture(self, launches: Sequence[Launch], stream: Any) -> Owned:
+        call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            self.enqueue(launches, stream)
+        finally:
+            graph = Owned(self, call(cuda.cuStreamEndCapture, stream), cuda.cuGraphDestroy)
+        return Owned(self, call(cuda.cuGraphInstantiate, graph.handle, 0), cuda.cuGraphExecDestroy)
+
+    def record(
+        self,
+        launcher: bytes,
+        uploads: Sequence[Transfer],
+        launches: Sequence[Launch],
+        downloads: Sequence[Transfer],
+    ) -> Replay:
+        return _Recording(self, uploads, launches, downloads)
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """Each kernel is timed back to back with itself in a graph, as an event would cost more than it does."""
+        stream = self.new_stream()
+        start, stop = (Owned(self, call(cuda.cuEventCreate, 0), cuda.cuEventDestroy) for _ in range(2))
+        seconds = []
+        for launch in launches:
+            graph, times = self.capture([launch] * _REPEATS, stream.handle), []
+            for _ in range(_TIMED_RUNS):
+                # The first launch keeps the device busy while the host makes the other calls.
+                call(cuda.cuGraphLaunch, graph.handle, stream.handle)
+                call(cuda.cuEventRecord, start.handle, stream.handle)
+                call(cuda.cuGraphLaunch, graph.handle, stream.handle)
+                call(cuda.cuEventRecord, stop.handle, stream.handle)
+                call(cuda.cuEventSynchronize, stop.handle)
+                times.append(call(cuda.cuEventElapsedTime, start.handle, stop.handle))
+            seconds.append(min(times) * 1e-3 / _REPEATS)
+        return seconds
+
+
+def _free_in_order(address: int) -> None:
+    cuda.cuMemFreeAsync(address, _DEFAULT_STREAM)
+
+
+class _Recording:
+    """The kernels for one shape. A graph pays only when it is replayed, so a shape's first run goes without."""
+
+    def __init__(
+        self,
+        driver: CudaDriver,
+        uploads: Sequence[Transfer],
+        launches: Sequence[Launch],
+        downloads: Sequence[Transfer],
+    ) -> None:
+        self._driver, self._launches = driver, launches
+        self._stream = driver.new_stream()
+        self._graph: Owned | None = None
+        self._has_run = False
+        self._uploads = [
+            (
+                number,
+                part,
+                stage := driver.staging(memory)[part],
+                memory.handle.handle + part.start,
+                stage.ctypes.data,
+            )
+            for number, (memory, size) in enumerate(uploads)
+            for part in pieces(size)
+        ]
+        self._downloads = [
+            (stage := driver.staging(memory)[:size], memory.handle.handle, stage.ctypes.data)
+            for memory, size in downloads
+        ]
+
+    def launch(self, stream: Any) -> None:
+        if self._graph is None and self._has_run and self._launches:
+            self._graph = self._driver.capture(self._launches, self._stream.handle)
+        self._has_run = True
+        if self._graph is None:
+            self._driver.enqueue(self._launches, stream)
+        else:
+            call(cuda.cuGraphLaunch, self._graph.handle, stream)
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        stream = self._stream.handle
+        for number, part, stage, device, host in self._uploads:
+            stage[:] = inputs[number][part]
+            call(cuda.cuMemcpyHtoDAsync, device, host, stage.size, stream)
+        self.launch(stream)
+        for stage, device, host in self._downloads:
+            call(cuda.cuMemcpyDtoHAsync, host, device, stage.size, stream)
+        call(cuda.cuStreamSynchronize, stream)
+        for output, (stage, _, _) in zip(outputs, self._downloads):
+            output[:] = stage
+
+
+class CudaExecutable(GpuExecutable):
+    _driver: CudaDriver
+
+    def run_on_device(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        types: Sequence[tuple[tuple[int, ...], np.dtype]],
+        sizes: tuple[int, ...],
+    ) -> list[Any]:
+        driver, count = self._driver, len(inputs)
+        borrowed = [
+            None if tensor is None else dlpack.borrow(tensor, *kind, driver.number)
+            for tensor, kind in zip((*inputs, *outputs), types)
+        ]
+        with self._lock, driver:
+            self._bind(sizes)
+            recording, results = self._recorded(), list(outputs)
+            assert isinstance(recording, _Recording)
+            for tensor, (memory, size) in zip(borrowed[:count], self._transfers):
+                assert tensor is not None
+                call(cuda.cuMemcpyDtoDAsync, memory.handle.handle, tensor.address, size, _DEFAULT_STREAM)
+            recording.launch(_DEFAULT_STREAM)
+            for number, tensor in enumerate(borrowed[count:]):
+                memory, size = self._transfers[count + number]
+                if tensor is None:
+                    results[number] = tensor = driver.new_tensor(*types[count + number], size)
+                call(cuda.cuMemcpyDtoDAsync, tensor.address, memory.handle.handle, size, _DEFAULT_STREAM)
+            call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+            self._check_flags([driver.read(memory) for memory, _ in self._transfers[self._flag :]])
+        return results
+
+
+def device_count() -> int:
+    """Raises a `DeviceError` that says why, if there are none."""
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError:
+        raise DeviceError(
+            "there is no CUDA device: libcuda.so.1 is not installed; install NVIDIA's driver, "
+            "or give the container its GPU (docker run --gpus all)"
+        ) from None
+    if status:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "check nvidia-smi" if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}"
+        if status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            hint = "CUDA cannot start in a process that forked from one that had used it"
+        raise DeviceError(f"there is no CUDA device: cuInit gave {status.name}; {hint}")
+    return int(call(cuda.cuDeviceGetCount))
+
+
+@functools.cache
+def open_driver(number: int) -> CudaDriver:
+    if number >= (count := device_count()):
+        raise DeviceError(f"there is no CUDA device {number}: there are {count}")
+    return CudaDriver(number)
+
+
+class CudaBackend(GpuBackend):
+    def __init__(self, options: Options, variant: str = "") -> None:
+        super().__init__(options, variant, open_driver)
+
+    def load(self, artifact: Artifact) -> Executable:
+        return CudaExecutable(self.driver, artifact)

@@ -1,0 +1,115 @@
+"""What OpenCL and CUDA each supply. A warm start imports this, so it loads nothing of the compiler."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.backends.gpu.target import Target
+from weldnn.errors import DeviceError
+
+
+@dataclass(eq=False)
+class Memory:
+    """A block of device memory, freed with its last reference."""
+
+    handle: Any
+    size: int
+    # The pinned host memory that copies go through, once there has been one.
+    staging: np.ndarray | None = None
+
+
+class Launch(NamedTuple):
+    """A kernel of a loaded module, with its arguments: memory, and the sizes of free dimensions."""
+
+    module: Any
+    name: str
+    work_groups: int
+    threads: int
+    arguments: Sequence[Memory | int]
+
+
+class Transfer(NamedTuple):
+    """The first `size` bytes of a block, to or from the host."""
+
+    memory: Memory
+    size: int
+
+
+# Takes one array of bytes for each upload and each download, and returns when all is done.
+Replay = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
+
+_SMALLEST_PIECE = 192 << 10
+_MOST_PIECES = 8
+
+
+def pieces(size: int) -> list[slice]:
+    """The parts of an upload: each crosses the bus while the host copies the next into pinned memory."""
+    count = min(max(size // _SMALLEST_PIECE, 1), _MOST_PIECES)
+    edges = [size * part // count // 64 * 64 for part in range(count)] + [size]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
+
+
+class Driver(abc.ABC):
+    """One device. Every call that touches it is made inside `active()`."""
+
+    name: str
+    version: str
+    target: Target
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.name} was opened before this process forked, and its driver does not survive that: "
+                'load the model after the fork only, or start workers with the "spawn" method'
+            )
+
+    @abc.abstractmethod
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, this thread may use the device, and the driver's failures are `DeviceError`s."""
+
+    @abc.abstractmethod
+    def build(self, source: str) -> bytes:
+        """The device's binary for some kernels. Several threads may call this at once, outside `active()`."""
+
+    def build_launcher(self) -> bytes:
+        """Code for the host that `record` needs, which is cached with the kernels."""
+        return b""
+
+    @abc.abstractmethod
+    def load_module(self, binary: memoryview | bytes) -> Any: ...
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Memory: ...
+
+    @abc.abstractmethod
+    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+        """Memory that holds these bytes."""
+
+    @abc.abstractmethod
+    def read(self, memory: Memory) -> np.ndarray:
+        """A copy of the bytes."""
+
+    @abc.abstractmethod
+    def record(
+        self,
+        launcher: bytes,
+        uploads: Sequence[Transfer],
+        launches: Sequence[Launch],
+        downloads: Sequence[Transfer],
+    ) -> Replay:
+        """Prepare copies and kernels to be run many times, by one thread at a time."""
+
+    @abc.abstractmethod
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """Run each kernel a few times, in order, and give the seconds that it takes on the device."""

@@ -1,0 +1,313 @@
+"""The `opencl` backend, on pyopencl."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes.util
+import functools
+import logging
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from weldnn.backends.base import Options
+from weldnn.backends.gpu import calls
+from weldnn.backends.gpu.backend import GpuBackend
+from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer, pieces
+from weldnn.backends.gpu.target import Target
+from weldnn.errors import DeviceError
+
+_log = logging.getLogger(__name__)
+
+_VENDORS_FOLDER = "/etc/OpenCL/vendors"
+# The libraries of drivers that containers often bring without the file that registers them.
+_DRIVER_LIBRARIES = ("nvidia-opencl", "amdocl64", "mali", "RusticlOpenCL")
+_MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
+# Mobile drivers start nothing until the queue is flushed.
+_KERNELS_PER_FLUSH = 16
+_TIMED_RUNS = 7
+# The column of the table that has a copy's host address.
+_HOST_ADDRESS = 6
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+_LOST = (
+    cl.status_code.DEVICE_NOT_AVAILABLE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.INVALID_COMMAND_QUEUE,
+)
+
+
+def find_devices() -> list[cl.Device]:
+    """Every OpenCL device, GPUs first. Their places in this list are the numbers in "opencl:1"."""
+    devices: list[cl.Device] = []
+    # Having no platform, or no device, is an error in OpenCL.
+    with contextlib.suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                devices += platform.get_devices()
+    return sorted(devices, key=lambda device: (not is_gpu(device), bool(device.host_unified_memory)))
+
+
+def is_gpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def why_no_gpu() -> str:
+    """What was looked for, and what to do about it."""
+    folder = os.environ.get("OCL_ICD_VENDORS") or _VENDORS_FOLDER
+    files = sorted(Path(folder).glob("*.icd"))
+    listed = " ".join(file.read_text(errors="replace") for file in files if os.access(file, os.R_OK))
+    looked = f"the drivers registered in {folder} are: {', '.join(file.name for file in files) or 'none'}"
+    for name in _DRIVER_LIBRARIES:
+        if name not in listed and (library := ctypes.util.find_library(name)):
+            return (
+                f"{looked}, but {library} is installed: "
+                f"put that name in a file {_VENDORS_FOLDER}/{name}.icd, or set OCL_ICD_VENDORS={library}"
+            )
+    return (
+        f"{looked}; install the GPU's OpenCL driver (in a container, pass the device in too), "
+        "or pocl-opencl-icd to run OpenCL on the CPU"
+    )
+
+
+def _target_of(device: cl.Device) -> Target:
+    extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
+    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    is_desktop = (
+        is_gpu(device)
+        and device.local_mem_type == cl.device_local_mem_type.LOCAL
+        and not vendor.startswith(_MOBILE_VENDORS)
+    )
+    return Target(
+        "opencl",
+        "desktop" if is_desktop else "mobile",
+        device.max_compute_units,
+        # NVIDIA's compiler fits a kernel to its work-group. Others promise their limit for small kernels only.
+        min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
+        min(device.local_mem_size - 1024, 47 * 1024),
+        10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0,
+        extensions,
+        device.image_max_buffer_size if vendor.startswith("qualcomm") and device.image_support else 0,
+        not is_gpu(device),
+    )
+
+
+class OpenclDriver(Driver):
+    def __init__(self, device: cl.Device) -> None:
+        super().__init__()
+        self._device = device
+        self.name = device.name.strip() + ("" if is_gpu(device) else " (a CPU, through OpenCL)")
+        self.version = f"{device.platform.version} {device.driver_version}"
+        with self.active():
+            self.target = _target_of(device)
+            self.context = cl.Context([device])
+            self._queue = cl.CommandQueue(self.context)
+            self.shares_memory = bool(device.host_unified_memory)
+            exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        # Some compilers print to the terminal unless their warnings are off.
+        self._options = b"-w" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self.check_process()
+        try:
+            yield
+        except cl.Error as error:
+            raise self.error(error.code, error.routine) from None
+
+    def error(self, code: int, routine: str) -> DeviceError:
+        problem = (
+            "is out of memory"
+            if code in _OUT_OF_MEMORY
+            else "failed or was lost"
+            if code in _LOST
+            else "failed"
+        )
+        return DeviceError(
+            f"{self.name} {problem}: {routine} gave {cl.status_code.to_string(code, 'error %d')}"
+        )
+
+    def _built(self, *content: Any) -> Any:
+        # pyopencl's public class would keep a second cache, in pickles, and turn the build log into a warning.
+        program = cl._cl._Program(self.context, *content)
+        try:
+            program._build(options=self._options, devices=None)
+        except cl.Error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG).strip()
+            _log.debug("the build log of %s:\n%s", self.name, log)
+            first = next((line for line in log.splitlines() if "error" in line), log.partition("\n")[0])
+            raise DeviceError(
+                f"{self.name} could not build a kernel: {first or 'it gave no reason'}"
+            ) from None
+        return program
+
+    def build(self, source: str) -> bytes:
+        with self.active():
+            return bytes(self._built(source).get_info(cl.program_info.BINARIES)[0])
+
+    def load_module(self, binary: memoryview | bytes) -> Any:
+        return self._built([self._device], [bytes(binary)])
+
+    def allocate(self, size: int) -> Memory:
+        shared = cl.mem_flags.ALLOC_HOST_PTR if self.shares_memory else 0
+        return Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
+
+    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+        buffer = cl.Buffer(
+            self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=content
+        )
+        if not image:
+            return Memory(buffer, content.size)
+        layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
+        pixels = (content.size // 16,)
+        return Memory(
+            cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, pixels, buffer=buffer), content.size
+        )
+
+    def staging(self, memory: Memory) -> np.ndarray | None:
+        """Pinned memory of the same size, from which copies are several times as fast. It lives as long."""
+        if not self.shares_memory and memory.staging is None:
+            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, memory.size)
+            access = cl.map_flags.READ | cl.map_flags.WRITE
+            memory.staging, _ = cl.enqueue_map_buffer(
+                self._queue, buffer, access, 0, (memory.size,), np.uint8
+            )
+        return memory.staging
+
+    def read(self, memory: Memory) -> np.ndarray:
+        content = np.empty(memory.size, np.uint8)
+        cl.enqueue_copy(self._queue, content, memory.handle)
+        return content
+
+    def build_launcher(self) -> bytes:
+        return calls.build_loop()
+
+    def record(
+        self,
+        launcher: bytes,
+        uploads: Sequence[Transfer],
+        launches: Sequence[Launch],
+        downloads: Sequence[Transfer],
+    ) -> Replay:
+        return _Commands(self, launcher, uploads, launches, downloads)
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        seconds = []
+        for launch in launches:
+            kernel, sizes = bound_kernel(launch), ((launch.work_groups * launch.threads,), (launch.threads,))
+            events = [cl.enqueue_nd_range_kernel(queue, kernel, *sizes) for _ in range(_TIMED_RUNS)]
+            queue.finish()
+            seconds.append(
+                statistics.median(event.profile.end - event.profile.start for event in events) * 1e-9
+            )
+        return seconds
+
+
+def bound_kernel(launch: Launch) -> cl.Kernel:
+    kernel = cl.Kernel(launch.module, launch.name)
+    for place, argument in enumerate(launch.arguments):
+        kernel.set_arg(place, argument.handle if isinstance(argument, Memory) else np.int32(argument))
+    return kernel
+
+
+@functools.cache
+def _address(routine: str) -> int:
+    """A routine of the very loader that pyopencl is linked to."""
+    return ctypes.cast(ctypes.CDLL(cl._cl.__file__)[routine], ctypes.c_void_p).value or 0
+
+
+class _Commands:
+    """The OpenCL calls of one run, as a table for the native loop. They make no events."""
+
+    def __init__(
+        self,
+        driver: OpenclDriver,
+        launcher: bytes,
+        uploads: Sequence[Transfer],
+        launches: Sequence[Launch],
+        downloads: Sequence[Transfer],
+    ) -> None:
+        self._driver = driver
+        self._queue = cl.CommandQueue(driver.context)
+        self._held = [*uploads, *launches, *downloads]
+        self._kernels = [bound_kernel(launch) for launch in launches]
+        self._grids = np.array(
+            [(launch.work_groups * launch.threads, launch.threads) for launch in launches], np.uint64
+        )
+        self._routines: list[tuple[str, tuple[int, ...]]] = []
+        # For each copy: its row of the table, its array, its part of that, and the pinned memory it goes through.
+        self._uploads = self._add_copies("clEnqueueWriteBuffer", uploads)
+        for number, kernel in enumerate(self._kernels):
+            grid = self._grids[number].ctypes.data
+            self._add("clEnqueueNDRangeKernel", kernel.int_ptr, 1, 0, grid, grid + 8)
+            if not driver.target.is_desktop and number % _KERNELS_PER_FLUSH == _KERNELS_PER_FLUSH - 1:
+                self._add("clFlush")
+        self._downloads = self._add_copies("clEnqueueReadBuffer", downloads)
+        self._add("clFinish")
+        self._table = calls.Table(launcher, [(_address(routine), *args) for routine, args in self._routines])
+
+    def _add(self, routine: str, *args: int) -> None:
+        self._routines.append((routine, (self._queue.int_ptr, *args)))
+
+    def _add_copies(self, routine: str, transfers: Sequence[Transfer]) -> list[tuple[int, int, slice, Any]]:
+        copies = []
+        for number, (memory, size) in enumerate(transfers):
+            staging = self._driver.staging(memory)
+            is_piecewise = staging is not None and routine == "clEnqueueWriteBuffer"
+            for part in pieces(size) if is_piecewise or not size else [slice(0, size)]:
+                stage = None if staging is None else staging[part]
+                copies.append((len(self._routines), number, part, stage))
+                address = 0 if stage is None else stage.ctypes.data
+                self._add(routine, memory.handle.int_ptr, False, part.start, part.stop - part.start, address)
+        return copies
+
+    def _run(self, start: int, stop: int) -> None:
+        if failure := self._table.run(start, stop):
+            row, code = failure
+            # The queue may still hold the addresses of the caller's arrays.
+            self._table.run(len(self._routines) - 1, len(self._routines))
+            raise self._driver.error(code, self._routines[row][0])
+
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        start = 0
+        if self._driver.shares_memory:
+            for copies, arrays in ((self._uploads, inputs), (self._downloads, outputs)):
+                for row, number, _, _ in copies:
+                    self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
+            self._run(0, len(self._routines))
+            return
+        for row, number, part, stage in self._uploads:
+            self._run(start, row)
+            stage[:], start = inputs[number][part], row
+        self._run(start, len(self._routines))
+        for _, number, _, stage in self._downloads:
+            outputs[number][:] = stage
+
+
+@functools.cache
+def open_driver(number: int) -> OpenclDriver:
+    devices = find_devices()
+    if not devices:
+        raise DeviceError(f"there is no OpenCL device: {why_no_gpu()}")
+    if number >= len(devices):
+        known = ", ".join(f"{place} is {device.name.strip()}" for place, device in enumerate(devices))
+        raise DeviceError(f"there is no OpenCL device {number}: {known}")
+    if not is_gpu(devices[0]):
+        _log.warning(
+            "OpenCL has no GPU and runs on the CPU, where the cpu backend is faster: %s", why_no_gpu()
+        )
+    return OpenclDriver(devices[number])
+
+
+class OpenclBackend(GpuBackend):
+    def __init__(self, options: Options, variant: str = "") -> None:
+        super().__init__(options, variant, open_driver)

@@ -1,0 +1,143 @@
+"""What schedules take and give."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from weldnn.backends.gpu.target import Target
+from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum, transform
+from weldnn.plan.groups import Group, Store, Work
+from weldnn.plan.memory import typical
+from weldnn.writer.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
+from weldnn.writer.wide import Packed, WideWriter
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """One group, or two that a schedule takes as one kernel."""
+
+    groups: tuple[Group, ...]
+    target: Target
+    # Packed constants by tensor and layout, shared by all the tasks of a graph.
+    layouts: dict[Any, Packed]
+    # The size that each free dimension is expected to have, which is what schedules are chosen and tuned for.
+    expected: Mapping[Expr, int]
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def typical(self, size: Dim) -> int:
+        if isinstance(size, int):
+            return size
+        return typical(transform(size, lambda node: as_expr(self.expected.get(node, node))))
+
+    def derived(self, analysis: Callable[[Task], _Result]) -> _Result:
+        """`analysis(self)`, made once: each of hundreds of candidates needs it."""
+        if analysis not in self._derived:
+            self._derived[analysis] = analysis(self)
+        return self._derived[analysis]
+
+    @functools.cached_property
+    def work(self) -> list[Work]:
+        return self.groups[0].work()
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for tasks that differ only in their weights and scales, in whatever model."""
+        parts = [
+            (node.op.name, getattr(node.op, "window", None), getattr(node.op, "axes", None))
+            + tuple((str(tensor.type), tensor.value is None) for tensor in (*node.inputs, *node.outputs))
+            for group in self.groups
+            for node in group.nodes
+        ]
+        return xxhash.xxh3_64_hexdigest(repr(parts).encode())
+
+    def packed(self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False) -> Packed:
+        if key not in self.layouts:
+            value = np.ascontiguousarray(pack(), dtype.numpy)
+            self.layouts[key] = Packed(value, dtype, image and value.nbytes <= 16 * self.target.image_pixels)
+        return self.layouts[key]
+
+    def writer(self, threads: int) -> WideWriter:
+        return WideWriter(dialect_for(self.target), threads)
+
+
+class Kernel(NamedTuple):
+    """`parameters` are buffers, constants and symbols."""
+
+    source: str
+    work_groups: Dim
+    threads: int
+    parameters: list[Any]
+
+    @staticmethod
+    def of(writer: WideWriter, work_groups: Dim) -> Kernel:
+        return Kernel(writer.source(), work_groups, writer.threads, list(writer.parameters))
+
+
+class Schedule(NamedTuple):
+    """`validate` gives the reason for a refusal. `cost` guesses the cycles that one of `candidates` takes."""
+
+    name: str
+    validate: Callable[[Task], str | None]
+    candidates: Callable[[Task], Iterable[Any]]
+    cost: Callable[[Task, Any], float]
+    emit: Callable[[Task, Any], list[Kernel]]
+
+
+@functools.cache
+def dialect_for(target: Target) -> Dialect:
+    dialect = CUDA if target.language == "cuda" else OPENCL
+    for extension, (prelude, spellings) in OPENCL_EXTENSIONS.items():
+        if extension in target.extensions:
+            dialect = dialect.extended(prelude, **spellings)
+    if not target.is_processor:
+        dialect = dialect.extended(unroll="#pragma unroll {0}")
+    if target.overlaps_launches:
+        dialect = dialect.extended(
+            await_inputs='asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")',
+            prefetch='asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
+        )
+    return dialect.with_ptx(target.architecture)
+
+
+class Place(NamedTuple):
+    """A position that is always safe to read at, and whether it is the one that was asked for."""
+
+    position: Expr
+    is_inside: Expr
+
+
+def clamped(writer: WideWriter, position: Dim, extent: Dim) -> Place:
+    """Grids are rounded up, so threads past the end repeat the last position and store nothing."""
+    is_inside = as_expr(as_expr(position) < extent, BOOL)
+    if is_inside == 1:
+        return Place(as_expr(position), is_inside)
+    nearest = minimum(position, extent - 1)
+    return Place(writer.bind(writer(nearest), (0, max(nearest.high, 0))), is_inside)
+
+
+def run_of(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Place]:
+    """The `number`th run of `width` positions along an axis. Whole runs stay visibly aligned."""
+    if extent % width == 0:
+        start, is_inside = clamped(writer, writer.opaque(number), extent // width)
+        return [Place(start * width + step, is_inside) for step in range(width)]
+    start = writer.opaque(number) * width
+    return [clamped(writer, start + step, extent) for step in range(width)]
+
+
+def store_inside(writer: WideWriter, stores: Sequence[tuple[Expr, list[Store]]]) -> None:
+    """Make each list of stores under its condition."""
+    writer.together(store.value for _, part in stores for store in part)
+    by_condition: dict[Expr, list[Store]] = {}
+    for condition, part in stores:
+        by_condition.setdefault(condition, []).extend(part)
+    for condition, part in by_condition.items():
+        if condition != 0:
+            writer.store_all(part, condition)

@@ -1,0 +1,39 @@
+"""What the compiler knows of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+FAMILIES = ("desktop", "mobile")
+
+
+@dataclass(frozen=True)
+class Target:
+    """`family` chooses the schedules: "desktop" ones share work through local memory, "mobile" ones never do."""
+
+    language: str
+    family: str
+    compute_units: int
+    most_threads: int
+    local_bytes: int
+    # NVIDIA's compute capability, such as 90, or else 0.
+    architecture: int = 0
+    # The OpenCL extensions of the device.
+    extensions: frozenset[str] = frozenset()
+    # How many 16-byte pixels of weights may go in an image, where images are faster than buffers.
+    image_pixels: int = 0
+    # A CPU behind OpenCL, for which unrolled loops would only cost compile time.
+    is_processor: bool = False
+
+    @property
+    def is_desktop(self) -> bool:
+        return self.family == "desktop"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start, and fetch its weights, while the one before it still runs."""
+        return self.language == "cuda" and self.architecture >= 90
+
+    @property
+    def has_matrix_units(self) -> bool:
+        return self.is_desktop and self.architecture >= 80

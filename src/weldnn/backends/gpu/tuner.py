@@ -1,0 +1,186 @@
+"""Times candidate schedules on the device, checks their results, and stores the fastest.
+
+The first round takes the candidates that the cost model likes. The second takes the winner's neighbours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn import system
+from weldnn.backends.gpu import schedules
+from weldnn.backends.gpu.compiler import constant_bytes, module_source
+from weldnn.backends.gpu.driver import Driver, Launch, Memory
+from weldnn.backends.gpu.results import Result, TuningResults
+from weldnn.backends.gpu.schedules import Choice
+from weldnn.backends.gpu.schedules.base import Kernel, Task
+from weldnn.errors import DeviceError
+from weldnn.expr import Expr
+from weldnn.plan.memory import Buffer
+
+_log = logging.getLogger(__name__)
+
+# How many candidates each level tries for a kernel.
+BUDGETS = {"rapid": 6, "normal": 24, "exhaustive": 160}
+# Sums in another order differ by this much, relative to the whole result; by the bytes of an element.
+_TOLERANCES = {4: 1e-4, 2: 2e-2}
+
+
+class Progress(NamedTuple):
+    """One more of the `total` distinct kernels has been tuned. The times are in seconds."""
+
+    done: int
+    total: int
+    choice: str
+    untuned: float
+    tuned: float
+
+
+_listener: contextvars.ContextVar[Callable[[Progress], None]] = contextvars.ContextVar("listener")
+
+
+@contextlib.contextmanager
+def reporting(listener: Callable[[Progress], None]) -> Iterator[None]:
+    """Inside, `weldnn.load(..., tune=...)` calls `listener` after each kernel."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, level: str) -> None:
+    """Each result is stored at once, so an interrupted search goes on from where it stopped."""
+    budget = BUDGETS[level]
+    distinct = {task.key: task for task in tasks}
+    waiting = [
+        task
+        for key, task in distinct.items()
+        if (results.get(key) or Result("", 0)).tried < budget and len(task.derived(schedules.ranked)) > 1
+    ]
+    pool = ThreadPoolExecutor(system.usable_cores(), "weldnn-build")
+    try:
+        for done, task in enumerate(waiting, 1):
+            seconds = search(task, Bench(task, driver, pool), budget)
+            best = min(seconds, key=seconds.__getitem__)
+            results.put(task.key, Result(str(best), budget))
+            progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])
+            _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
+            _listener.get(lambda _: None)(progress)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _distance(first: Choice, second: Choice) -> float:
+    if first.schedule is not second.schedule:
+        return math.inf
+    return sum(abs(math.log2((a + 0.5) / (b + 0.5))) for a, b in zip(first.numbers, second.numbers))
+
+
+def search(task: Task, bench: Bench, budget: int) -> dict[Choice, float]:
+    """The seconds of each candidate that was tried, the untuned choice first."""
+    ranked = task.derived(schedules.ranked)[: 12 * budget]
+    # Near twins time alike, so the first round passes over them.
+    first: list[Choice] = []
+    for choice in ranked:
+        if len(first) < 2 * budget // 3 and all(_distance(choice, other) > 1.5 for other in first):
+            first.append(choice)
+    seconds = bench.measure(first)
+    best = min(seconds, key=seconds.__getitem__)
+    rest = sorted(
+        (choice for choice in ranked if choice not in seconds), key=lambda choice: _distance(choice, best)
+    )
+    return seconds | bench.measure(rest[: budget - len(first)])
+
+
+class Bench:
+    """Runs one task's candidates on random data. Each must give what the first, the untuned choice, gave."""
+
+    def __init__(self, task: Task, driver: Driver, pool: Executor) -> None:
+        # The layouts of candidates that lose must not stay in memory.
+        self._task = dataclasses.replace(task, layouts={})
+        self._driver, self._pool = driver, pool
+        last = task.groups[-1]
+        self._results = list(dict.fromkeys(last.accessors.views[tensor].buffer for tensor in last.outputs))
+        self._memory: dict[Any, Memory] = {}
+        self._expected: list[np.ndarray] | None = None
+        self._random = np.random.default_rng(0)
+
+    def measure(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        builds = []
+        for choice in choices:
+            (kernel,) = choice.schedule.emit(self._task, choice.parameters)
+            source = module_source({"candidate": kernel.source}, self._task.target)
+            builds.append((choice, kernel, self._pool.submit(self._driver.build, source)))
+        seconds = {}
+        for choice, kernel, build in builds:
+            try:
+                binary = build.result()
+                with self._driver.active():
+                    seconds[choice] = self._time(choice, kernel, binary)
+            except DeviceError as error:
+                if self._expected is None:
+                    raise
+                # A large tile may be more than this device's compiler can fit.
+                _log.info("passing over %s: %s", choice, error)
+                seconds[choice] = math.inf
+        return seconds
+
+    def _time(self, choice: Choice, kernel: Kernel, binary: bytes) -> float:
+        for buffer in self._results:
+            self._memory[buffer] = self._driver.constant(
+                np.full(self._count(buffer) * buffer.dtype.size, 0x7B, np.uint8)
+            )
+        arguments = [self._argument(key) for key in kernel.parameters]
+        work_groups = max(self._task.typical(kernel.work_groups), 1)
+        launch = Launch(self._driver.load_module(binary), "candidate", work_groups, kernel.threads, arguments)
+        (seconds,) = self._driver.time([launch])
+        actual = [
+            self._driver.read(self._memory[buffer]).view(buffer.dtype.numpy) for buffer in self._results
+        ]
+        if self._expected is None:
+            self._expected = actual
+        if all(map(_agree, actual, self._expected)):
+            return seconds
+        _log.warning("passing over %s, whose result on %s is wrong", choice, self._driver.name)
+        return math.inf
+
+    def _count(self, buffer: Buffer) -> int:
+        return max(self._task.typical(buffer.size), 1)
+
+    def _argument(self, key: Any) -> Memory | int:
+        if isinstance(key, Expr):
+            return self._task.typical(key)
+        if key not in self._memory:
+            if not isinstance(key, Buffer):
+                content = constant_bytes(key)
+            elif key.dtype.is_float:
+                content = self._random.random(self._count(key), np.float32).astype(key.dtype.numpy)
+            else:
+                content = self._random.integers(0, 100, self._count(key), np.uint8).astype(key.dtype.numpy)
+            self._memory[key] = self._driver.constant(content.view(np.uint8), getattr(key, "image", False))
+        return self._memory[key]
+
+
+def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
+    differs = actual != expected
+    if not differs.any():
+        return True
+    with np.errstate(all="ignore"):
+        ours, theirs = actual[differs].astype(np.float32), expected[differs].astype(np.float32)
+        if expected.dtype.kind in "iub":
+            # Only a float sum that was then quantised can differ, and only by a step, here and there.
+            return bool(np.abs(ours - theirs).max() <= 1 and differs.mean() < 0.01)
+        errors = np.where(np.isnan(ours) & np.isnan(theirs), 0, ours - theirs)
+        return bool(
+            np.linalg.norm(errors) <= _TOLERANCES[expected.itemsize] * np.linalg.norm(np.nan_to_num(theirs))
+        )

@@ -1,0 +1,288 @@
+"""Renders one GPU kernel in a dialect of C. Every value is a scalar; see `writer.wide` for vector accesses."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from weldnn.expr import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INDEX,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    Dim,
+    DType,
+    Expr,
+    as_expr,
+    bitcast,
+    constant,
+)
+from weldnn.expr.arithmetic import Storage
+from weldnn.plan.memory import Buffer, Role
+from weldnn.writer.base import Value, Writer
+from weldnn.writer.dialects import LIBRARY, Dialect
+
+# A kernel's source has this in place of its name, so that equal kernels have equal text.
+KERNEL_NAME = "KERNEL_NAME"
+# One word that kernels set when an index from the data is out of range.
+BAD_INDEX_FLAG = Buffer(INT32, 1)
+
+# The 16-bit floats are held as their bits. Indices are 32 bits wide, which is what GPUs compute in.
+_TYPES = {
+    BOOL: "bool",
+    INT8: "signed char",
+    UINT8: "uchar",
+    INT16: "short",
+    UINT16: "ushort",
+    INT32: "int",
+    UINT32: "uint",
+    INT64: "long",
+    INDEX: "int",
+    FLOAT16: "ushort",
+    BFLOAT16: "ushort",
+    FLOAT32: "float",
+}
+_REGISTERS = {"float": "f", "int": "r", "uint": "r", "ushort": "h"}
+_WRAPPING = ("add", "subtract", "multiply", "shift_left")
+
+
+def is_constant(storage: Storage) -> bool:
+    return not isinstance(storage, Buffer)
+
+
+def is_local(storage: Storage) -> bool:
+    return isinstance(storage, Buffer) and storage.role is Role.SCRATCH
+
+
+class CWriter(Writer):
+    """Writes a kernel for work-groups of `threads` threads, both counted along one axis."""
+
+    native = frozenset(LIBRARY) | {"round_to_integer", "float16"}
+
+    def __init__(self, dialect: Dialect, threads: int) -> None:
+        super().__init__()
+        self.dialect = dialect
+        self.threads = threads
+        # The name of each buffer, constant and free dimension that the kernel takes, in order.
+        self.parameters: dict[Any, str] = {}
+        self._locals: dict[Buffer, str] = {}
+        self._written: set[Any] = set()
+        self._lines: list[str] = []
+        self._names = itertools.count()
+        self._depth = 1
+        # Where the outermost statement now being written starts, and the first that touches other kernels' data.
+        self._statement = 0
+        self._first_dependent: int | None = None
+        self.thread = self.bind(self.declare(INDEX, self.spell("thread")), (0, threads - 1))
+
+    def source(self) -> str:
+        lines = list(self._lines)
+        if "await_inputs" in self.dialect.spellings:
+            lines.insert(self._first_dependent or 0, f"  {self.spell('await_inputs')};")
+        arrays = [
+            f"  {self.spell('local_array', self._stored_type(buffer), name, buffer.size)};"
+            for buffer, name in self._locals.items()
+        ]
+        parameters = ", ".join(self._parameter(key) + name for key, name in self.parameters.items())
+        header = f"{self.spell('kernel', self.threads)} {KERNEL_NAME}({parameters}) {{"
+        return "\n".join([header, *arrays, *lines, "}", ""])
+
+    def _parameter(self, key: Any) -> str:
+        if isinstance(key, Expr):
+            return "int "
+        # A kernel may start before the last one ends, and its reads must then stay behind the wait for that.
+        is_unaliased = is_constant(key) or (
+            key not in self._written and "await_inputs" not in self.dialect.spellings
+        )
+        qualifier = "" if key in self._written else "const "
+        return f"{self.spell('global')}{qualifier}{self._stored_type(key)} *" + (
+            self.spell("unaliased") * is_unaliased
+        )
+
+    # Text.
+
+    def spell(self, op: str, *args: Any) -> str:
+        return self.dialect.spellings[op].format(*args, all=", ".join(map(str, args)))
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+        if self._depth == 1 and not text.endswith("{"):
+            self._statement = len(self._lines)
+
+    def new_name(self) -> str:
+        return f"v{next(self._names)}"
+
+    def declare(self, dtype: DType, text: str) -> Value:
+        name = self.new_name()
+        self.line(f"{_TYPES[dtype]} {name} = {text};")
+        return Value(name, dtype)
+
+    @contextlib.contextmanager
+    def _block(self, opening: str) -> Iterator[None]:
+        self.line(opening + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def operation(self, op: str, dtype: DType, *args: Value) -> Value:
+        """An operation of the dialect, as one PTX instruction where it has one."""
+        if op not in self.dialect.assembly:
+            return self.declare(dtype, self.spell(op, *(arg.text for arg in args)))
+        result = self.cell(dtype)
+        places = ", ".join(f"%{place}" for place in range(len(args) + 1))
+        self.assemble(f"{self.dialect.assembly[op]} {places}", [result], args)
+        return result
+
+    def assemble(
+        self, text: str, results: Sequence[Value], args: Sequence[Value], updates: bool = False
+    ) -> None:
+        """Inline PTX. With `updates`, the results are read as well, and the whole warp must run it as one."""
+
+        def operands(values: Sequence[Value], mode: str) -> str:
+            return ", ".join(f'"{mode}{_REGISTERS[_TYPES[value.dtype]]}"({value.text})' for value in values)
+
+        keyword = "asm volatile" if updates else "asm"
+        self.line(
+            f'{keyword}("{text};" : {operands(results, "+" if updates else "=")} : {operands(args, "")});'
+        )
+
+    # Threads.
+
+    def work_group(self, count: Dim) -> Expr:
+        """The number of this work-group, out of `count`."""
+        if count == 1:
+            return constant(0)
+        return self.bind(self.declare(INDEX, self.spell("work_group")), (0, as_expr(count).high - 1))
+
+    def barrier(self, memory: str = "local") -> None:
+        self.line(self.spell(f"{memory}_barrier") + ";")
+
+    @contextlib.contextmanager
+    def unrolled_loop(self, stop: Dim, times: int, counter: Expr | None = None) -> Iterator[Expr]:
+        """A loop that the device's compiler unrolls `times` times, so that its loads overlap."""
+        if stop != 1 and "unroll" in self.dialect.spellings:
+            self(as_expr(stop))
+            self.line(self.spell("unroll", times))
+            self._statement -= self._depth == 1
+        with self.loop(stop, counter=counter) as position:
+            yield position
+
+    # Memory.
+
+    @staticmethod
+    def _stored_type(storage: Storage) -> str:
+        return "uchar" if storage.dtype is BOOL else _TYPES[storage.dtype]
+
+    def pointer(self, storage: Storage, writes: bool = False) -> str:
+        if isinstance(storage, Buffer) and is_local(storage):
+            return self._locals.setdefault(storage, f"l{len(self._locals)}")
+        if writes:
+            self._written.add(storage)
+        if self._first_dependent is None and not is_constant(storage):
+            self._first_dependent = self._statement
+        return self.parameters.setdefault(storage, f"p{len(self.parameters)}")
+
+    def load(self, storage: Storage, offset: Expr) -> Value:
+        place = self(offset).text
+        condition = "" if self.mask is None else self(self.mask).text
+        element = f"{self.pointer(storage)}[{place}]"
+        return self.declare(storage.dtype, f"{condition} ? {element} : 0" if condition else element)
+
+    def store(self, storage: Storage, offset: Expr, value: Expr) -> None:
+        place, text = self(offset).text, self(value).text
+        self.line(f"{self.pointer(storage, writes=True)}[{place}] = {text};")
+
+    def flag_bad_index(self, condition: Expr) -> None:
+        with self.when(condition if self.mask is None else condition & self.mask):
+            self.store(BAD_INDEX_FLAG, constant(0), constant(1, INT32))
+
+    # Values.
+
+    def literal(self, value: Any, dtype: DType) -> Value:
+        if dtype is FLOAT32 and math.isfinite(value):
+            return Value(f"({value!r}f)" if math.copysign(1, value) < 0 else f"{value!r}f", dtype)
+        if dtype.is_float:
+            bits = self(bitcast(constant(value, dtype), INT32 if dtype is FLOAT32 else UINT16)).text
+            return Value(self.spell("bits_float", bits) if dtype is FLOAT32 else bits, dtype)
+        if dtype is INDEX and not INT32.low <= value <= INT32.high:
+            return Value(f"({value}L)", dtype)
+        suffix = {INT64: "L", UINT32: "u"}.get(dtype, "")
+        if value in (INT32.low, INT64.low):
+            return Value(f"({value + 1}{suffix} - 1)", dtype)
+        text = f"({value}{suffix})" if value < 0 else f"{int(value)}{suffix}"
+        return Value(f"(({_TYPES[dtype]}){text})" if dtype.size < 4 else text, dtype)
+
+    def symbol(self, symbol: Expr) -> Value:
+        return Value(self.parameters.setdefault(symbol, f"p{len(self.parameters)}"), INDEX)
+
+    def lower(self, node: Expr) -> Expr | None:
+        op, args = node.op, node.args
+        if op in ("floor_divide", "modulo") and node.dtype is INDEX and args[0].low >= 0 and args[1].low > 0:
+            # Unsigned division by a constant is the cheapest kind.
+            operands = (f"(uint){self(arg).text}" for arg in args)
+            text = self.spell("quotient" if op == "floor_divide" else "remainder", *operands)
+            return self.bind(self.declare(INDEX, text))
+        if op == "divide" and args[1].op == "add" and args[1].args[0].op == "exp" and args[1].args[1] == 1.0:
+            # A sigmoid is inexact anyway, and exact division would cost more than all the rest of it.
+            return self.bind(self.operation("quick_divide", FLOAT32, *map(self, args)))
+        return super().lower(node)
+
+    def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op == "cast":
+            return self._cast(args[0], dtype)
+        if op == "bitcast":
+            if FLOAT32 in (dtype, args[0].dtype):
+                return self.operation("bits_float" if dtype is FLOAT32 else "float_bits", dtype, *args)
+            return self.declare(dtype, args[0].text)
+        if dtype is FLOAT32 and op in ("multiply", "minimum", "maximum"):
+            op += "_floats"
+        elif op in _WRAPPING and dtype.is_integer and dtype is not INDEX:
+            # Only unsigned arithmetic wraps in C.
+            unsigned = "ulong" if dtype is INT64 else "uint"
+            args = [Value(f"({unsigned}){arg.text}", dtype) for arg in args]
+        return self.operation(op, dtype, *args)
+
+    def _cast(self, value: Value, dtype: DType) -> Value:
+        if FLOAT16 in (dtype, value.dtype):
+            return self.operation("narrow_half" if dtype is FLOAT16 else "widen_half", dtype, value)
+        if value.dtype is FLOAT32:
+            # A plain cast of a float out of range is undefined, and could undo the test of an index.
+            return self.operation("truncate_long" if dtype in (INT64, UINT32) else "truncate", dtype, value)
+        return self.declare(dtype, f"({_TYPES[dtype]}){value.text}")
+
+    def cell(self, dtype: DType, lanes: int = 1) -> Value:
+        name = self.new_name()
+        self.line(f"{_TYPES[dtype]} {name};")
+        return Value(name, dtype)
+
+    def get(self, cell: Value) -> Value:
+        return self.declare(cell.dtype, cell.text)
+
+    def put(self, cell: Value, value: Value) -> None:
+        self.line(f"{cell.text} = {value.text};")
+
+    @contextlib.contextmanager
+    def render_loop(self, start: Expr, stop: Expr, step: Expr) -> Iterator[Value]:
+        first, last, stride, name = self(start).text, self(stop).text, self(step).text, self.new_name()
+        with self._block(f"for (int {name} = {first}; {name} < {last}; {name} += {stride})"):
+            yield Value(name, INDEX)
+
+    def render_branch(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        return self._block(f"if ({condition.text})")
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr | bool) -> Iterator[None]:
+        with self.scope() if condition == 1 else super().when(condition):
+            yield

@@ -1,0 +1,142 @@
+"""How OpenCL C and CUDA spell the few things in which they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """`spellings` are format strings over an operation's arguments. `assembly` has PTX, which takes their place."""
+
+    prelude: str
+    spellings: Mapping[str, str]
+    assembly: Mapping[str, str]
+
+    def extended(self, prelude: str = "", **spellings: str) -> Dialect:
+        return replace(self, prelude=self.prelude + prelude, spellings={**self.spellings, **spellings})
+
+    def with_ptx(self, architecture: int) -> Dialect:
+        """The dialect for an NVIDIA device of this compute capability, such as 90."""
+        known = {op: text for op, (since, text) in _PTX.items() if architecture >= since}
+        return replace(self, assembly=known)
+
+
+# Each with the first architecture that has it. A multiply that names its rounding is never contracted.
+_PTX = {
+    "multiply_floats": (30, "mul.rn.f32"),
+    "quick_divide": (30, "div.approx.ftz.f32"),
+    "round_to_integer": (30, "cvt.rni.s32.f32"),
+    "widen_half": (30, "cvt.f32.f16"),
+    "narrow_half": (30, "cvt.rn.f16.f32"),
+    "dot": (61, "dp4a.s32.s32"),
+    "minimum_floats": (80, "min.NaN.f32"),
+    "maximum_floats": (80, "max.NaN.f32"),
+}
+
+_SHARED = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "multiply_floats": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "quick_divide": "{0} / {1}",
+    "quotient": "{0} / {1}",
+    "remainder": "{0} % {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shift_left": "{0} << {1}",
+    "shift_right": "{0} >> {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "select": "{0} ? {1} : {2}",
+    "minimum": "{0} < {1} ? {0} : {1}",
+    "maximum": "{0} > {1} ? {0} : {1}",
+    "minimum_floats": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    "maximum_floats": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+}
+
+# Each primitive with its name in the C maths library.
+LIBRARY = {name: name for name in ("exp", "log", "tanh", "sin", "cos", "atan", "sqrt", "floor")} | {
+    "absolute": "fabs",
+    "round": "rint",
+    "power": "pow",
+    "multiply_add": "fma",
+}
+
+OPENCL = Dialect(
+    "#pragma OPENCL FP_CONTRACT OFF\n",
+    _SHARED
+    | {op: name + "({all})" for op, name in LIBRARY.items()}
+    | {
+        "kernel": "kernel __attribute__((reqd_work_group_size({0}, 1, 1))) void",
+        "global": "global ",
+        "local": "local ",
+        "local_array": "local {0} {1}[{2}] __attribute__((aligned(16)))",
+        "unaliased": "restrict ",
+        "thread": "(int)get_local_id(0)",
+        "work_group": "(int)get_group_id(0)",
+        "local_barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
+        "global_barrier": "barrier(CLK_GLOBAL_MEM_FENCE)",
+        "words": "(uint{0})({1})",
+        "float_bits": "as_int({0})",
+        "bits_float": "as_float((int){0})",
+        "truncate": "convert_int_sat({0})",
+        "truncate_long": "convert_long_sat({0})",
+        "round_to_integer": "convert_int_sat(rint({0}))",
+        "widen_half": "widen_half({0})",
+        "narrow_half": "narrow_half({0})",
+        "dot": "{2} + dot_bytes(as_char4({0}), as_char4({1}))",
+    },
+    {},
+).extended(
+    "static float widen_half(ushort bits) { return vload_half(0, (half *)&bits); }\n"
+    "static ushort narrow_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }\n"
+    "static int dot_bytes(char4 a, char4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
+)
+
+# What each extension adds to the prelude, and the spellings that it brings. Later ones win.
+OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
+    "cl_khr_fp16": (
+        "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n",
+        {"widen_half": "(float)as_half({0})", "narrow_half": "as_ushort(convert_half_rte({0}))"},
+    ),
+    "cl_arm_integer_dot_product_accumulate_int8": (
+        "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable\n",
+        {"dot": "arm_dot_acc(as_char4({0}), as_char4({1}), {2})"},
+    ),
+    "cl_khr_integer_dot_product": (
+        # Compilers declare the packed form only in the language versions that they offer it in.
+        "#ifndef __opencl_c_integer_dot_product_input_4x8bit_packed\n"
+        "#define dot_4x8packed_ss_int(a, b) dot_bytes(as_char4(a), as_char4(b))\n"
+        "#endif\n",
+        {"dot": "{2} + dot_4x8packed_ss_int((uint){0}, (uint){1})"},
+    ),
+}
+
+CUDA = Dialect(
+    "typedef unsigned char uchar;\ntypedef unsigned short ushort;\n"
+    "typedef unsigned int uint;\ntypedef unsigned long ulong;\n",
+    _SHARED
+    | {op: name + "f({all})" for op, name in LIBRARY.items()}
+    | {
+        "kernel": 'extern "C" __global__ void __launch_bounds__({0}, 1)',
+        "global": "",
+        "local": "",
+        "local_array": "__shared__ __align__(16) {0} {1}[{2}]",
+        "unaliased": "__restrict__ ",
+        "thread": "(int)threadIdx.x",
+        "work_group": "(int)blockIdx.x",
+        "local_barrier": "__syncthreads()",
+        "global_barrier": "__syncthreads()",
+        "words": "make_uint{0}({1})",
+        "float_bits": "__float_as_int({0})",
+        "bits_float": "__int_as_float({0})",
+        "truncate": "__float2int_rz({0})",
+        "truncate_long": "__float2ll_rz({0})",
+    },
+    {},
+)
