@@ -85,10 +85,12 @@ class Quantize(Pointwise):
 
 
 @dataclass(frozen=True)
-class Requantize(Pointwise):
-    """Inputs: integer sums and float32 multipliers, which broadcast. Gives round(sum * multiplier) + zero point.
+class Saturating(Operator):
+    """Base of the operators that give quantised values: steps from `zero_point`, kept within `low` and `high`.
 
-    `bounded` says that no product can reach 2**30, which saves two instructions for each vector.
+    `bounded` says that no value can reach 2**30 steps, which saves two instructions for each vector.
+    `input_zero_points` belong to the leading inputs. They are taken off first, in integers, so that a result
+    is the same whether its inputs are stored signed or unsigned.
     """
 
     dtype: DType
@@ -96,25 +98,47 @@ class Requantize(Pointwise):
     low: int
     high: int
     bounded: bool = False
+    input_zero_points: tuple[int, ...] = (0,)
 
     def result_type(self, *dtypes: DType) -> DType:
-        total, multiplier = dtypes
-        require(total.is_integer and multiplier is FLOAT32, f"cannot requantise {total} by {multiplier}")
+        stored = dtypes[: len(self.input_zero_points)]
+        require(
+            all(dtype.is_integer for dtype in stored), f"{self.name} has inputs {dtypes}, wanted integers"
+        )
         return self.dtype
 
+    def centred(self, *values: Expr) -> list[Expr]:
+        return [
+            (value if value.dtype.size >= 4 else cast(value, INT32)) - zero_point
+            for value, zero_point in zip(values, self.input_zero_points)
+        ]
+
+    def rounded(self, steps: Expr) -> Expr:
+        return saturate(steps, self.zero_point, self.low, self.high, self.bounded)
+
+    def clamped(self, steps: Expr) -> Expr:
+        return clamp(steps + self.zero_point, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Requantize(Saturating, Pointwise):
+    """Inputs: integers and float32 multipliers, which broadcast. Gives round(integer * multiplier) + zero point."""
+
     def formula(self, *values: Expr) -> Expr:
-        total, multiplier = values
-        return saturate(cast(total, FLOAT32) * multiplier, self.zero_point, self.low, self.high, self.bounded)
+        (total,) = self.centred(*values)
+        return self.rounded(cast(total, FLOAT32) * values[1])
 
 
 @dataclass(frozen=True)
 class Lookup(Operator):
-    """Inputs: 8-bit data and a constant table of 256 entries, the first for the lowest value of the data's type."""
+    """Inputs: 8-bit or 16-bit data, and a constant table with an entry for each value of that type, lowest first."""
 
     pattern = Pattern.ELEMENTWISE
 
     def infer(self, source: Tensor, entries: Tensor) -> TensorType:
-        valid = source.dtype.is_integer and source.dtype.size == 1 and entries.shape == (256,)
+        valid = (
+            source.dtype.is_integer and source.dtype.size <= 2 and entries.shape == (2**source.dtype.bits,)
+        )
         require(valid and entries.value is not None, f"cannot look {source.type} up in {entries.type}")
         return TensorType(source.shape, entries.dtype)
 

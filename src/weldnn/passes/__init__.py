@@ -2,11 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
+from weldnn import settings
+from weldnn.errors import WeldError
 from weldnn.graph import Graph
+from weldnn.passes import dilation, windows
+from weldnn.passes.affine import fold_affine
+from weldnn.passes.idioms import restore_idioms
+from weldnn.passes.layout import sink_transposes
+from weldnn.passes.precision import reduce_precision
+from weldnn.passes.quantized import fold_quantization
+from weldnn.passes.rewriting import rewrite
+from weldnn.passes.signs import unify_signs
+from weldnn.passes.simplify import simplify
+
+__all__ = ["optimize"]
 
 
 def optimize(
     graph: Graph, *, rounding: str = "float", precision: str = "float32", signed_activations: bool = False
 ) -> None:
     """Rewrite the graph in place. Its inputs and outputs keep their names, shapes and types."""
+    passes: list[tuple[str, Callable[[Graph], None]]] = [
+        ("dilation", lambda graph: rewrite(graph, dilation.restore_dilation)),
+        ("simplify", simplify),
+        ("idioms", restore_idioms),
+        ("layout", sink_transposes),
+        ("quantization", partial(fold_quantization, rounding=rounding)),
+        ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
+        ("windows", lambda graph: rewrite(graph, windows.whole_image, windows.add_height)),
+        ("affine", fold_affine),
+        ("transposed convolution", windows.expand_transposed_convolutions),
+        ("signs", partial(unify_signs, signed=signed_activations)),
+        ("precision", partial(reduce_precision, precision=precision)),
+        ("simplify", simplify),
+    ]
+    _dump(graph, 0, "as read")
+    for number, (name, run) in enumerate(passes, 1):
+        try:
+            run(graph)
+        except Exception as error:
+            if not isinstance(error, WeldError):
+                error.add_note(
+                    f"in the {name!r} pass; set WELDNN_DUMP to a folder to see the graph before it"
+                )
+            raise
+        _dump(graph, number, name)
     graph.prune()
+
+
+def _dump(graph: Graph, number: int, name: str) -> None:
+    if settings.dump_folder():
+        settings.dump(f"graph-{number:02}-{name}.txt", f"{graph}\n")

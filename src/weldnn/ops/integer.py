@@ -1,0 +1,156 @@
+"""The operators that quantised layers become, besides convolution, matmul and `Requantize`.
+
+Each gives the same bits on every device. So sums are of integers, and floats meet only plain addition and
+multiplication: no `multiply_add`, division or `exp`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from weldnn.expr import (
+    FLOAT32,
+    INDEX,
+    INT8,
+    INT32,
+    UINT8,
+    DType,
+    Expr,
+    bitcast,
+    cast,
+    clamp,
+    element_count,
+    load,
+    table,
+)
+from weldnn.graph import Index, Operand, Operator, Shape, Tensor, TensorType, require
+from weldnn.ops.elementwise import Pointwise
+from weldnn.ops.pooling import Pool
+from weldnn.ops.quantization import Saturating
+from weldnn.ops.reduction import Reduce, check_axes, reduce_axes
+
+_LOGARITHM_BITS = 10
+
+
+def reciprocal(value: Expr) -> Expr:
+    """1 / value for a positive float, to within two units in the last place, by Newton's method."""
+    # Negating the bits negates the exponent, which is within an eighth of the answer.
+    estimate = bitcast(0x7EF311C7 - bitcast(value, INT32), FLOAT32)
+    for _ in range(3):
+        estimate += estimate * (1.0 - value * estimate)
+    return estimate
+
+
+def _logarithm(value: Expr) -> Expr:
+    """log(value) for a positive float, to within 5e-4, from its exponent and a table of leading fractions."""
+    bits, count = bitcast(value, INT32), 2**_LOGARITHM_BITS
+    fractions = (math.log1p((entry + 0.5) / count) for entry in range(count))
+    leading = cast(bits >> 23 - _LOGARITHM_BITS & count - 1, INDEX)
+    return cast((bits >> 23) - 127, FLOAT32) * math.log(2) + table(fractions, FLOAT32, leading)
+
+
+@dataclass(frozen=True)
+class FlipSign(Pointwise):
+    """int8 to uint8 by adding 128, or back."""
+
+    def result_type(self, *dtypes: DType) -> DType:
+        require(dtypes[0] in (INT8, UINT8), f"cannot flip the sign of {dtypes[0]}, wanted an 8-bit integer")
+        return UINT8 if dtypes[0] is INT8 else INT8
+
+    def formula(self, *values: Expr) -> Expr:
+        return values[0] ^ 128
+
+
+@dataclass(frozen=True)
+class QuantizedAdd(Saturating, Pointwise):
+    """Inputs: two quantised tensors, then a float32 multiplier for each. A negative multiplier subtracts."""
+
+    def formula(self, *values: Expr) -> Expr:
+        left, right = (cast(value, FLOAT32) for value in self.centred(*values))
+        return self.rounded(left * values[2] + right * values[3])
+
+
+@dataclass(frozen=True)
+class QuantizedMultiply(Saturating, Pointwise):
+    """Inputs: two quantised tensors and a float32 multiplier."""
+
+    def formula(self, *values: Expr) -> Expr:
+        # The product of two bytes is exact in float32, where it is cheaper than in int32.
+        left, right = (cast(value, FLOAT32) for value in self.centred(*values))
+        return self.rounded(left * right * values[2])
+
+
+@dataclass(frozen=True)
+class QuantizedSum(Operator):
+    """The sum over `axes` of each integer less `zero_point`, as `dtype`. Reduced axes stay, with size 1."""
+
+    axes: tuple[int, ...]
+    zero_point: int
+    dtype: DType = INT32
+
+    def infer(self, source: Tensor) -> TensorType:
+        return TensorType(Reduce("sum", self.axes).infer(source).shape, self.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        count = element_count(tuple(source.shape[axis] for axis in self.axes))
+        total = reduce_axes("sum", source, index, self.axes, lambda value: cast(value, self.dtype))
+        return total - cast(count, self.dtype) * self.zero_point
+
+
+@dataclass(frozen=True)
+class PoolCounts(Operator):
+    """How many pixels `pool` averages at each output position of an image, as int32 [*spatial, 1]."""
+
+    pool: Pool
+    extent: Shape
+
+    def infer(self) -> TensorType:
+        return TensorType((*self.pool.covering.output_shape(self.extent), 1), INT32)
+
+    def compute(self, index: Index) -> Expr:
+        return self.pool.divisor(index[:-1], self.extent)
+
+
+@dataclass(frozen=True)
+class DivideByCount(Pointwise):
+    """Inputs: a float32 and a positive integer that is known only at run time."""
+
+    def result_type(self, *dtypes: DType) -> DType:
+        return FLOAT32
+
+    def formula(self, *values: Expr) -> Expr:
+        return values[0] * reciprocal(cast(values[1], FLOAT32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedSoftmax(Saturating):
+    """Inputs: quantised data, and a table whose entry d is `unit` * exp(-d * `step`), as an integer.
+
+    `step` is the input's scale times beta. The table's type holds the sum of a row.
+    """
+
+    axis: int
+    step: float
+    unit: int
+    inverse_scale: float
+    logarithm: bool = False
+
+    def infer(self, source: Tensor, powers: Tensor) -> TensorType:
+        check_axes((self.axis,), source)
+        return TensorType(source.shape, self.result_type(source.dtype))
+
+    def compute(self, index: Index, source: Operand, powers: Operand) -> Expr:
+        peak = reduce_axes("maximum", source, index, (self.axis,), lambda value: cast(value, INT32))
+
+        def distance(value: Expr) -> Expr:
+            return clamp(peak - cast(value, INT32), 0, powers.shape[0] - 1)
+
+        def power(value: Expr) -> Expr:
+            return load(powers.tensor, cast(distance(value), INDEX))
+
+        total = cast(reduce_axes("sum", source, index, (self.axis,), power), FLOAT32)
+        if self.logarithm:
+            real = cast(distance(source[index]), FLOAT32) * -self.step - _logarithm(total * (1 / self.unit))
+            return self.rounded(real * self.inverse_scale)
+        return self.rounded(cast(power(source[index]), FLOAT32) * (reciprocal(total) * self.inverse_scale))

@@ -1,0 +1,126 @@
+"""Convolutions and matrix products of dequantised values, as exact sums of integers."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn.expr import FLOAT32, INT8, UINT8, DType, as_expr, element_count
+from weldnn.graph import Graph, Node, Tensor
+from weldnn.ops.convolution import Convolution
+from weldnn.ops.elementwise import Cast
+from weldnn.ops.matmul import MatMul, sum_type
+from weldnn.passes.encoded import Encoded, activation, encoded
+from weldnn.passes.rewriting import apply, rule
+
+# A bias is rounded to the unit of the sums only if that unit is this small beside the result's step.
+_COARSEST_BIAS_STEP = 1 / 16
+
+
+@dataclass(frozen=True)
+class Product:
+    """A layer that can run on integers. The weights' scales and zero points are single or one for each channel."""
+
+    node: Node
+    source: Encoded
+    weights: Encoded
+
+    @staticmethod
+    def of(node: Node) -> Product | None:
+        source, weights = activation(node.inputs[0]), encoded(node.inputs[1])
+        if source is None or weights is None or weights.tensor.dtype.size > 2:
+            return None
+        rank = 1 if isinstance(node.op, MatMul) else weights.tensor.rank
+        parameters = weights.scales, weights.zero_points
+        if any(array.ndim and (array.ndim != rank or array.size != len(array)) for array in parameters):
+            return None
+        flat = (array.reshape(-1) if array.ndim else array for array in parameters)
+        return Product(node, source, Encoded(weights.tensor, *flat))
+
+    @property
+    def unit(self) -> np.ndarray:
+        """The real value of one step of the sums."""
+        return np.asarray(self.source.scales * self.weights.scales)
+
+    @property
+    def dtype(self) -> DType:
+        return sum_type(self.source.tensor, self.weights.tensor, None)
+
+    @property
+    def reach(self) -> int:
+        """The largest size that a sum can have, before the bias."""
+        shape = self.weights.tensor.shape
+        depth = element_count(shape[-2:-1] if isinstance(self.node.op, MatMul) else shape[1:])
+        return as_expr(depth).high * self.source.reach * self.weights.reach
+
+    def integer_bias(self, graph: Graph, step: float) -> list[Tensor] | None:
+        """The bias, if there is one, in the unit of the sums. None if it cannot be had to a fraction of `step`."""
+        if len(self.node.inputs) < 3:
+            return []
+        bias = self.node.inputs[2]
+        values, stored = bias.value, encoded(bias)
+        if (
+            stored
+            and not stored.zero_points.any()
+            and np.all(abs(stored.scales - self.unit) <= 1e-6 * self.unit)
+        ):
+            if stored.tensor.value is not None:
+                return [graph.constant(stored.tensor.value, self.dtype)]
+            return [stored.tensor] if stored.tensor.dtype is self.dtype else None
+        if stored and stored.tensor.value is not None:
+            values = (stored.tensor.value.astype(np.float64) - stored.zero_points) * stored.scales
+        if values is None or not np.all(abs(self.unit) < step * _COARSEST_BIAS_STEP):
+            return None
+        steps = np.rint(values.astype(np.float64) / self.unit)
+        return (
+            [graph.constant(steps, self.dtype)] if np.all(abs(steps) < self.dtype.high - self.reach) else None
+        )
+
+    def sums(self, graph: Graph, bias: list[Tensor]) -> Tensor:
+        op = dataclasses.replace(
+            self.node.op,  # type: ignore[call-arg]
+            input_zero_point=self.source.zero_point,
+            weight_zero_points=tuple(self.weights.zero_points.reshape(-1).tolist()),
+        )
+        with graph.adding_for(*self.node.origins):
+            return graph.add(op, self.source.tensor, self.weights.tensor, *bias)
+
+
+@rule(Convolution, MatMul)
+def float_result(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
+    """A layer whose result is not quantised still sums in integers."""
+    if (product := Product.of(node)) is None:
+        return None
+    bias = product.integer_bias(graph, step=0.0)
+    sums = graph.add(Cast(FLOAT32), product.sums(graph, bias or []))
+    result = apply(graph, "multiply", sums, graph.constant(product.unit))
+    return apply(graph, "add", result, graph.add(Cast(FLOAT32), node.inputs[2])) if bias is None else result
+
+
+@rule(Convolution, MatMul)
+def signed_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
+    """Dot instructions take signed weights, and are cheapest without a zero point."""
+    source, weights, *bias = node.inputs
+    if weights.value is None or weights.dtype not in (INT8, UINT8) or not weights.value.size:
+        return None
+    if weights.dtype is INT8 and not any(op.weight_zero_points):
+        return None
+    zero_points = np.array(op.weight_zero_points)
+    lowest, highest = (
+        int(weights.value.min()) - zero_points.max(),
+        int(weights.value.max()) - zero_points.min(),
+    )
+    if lowest >= INT8.low and highest <= INT8.high:
+        shifts = zero_points
+    elif weights.dtype is UINT8:
+        shifts = np.array([128])
+    else:
+        return None
+    spread = shifts.reshape((-1,) + (1,) * (0 if isinstance(op, MatMul) else weights.rank - 1))
+    # Bytes wrap around, so the difference needs no wider type.
+    values = (weights.value.view(np.uint8) - spread.astype(np.uint8)).view(np.int8)
+    remaining = tuple((zero_points - shifts).tolist())
+    op = dataclasses.replace(op, weight_zero_points=remaining if any(remaining) else (0,))
+    return graph.add(op, source, graph.constant(values), *bias)

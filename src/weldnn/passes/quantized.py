@@ -1,0 +1,269 @@
+"""Folds each `Dequantize`, float operator and `Quantize` into operators on integers.
+
+A `Dequantize` first sinks below the nodes that only move values, and a `Quantize` rises above them, so that
+each layer lies directly between the two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from weldnn.expr import FLOAT32, INT32, INT64, as_expr, element_count
+from weldnn.graph import BaseOperator, Graph, Node, Tensor
+from weldnn.ops.convolution import Convolution
+from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.indexing import Gather, GatherElements, GatherND
+from weldnn.ops.integer import FlipSign, PoolCounts, QuantizedSoftmax, QuantizedSum
+from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import Reshape, Slice, Transpose
+from weldnn.ops.pooling import Pool
+from weldnn.ops.quantization import Dequantize, Quantize
+from weldnn.ops.reduction import Reduce, Softmax
+from weldnn.ops.resize import Resize
+from weldnn.passes import products
+from weldnn.passes.encoded import Encoded, Target, activation, encoded
+from weldnn.passes.lookups import tabulate
+from weldnn.passes.products import Product
+from weldnn.passes.rewriting import (
+    CARRIERS,
+    apply,
+    arguments,
+    carried,
+    carry,
+    compact,
+    is_private,
+    operands,
+    origins,
+    rewrite,
+    rule,
+)
+from weldnn.passes.scaling import SCALINGS, FloatScaling
+from weldnn.passes.simplify import fold_constants
+
+# The sum of a row of at most this many entries of a softmax table fits int32 with 20 bits to each.
+_LONGEST_NARROW_ROW = 2047
+
+
+def fold_quantization(graph: Graph, rounding: str) -> None:
+    scaling = SCALINGS[rounding]
+    # A multiplier that overflows or has no value fails the tests that follow it.
+    with np.errstate(all="ignore"):
+        rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
+        rewrite(graph, products.float_result, _invert_divisor)
+        rewrite(graph, _dequantize_constant, fold_constants)
+        tabulate(graph)
+        rewrite(graph, _quantize_reals.given(scaling=scaling))
+
+
+@rule(Reshape, Transpose, Slice)
+def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+    """Quantised constants move as integers, with their scales."""
+    weights = encoded(node.inputs[0])
+    if weights is None or weights.tensor.value is None:
+        return None
+    shape = weights.tensor.value.shape
+
+    def moved(array: Any) -> np.ndarray:
+        if isinstance(op, Transpose):
+            return array.reshape((1,) * (len(shape) - array.ndim) + array.shape).transpose(op.permutation)
+        result = graph.add(op, graph.constant(np.broadcast_to(array, shape))).value
+        assert result is not None
+        return result
+
+    if not all(isinstance(size, int) for size in (*node.output.shape, *getattr(op, "starts", ()))):
+        return None
+    parameters = (
+        compact(moved(array)) if array.ndim else array for array in (weights.scales, weights.zero_points)
+    )
+    return graph.add(Dequantize(), *map(graph.constant, (moved(weights.tensor.value), *parameters)))
+
+
+@rule(*CARRIERS)
+def _sink_dequantize(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+    inputs = carried(graph, node)
+    first = next(filter(None, map(activation, inputs)), None)
+    if first is None:
+        return None
+    stored = [_stored_like(graph, tensor, first) for tensor in inputs]
+    if None in stored:
+        return None
+    result = carry(graph, node, list(filter(None, stored)))
+    return graph.add(Dequantize(), result, graph.constant(first.scales), graph.constant(first.zero_points))
+
+
+def _stored_like(graph: Graph, real: Tensor, like: Encoded) -> Tensor | None:
+    """A tensor's integers in the encoding of another, if they give exactly its values."""
+    dtype = like.tensor.dtype
+    if real.value is not None:
+        steps = np.clip(np.rint(real.value / like.scales) + like.zero_point, dtype.low, dtype.high)
+        exact = np.all((steps - like.zero_point) * like.scales == real.value)
+        return graph.constant(steps, dtype) if exact else None
+    source = activation(real)
+    is_alike = source and (source.tensor.dtype, source.scales, source.zero_point) == (
+        dtype,
+        like.scales,
+        like.zero_point,
+    )
+    return source.tensor if source and is_alike else None
+
+
+def _before_clip(real: Tensor) -> Tensor:
+    return (arguments(real, "clip") or [real])[0]
+
+
+@rule(Quantize)
+def _raise_quantize(graph: Graph, op: Quantize, node: Node) -> Tensor | None:
+    real, scale, zero_point = node.inputs
+    moved = _before_clip(real)
+    mover = moved.producer
+    if mover is None or isinstance(mover.op, Slice | Gather | GatherElements | GatherND | Reduce):
+        return None
+    inputs = carried(graph, mover)
+    if (
+        not inputs
+        or not (target := Target.of(node))
+        or not is_private(graph, real)
+        or not is_private(graph, moved)
+    ):
+        return None
+    scale, zero_point = graph.constant(target.scale), graph.constant(target.zero_point, target.dtype)
+    clipped = (tensor if moved is real else graph.add(real.op, tensor) for tensor in inputs)
+    return carry(graph, mover, [graph.add(op, tensor, scale, zero_point) for tensor in clipped])
+
+
+@rule(Quantize)
+def _fold_layer(graph: Graph, op: Quantize, node: Node, scaling: type[FloatScaling]) -> Tensor | None:
+    target, real = Target.of(node), _before_clip(node.inputs[0])
+    if target is None or real.producer is None:
+        return None
+    if real is not node.inputs[0]:
+        steps = scaling.steps(node.inputs[0].op.parameters, target.scale)
+        if np.isnan(steps).any():
+            return None
+        low, high = map(int, np.clip(steps + target.zero_point, target.low, target.high))
+        target = dataclasses.replace(target, low=min(low, high), high=high)
+    with graph.adding_for(*origins(real)):
+        return _layer(scaling(graph, target), real)
+
+
+def _layer(scaling: FloatScaling, real: Tensor) -> Tensor | None:
+    """The quantised form of a tensor, if integer operators can give it."""
+    assert real.producer is not None
+    if isinstance(real.op, Convolution | MatMul):
+        return _product(scaling, real.producer)
+    if source := activation(real):
+        return _requantized(scaling, source)
+    sources = [source for tensor in operands(real) if (source := activation(tensor))]
+    if not sources or len(sources) != len(operands(real)):
+        return None
+    match real.op:
+        case Elementwise("add" | "subtract" as function):
+            return scaling.add(sources[0], sources[1], function == "subtract")
+        case Elementwise("multiply"):
+            return scaling.multiply(*sources)
+        case Elementwise("square"):
+            return scaling.multiply(sources[0], sources[0])
+        case Reduce("sum" | "mean"):
+            return _total(scaling, real.op, sources[0])
+        case Pool("average"):
+            return _average(scaling, real.op, sources[0])
+        case Softmax() if real.op.beta > 0:
+            return _softmax(scaling.graph, scaling.target, real.op, sources[0])
+        case Resize(mode="linear", antialias=False) if real.op.coordinates != "tf_crop_and_resize":
+            if sources[0].scales == scaling.target.scale:
+                resized = scaling.graph.add(real.op, sources[0].tensor)
+                return _requantized(scaling, dataclasses.replace(sources[0], tensor=resized))
+    return None
+
+
+def _product(scaling: FloatScaling, node: Node) -> Tensor | None:
+    product = Product.of(node)
+    if product is None or not np.all(np.isfinite(product.unit / scaling.target.scale)):
+        return None
+    bias = product.integer_bias(scaling.graph, float(scaling.target.scale))
+    if bias is None:
+        return None
+    offsets = (
+        product.dtype.high if part.value is None else abs(part.value.astype(float)).max() for part in bias
+    )
+    reach = min(product.reach + int(sum(offsets)), product.dtype.high)
+    return scaling.product(product, product.sums(scaling.graph, bias), reach)
+
+
+def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:
+    graph, target, tensor = scaling.graph, scaling.target, source.tensor
+    keeps_steps = source.zero_point - tensor.dtype.low == target.zero_point - target.dtype.low
+    is_alike = tensor.dtype is target.dtype or tensor.dtype.size == target.dtype.size == 1
+    if source.scales != target.scale or not keeps_steps or not is_alike:
+        return scaling.requantize(source)
+    if tensor.dtype is not target.dtype:
+        tensor = graph.add(FlipSign(), tensor)
+    if (target.low, target.high) == (target.dtype.low, target.dtype.high):
+        return tensor
+    return graph.add(Elementwise("clip", (target.low, target.high)), tensor)
+
+
+def _total(scaling: FloatScaling, op: Reduce, source: Encoded) -> Tensor:
+    shape = tuple(source.tensor.shape[axis] for axis in op.axes)
+    is_narrow = as_expr(element_count(shape)).high << source.tensor.dtype.bits <= INT32.high
+    sums = scaling.graph.add(
+        QuantizedSum(op.axes, source.zero_point, INT32 if is_narrow else INT64), source.tensor
+    )
+    return scaling.total(source, sums, shape, op.kind == "mean")
+
+
+def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
+    graph, extent = scaling.graph, source.tensor.shape[1:-1]
+    if math.prod(op.window.size) * source.reach > INT32.high:
+        return None
+    sums = graph.add(dataclasses.replace(op, kind="sum", zero_point=source.zero_point), source.tensor)
+    if not op.ceil and (op.count_padding or all(widths == (0, 0) for widths in op.window.padding)):
+        return scaling.average(source, sums, graph.constant(math.prod(op.window.size), INT32))
+    counts = graph.add(PoolCounts(op, extent))
+    assert counts.producer is not None
+    return scaling.average(source, sums, (graph.folded(counts.producer) or [counts])[0])
+
+
+def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tensor:
+    length, dtype = as_expr(source.tensor.shape[op.axis]).high, source.tensor.dtype
+    is_narrow = length <= _LONGEST_NARROW_ROW and target.dtype.size == 1
+    unit = 1 << (31 - length.bit_length() if is_narrow else 31)
+    step, inverse_scale = float(source.scales) * op.beta, 1 / float(target.scale)
+    powers = np.rint(np.exp(np.arange(2**dtype.bits) * -step) * unit)
+    largest = inverse_scale * (step * len(powers) + math.log(length) if op.logarithm else 1)
+    fields = target.fields(source, largest=largest)
+    layer = QuantizedSoftmax(
+        **fields, axis=op.axis, step=step, unit=unit, inverse_scale=inverse_scale, logarithm=op.logarithm
+    )
+    return graph.add(layer, source.tensor, graph.constant(powers, INT32 if is_narrow else INT64))
+
+
+@rule(Elementwise)
+def _invert_divisor(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+    """Devices divide differently, so a quantised divisor is inverted by table."""
+    if op.function != "divide" or not activation(node.inputs[1]) or not activation(node.inputs[0]):
+        return None
+    return apply(graph, "multiply", node.inputs[0], apply(graph, "reciprocal", node.inputs[1]))
+
+
+@rule(Dequantize)
+def _dequantize_constant(graph: Graph, op: Dequantize, node: Node) -> Tensor | None:
+    if any(tensor.value is None for tensor in node.inputs):
+        return None
+    return (graph.folded(node) or [None])[0]
+
+
+@rule(Quantize)
+def _quantize_reals(graph: Graph, op: Quantize, node: Node, scaling: type[FloatScaling]) -> Tensor | None:
+    real, scale, zero_point = node.inputs
+    if target := Target.of(node):
+        return scaling(graph, target).quantize(real)
+    if scale.value is None or scale.value.size == 1 or real.dtype is not FLOAT32:
+        return None
+    # One scale for each channel is inverted on the host too.
+    steps = apply(graph, "multiply", real, graph.constant(1 / scale.value, FLOAT32))
+    return graph.add(op, steps, graph.constant(1, FLOAT32), zero_point)

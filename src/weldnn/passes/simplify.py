@@ -1,0 +1,148 @@
+"""Rewrites that never change a result: identities go, constants fold, and repeated work is done once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+
+from weldnn.expr import FLOAT32
+from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor
+from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape, transpose
+from weldnn.ops.quantization import Dequantize
+from weldnn.ops.reduction import Reduce
+from weldnn.passes.rewriting import apply, arguments, operands, rewrite, rule, scalar
+
+# Larger constants are weights, which count as equal only when they are one tensor.
+_LARGEST_COMPARED = 4096
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
+_POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+
+
+def simplify(graph: Graph) -> None:
+    rewrite(
+        graph, fold_constants, _drop_movement, merge_reshapes, _merge_transposes, _cast, _where, arithmetic
+    )
+    _merge_repeats(graph)
+
+
+@rule(BaseOperator)
+def fold_constants(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+    # Quantised weights stay as they are until the integer operators have taken them.
+    if isinstance(op, Dequantize) or any(tensor.value is None for tensor in node.inputs):
+        return None
+    return (graph.folded(node) or [None])[0]
+
+
+@rule(Slice, Pad, Broadcast, Tile, Concat, Reduce)
+def _drop_movement(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+    source = node.inputs[0]
+    if isinstance(op, Concat):
+        filled = [part for part in node.inputs if part.shape[op.axis] != 0]
+        if 1 < len(filled) < len(node.inputs):
+            return graph.add(op, *filled)
+        return filled[0] if len(filled) == 1 else None
+    if isinstance(op, Slice) and (set(op.steps) - {1} or any(start != 0 for start in op.starts)):
+        return None
+    if isinstance(op, Pad) and any(widths != (0, 0) for widths in op.widths):
+        return None
+    return source if source.shape == node.output.shape else None
+
+
+@rule(Reshape)
+def merge_reshapes(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
+    (source,) = node.inputs
+    if isinstance(source.op, Reshape):
+        return reshape(graph, operands(source)[0], op.shape)
+    return source if source.shape == node.output.shape else None
+
+
+@rule(Transpose)
+def _merge_transposes(graph: Graph, op: Transpose, node: Node) -> Tensor | None:
+    (source,) = node.inputs
+    if isinstance(source.op, Transpose):
+        return transpose(
+            graph, operands(source)[0], tuple(source.op.permutation[axis] for axis in op.permutation)
+        )
+    return source if op.permutation == tuple(range(source.rank)) else None
+
+
+@rule(Cast)
+def _cast(graph: Graph, op: Cast, node: Node) -> Tensor | None:
+    (source,) = node.inputs
+    if op.dtype.is_float and source.dtype is FLOAT32 and isinstance(source.op, Cast):
+        source = operands(source)[0] if operands(source)[0].dtype is op.dtype else source
+    return source if source.dtype is op.dtype else None
+
+
+@rule(Where)
+def _where(graph: Graph, op: Where, node: Node) -> Tensor | None:
+    condition, chosen, otherwise = node.inputs
+    if condition.value is None or condition.value.any() != condition.value.all():
+        return None
+    result = chosen if condition.value.all() else otherwise
+    return result if result.shape == node.output.shape else None
+
+
+@rule(Elementwise)
+def arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+    """Give each small function one spelling, with any constant on the right."""
+    left, right, function = node.inputs[0], node.inputs[-1], op.function
+    if (
+        function in ("add", "multiply", "maximum", "minimum")
+        and left.value is not None
+        and right.value is None
+    ):
+        return graph.add(op, right, left)
+    keeps_shape = left.shape == node.output.shape
+    if (
+        function in _NEUTRAL
+        and keeps_shape
+        and right.value is not None
+        and np.all(right.value == _NEUTRAL[function])
+    ):
+        return left
+    if function == "multiply" and left is right:
+        return apply(graph, "square", left)
+    if function == "clip":
+        return _clip(graph, op, left)
+    if not left.dtype.is_float:
+        return None
+    if function == "power" and keeps_shape and scalar(right) in _POWERS:
+        return apply(graph, _POWERS[scalar(right)], left)
+    if function in ("maximum", "minimum") and keeps_shape and math.isfinite(scalar(right) or 0.0):
+        bounds = (scalar(right), math.inf) if function == "maximum" else (-math.inf, scalar(right))
+        return None if None in bounds else graph.add(Elementwise("clip", bounds), left)
+    if function == "divide" and scalar(left) == 1 and right.shape == node.output.shape:
+        return apply(graph, "reciprocal", right)
+    if function == "reciprocal" and (inner := arguments(left, "sqrt")):
+        return apply(graph, "rsqrt", *inner)
+    return None
+
+
+def _clip(graph: Graph, op: Elementwise, source: Tensor) -> Tensor | None:
+    low, high = op.parameters
+    if low <= source.dtype.low and high >= source.dtype.high:
+        return source
+    if inner := arguments(source, "clip"):
+        bounds = tuple(min(max(bound, low), high) for bound in source.op.parameters)
+        return graph.add(Elementwise("clip", bounds), *inner)
+    return None
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    value = tensor.value
+    return tensor if value is None or value.size > _LARGEST_COMPARED else (tensor.type, value.tobytes())
+
+
+def _merge_repeats(graph: Graph) -> None:
+    first: dict[Hashable, Node] = {}
+    for node in graph.prune():
+        # A host operator may hold a whole graph, or give a size of its own.
+        if isinstance(node.op, HostOperator):
+            continue
+        earlier = first.setdefault((node.op, *map(_identity, node.inputs)), node)
+        for old, new in zip(node.outputs, earlier.outputs):
+            graph.replace(old, new)
