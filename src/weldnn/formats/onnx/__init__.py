@@ -4,6 +4,7 @@
 from weldnn.formats.onnx import (  # noqa: F401
     control,
     elementwise,
+    fused,
     indexing,
     layers,
     linear,

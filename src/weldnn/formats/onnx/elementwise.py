@@ -63,7 +63,6 @@ _FUNCTIONS = {
     "Tan": "tan",
     "Tanh": "tanh",
     "Xor": "xor",
-    "com.microsoft.Gelu": "gelu",
 }
 # Functions with parameters: each attribute that gives one, and its default.
 ACTIVATIONS = {

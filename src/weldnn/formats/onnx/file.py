@@ -37,7 +37,7 @@ def describe_onnx(data: bytes, request: ReadRequest) -> Interface:
 
 def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
     model = _parse(data)
-    graph, store = Graph(), TensorStore(request.folder, request.linked_folder)
+    graph, store = Graph(), TensorStore(request)
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }

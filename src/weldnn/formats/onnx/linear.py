@@ -38,11 +38,18 @@ def matmul(node: Node) -> Tensor:
     return matrix_product(node, node[0], node[1])
 
 
+def transposed_if(node: Node, flag: str, matrices: Tensor) -> Tensor:
+    last = matrices.rank - 1
+    return (
+        node.transpose(matrices, (*range(last - 1), last, last - 1))
+        if node.flag(flag) and last > 0
+        else matrices
+    )
+
+
 def general_product(node: Node, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
     require(left.rank > 0 and right.rank == 2, f"cannot multiply {left.type} by {right.type}")
-    if node.flag("transA") and left.rank > 1:
-        left = node.transpose(left, (*range(left.rank - 2), left.rank - 1, left.rank - 2))
-    right = node.transpose(right, (1, 0)) if node.flag("transB") else right
+    left, right = transposed_if(node, "transA", left), transposed_if(node, "transB", right)
     alpha, width = node.number("alpha", 1.0), right.shape[1]
     if addend and alpha == beta == 1 and addend.shape in ((width,), (1, width)):
         bias = node.reshape(addend, (width,))

@@ -14,6 +14,7 @@ from onnx import TensorProto
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import DType
+from weldnn.formats.request import ReadRequest
 from weldnn.graph import require
 
 # Several of these share a byte.
@@ -44,9 +45,11 @@ class TensorStore:
     External data must lie in `folder`. It may be a link to a file in `linked_folder`, where the model's own link leads.
     """
 
-    def __init__(self, folder: Path | None, linked_folder: Path | None) -> None:
-        self._folder = folder
-        self._allowed = [Path(os.path.realpath(path)) for path in (folder, linked_folder) if path]
+    def __init__(self, request: ReadRequest) -> None:
+        self._folder, self._fetch = request.folder, request.fetch
+        self._allowed = [
+            Path(os.path.realpath(path)) for path in (request.folder, request.linked_folder) if path
+        ]
         self.files: dict[str, None] = {}
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
@@ -100,8 +103,10 @@ class TensorStore:
         valid = isinstance(offset, str) and offset.isdecimal() and len(offset) < 19
         require(valid, f"{where} has the offset {offset!r}")
         relative = PurePosixPath(os.path.normpath(location))
-        path = Path(os.path.realpath(self._folder / relative))
         inside = not relative.is_absolute() and ".." not in relative.parts
+        if inside and self._fetch:
+            self._fetch(str(relative))
+        path = Path(os.path.realpath(self._folder / relative))
         require(
             inside and any(map(path.is_relative_to, self._allowed)),
             f"{where} lies outside the model's folder",

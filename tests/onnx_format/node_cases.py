@@ -1,0 +1,61 @@
+"""ONNX's own node tests, and a verdict on each."""
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import weldnn
+from weldnn.compat import onnx_backend
+from weldnn.formats.onnx import supported_operators
+from weldnn.formats.onnx.scope import all_nodes
+
+_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")
+LISTED_TYPES = {getattr(TensorProto, name) for name in _TYPES}
+
+
+@functools.cache
+def node_cases():
+    with warnings.catch_warnings():
+        # The cases make their infinities by dividing by zero.
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+@functools.cache
+def _listed_operators():
+    return {name for names in supported_operators().values() for name in names}
+
+
+def is_listed(case):
+    """Whether a case uses only the operators and element types that weldnn claims."""
+    graph = case.model.graph
+    types = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    return types <= LISTED_TYPES and all(
+        node.op_type in _listed_operators() for node in all_nodes(graph.node)
+    )
+
+
+def _array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+
+
+def verdict(case, backend):
+    """("passed" | "refused" | "wrong", why), by the comparison and tolerances of ONNX's runner."""
+    try:
+        model = onnx_backend.prepare(case.model, backends=[backend])
+        for inputs, expected in case.data_sets:
+            outputs = model.run([_array(value) for value in inputs])
+            with np.errstate(all="ignore"):
+                Runner.assert_similar_outputs(
+                    [_array(value) for value in expected], outputs, case.rtol, case.atol
+                )
+    except weldnn.UnsupportedModelError as error:
+        return "refused", str(error)
+    except (AssertionError, weldnn.WeldError) as error:
+        return "wrong", " ".join(str(error).split())
+    return "passed", ""
