@@ -23,6 +23,8 @@ settings.register_profile(
 # For hunting: pytest --hypothesis-profile=explore [--hypothesis-seed=N]
 settings.register_profile("explore", settings.get_profile("repeatable"), derandomize=False, max_examples=200)
 settings.load_profile("repeatable")
+# Otherwise PoCL compiles each kernel a second time, for its work-group size, when it first runs.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 @pytest.fixture(scope="session", autouse=True)
