@@ -58,7 +58,7 @@ ROUNDS, SECONDS_A_ROUND = 6, 0.01
 
 
 def one_layer(kind, dtype, shape, random):
-    """A file and an input for it. uint8 has one scale and a zero point for its weights, int8 a scale a channel."""
+    """A file and an input for it. uint8 weights have one scale and a zero point, int8 a scale a channel."""
     height, width, depth, outputs, size, stride, dilation = shape
     axis = 3 if kind == "depthwise" else 0
     weights = random_array(random, (1, size, size, outputs) if axis else (outputs, size, size, depth), dtype)
@@ -138,7 +138,7 @@ def main():
                 )
                 ratios[label] = theirs / ours
                 print(
-                    f"{label:42} {ours * 1e6:9.1f}  {theirs * 1e6:9.1f}  {theirs / ours:7.2f}x  {', '.join(schedules)}"
+                    f"{label:42} {ours * 1e6:9.1f}  {theirs * 1e6:9.1f}  {theirs / ours:7.2f}x ", *schedules
                 )
             mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
             summary.append(

@@ -66,7 +66,7 @@ def random_array(random, shape, dtype=np.float32):
 
 
 class _Guarded:
-    """An array with a forbidden page on one side, so that even a stray read faults, and marked bytes on the other."""
+    """An array between a forbidden page, where even a stray read faults, and marked bytes."""
 
     # As a float of either size, this is NaN.
     _MARK = 0xFF

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
 
 if TYPE_CHECKING:
-    from weldnn.builder import Network
+    from weldnn.builder import Network, Quantization, Value
     from weldnn.interface import QuantizationInfo, TensorInfo
     from weldnn.runtime.checking import check
     from weldnn.runtime.loading import load
@@ -20,9 +20,11 @@ __all__ = [
     "InvalidModelError",
     "Model",
     "Network",
+    "Quantization",
     "QuantizationInfo",
     "TensorInfo",
     "UnsupportedModelError",
+    "Value",
     "WeldError",
     "check",
     "load",
@@ -32,6 +34,8 @@ __all__ = [
 _MODULES = {
     "Model": "runtime.model",
     "Network": "builder",
+    "Quantization": "builder",
+    "Value": "builder",
     "QuantizationInfo": "interface",
     "TensorInfo": "interface",
     "check": "runtime.checking",

@@ -26,7 +26,7 @@ def _any_axis(trial, rank):
 
 
 def _window(trial, x, sizes=(3, 3, 5, 1, 2, 7), is_pool=False):
-    """A window's size and its options. Half of the draws are the square, dense forms that kernels are tuned for."""
+    """A window's size and its options. Half are the square, dense forms that kernels are tuned for."""
     random, extent = trial.random, trial.extent(x)
     if trial.chance(0.5):
         size = [random.choice(sizes) for _ in extent]

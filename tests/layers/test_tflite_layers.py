@@ -26,7 +26,7 @@ _EXACT = {
 
 
 class Layers:
-    """A file of independent layers, each with inputs of its own. A float16 file stores only its weights so."""
+    """A file of independent layers, each with inputs of its own. With float16, only weights have it."""
 
     def __init__(self, dtype, seed):
         self.random = random.Random(seed)

@@ -198,7 +198,8 @@ class Trial:
         keeps = keeps or layer in _MOVEMENTS or (layer in _KEEPERS and self.chance(0.6))
         if self.is_quantised and not keeps:
             extra["quantization"] = self._calibrated(real, options.get("dtype", self.dtype))
-        origin = f"{layer}({', '.join([*map(repr, args), *(f'{key}={value!r}' for key, value in options.items())])})"
+        shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in options.items())]
+        origin = f"{layer}({', '.join(shown)})"
         try:
             values = getattr(self.net, layer)(
                 *_replaced(args, lambda traced: traced.value), **options, **extra
@@ -275,7 +276,7 @@ class Trial:
                 assert steps <= allowed, f"{traced} is {steps} steps from its definition"
 
     def check(self, **options):
-        """Compile with these options. Quantised outputs must be the bits of the unfused run, and floats close."""
+        """Compile with these options. Quantised outputs must equal the unfused run's, and floats be close."""
         try:
             pairs = self.expectations
             model = self.fused.compile(**options)

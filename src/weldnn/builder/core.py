@@ -16,7 +16,7 @@ from weldnn.builder import arguments
 from weldnn.builder.arguments import Activation, Layout, refuse
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.errors import InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
-from weldnn.expr import Dim, DType, Expr, symbol, walk
+from weldnn.expr import FLOAT32, Dim, DType, Expr, symbol, walk
 from weldnn.graph import Graph, Shape, Tensor, require
 from weldnn.ops import quantization as stored
 from weldnn.ops.elementwise import Elementwise
@@ -83,7 +83,7 @@ class Core:
         dtype: DTypeLike = "float32",
         quantization: Quantization | None = None,
     ) -> Value:
-        """An array that each run supplies. A text in `shape` names a free size; sizes of one name are equal."""
+        """An array that each run supplies. A text in `shape` names a free size, equal wherever it recurs."""
         _check_name(name, self._inputs)
         sizes = [
             symbol(size) if isinstance(size, str) else arguments.integer("a size", size, 0)
@@ -156,7 +156,7 @@ class Core:
     def _value(self, name: str, data: Data, like: Value | None = None) -> Value:
         """`data` as a value of this network. A plain array takes the type of the real values of `like`."""
         if not isinstance(data, Value):
-            dtype = like and (DType.of(np.float32) if like.quantization else like.tensor.dtype)
+            dtype = None if like is None else FLOAT32 if like.quantization else like.tensor.dtype
             return self._wrap(self._constant(name, data, dtype))
         if data.network is not self:
             raise InvalidModelError(f"{name} is a value of another network, wanted one of this network")
@@ -186,7 +186,7 @@ class Core:
         return arguments.integer(f"a size in {name}", size)
 
     def _real(self, value: Value) -> Tensor:
-        """The values that a layer works on: a quantised layer is its float operator between two conversions."""
+        """What a layer works on: a quantised layer is its float operator between two conversions."""
         if value.quantization is None:
             return value.tensor
         return stored.dequantize(self._graph, value.tensor, value.quantization)

@@ -48,7 +48,7 @@ class ImageLayers(Core):
         count_padding: bool = False,
         quantization: Quantization | None = None,
     ) -> Value:
-        """The mean of each window, in which padding counts as zeros only if `count_padding`. See `max_pool`."""
+        """The mean of each window. Padding counts as zeros only if `count_padding`. See `max_pool`."""
         return self._pool("average", x, size, stride, padding, dilation, ceil, count_padding, quantization)
 
     @layer
@@ -127,7 +127,7 @@ class ImageLayers(Core):
 
     @layer
     def space_to_depth(self, x: Value, block: int, *, channel_major: bool = False) -> Value:
-        """Move each `block` by `block` square of pixels into the channels: the inverse of `depth_to_space`."""
+        """Move squares of `block` by `block` into the channels: the inverse of `depth_to_space`."""
         x, block = self._value("x", x), arguments.integer("block", block, 1)
         return self._kept_image(
             spatial.space_to_depth(self._graph, self._image(x, 2), block, channel_major), x

@@ -18,7 +18,7 @@ from weldnn.ops.selection import TopK
 class MovementLayers(Core):
     @layer
     def reshape(self, x: Data, shape: Sequence[Size]) -> Value:
-        """The same elements in another shape. One size may be -1, and a free size may be given by its name."""
+        """The same elements in another shape. One size may be -1, and a free size goes by its name."""
         x = self._value("x", x)
         return self._kept(movement.reshape(self._graph, self._real(x), self._sizes("shape", shape)), [x])
 
@@ -59,7 +59,7 @@ class MovementLayers(Core):
 
     @layer
     def permute(self, x: Data, destinations: Sequence[int]) -> Value:
-        """Axis i of x becomes axis `destinations[i]` of the result, as in Arm NN: the inverse of `transpose`."""
+        """Axis i of x becomes axis `destinations[i]`, as in Arm NN: the inverse of `transpose`."""
         x = self._value("x", x)
         order = tuple(map(_permutation("destinations", destinations, x).index, range(x.tensor.rank)))
         return self._kept(movement.transpose(self._graph, self._real(x), order), [x])
@@ -106,7 +106,10 @@ class MovementLayers(Core):
         mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant",
         value: float = 0,
     ) -> Value:
-        """Add (before, after) elements to each axis, as NumPy does. `value` is real, even if x is quantised."""
+        """Add (before, after) elements to each axis, as NumPy does.
+
+        `value` is real, even if x is quantised.
+        """
         x = self._value("x", x)
         op = movement.Pad(arguments.widths("widths", widths, x.tensor.rank), mode)
         filling = [self._real(self._value("value", value, x))] if mode == "constant" else []
@@ -140,7 +143,7 @@ class MovementLayers(Core):
     def stack(
         self, parts: Sequence[Data], axis: int = 0, *, quantization: Quantization | None = None
     ) -> Value:
-        """Join parts of one shape along a new axis. Parts whose quantisations differ need that of the result."""
+        """Join equal shapes along a new axis. Parts whose quantisations differ need that of the result."""
         values = self._parts(parts)
         for value in values:
             message = f"a part has shape {list(value.shape)}, wanted {list(values[0].shape)} like the first"
@@ -173,7 +176,7 @@ class MovementLayers(Core):
 
     @layer
     def gather(self, x: Data, indices: Data, axis: int = 0) -> Value:
-        """NumPy's `take`: the axes of `indices` replace `axis`. An index out of range is an error of the run."""
+        """NumPy's `take`: the axes of `indices` replace `axis`. An index out of range fails the run."""
         x, positions = self._value("x", x), self._value("indices", indices).tensor
         real = indexing.gather(
             self._graph, self._real(x), positions, arguments.integer("axis", axis), from_end=True

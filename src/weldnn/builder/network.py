@@ -54,7 +54,7 @@ class Network(
     """
 
     def compile(self, backends: Sequence[str] | str | None = None, **options: Any) -> Model:
-        """A model of the outputs so far, with the options of `weldnn.load`. The network can be built on after."""
+        """A model of the outputs so far, with the options of `weldnn.load`. More layers may follow."""
         graph = self._finished()
         interface = Interface("network", _described(self._inputs), _described(self._outputs))
         source = GraphSource(graph, interface)
@@ -64,14 +64,14 @@ class Network(
     def validate(self, backend: str, **options: Any) -> list[Verdict]:
         """For each layer that the outputs need, whether `backend` takes it and why not. Nothing is compiled.
 
-        The options are those of `weldnn.load`. Layers that run on the host, such as `top_k`, suit any backend.
+        The options are those of `weldnn.load`. Host layers, such as `top_k`, suit any backend.
         """
         from weldnn.passes import optimize
 
         device = open_backend(backend, LoadOptions([backend], **options).for_backends())
         graph = self._finished()
         reasons: dict[str, str | None] = {origin: None for node in graph.nodes() for origin in node.origins}
-        # A backend is asked about nodes as the passes leave them, where a quantised layer has become integer work.
+        # A backend sees nodes as the passes leave them, with quantised layers turned into integer work.
         graph, chosen = pinned_copy(graph, {}), device.options
         optimize(
             graph,
@@ -107,14 +107,14 @@ def _described(values: dict[str, Value]) -> tuple[TensorInfo, ...]:
                 for size in value.shape
             ),
             value.dtype,
-            value.quantization and QuantizationInfo(**vars(value.quantization)),
+            QuantizationInfo(**vars(value.quantization)) if value.quantization else None,
         )
         for name, value in values.items()
     )
 
 
 def _digest(graph: Graph, interface: Interface) -> str:
-    """Of all that compiled code and its plan depend on, so that a network built again finds it in the cache."""
+    """Of all that the code and its plan depend on, so that a network built again finds them in the cache."""
     nodes = graph.nodes()
     digest = xxhash.xxh3_128(
         ascii((str(graph), interface, graph.assumptions, [n.origins for n in nodes])).encode()

@@ -25,10 +25,10 @@ class RecurrentLayers(Core):
         cell: Data | None = None,
         reverse: bool = False,
     ) -> tuple[Value, Value, Value]:
-        """An LSTM over float32 x [T, B, I]. Gives the sequence [T, B, H], the last hidden state and the last cell.
+        """An LSTM over float32 x [T, B, I]. Gives the sequence [T, B, H], then the last hidden and cell.
 
-        The weights are [4H, I] and [4H, H] and the bias [4H], each for the input, forget, cell and output gates
-        in turn. `hidden` and `cell` [B, H] are the first state, by default zeros.
+        The weights are [4H, I] and [4H, H] and the bias [4H], each for the input, forget, cell and output
+        gates in turn. `hidden` and `cell` [B, H] are the first state, by default zeros.
         """
         order = (3, 1, 2, 0)
         source, weights, size = self._sequence(x, input_weights, recurrent_weights, order)
@@ -58,8 +58,8 @@ class RecurrentLayers(Core):
     ) -> tuple[Value, Value]:
         """A GRU over float32 x [T, B, I]. Gives the sequence [T, B, H] and the last hidden state.
 
-        The weights are [3H, I] and [3H, H] and the biases [3H], each for the reset, update and candidate gates
-        in turn. `hidden` [B, H] is the first state, by default zeros.
+        The weights are [3H, I] and [3H, H] and the biases [3H], each for the reset, update and candidate
+        gates in turn. `hidden` [B, H] is the first state, by default zeros.
         """
         graph, order = self._graph, (1, 0, 2)
         source, weights, size = self._sequence(x, input_weights, recurrent_weights, order)

@@ -98,7 +98,7 @@ class ReductionLayers(Core):
         reverse: bool = False,
         quantization: Quantization | None = None,
     ) -> Value:
-        """The running sum along `axis`: without the element itself if `exclusive`, from the end if `reverse`."""
+        """The running sum along `axis`: without each element if `exclusive`, from the end if `reverse`."""
         x = self._value("x", x)
         op = CumulativeSum(arguments.axis(axis, x.tensor.rank), bool(exclusive), bool(reverse))
         return self._result(self._graph.add(op, self._real(x)), [x], quantization)

@@ -107,8 +107,9 @@ class WeightedLayers(Core):
         weight_layout: Layout | None = None,
         quantization: Quantization | None = None,
     ) -> Value:
-        """Transposed convolution. The weights are [O, H, W, C / groups] in NHWC and [C, O / groups, H, W] in NCHW.
+        """Transposed convolution.
 
+        The weights are [O, H, W, C / groups] in NHWC and [C, O / groups, H, W] in NCHW.
         `padding` is cut from the full result, and "same" leaves `stride` times the input's size.
         `output_padding` adds rows and columns at the end. The rest is as for `conv2d`.
         """
@@ -142,7 +143,7 @@ class WeightedLayers(Core):
         activation: Activation = None,
         quantization: Quantization | None = None,
     ) -> Value:
-        """x [..., I] times the transpose of the weights [O, I], plus the bias [O], which is as for `conv2d`."""
+        """x [..., I] times the transpose of the weights [O, I], plus a bias [O] like that of `conv2d`."""
         x, matrix = self._value("x", x), self._permuted(self._weights(weights, 2), (1, 0))
         message = (
             f"x has shape {list(x.shape)} and the weights {list(matrix.shape[::-1])}, wanted equal last sizes"
@@ -237,7 +238,7 @@ class WeightedLayers(Core):
             require(
                 len(x.quantization.scales) == 1
                 and (len(scales) == 1 or weights.quantization.axis % weights.tensor.rank == output_axis),
-                "the bias has no quantisation, wanted one, as the scales do not lie along the output channels",
+                "the bias has no quantisation, wanted one, as the scales are not on the output channels",
             )
             steps = np.float32(x.quantization.scales[0]) * np.array(scales, np.float32)
             offsets = self._bias_in_steps(offsets, steps, wide=x.tensor.dtype.size > 1)

@@ -25,7 +25,7 @@ from weldnn.ops.reduction import Normalize, Reduce, check_axes
 
 @dataclass(frozen=True)
 class LocalResponseNorm(Operator):
-    """x / (bias + alpha * s) ** beta, where s sums the squares from `before` places back to `after` places on.
+    """x / (bias + alpha * s) ** beta, where s sums the squares from `before` places back to `after` on.
 
     ONNX divides its alpha by the size of the window first; TFLite does not.
     """
@@ -141,7 +141,7 @@ def layer_norm(
 def instance_norm(
     graph: Graph, source: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float, axis: int
 ) -> Tensor:
-    """Normalise each channel of each image. `axis` is that of the channels, along which `scale` and `bias` lie."""
+    """Normalise each channel of each image. The channels, `scale` and `bias` lie along `axis`."""
     axis = _channel_axis(source, axis)
     axes = tuple(other for other in range(1, source.rank) if other != axis)
     normal = graph.add(Normalize(axes, epsilon), _as_type(graph, source))
@@ -176,7 +176,7 @@ def _channel_axis(source: Tensor, axis: int) -> int:
 def lp_norm(
     graph: Graph, source: Tensor, axes: tuple[int, ...], power: int = 2, epsilon: float = 1e-30
 ) -> Tensor:
-    """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if that is larger, so that zeros stay zeros."""
+    """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger, so that zeros stay zeros."""
     require(power in (1, 2), f"the power of the norm is {power}, wanted 1 or 2")
     norm = graph.add(Reduce("sum", axes), _apply(graph, "square" if power == 2 else "absolute", source))
     norm = _apply(graph, "maximum", _apply(graph, "sqrt", norm) if power == 2 else norm, epsilon)

@@ -1,4 +1,4 @@
-"""Blocks of pixels moved to and from the channels or the batch, as reshapes and transposes. Channels are last."""
+"""Blocks of pixels moved to and from the channels, which are last, or the batch: reshapes and transposes."""
 
 from __future__ import annotations
 
