@@ -44,7 +44,7 @@ def thread_shapes(product: Product) -> Iterator[Tile]:
             if split.bit_count() == 1 or (chunks % split == 0 and (chunks // split <= 4 or split <= 12))
         ]
         for rows, runs, column_threads, split in itertools.product(
-            (2, 4, 8) if matrix else (1, 2, 4, 8) if target.is_desktop else (1, 2, 4),
+            (2, 4, 8) if matrix else (1, 2) if target.is_processor else (1, 2, 4, 8),
             (1, 2, 4) if matrix else (1,) if target.is_processor else (1, 2),
             (4, 8, 16) if matrix else (1, 2, 4, 8, 16),
             splits,
