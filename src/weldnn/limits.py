@@ -3,7 +3,8 @@
 RANK = 8
 NODES = 100_000
 SUBGRAPH_DEPTH = 16
-LOOP_TRIPS = 1_000_000
+# Of one loop, together with the loops inside it.
+LOOP_TRIPS = 100_000
 # Kernels on GPUs index with 32 bits.
 TENSOR_ELEMENTS = 2**31 - 1
 # A larger result than this, and than its inputs, is computed at run time and not stored.

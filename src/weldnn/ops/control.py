@@ -6,6 +6,8 @@ graph around it, but may use that graph's free dimensions. The runtime compiles 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +24,7 @@ from weldnn.graph import Graph, HostOperator, Tensor, TensorType, known_sizes, r
 Call: TypeAlias = Callable[[Any, Sequence[np.ndarray]], list[np.ndarray]]
 
 _serials = itertools.count()
+_trips: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("trips")
 
 
 def new_size_name() -> str:
@@ -150,15 +153,15 @@ class Loop(ControlFlow):
     ) -> Sequence[np.ndarray]:
         values, fixed = operands[: self.carried], operands[self.carried :]
         rows: list[Sequence[np.ndarray]] = []
-        for trip in _trips():
-            if trip >= trips.item() or not condition.item():
-                break
-            result, *rest = call(self.body, (np.array(trip, np.int64), condition, *values, *fixed))
-            condition, values = result.reshape(condition.shape), tuple(rest[: self.carried])
-            if rest[self.carried :]:
-                rows.append(rest[self.carried :])
-        if any(len({part.shape for part in column}) > 1 for column in zip(*rows)):
-            raise InputError("a loop collects results whose shape changes from trip to trip")
+        with _trip_counter() as count_trip:
+            for trip in range(trips.item()):
+                if not condition.item():
+                    break
+                count_trip()
+                result, *rest = call(self.body, (np.array(trip, np.int64), condition, *values, *fixed))
+                condition, values = result.reshape(condition.shape), tuple(rest[: self.carried])
+                if rest[self.carried :]:
+                    _add_row(rows, rest[self.carried :])
         # Without a trip the stacked results are left out, and the runtime makes them empty.
         return [*values, *map(np.stack, zip(*rows))]
 
@@ -180,10 +183,10 @@ class While(ControlFlow):
         return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
 
     def drive(self, call: Call, *values: np.ndarray) -> Sequence[np.ndarray]:
-        for _ in _trips():
-            if not call(self.test, values)[0].item():
-                break
-            values = tuple(call(self.body, values))
+        with _trip_counter() as count_trip:
+            while call(self.test, values)[0].item():
+                count_trip()
+                values = tuple(call(self.body, values))
         return values
 
 
@@ -209,9 +212,29 @@ def settle_body(
             return body, types
 
 
-def _trips() -> Iterator[int]:
-    yield from range(limits.LOOP_TRIPS + 1)
-    raise InputError(f"a loop has not ended after {limits.LOOP_TRIPS} trips, which is the limit")
+@contextlib.contextmanager
+def _trip_counter() -> Iterator[Callable[[], None]]:
+    """A function to call before each trip. Nested loops share one count, or they would multiply the limit."""
+    trips = _trips.get(None) or itertools.count(1)
+
+    def count() -> None:
+        if next(trips) > limits.LOOP_TRIPS:
+            raise InputError(f"a loop has not ended after {limits.LOOP_TRIPS} trips, which is the limit")
+
+    token = _trips.set(trips)
+    try:
+        yield count
+    finally:
+        _trips.reset(token)
+
+
+def _add_row(rows: list[Sequence[np.ndarray]], row: Sequence[np.ndarray]) -> None:
+    rows.append(row)
+    for part, first in zip(row, rows[0]):
+        if part.shape != first.shape:
+            raise InputError("a loop collects results whose shape changes from trip to trip")
+        if len(rows) * part.size > limits.TENSOR_ELEMENTS:
+            raise InputError(f"a loop collects more than the limit of {limits.TENSOR_ELEMENTS} elements")
 
 
 def _output_types(graph: Graph) -> list[TensorType]:

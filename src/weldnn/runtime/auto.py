@@ -7,14 +7,13 @@ import logging
 import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from weldnn import system
-from weldnn.backends.base import Options
 from weldnn.backends.registry import open_backend
-from weldnn.errors import DeviceError, WeldError
+from weldnn.errors import WeldError
 from weldnn.runtime import cache
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
@@ -23,7 +22,6 @@ from weldnn.runtime.sources import Source
 _log = logging.getLogger(__name__)
 _FREE_SIZE = 128
 _TIMING_SECONDS, _FEWEST_RUNS = 0.2, 3
-_MOST_DEVICES = 16
 
 
 def fastest_backends(
@@ -42,7 +40,7 @@ def fastest_backends(
     name = source.digest and cache.entry_name(source.digest, "auto", machine, details)
     if name and (entry := cache.read(name)):
         return entry.description["backends"]
-    candidates = [["cpu"], *([device, "cpu"] for device in accelerators(backend_options))]
+    candidates = [["cpu"], *([device, "cpu"] for device in accelerators())]
     seconds = {}
     for place, backends in enumerate(candidates if len(candidates) > 1 else ()):
         try:
@@ -57,14 +55,10 @@ def fastest_backends(
     return fastest
 
 
-def accelerators(options: Options) -> Iterator[str]:
-    for family in ("cuda", "opencl"):
-        for number in range(_MOST_DEVICES):
-            try:
-                open_backend(f"{family}:{number}", options)
-            except DeviceError:
-                break
-            yield f"{family}:{number}"
+def accelerators() -> list[str]:
+    from weldnn.backends.gpu.devices import list_devices
+
+    return [listing.backend for listing in list_devices() if listing.device is not None]
 
 
 def typical_seconds(model: Model) -> float:

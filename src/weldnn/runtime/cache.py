@@ -45,10 +45,6 @@ class CacheInfo:
     size_limit: int
 
 
-def folder() -> Path | None:
-    return settings.cache_path()
-
-
 @functools.cache
 def _compiler_digest() -> str:
     """Of weldnn's own source, so that no edit or upgrade ever meets code that another version compiled."""
@@ -70,7 +66,7 @@ def entry_name(model_digest: str, *details: object) -> str:
 
 
 def read(name: str) -> Entry | None:
-    place = folder()
+    place = settings.cache_path()
     if place is None or not settings.cache_megabytes():
         return None
     try:
@@ -112,7 +108,7 @@ def _parse(file: BinaryIO, name: str) -> Entry:
 def write(name: str, entry: Entry) -> None:
     import tempfile
 
-    place, room = folder(), settings.cache_megabytes() << 20
+    place, room = settings.cache_path(), settings.cache_megabytes() << 20
     artifacts = [
         [artifact.description, {key: len(blob) for key, blob in artifact.blobs.items()}]
         for artifact in entry.artifacts
@@ -171,11 +167,11 @@ def _evict(place: Path, newcomer: str, room: int) -> None:
 
 
 def info() -> CacheInfo:
-    sizes = [status.st_size for _, status in _files(folder(), _ENTRY)]
-    return CacheInfo(folder(), len(sizes), sum(sizes), settings.cache_megabytes() << 20)
+    sizes = [status.st_size for _, status in _files(settings.cache_path(), _ENTRY)]
+    return CacheInfo(settings.cache_path(), len(sizes), sum(sizes), settings.cache_megabytes() << 20)
 
 
 def clear() -> None:
     """Remove every entry. Models that are loaded go on working. A folder that is read-only raises `OSError`."""
-    for path, _ in _files(folder(), _ENTRY) + _files(folder(), _UNFINISHED):
+    for path, _ in _files(settings.cache_path(), _ENTRY) + _files(settings.cache_path(), _UNFINISHED):
         path.unlink(missing_ok=True)

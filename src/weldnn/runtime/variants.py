@@ -74,7 +74,7 @@ class Variants:
         self._loaded: dict[object, Variant] = {}
         self._deciding_inputs: tuple[str, ...] = ()
         self._needs_shapes = False
-        self.general = self._obtain(self._shapes, {})
+        self.general = self._obtain_general(source)
         self.is_fixed = all(
             info.name in self._shapes
             or (info.shape is not None and all(type(size) is int for size in info.shape))
@@ -123,15 +123,24 @@ class Variants:
         self._loaded[key] = self._loaded.pop(key, variant)
         return variant
 
+    def _obtain_general(self, source: Source) -> Variant:
+        try:
+            return self._obtain(self._shapes, {})
+        except InvalidModelError as error:
+            if not self._shapes:
+                raise
+            # If the file is at fault, and not the shapes, this says so.
+            with _as_weld_errors(), contextlib.suppress(UnsupportedModelError):
+                source.read(self._request({}, {}))
+            raise _refusal(self._shapes, {}, error) from None
+
     def _obtain_for_run(self, shapes: Shapes, values: Arrays) -> Variant:
         # If the model has compiled before, then it is these inputs that it cannot take.
         blamed = (InvalidModelError, UnsupportedModelError) if self.general.program else (InvalidModelError,)
         try:
             return self._obtain(shapes, {name: array.copy() for name, array in values.items()})
         except blamed as error:
-            given = [f"{name!r} of shape {list(shape)}" for name, shape in shapes.items()]
-            given += [f"this value of {name!r}" for name in values]
-            raise InputError(f"the model cannot take {' and '.join(given)}: {error}") from None
+            raise _refusal(shapes, values, error) from None
 
     def _obtain(self, shapes: Shapes, values: Arrays) -> Variant:
         source = self.source
@@ -206,6 +215,12 @@ class Variants:
             _log.info("compiling must wait for the inputs: %s", error)
             needs = {"states": [], "reason": str(error), "needed_value": getattr(error, "name", None)}
         return cache.Entry(stored | needs | {"interface": source.describe(request).to_json()})
+
+
+def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
+    given = [f"{name!r} of shape {list(shape)}" for name, shape in shapes.items()]
+    given += [f"this value of {name!r}" for name in values]
+    return InputError(f"the model cannot take {' and '.join(given)}: {error}")
 
 
 def _value_digests(values: Arrays) -> list[tuple[str, tuple[int, ...], str]]:
