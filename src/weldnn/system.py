@@ -42,6 +42,11 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def peak_memory() -> int:
+    """The most bytes that this process has had resident. `getrusage` would count those of its parent too."""
+    return int(_text(Path("/proc/self/status")).partition("VmHWM:")[2].split()[0]) << 10
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or fewer if a control group limits its processor time."""
     return max(1, math.ceil(min([len(os.sched_getaffinity(0)), *_processor_quotas(root)])))

@@ -84,7 +84,7 @@ class Plan:
             if kernel.stopped:
                 lines.append(f"       {indent}fusion stopped: {kernel.stopped}")
         lines += [
-            f"{refusal.backend} did not take {refusal.operator} ({_few(refusal.nodes)}): {refusal.reason}"
+            f"{refusal.backend} did not take {refusal.operator} ({few(refusal.nodes)}): {refusal.reason}"
             for refusal in self.refusals
         ]
         return "\n".join(map(printable, lines))
@@ -134,7 +134,7 @@ class Profile:
                 f"{kernel.number:4} {timed.seconds * 1e6:9.1f} {timed.seconds / (total or 1):6.1%}"
                 f" {timed.gigamacs_per_second:7.1f} {timed.gigabytes_per_second:6.1f}"
                 f"  {kernel.backend} {kernel.schedule} -> {', '.join(kernel.outputs)}:"
-                f" {_few(kernel.nodes or kernel.operators)}"
+                f" {few(kernel.nodes or kernel.operators)}"
             )
         return "\n".join(map(printable, [*lines, f"{'all':>4} {total * 1e6:9.1f}"]))
 
@@ -146,7 +146,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _few(names: Sequence[str]) -> str:
+def few(names: Sequence[str]) -> str:
     more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
     return ", ".join(names[:_SHOWN_NAMES]) + more
 

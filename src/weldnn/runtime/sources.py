@@ -90,10 +90,10 @@ class FileSource(EncodedSource):
             raise InvalidModelError(f"cannot read the model {str(path)!r}: {reason}") from None
         self.size = os.fstat(self._descriptor).st_size
         # Links are not resolved: external data lies beside the link, as the Hugging Face cache has it.
-        self._path = Path(path).absolute()
-        self.address = str(self._path)
-        self.folder = self._path.parent
-        self._linked_folder = self._path.resolve().parent
+        self.path = Path(path).absolute()
+        self.address = str(self.path)
+        self.folder = self.path.parent
+        self._linked_folder = self.path.resolve().parent
 
     def _located(self, request: ReadRequest) -> ReadRequest:
         return dataclasses.replace(request, folder=self.folder, linked_folder=self._linked_folder)
@@ -107,7 +107,7 @@ class FileSource(EncodedSource):
             data += more
         if xxhash.xxh3_128_hexdigest(data) != self.digest:
             raise InvalidModelError(
-                f"{str(self._path)!r} has been overwritten since it was loaded; load it again"
+                f"{str(self.path)!r} has been overwritten since it was loaded; load it again"
             )
         return data
 
