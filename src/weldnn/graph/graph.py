@@ -92,6 +92,8 @@ class Graph:
         """The node's outputs as constants or literals, if they are known before the run and small enough."""
         if isinstance(node.op, HostOperator | Literal):
             return None
+        if any(tensor.value is None and not isinstance(tensor.op, Literal) for tensor in node.inputs):
+            return None
         arrays = [tensor.value for tensor in node.inputs if tensor.value is not None]
         sizes = [tensor.type.size for tensor in node.outputs]
         if len(arrays) == len(node.inputs) and all(isinstance(size, int) for size in sizes):

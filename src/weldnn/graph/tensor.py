@@ -29,12 +29,12 @@ class TensorType:
         volume = 1
         for size in shape:
             if isinstance(size, int):
-                require(size >= 0, f"shape {list(shape)} has a negative size")
                 volume *= max(size, 1)
-            elif is_dimension(size):
-                require(size >= 0, f"shape {list(shape)} has a negative size")
-            else:
+            elif not is_dimension(size):
                 raise NeedsStaticShapes(f"size {size} is not integer arithmetic on free dimensions")
+            # Writing the message out costs more than all the rest, so it waits until there is a doubt.
+            if (size if isinstance(size, int) else size.low) < 0:
+                require(size >= 0, f"shape {list(shape)} has a negative size")
         if volume > limits.TENSOR_ELEMENTS:
             raise UnsupportedModelError(
                 f"a tensor has shape {list(shape)}; the limit is {limits.TENSOR_ELEMENTS} elements"
