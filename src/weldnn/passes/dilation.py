@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from weldnn.expr import as_dim
 from weldnn.graph import Graph, Node, Shape, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.movement import Reshape, Slice, Transpose
-from weldnn.passes.rewriting import channelwise_source, operands, rule
+from weldnn.ops.window import Window
+from weldnn.passes.rewriting import channelwise_source, is_private, operands, rule
+
+_LONGEST_CHAIN = 32
 
 
 @rule(Reshape)
@@ -28,16 +33,12 @@ def restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
         or not all(isinstance(size, int) for size in blocks)
     ):
         return None
-    layers: list[Node] = []
-    tensor = batched
-    while (layer := tensor.producer) and (_is_plain(layer) or channelwise_source(layer)):
-        layers.insert(0, layer)
-        tensor = layer.inputs[0]
+    tensor, layers = _chain(batched, lambda layer: _is_plain(layer) or channelwise_source(layer))
     inner = _rearrangement(tensor)
     if inner is None or not any(map(_is_plain, layers)) or tensor.rank != count + 2:
         return None
     image, image_parts, image_order = inner
-    batch, *extent, channels = tensor.shape
+    _, *extent, channels = tensor.shape
     split = (size for pair in zip(extent, blocks) for size in pair)
     if (
         image_order != (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
@@ -47,12 +48,29 @@ def restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
         or node.output.shape != (parts[count], *_spread(batched.shape[1:-1], blocks), batched.shape[-1])
     ):
         return None
+    return _repeated(graph, layers, image, lambda window: _dilated(window, blocks))
+
+
+def _chain(tensor: Tensor, belongs: Callable[[Node], object]) -> tuple[Tensor, list[Node]]:
+    """The start of the run of nodes that leads to a tensor through first inputs, and those nodes in order."""
+    layers: list[Node] = []
+    while tensor.producer and len(layers) < _LONGEST_CHAIN and belongs(tensor.producer):
+        layers.insert(0, tensor.producer)
+        tensor = tensor.producer.inputs[0]
+    return tensor, layers
+
+
+def _repeated(graph: Graph, layers: list[Node], source: Tensor, change: Callable[[Window], Window]) -> Tensor:
+    """A chain again on another source, with a change to the window of each convolution."""
     for layer in layers:
+        op = (
+            replace(layer.op, window=change(layer.op.window))
+            if isinstance(layer.op, Convolution)
+            else layer.op
+        )
         with graph.adding_for(*layer.origins):
-            image = graph.add(
-                _dilated(layer.op, blocks) if _is_plain(layer) else layer.op, image, *layer.inputs[1:]
-            )
-    return image
+            source = graph.add(op, source, *layer.inputs[1:])
+    return source
 
 
 def _rearrangement(tensor: Tensor) -> tuple[Tensor, Shape, tuple[int, ...]] | None:
@@ -72,37 +90,31 @@ def _spread(extent: Shape, blocks: Shape) -> Shape:
     return tuple(map(math.prod, zip(extent, blocks)))
 
 
-def _dilated(op: Convolution, blocks: Shape) -> Convolution:
-    window = op.window
+def _dilated(window: Window, blocks: Shape) -> Window:
     dilations = tuple(int(size) for size in _spread(window.dilations, blocks))
     padding = tuple((before * block, after * block) for (before, after), block in zip(window.padding, blocks))
-    return replace(op, window=replace(window, dilations=dilations, padding=padding))
+    return replace(window, dilations=dilations, padding=padding)
 
 
 @rule(Slice)
 def fold_crop(graph: Graph, op: Slice, node: Node) -> Tensor | None:
     """A crop of the rows that a convolution's padding gives is less padding."""
-    layers: list[Node] = []
-    tensor = node.inputs[0]
-    while (layer := tensor.producer) and graph.use_count(tensor) == 1 and channelwise_source(layer):
-        layers.insert(0, layer)
-        tensor = layer.inputs[0]
-    if layer is None or not _is_plain(layer) or graph.use_count(tensor) != 1 or set(op.steps) != {1}:
+    full, layers = _chain(
+        node.inputs[0], lambda layer: is_private(graph, layer.output) and channelwise_source(layer)
+    )
+    if full.producer is None or not _is_plain(full.producer) or not is_private(graph, full):
         return None
-    if (op.shape[0], op.shape[-1]) != (tensor.shape[0], tensor.shape[-1]) or 0 in op.shape:
+    if (
+        set(op.steps) != {1}
+        or (op.shape[0], op.shape[-1]) != (full.shape[0], full.shape[-1])
+        or 0 in op.shape
+    ):
         return None
-    window = tensor.op.window
+    axes = zip(full.op.window.padding, op.starts[1:], op.shape[1:], full.shape[1:])
     padding = tuple(
-        (as_dim(before - start), as_dim(after - (full - start - kept)))
-        for (before, after), start, kept, full in zip(
-            window.padding, op.starts[1:], op.shape[1:], tensor.shape[1:]
-        )
+        (as_dim(before - start), as_dim(after - (size - start - kept)))
+        for (before, after), start, kept, size in axes
     )
     if not all(isinstance(width, int) and width >= 0 for widths in padding for width in widths):
         return None
-    with graph.adding_for(*layer.origins):
-        result = graph.add(replace(tensor.op, window=replace(window, padding=padding)), *layer.inputs)
-    for layer in layers:
-        with graph.adding_for(*layer.origins):
-            result = graph.add(layer.op, result, *layer.inputs[1:])
-    return result
+    return _repeated(graph, [full.producer, *layers], operands(full)[0], partial(replace, padding=padding))

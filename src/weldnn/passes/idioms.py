@@ -188,13 +188,20 @@ def _spread_normalization(graph: Graph, op: Elementwise, node: Node) -> Tensor |
 
 @rule(Elementwise)
 def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    if op.function != "divide":
+    """exp(x) / sum(exp(x)), or x - log(sum(exp(x))), where x may have had its maximum taken off."""
+    if op.function not in ("divide", "subtract"):
         return None
-    powers, total = node.inputs
-    if not is_function(powers, "exp") or _reduced(total, "sum") is not powers or len(total.op.axes) != 1:
+    left, right = node.inputs
+    is_logarithm = op.function == "subtract"
+    total = (arguments(right, "log") or [None])[0] if is_logarithm else right
+    powers = total and _reduced(total, "sum")
+    if total is None or powers is None or not is_function(powers, "exp") or len(total.op.axes) != 1:
         return None
     (logits,) = operands(powers)
-    return graph.add(Softmax(*total.op.axes), _less_its(logits, "maximum", total.op.axes) or logits)
+    if left is not (logits if is_logarithm else powers):
+        return None
+    (axis,) = total.op.axes
+    return graph.add(Softmax(axis, logarithm=is_logarithm), _less_its(logits, "maximum", (axis,)) or logits)
 
 
 @rule(Reshape)

@@ -15,7 +15,7 @@ import numpy as np
 from weldnn.expr import FLOAT32, INT32, INT64, as_expr, element_count
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.elementwise import Cast, Elementwise
 from weldnn.ops.indexing import Gather, GatherElements, GatherND
 from weldnn.ops.integer import FlipSign, PoolCounts, QuantizedSoftmax, QuantizedSum
 from weldnn.ops.matmul import MatMul
@@ -35,6 +35,7 @@ from weldnn.passes.rewriting import (
     carried,
     carry,
     compact,
+    is_function,
     is_private,
     operands,
     origins,
@@ -53,7 +54,7 @@ def fold_quantization(graph: Graph, rounding: str) -> None:
     # A multiplier that overflows or has no value fails the tests that follow it.
     with np.errstate(all="ignore"):
         rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
-        rewrite(graph, products.float_result, _invert_divisor)
+        rewrite(graph, products.float_result, _invert_divisor, _sum_of_squares)
         rewrite(graph, _dequantize_constant, fold_constants)
         tabulate(graph)
         rewrite(graph, _quantize_reals.given(scaling=scaling))
@@ -65,16 +66,21 @@ def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     weights = encoded(node.inputs[0])
     if weights is None or weights.tensor.value is None:
         return None
-    shape = weights.tensor.value.shape
+    if isinstance(op, Slice) and not all(isinstance(size, int) for size in (*op.starts, *op.shape)):
+        return None
 
     def moved(array: Any) -> np.ndarray:
-        if isinstance(op, Transpose):
-            return array.reshape((1,) * (len(shape) - array.ndim) + array.shape).transpose(op.permutation)
-        result = graph.add(op, graph.constant(np.broadcast_to(array, shape))).value
-        assert result is not None
-        return result
+        array = np.broadcast_to(array, tuple(map(int, node.inputs[0].shape)))
+        if isinstance(op, Slice):
+            picks = (
+                start + np.arange(count) * step for start, count, step in zip(op.starts, op.shape, op.steps)
+            )
+            return array[np.ix_(*picks)]
+        return (
+            array.transpose(op.permutation) if isinstance(op, Transpose) else array.reshape(node.output.shape)
+        )
 
-    if not all(isinstance(size, int) for size in (*node.output.shape, *getattr(op, "starts", ()))):
+    if not isinstance(node.output.type.size, int):
         return None
     parameters = (
         compact(moved(array)) if array.ndim else array for array in (weights.scales, weights.zero_points)
@@ -244,10 +250,34 @@ def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tens
 
 @rule(Elementwise)
 def _invert_divisor(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    """Devices divide differently, so a quantised divisor is inverted by table."""
-    if op.function != "divide" or not activation(node.inputs[1]) or not activation(node.inputs[0]):
+    """Devices divide differently, so a divisor between quantised values is inverted on the host or by table."""
+    dividend, divisor = node.inputs[0], node.inputs[-1]
+    if (
+        op.function != "divide"
+        or not activation(dividend)
+        or not (activation(divisor) or divisor.value is not None)
+    ):
         return None
-    return apply(graph, "multiply", node.inputs[0], apply(graph, "reciprocal", node.inputs[1]))
+    if not any(
+        isinstance(user.op, Quantize) or is_function(user.output, "clip") for user in node.output.consumers
+    ):
+        return None
+    return apply(graph, "multiply", dividend, apply(graph, "reciprocal", divisor))
+
+
+@rule(Reduce)
+def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
+    """The sum in an L2 norm is taken in integers, where its order does not matter."""
+    squared = arguments(node.inputs[0], "square")
+    if op.kind != "sum" or not squared or (source := activation(*squared)) is None:
+        return None
+    count = as_expr(element_count(tuple(source.tensor.shape[axis] for axis in op.axes))).high
+    dtype = INT32 if count * source.reach**2 <= INT32.high else INT64
+    steps = apply(
+        graph, "subtract", graph.add(Cast(dtype), source.tensor), graph.constant(source.zero_point, dtype)
+    )
+    total = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))
+    return apply(graph, "multiply", total, graph.constant(source.scales**2))
 
 
 @rule(Dequantize)

@@ -105,8 +105,9 @@ def scalar(tensor: Tensor) -> Any:
 def compact(array: np.ndarray) -> np.ndarray:
     """The smallest array that broadcasts to this one."""
     for axis, size in enumerate(array.shape):
-        if size > 1 and np.all(array == (first := array.take([0], axis))):
-            array = first
+        if size > 1:
+            first = array[*[slice(None)] * axis, :1]
+            array = first if not array.strides[axis] or np.all(array == first) else array
     leading = next((axis for axis, size in enumerate(array.shape) if size != 1), array.ndim)
     return array.reshape(array.shape[leading:])
 

@@ -133,7 +133,7 @@ class FixedPointScaling(FloatScaling):
         unit = exact if product.weights.tensor.dtype.is_signed else product.unit.astype(np.float64)
         real = unit / float(self.target.scale)
         if isinstance(product.node.op, MatMul):
-            return self._shifted(sums, _fixed(real, min(61 - reach.bit_length(), 52)), "away")
+            return self._shifted(sums, _fixed(real, 61 - min(max(reach.bit_length(), 9), 46)), "away")
         multiplier, shift = _fixed(real)
         if sums.dtype is INT64:
             # Wide sums take only the leading 16 bits of the multiplier.
