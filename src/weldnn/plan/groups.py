@@ -21,7 +21,7 @@ from weldnn.graph import (
     reshape_index,
 )
 from weldnn.ops.movement import Concat
-from weldnn.plan.memory import Buffer, View
+from weldnn.plan.memory import Buffer, Place, View
 
 
 class Store(NamedTuple):
@@ -53,7 +53,7 @@ class Accessors:
     """Reads any tensor of a fused graph: from memory if it is stored, or else by computing it in place."""
 
     def __init__(self) -> None:
-        self.views: dict[Tensor, View] = {}
+        self.views: dict[Tensor, Place] = {}
         self.inlined: set[Tensor] = set()
 
     def read(self, tensor: Tensor, index: Sequence[Dim]) -> Expr:

@@ -6,6 +6,7 @@ import enum
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from weldnn.expr import Dim, DType, Expr, as_dim, as_expr, maximum, transform
 from weldnn.expr.node import constant
@@ -29,6 +30,15 @@ class Buffer:
     size: Dim
     role: Role = Role.ARENA
     slot: int = -1
+
+
+class Place(Protocol):
+    """Where a tensor's elements lie. Fusion gives `View`s; a schedule may put its own kind in their stead."""
+
+    @property
+    def buffer(self) -> Buffer: ...
+
+    def offset(self, index: Sequence[Dim]) -> Expr: ...
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,23 @@ def _evaluate(
     writer: KernelWriter, values: list[Expr], counts: list[int], lanes: int
 ) -> tuple[list[Value], list[int]]:
     """Vectors that hold all the lanes, perhaps as bytes that still need widening, and where each lane is."""
-    if 1 < len(values) <= 4 and lanes == writer.isa.lanes and (packed := _pack(writer, values, counts)):
-        return [packed[0]], packed[1]
+    real = [at for at, value in enumerate(values) if not value.is_constant]
+    fillers = {value for value in values if value.is_constant}
+    if len(values) in (2, 3, 4) and real and len(fillers) <= 1 and lanes == writer.isa.lanes:
+        packed = _pack(writer, [values[at] for at in real], [counts[at] for at in real])
+        if packed and all(packed[0].dtype.low <= filler.low <= packed[0].dtype.high for filler in fillers):
+            vector, places = packed
+            vectors = [
+                vector,
+                *(writer.splat(writer.literal(filler.low, vector.dtype), vector.lanes) for filler in fillers),
+            ]
+            return vectors, [
+                places[real.index(number) * lanes + at]
+                if number in real
+                else vector.lanes + places[number * lanes + at]
+                for number in range(len(values))
+                for at in range(lanes)
+            ]
     return _each(writer, values, counts, lanes), [*range(len(values) * lanes)]
 
 

@@ -1,0 +1,30 @@
+"""The memory side of the cost model, in cycles. The arithmetic side is with each tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from weldnn.backends.cpu.isa import InstructionSet
+from weldnn.graph import Tensor
+from weldnn.plan.memory import typical
+
+# For each byte: within the second cache, beyond it, and from another core's cache.
+NEAR, FAR, REMOTE = 0.008, 0.035, 0.06
+# Weights come from far on every run, but prefetching hides most of that.
+WEIGHTS = 0.015
+# Starting a kernel on one thread, and on several.
+CALL, HANDOVER = 60, 1200
+
+
+def image_bytes(tensors: Iterable[Tensor]) -> int:
+    """The bytes of one image of each tensor's batch."""
+    return sum(
+        typical(tensor.type.size) // max(typical(tensor.shape[0]), 1) * tensor.dtype.size
+        for tensor in tensors
+        if tensor.rank
+    )
+
+
+def traffic(isa: InstructionSet, size: float) -> float:
+    """What one thread pays to read and write so many bytes of activations."""
+    return size * (NEAR if size < isa.target.second_cache / 2 else FAR)

@@ -1,0 +1,122 @@
+"""The pipeline stage for a convolution over all the channels of a group."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from weldnn.backends.cpu.schedules.generic import emit_nest
+from weldnn.backends.cpu.schedules.lines import Lines, PlainLines
+from weldnn.backends.cpu.schedules.panels import Panels
+from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.stages import Span, Stage
+from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import Dim, Expr, positions, substitute
+from weldnn.expr.arithmetic import Storage
+from weldnn.graph import ceil_divide
+from weldnn.plan.groups import Nest, Store
+from weldnn.plan.memory import Role, typical
+
+
+def direct_source(product: Product, run: Dim) -> tuple[Storage, Callable[..., Expr]] | None:
+    """The input's memory and the offset of a pixel in it, if the dot step can read it as it lies."""
+    *axes, channel = index = positions(product.source.shape)
+    value = product.convert(product.group.accessors.read(product.source, index))
+    if value.op != "load" or channel in (value.args[0] - channel).variables:
+        return None
+    # A last step that is not full reads past the run, and only the caller's arrays have no room for that.
+    if run % product.dot.depth != 0 and getattr(value.data, "role", None) is Role.ARGUMENT:
+        return None
+    return value.data, lambda *pixel: substitute(value.args[0] - channel, dict(zip(axes, pixel)))
+
+
+class DenseStage(Stage):
+    is_channelwise = False
+
+    def __init__(self, product: Product, is_first: bool, multiple: int) -> None:
+        super().__init__(product)
+        self.name = "pointwise" if self.window.size == (1, 1) else "direct"
+        self.multiple = multiple
+        _, _, input_width, input_channels = product.source.shape
+        self.depth = int(product.node.inputs[1].shape[-1])
+        self.pitch = self.depth * self.op.groups
+        rows, columns = self.window.size
+        self.joins_taps = self.window.dilations[1] == 1 and self.op.groups == 1
+        self.direct = None
+        if is_first and all(widths == (0, 0) for widths in self.window.padding):
+            self.direct = direct_source(product, self.depth * (columns if self.joins_taps else 1))
+        if self.direct and columns > 1:
+            pixel = positions(product.source.shape[:-1])
+            if self.direct[1](*pixel[:2], pixel[2] + 1) - self.direct[1](*pixel) != self.pitch:
+                self.direct = None
+        segments, run = (
+            ((rows, 1), columns * self.depth) if self.joins_taps else ((rows, columns), self.depth)
+        )
+        self.panels = Panels(product, segments, run, self.width, self.op.groups, multiple)
+        self.vectors = self.panels.tile.vectors
+        self.row_cycles = self.panels.tile.cycles * self.op.groups
+        self.staging_cycles = (
+            typical(input_width * input_channels) * product.dot.activation.size / product.isa.lanes / 3 + 20
+        )
+        self.weight_bytes = self.panels.bytes
+
+    @property
+    def reads_memory(self) -> bool:
+        return self.direct is not None
+
+    def make_lines(self, rows: int, vectors: int) -> Lines:
+        return PlainLines(self.product, self.window, rows, self.pitch)
+
+    def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
+        assert self.lines is not None
+        axes = positions((self.lines.width, self.pitch))
+        with writer.loop(rows[1], rows[0]) as y:
+            value = self.product.convert(self.group.accessors.read(self.product.source, (batch, y, *axes)))
+            emit_nest(
+                writer, Nest(axes, [Store(self.lines.buffer, self.lines.offset((batch, y, *axes)), value)])
+            )
+
+    def _offsets(
+        self, batch: Expr, y: Expr, pixels: Pixels, group: Expr, row: Expr, column: Expr
+    ) -> list[Expr]:
+        window, source_row = self.window, self.input_row(y, row)
+        columns = [
+            x * window.strides[1] + column * window.dilations[1] - window.padding[1][0]
+            for x in pixels.positions
+        ]
+        if self.lines is not None:
+            return [self.lines.row(source_row) + self.lines.column(x, group * self.depth) for x in columns]
+        assert self.direct is not None
+        return [self.direct[1](batch, source_row, x) + group * self.depth for x in columns]
+
+    def emit(
+        self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
+    ) -> None:
+        panels, tile = self.panels, self.panels.tile
+        source = self.lines.buffer if self.lines is not None else self.direct[0]  # type: ignore[index]
+        across = math.ceil(typical(self.width) / tile.pixels)
+
+        def emit_panel(group: Expr, panel: Expr, start: Expr, counts: list[Dim]) -> None:
+            channel = group * panels.channels + start
+
+            def emit_tile(y: Expr, pixels: Pixels) -> None:
+                offsets = functools.partial(self._offsets, batch, y, pixels, group)
+                visit = (y - first_row) * across + pixels.number, row_count * across
+                shape = pixels.count, len(counts)
+                values = panels.multiply(
+                    writer, source, offsets, shape, group * panels.count + panel, channel, visit
+                )
+                self.write(writer, batch, y, pixels, channel, counts, values)
+
+            with writer.loop(rows[1], rows[0]) as y:
+                for_pixels(writer, self.width, tile.pixels, functools.partial(emit_tile, y), self.multiple)
+
+        span = (
+            (vectors[0] // tile.vectors, ceil_divide(vectors[1], tile.vectors))
+            if self.op.groups == 1
+            else None
+        )
+        with writer.loop(self.op.groups) as group:
+            for_channels(writer, panels.channels, tile.vectors, functools.partial(emit_panel, group), span)

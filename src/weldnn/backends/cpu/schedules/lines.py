@@ -1,0 +1,89 @@
+"""The line buffer: the few rows of a layer's input that its window needs, kept in cache and already padded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import Dim, Expr, as_dim, as_expr, lane, maximum, select
+from weldnn.graph import ceil_divide
+from weldnn.ops.window import Window
+from weldnn.plan.memory import Buffer, Role
+
+
+class Lines:
+    """A ring of `rows` rows, and one more that is all padding.
+
+    A row has `blocks` strips of `block` channels. Within a strip, `interleave` neighbouring pixels lie side by
+    side for each channel, so that one dot step covers several taps of a depthwise window.
+    """
+
+    def __init__(
+        self, product: Product, window: Window, rows: int, block: int, blocks: int = 1, interleave: int = 1
+    ) -> None:
+        self.convert, self.padding = product.convert, product.padding
+        _, self.height, self.width, _ = product.source.shape
+        self.rows, self.block, self.blocks, self.interleave = rows, block, blocks, interleave
+        self.is_padded_vertically = window.padding[0] != (0, 0)
+        before, after = window.padding[1]
+        self.left = self._rounded(before)
+        self._right = as_dim(self._rounded(self.width + after) - self._rounded(self.width))
+        self._strip = (self.left + self._rounded(self.width) + self._right) * block
+        self.row_size = self._strip * blocks
+        # The last tile of a row of free width may read a little past it.
+        size = (
+            self.row_size * (rows + self.is_padded_vertically) + interleave * (window.strides[1] + 1) * block
+        )
+        self.buffer = Buffer(product.dot.activation, size, Role.SCRATCH)
+
+    def _rounded(self, pixels: Dim) -> Dim:
+        return as_dim(ceil_divide(pixels, self.interleave) * self.interleave)
+
+    def column(self, x: Dim, channel: Dim) -> Expr:
+        """The offset within a row. `x` is negative in the left padding."""
+        place, channel = as_expr(x + self.left), as_expr(channel)
+        strip, within = (
+            (channel // self.block % self.blocks, channel % self.block) if channel != 0 else (0, 0)
+        )
+        return (
+            (place // self.interleave * self.block + within) * self.interleave
+            + place % self.interleave
+            + strip * self._strip
+        )
+
+    def offset(self, index: Sequence[Dim]) -> Expr:
+        """Where a producer stores an element."""
+        _, y, x, channel = index
+        return as_expr(y) % self.rows * self.row_size + self.column(x, channel)
+
+    def row(self, y: Expr) -> Expr:
+        """Where a row starts. `y` may lie in the padding above or below."""
+        slot = maximum(y, 0) % self.rows
+        return (
+            select((y >= 0) & (y < self.height), slot, self.rows) if self.is_padded_vertically else slot
+        ) * self.row_size
+
+    def write_padding(self, writer: KernelWriter) -> None:
+        lanes = writer.isa.lanes * 4 // self.buffer.dtype.size
+
+        def fill(start: Dim, count: Dim) -> None:
+            def run(at: Expr, real: Dim) -> None:
+                with writer.first_lanes(real, lanes):
+                    writer.store(self.buffer, at + start + lane(lanes), self.padding)
+
+            writer.vector_loop(count, lanes, run)
+
+        if self.is_padded_vertically:
+            fill(self.rows * self.row_size, self.row_size)
+        if (self.left, self._right) != (0, 0):
+            with writer.loop(self.rows * self.blocks) as strip:
+                fill(strip * self._strip, self.left * self.block)
+                fill((strip + 1) * self._strip - self._right * self.block, self._right * self.block)
+
+
+class PlainLines(Lines):
+    """Whole pixels one after another, so that a row of a dense window is one contiguous run."""
+
+    def column(self, x: Dim, channel: Dim) -> Expr:
+        return as_expr((x + self.left) * self.block + channel)

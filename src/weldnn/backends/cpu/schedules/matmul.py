@@ -1,0 +1,215 @@
+"""The schedule for matrix products and lone pointwise convolutions, whose pixels are the rows of a matrix."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from weldnn.backends.cpu.schedules import costs
+from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.schedules.dense import direct_source
+from weldnn.backends.cpu.schedules.generic import emit_nest
+from weldnn.backends.cpu.schedules.panels import Panels, accumulate, choose_tile
+from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import (
+    Dim,
+    Expr,
+    as_expr,
+    constant,
+    element_count,
+    guard,
+    lane,
+    maximum,
+    minimum,
+    positions,
+    select,
+)
+from weldnn.graph import Index, Node, ceil_divide, unflatten
+from weldnn.ops.convolution import Convolution
+from weldnn.ops.matmul import MatMul, centred
+from weldnn.plan.groups import Nest, Store
+from weldnn.plan.memory import Buffer, Role, typical
+
+
+def refusal(node: Node) -> str | None:
+    """Why a node whose sum the dot step can compute is still no matrix product."""
+    if isinstance(node.op, Convolution) and not (node.op.window.is_pointwise and node.op.groups == 1):
+        return "its window is larger than a pixel"
+    return None
+
+
+class MatrixProduct:
+    """Blocks of rows that fit the cache meet one panel of the weights after another.
+
+    Weights that are not constant are packed a panel at a time, for each matrix of the batch.
+    """
+
+    def __init__(self, product: Product, threads: int) -> None:
+        self.product, self.threads = product, threads
+        isa, shape = product.isa, product.node.output.shape
+        self.weights = product.node.inputs[1]
+        is_batched = isinstance(product.node.op, MatMul) and self.weights.rank > 2
+        self.batch_shape, self.row_shape = (shape[:-2], shape[-2:-1]) if is_batched else ((), shape[:-1])
+        self.rows, self.depth = element_count(self.row_shape), product.source.shape[-1]
+        # Leave a free batch out of the estimates, as it is usually 1.
+        free_batch = len(self.row_shape) > 1 and not isinstance(self.row_shape[0], int)
+        self.usual_rows = typical(element_count(self.row_shape[free_batch:]))
+        self.steps = product.steps(self.depth)
+        self.panels = None
+        if product.is_packed:
+            self.panels = Panels(
+                product,
+                (),
+                int(self.weights.shape[-1 if isinstance(product.node.op, Convolution) else 0]),
+                self.rows,
+            )
+        self.tile = (
+            self.panels.tile
+            if self.panels
+            else choose_tile(isa, product.dot, self.rows, product.channels, self.steps)
+        )
+        self.row_cycles = self.tile.cycles / typical(self.rows)
+        self.direct = direct_source(product, self.depth)
+        row_bytes = typical(self.depth) * product.dot.activation.size
+        self.weight_bytes = typical(self.steps * product.channels) * 4
+        # Small weights stay cached for many small blocks; large ones should be fetched for few large blocks.
+        room = (
+            isa.target.first_cache / 3
+            if self.weight_bytes < isa.target.first_cache / 2
+            else isa.target.second_cache / 3
+        )
+        self.block = max(int(room / row_bytes / self.tile.pixels), 8 if self.weight_bytes > room else 2)
+        if isinstance(self.rows, int):
+            tiles = math.ceil(self.rows / self.tile.pixels)
+            self.block = math.ceil(tiles / math.ceil(tiles / self.block))
+        read, written = self.usual_rows * row_bytes, costs.image_bytes(product.group.outputs)
+        staging = 0 if self.direct else read / isa.lanes / 3
+        self.cost = (
+            self.row_cycles * self.usual_rows + staging + self.weight_bytes * costs.WEIGHTS
+        ) / threads
+        self.cost += costs.traffic(isa, (read + written) / threads) + (
+            costs.HANDOVER if threads > 1 else costs.CALL
+        )
+        # The last tile may reach back into the block before.
+        self.staged = Buffer(
+            product.dot.activation,
+            (self.block + 1) * self.tile.pixels * self.steps * product.dot.depth,
+            Role.SCRATCH,
+        )
+        self.panel = Buffer(
+            product.dot.weight, self.steps * product.dot.depth * self.tile.vectors * isa.lanes, Role.SCRATCH
+        )
+
+    def kernel(self) -> Kernel:
+        cycles = element_count(self.batch_shape) * (
+            self.rows * math.ceil(self.row_cycles) + int(self.weight_bytes * costs.FAR)
+        )
+        name = "pointwise" if isinstance(self.product.node.op, Convolution) else "matmul"
+        return Kernel(name, [self.product.group], cycles, self._emit, self.threads > 1)
+
+    def _emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
+        batches, tiles = element_count(self.batch_shape), ceil_divide(self.rows, self.tile.pixels)
+        panels = ceil_divide(self.product.channels, self.tile.vectors * writer.isa.lanes)
+        counts = [as_expr(count) for count in (batches, tiles, panels)]
+        # Threads share matrices if there are enough. Else sharing panels spares each from reading all weights,
+        # but makes it read all rows, half of them from another core.
+        by_batches = counts[0] >= parts
+        few_rows = self.rows * 2 < as_expr(self.product.channels)
+        is_even = (ceil_divide(counts[2], self.threads) * self.threads * 4 <= counts[2] * 5) | (
+            counts[1] < self.threads
+        )
+        by_panels = ~by_batches & (few_rows & is_even | (counts[1] < self.threads))
+        spans = [
+            [
+                select(is_shared, mine, whole)
+                for mine, whole in zip(share(writer, count, part, parts), (0, count))
+            ]
+            for count, is_shared in zip(counts, (by_batches, ~by_batches & ~by_panels, by_panels))
+        ]
+        with (
+            writer.loop(spans[0][1], spans[0][0]) as batch,
+            writer.loop(spans[1][1], spans[1][0], self.block) as first,
+        ):
+            last = minimum(first + self.block, spans[1][1])
+            writer.subroutine("block", self._emit_block, batch, first, last, *spans[2])
+
+    def _source_index(self, batch: Index, row: Expr) -> Index:
+        index = (*batch, *unflatten(row, self.row_shape))
+        shape = self.product.source.shape[:-1]
+        return tuple(
+            constant(0) if size == 1 else at for size, at in zip(shape, index[len(index) - len(shape) :])
+        )
+
+    def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, last: Expr, *span: Expr) -> None:
+        product, size = self.product, self.tile.pixels
+        batch, pitch = unflatten(number, self.batch_shape), self.steps * product.dot.depth
+        top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
+        if self.direct is None:
+            (inner,) = positions((self.depth,))
+            with writer.loop(minimum(last * size, self.rows), top) as row:
+                value = product.convert(
+                    product.group.accessors.read(product.source, (*self._source_index(batch, row), inner))
+                )
+                emit_nest(writer, Nest((inner,), [Store(self.staged, (row - top) * pitch + inner, value)]))
+
+        def offsets(pixels: Pixels) -> list[Expr]:
+            if self.direct is None:
+                return [(row - top) * pitch for row in pixels.positions]
+            return [self.direct[1](*self._source_index(batch, row)) for row in pixels.positions]
+
+        source = self.staged if self.direct is None else self.direct[0]
+        visits = min(self.block, math.ceil(self.usual_rows / size))
+
+        def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
+            def emit_tile(pixels: Pixels) -> None:
+                starts, shape = functools.partial(offsets, pixels), (pixels.count, len(counts))
+                if self.panels:
+                    values = self.panels.multiply(
+                        writer, source, starts, shape, panel, channel, (pixels.number - first, visits)
+                    )
+                else:
+                    zeros = [[writer(constant(0, product.dot.total))] * shape[1]] * shape[0]
+                    totals = accumulate(
+                        writer, product.dot, zeros, source, starts, (), self.steps, self.panel, 0
+                    )
+                    lanes = writer.isa.lanes
+                    values = [
+                        [
+                            product.finish(writer.bind(total), channel + at * lanes + lane(lanes))
+                            for at, total in enumerate(row)
+                        ]
+                        for row in totals
+                    ]
+
+                def stores_at(row: Expr, channels: Expr, pixel: int, vector: int) -> list[Store]:
+                    return product.group.stores(
+                        (*batch, *unflatten(row, self.row_shape), channels), values[pixel][vector]
+                    )
+
+                write_tile(writer, pixels, channel, counts, stores_at, None)
+
+            if not self.panels:
+                self._pack_panel(writer, batch, channel, counts)
+            for_pixels(writer, self.rows, size, emit_tile, span=(first, last))
+
+        for_channels(writer, product.channels, self.tile.vectors, emit_panel, (span[0], span[1]))
+
+    def _pack_panel(self, writer: KernelWriter, batch: Index, channel: Expr, counts: list[Dim]) -> None:
+        product, dot = self.product, self.product.dot
+        op, weights = product.node.op, product.group.accessors.operand(self.weights)
+        assert isinstance(op, Convolution | MatMul)
+        width = len(counts) * writer.isa.lanes
+        step, column = axes = positions((self.steps, sum(counts)))
+        stores = []
+        for within in range(dot.depth):
+            inner, at = step * dot.depth + within, channel + column
+            value = (
+                weights.broadcast((*batch, inner, at))
+                if isinstance(op, MatMul)
+                else weights[at, *[0] * (self.weights.rank - 2), inner]
+            )
+            value = guard(inner < self.depth, centred(value, op.weight_zero_points, at, dot.weight), 0)
+            stores.append(Store(self.panel, (step * width + column) * dot.depth + within, value))
+        emit_nest(writer, Nest(axes, stores))

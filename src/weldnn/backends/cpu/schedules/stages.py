@@ -1,0 +1,84 @@
+"""What all stages of a row pipeline have in common."""
+
+from __future__ import annotations
+
+import abc
+
+from weldnn.backends.cpu.schedules.lines import Lines
+from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.tiles import Pixels, write_tile
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import Dim, Expr
+from weldnn.ops.convolution import Convolution
+
+Span = tuple[Expr, Expr]
+
+
+class Stage(abc.ABC):
+    """One convolution of a pipeline. It reads its `lines`, or memory, and writes the next stage's, or memory."""
+
+    name: str
+    # Whether each output channel needs only the same channel of the input.
+    is_channelwise: bool
+    # How many vectors of channels it computes at a time, and how many pixels share a lane in its lines.
+    vectors = 1
+    interleave = 1
+    # For one row: computing it, and copying one row of input into the lines. Then the size of the weights.
+    row_cycles: float
+    staging_cycles: float
+    weight_bytes: int
+
+    def __init__(self, product: Product) -> None:
+        self.product, self.group = product, product.group
+        assert isinstance(product.node.op, Convolution)
+        self.op = product.node.op
+        self.window = self.op.window
+        _, self.height, self.width, channels = product.node.output.shape
+        self.channels = int(channels)
+        self.lines: Lines | None = None
+        self.sink: Lines | None = None
+
+    @property
+    def reads_memory(self) -> bool:
+        """Whether, as a first stage, it can do without lines."""
+        return False
+
+    @abc.abstractmethod
+    def make_lines(self, rows: int, vectors: int) -> Lines:
+        """Lines for this many rows. A channelwise stage gets `vectors` vectors of channels at a time."""
+
+    @abc.abstractmethod
+    def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
+        """Copy rows of the input into the lines, through whatever work is fused before the anchor."""
+
+    @abc.abstractmethod
+    def emit(
+        self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
+    ) -> None:
+        """Compute rows of the output. The same weights serve about `row_count` rows from `first_row` on."""
+
+    def input_rows(self, rows: Dim) -> Dim:
+        """How many rows of input so many rows of output need."""
+        return (rows - 1) * self.window.strides[0] + self.window.spans[0]
+
+    def input_row(self, y: Expr, tap: Dim) -> Expr:
+        return y * self.window.strides[0] + tap * self.window.dilations[0] - self.window.padding[0][0]
+
+    def write(
+        self,
+        writer: KernelWriter,
+        batch: Expr,
+        y: Expr,
+        pixels: Pixels,
+        channel: Expr,
+        counts: list[Dim],
+        values: list[list[Expr]],
+    ) -> None:
+        write_tile(
+            writer,
+            pixels,
+            channel,
+            counts,
+            lambda x, at, pixel, vector: self.group.stores((batch, y, x, at), values[pixel][vector]),
+            self.sink,
+        )

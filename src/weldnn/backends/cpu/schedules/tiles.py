@@ -1,0 +1,141 @@
+"""Loops over tiles of pixels and of channels, with their tails, and the stores that end a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from weldnn.backends.cpu.schedules.lines import Lines
+from weldnn.backends.cpu.stores import write_stores
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.expr import INDEX, Dim, Expr, as_expr, cast, lane, maximum, minimum, select
+from weldnn.graph import ceil_divide
+from weldnn.plan.groups import Store
+
+# A last tile moves back over its neighbour, and needs no code of its own, if that repeats this little work.
+_OVERLAP = 0.025
+
+_Row = list[tuple[Store, Dim]]
+
+
+class Pixels(NamedTuple):
+    """`count` pixels from `start`, in tile `number`. With a `limit`, some may lie at or past it."""
+
+    number: Expr
+    start: Expr
+    count: int
+    limit: Dim | None = None
+
+    @property
+    def positions(self) -> list[Expr]:
+        """Where each pixel reads: those past the limit repeat the last."""
+        places = [self.start + at for at in range(self.count)]
+        return places if self.limit is None else [minimum(place, self.limit - 1) for place in places]
+
+
+def for_pixels(
+    writer: KernelWriter,
+    width: Dim,
+    size: int,
+    body: Callable[[Pixels], None],
+    multiple: int = 1,
+    span: tuple[Dim, Dim] | None = None,
+) -> None:
+    """Cover a row with tiles of `size` that start on a `multiple`. `span` picks tiles by number."""
+    length = as_expr(width)
+    whole, rest = length // size, length % size
+    first, last = span or (0, ceil_divide(length, size))
+    if multiple > 1:
+        overlaps = as_expr(0)
+    elif rest.is_constant:
+        overlaps = as_expr(int(rest > 0 and whole.low > 0 and size - int(rest) <= _OVERLAP * length.low))
+    else:
+        overlaps = cast((rest > 2) & (whole > 0), INDEX)
+    if whole != 0:
+        with writer.loop(minimum(last, whole + overlaps), first) as number:
+            body(
+                Pixels(
+                    number,
+                    number * size if overlaps == 0 else maximum(minimum(number * size, length - size), 0),
+                    size,
+                )
+            )
+    if rest == 0 or overlaps == 1:
+        return
+    with writer.when((first <= whole) & (whole < last) & (overlaps < 1)):
+        if rest.is_constant:
+            body(Pixels(whole, whole * size, int(rest)))
+        else:
+            with writer.loop(ceil_divide(length, multiple), whole * (size // multiple)) as number:
+                body(Pixels(whole, number * multiple, multiple, width if multiple > 1 else None))
+
+
+def for_channels(
+    writer: KernelWriter,
+    channels: Dim,
+    vectors: int,
+    body: Callable[[Expr, Expr, list[Dim]], None],
+    span: tuple[Dim, Dim] | None = None,
+) -> None:
+    """Call `body(panel, first channel, real lanes of each vector)` for panels of `vectors` vectors."""
+    lanes = writer.isa.lanes
+    size = lanes * vectors
+
+    def run(start: Expr, count: Dim) -> None:
+        if isinstance(count, int) or count.is_constant:
+            body(start // size, start, [min(int(count) - at, lanes) for at in range(0, int(count), lanes)])
+        else:
+            with writer.loop(ceil_divide(count, lanes)) as vector:
+                body(start // size, start + vector * lanes, [minimum(count - vector * lanes, lanes)])
+
+    writer.vector_loop(channels, size, run, span)
+
+
+def write_tile(
+    writer: KernelWriter,
+    pixels: Pixels,
+    channel: Expr,
+    counts: Sequence[Dim],
+    stores_at: Callable[[Expr, Expr, int, int], list[Store]],
+    sink: Lines | None,
+) -> None:
+    """Store a tile. `stores_at(x, channels, pixel, vector)` gives the stores of one vector."""
+    lanes = writer.isa.lanes
+    channels = [channel + at * lanes + lane(lanes) for at in range(len(counts))]
+    rows = [
+        [
+            (store, count)
+            for vector, count in enumerate(counts)
+            for store in stores_at(x, channels[vector], pixel, vector)
+        ]
+        for pixel, x in enumerate(pixels.positions)
+    ]
+    if sink is not None:
+        rows = [
+            [(store._replace(value=sink.convert(store.value)), count) for store, count in row] for row in rows
+        ]
+    if sink is not None and sink.interleave > 1:
+        rows = _whole_lanes(rows, pixels, channels, sink)
+    elif pixels.limit is not None:
+        for pixel, row in enumerate(rows):
+            with writer.when(pixels.start + pixel < pixels.limit):
+                write_stores(writer, row, lanes)
+        return
+    write_stores(writer, [item for row in rows for item in row], lanes)
+
+
+def _whole_lanes(rows: list[_Row], pixels: Pixels, channels: list[Expr], sink: Lines) -> list[_Row]:
+    """Pixels share a lane, so those past the end of the row are written too, as padding."""
+    result = []
+    for pixel in range(pixels.count + -pixels.count % sink.interleave):
+        x = pixels.start + pixel
+        is_real = pixel < pixels.count and (pixels.limit is None or x < pixels.limit)
+        source = min(pixel, pixels.count - 1)
+        moves = [sink.column(x, at) - sink.column(pixels.positions[source], at) for at in channels]
+        result.append(
+            [
+                (Store(store.buffer, store.offset + move, select(is_real, store.value, sink.padding)), count)
+                for (store, count), move in zip(rows[source], moves)
+            ]
+        )
+    return result
