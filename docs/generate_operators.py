@@ -50,7 +50,7 @@ Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlo
 - A declared shape is static, even with a -1 in its signature. Any other can be given with `shapes=`;
   `run` also takes another batch, and other sizes where the signature has -1. The model's shapes are then inferred anew. A reshape with fixed sizes that no longer fits is an
   `InputError` that names the operator. A model whose free sizes do not work as the 1 that the file declares
-  must be loaded with `shapes=`.
+  is compiled at its first run.
 - `load(path, signature="name")` reads that entry point, and uses its names for the inputs and outputs. Without it
   the first subgraph runs, under the names of its tensors. Each loaded model has its own variables, so two
   signatures of one file do not share them.

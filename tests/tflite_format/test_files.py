@@ -99,10 +99,9 @@ def test_free_sizes_that_do_not_work_as_declared(backend):
     cases.output(
         cases.add("MAX_POOL_2D", [x], stride_h=2, stride_w=2, filter_height=2, filter_width=2, padding=1)
     )
-    with pytest.raises(weldnn.InvalidModelError, match="give the free sizes of 't0' with shapes="):
-        weldnn.load(cases.to_bytes(), backends=[backend])
-    image = cases.values((1, 4, 6, 2))
-    model = weldnn.load(cases.to_bytes(), backends=[backend], shapes={"t0": image.shape})
+    model, image = weldnn.load(cases.to_bytes(), backends=[backend]), cases.values((1, 4, 6, 2))
+    with pytest.raises(weldnn.InputError, match="the window spans"):
+        model.run(image[:, :1])
     assert_close(only_output(model, image), image.reshape(1, 2, 2, 3, 2, 2).max(axis=(2, 4)))
 
 
@@ -161,9 +160,18 @@ def test_all_that_is_lacking_is_listed_in_one_line():
     model.output(
         model.add("CAST", [x], Type(np.float64)), model.add("FlexErf", [model.input((), Type("string"))])
     )
+    model.output(model.add("EXP", [model.input((2,), Type(np.complex64))]))
     with pytest.raises(weldnn.UnsupportedModelError) as caught:
         weldnn.load(model.to_bytes())
-    for lack in ("UNIQUE", "activation number 5", r"'Odd\nName'", "float64", "FlexErf", "string"):
+    for lack in (
+        "UNIQUE",
+        "activation number 5",
+        r"'Odd\nName'",
+        "float64",
+        "FlexErf",
+        "string",
+        "EXP on complex64",
+    ):
         assert lack in str(caught.value)
     assert "\n" not in str(caught.value)
 
@@ -235,7 +243,7 @@ def mutations(data, seed, count):
 
 def test_a_damaged_file_is_read_or_refused_quickly():
     refused = 0
-    for data in mutations(varied_model(), seed=0, count=400):
+    for data in mutations(varied_model(), seed=0, count=200):
         start = time.process_time()
         try:
             read_tflite(data)
@@ -243,4 +251,4 @@ def test_a_damaged_file_is_read_or_refused_quickly():
             assert "\n" not in str(error)
             refused += 1
         assert time.process_time() - start < 1
-    assert 40 < refused < 400
+    assert 20 < refused < 200

@@ -83,6 +83,7 @@ def test_float_only_layers(backend):
     cases.check("DEPTHWISE_CONV_2D", [image, cases.data((1, 3, 2, 9))], **strides(1, 1), depth_multiplier=1)
     inputs = [[1, 10, 6, 13, 4], cases.values((2, 3, 2, 4, 3)), volume, cases.values((4,))]
     cases.check("CONV_3D_TRANSPOSE", inputs, FLOAT, stride_d=2, **strides(1, 2), dilation_h_factor=2)
+    cases.check("AVERAGE_POOL_2D", [image], **strides(2, 1), filter_height=30_000, filter_width=12)
     cases.check("L2_POOL_2D", [image], **strides(2, 1), filter_height=3, filter_width=2)
     cases.check("L2_NORMALIZATION", [cases.given([[0, 0, 0], [1, -2, 3]], FLOAT)])
     cases.run(backend)

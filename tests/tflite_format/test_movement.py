@@ -90,6 +90,18 @@ def test_indexing(backend, kind):
     cases.run(backend)
 
 
+def test_complex_numbers_move_as_pairs(backend):
+    """Against NumPy, as LiteRT moves few of them."""
+    model, x = ModelWriter(), (np.arange(12) * (1 - 0.5j)).astype(np.complex64).reshape(3, 4)
+    source = model.input(x.shape, Type(np.complex64))
+    part = model.add("STRIDED_SLICE", [source, [0, -1], [2, 0], [1, -2]])
+    joined = model.add("CONCATENATION", [part, model.add("SLICE", [source, [1, 0], [2, 1]])], axis=-1)
+    model.output(model.add("PACK", [joined, model.add("REVERSE_V2", [joined, [-1]])], axis=-1))
+    (actual,) = weldnn.load(model.to_bytes(), backends=[backend]).run(x).values()
+    expected = np.hstack([x[:2, -1:0:-2], x[1:, :1]])
+    np.testing.assert_array_equal(actual, np.stack([expected, expected[:, ::-1]], -1), strict=True)
+
+
 def test_operators_that_make_indices(backend):
     cases = Cases()
     classes = cases.given([[1, -1], [3, 7]], INT32)

@@ -81,7 +81,9 @@ class Variants:
             for info in self.general.interface.inputs
         )
         if self.general.program is None:
-            self._learn_from(self.general, self.is_fixed)
+            # A TFLite input may declare a shape that only stands in for its free sizes.
+            may_change = any(-1 in (info.shape_signature or ()) for info in self.general.interface.inputs)
+            self._learn_from(self.general, self.is_fixed and (bool(self._shapes) or not may_change))
         elif self.is_fixed and source.address is None:
             # Nothing will read this graph again, so its original weights can go.
             self.source = None

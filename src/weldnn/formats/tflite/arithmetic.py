@@ -117,7 +117,7 @@ def _densify(operation: Operation) -> Tensor:
     return operation.stored(0)
 
 
-@converts("CAST")
+@converts("CAST", takes_complex=True)
 def _cast(operation: Operation) -> Tensor:
     graph, source, dtype = operation.graph, operation.stored(0), element_type(operation.output())
     from_complex, to_complex = (
@@ -131,7 +131,7 @@ def _cast(operation: Operation) -> Tensor:
     return result
 
 
-@converts("REAL", "IMAG", "COMPLEX_ABS")
+@converts("REAL", "IMAG", "COMPLEX_ABS", takes_complex=True)
 def _complex_part(operation: Operation) -> Tensor:
     graph, source = operation.graph, operation.stored(0)
     require(operation.input(0).type == "complex64", f"the input has type {source.dtype}, wanted complex64")

@@ -52,7 +52,7 @@ def _call_once(operation: Operation) -> list[Tensor]:
     return []
 
 
-@converts("STABLEHLO_COMPOSITE")
+@converts("STABLEHLO_COMPOSITE", takes_complex=True)
 def _composite(operation: Operation) -> list[Value]:
     return _inline(operation, operation.option("DecompositionSubgraphIndex"), operation.positions)
 
@@ -119,7 +119,7 @@ def _tensors(values: Sequence[Value], dropped: set[int]) -> list[Tensor]:
     return tensors
 
 
-@converts("IF")
+@converts("IF", takes_complex=True)
 def _if(operation: Operation) -> Sequence[Value]:
     condition, positions = operation.stored(0), operation.positions[1:]
     branches = [operation.option(f"{branch}SubgraphIndex") for branch in ("Then", "Else")]
@@ -134,7 +134,7 @@ def _if(operation: Operation) -> Sequence[Value]:
     return crossing.results(operation.graph.add_all(op, condition, *crossing.inputs))
 
 
-@converts("WHILE")
+@converts("WHILE", takes_complex=True)
 def _while(operation: Operation) -> Sequence[Value]:
     test, body = (operation.option(f"{part}SubgraphIndex") for part in ("Cond", "Body"))
     operands = [operation.value(position) for position in operation.positions]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from weldnn.errors import UnsupportedModelError
+from weldnn.expr import as_expr
 from weldnn.formats.tflite.layers import SAME, VALID, window_of
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.graph import Tensor, require
@@ -15,21 +16,28 @@ _POOLS = {"AVERAGE_POOL_2D": "average", "MAX_POOL_2D": "maximum", "L2_POOL_2D": 
 _POOLS_3D = {"AveragePool3D": "average", "MaxPool3D": "maximum"}
 
 
+def _pooled(
+    operation: Operation, kind: str, padding: int, size: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    source = operation.real(0)
+    extent = source.shape[1:-1]
+    if padding == SAME and len(extent) == len(size):
+        # A window this large already covers the input from everywhere; a larger one only costs time.
+        size = tuple(min(span, 2 * as_expr(length).high + 1) for span, length in zip(size, extent))
+    return operation.graph.add(Pool(kind, window_of(padding, extent, size, strides)), source)
+
+
 @converts(*_POOLS)
 def _pool(operation: Operation) -> Tensor:
-    source = operation.real(0)
     size = operation.option("FilterHeight"), operation.option("FilterWidth")
     strides = operation.option("StrideH"), operation.option("StrideW")
-    window = window_of(operation.option("Padding"), source.shape[1:-1], size, strides)
-    return operation.activated(operation.graph.add(Pool(_POOLS[operation.name], window), source))
+    padding = operation.option("Padding")
+    return operation.activated(_pooled(operation, _POOLS[operation.name], padding, size, strides))
 
 
 @converts(*_POOLS_3D)
 def _pool_3d(operation: Operation) -> Tensor:
-    source, options = (
-        operation.real(0),
-        operation.custom_options(data_format=str, padding=str, ksize=list, strides=list),
-    )
+    options = operation.custom_options(data_format=str, padding=str, ksize=list, strides=list)
     if options["data_format"] != "NDHWC":
         raise UnsupportedModelError(f"{operation.name} with channels first")
     size, strides, padding = tuple(options["ksize"]), tuple(options["strides"]), options["padding"]
@@ -39,8 +47,8 @@ def _pool_3d(operation: Operation) -> Tensor:
             len(values) == 5 and values[::4] == (1, 1),
             f"the window has {list(values)}, wanted [1, D, H, W, 1]",
         )
-    window = window_of(SAME if padding == "SAME" else VALID, source.shape[1:-1], size[1:4], strides[1:4])
-    return operation.graph.add(Pool(_POOLS_3D[operation.name], window), source)
+    kind = _POOLS_3D[operation.name]
+    return _pooled(operation, kind, SAME if padding == "SAME" else VALID, size[1:4], strides[1:4])
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

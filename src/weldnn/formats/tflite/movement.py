@@ -39,7 +39,7 @@ def _reshaped(operation: Operation, shape: Shape) -> Tensor:
     return reshape(operation.graph, operation.stored(0), shape + _pair_axis(operation))
 
 
-@converts("RESHAPE")
+@converts("RESHAPE", takes_complex=True)
 def _reshape(operation: Operation) -> Tensor:
     if operation.has(1) and operation.stored(1).rank == 1:
         return _reshaped(operation, operation.sizes(1))
@@ -48,7 +48,7 @@ def _reshape(operation: Operation) -> Tensor:
     return _reshaped(operation, () if shape == (0,) else shape)
 
 
-@converts("SQUEEZE")
+@converts("SQUEEZE", takes_complex=True)
 def _squeeze(operation: Operation) -> Tensor:
     shape = _shape(operation)
     axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("SqueezeDims")}
@@ -56,21 +56,21 @@ def _squeeze(operation: Operation) -> Tensor:
     return _reshaped(operation, tuple(size for axis, size in enumerate(shape) if axis not in axes))
 
 
-@converts("EXPAND_DIMS")
+@converts("EXPAND_DIMS", takes_complex=True)
 def _expand_dims(operation: Operation) -> Tensor:
     shape = _shape(operation)
     axis = normal_axis(operation.integer(1), len(shape) + 1)
     return _reshaped(operation, (*shape[:axis], 1, *shape[axis:]))
 
 
-@converts("TRANSPOSE")
+@converts("TRANSPOSE", takes_complex=True)
 def _transpose(operation: Operation) -> Tensor:
     source, rank = operation.stored(0), len(_shape(operation))
     permutation = tuple(normal_axis(axis, rank) for axis in operation.integers(1, rank))
     return transpose(operation.graph, source, permutation + tuple(range(rank, source.rank)))
 
 
-@converts("CONCATENATION")
+@converts("CONCATENATION", takes_complex=True)
 def _concatenation(operation: Operation) -> Tensor:
     axis = normal_axis(operation.option("Axis"), len(_shape(operation)))
     if operation.option("FusedActivationFunction"):
@@ -80,13 +80,13 @@ def _concatenation(operation: Operation) -> Tensor:
     return operation.graph.add(Concat(axis), *map(operation.stored_like_output, operation.positions))
 
 
-@converts("PACK")
+@converts("PACK", takes_complex=True)
 def _pack(operation: Operation) -> Tensor:
     axis = normal_axis(operation.option("Axis"), len(_shape(operation)) + 1)
     return stack(operation.graph, list(map(operation.stored_like_output, operation.positions)), axis)
 
 
-@converts("UNPACK")
+@converts("UNPACK", takes_complex=True)
 def _unpack(operation: Operation) -> list[Tensor]:
     shape, count = _shape(operation), len(operation.record.outputs)
     axis = normal_axis(operation.option("Axis"), len(shape))
@@ -94,7 +94,7 @@ def _unpack(operation: Operation) -> list[Tensor]:
     return unstack(operation.graph, operation.stored(0), axis)
 
 
-@converts("SPLIT")
+@converts("SPLIT", takes_complex=True)
 def _split(operation: Operation) -> list[Tensor]:
     shape, count = _shape(operation, 1), len(operation.record.outputs)
     axis = normal_axis(operation.integer(0), len(shape))
@@ -102,7 +102,7 @@ def _split(operation: Operation) -> list[Tensor]:
     return split(operation.graph, operation.stored(1), axis, (shape[axis] // count,) * count)
 
 
-@converts("SPLIT_V")
+@converts("SPLIT_V", takes_complex=True)
 def _split_v(operation: Operation) -> list[Tensor]:
     shape, sizes = _shape(operation), operation.sizes(1, len(operation.record.outputs))
     axis = normal_axis(operation.integer(2), len(shape))
@@ -117,7 +117,7 @@ def _sliced(operation: Operation, starts: Shape, counts: Shape, steps: tuple[int
     return operation.graph.add(op, operation.stored(0))
 
 
-@converts("SLICE")
+@converts("SLICE", takes_complex=True)
 def _slice(operation: Operation) -> Tensor:
     shape = _shape(operation)
     counts = operation.sizes(2, len(shape))
@@ -180,7 +180,7 @@ def _span(size: Dim, begin: Dim | None, end: Dim | None, step: int) -> tuple[Dim
     return start, as_dim(maximum(ceil_divide(stop - start if step > 0 else start - stop, abs(step)), 0))
 
 
-@converts("STRIDED_SLICE")
+@converts("STRIDED_SLICE", takes_complex=True)
 def _strided_slice(operation: Operation) -> Tensor:
     shape, begins = _shape(operation), operation.sizes(1, signed=True)
     ends, strides = operation.sizes(2, len(begins), signed=True), operation.integers(3, len(begins))
@@ -221,7 +221,7 @@ def _strided_slice(operation: Operation) -> Tensor:
     return reshape(operation.graph, part, (*result, *shape[axis:], *_pair_axis(operation)))
 
 
-@converts("REVERSE_V2")
+@converts("REVERSE_V2", takes_complex=True)
 def _reverse(operation: Operation) -> Tensor:
     result, shape = operation.stored(0), _shape(operation)
     for axis in sorted({normal_axis(axis, len(shape)) for axis in operation.integers(1)}):
@@ -229,7 +229,7 @@ def _reverse(operation: Operation) -> Tensor:
     return result
 
 
-@converts("PAD", "PADV2")
+@converts("PAD", "PADV2", takes_complex=True)
 def _pad(operation: Operation) -> Tensor:
     widths = operation.pairs(1, len(_shape(operation))) + ((0, 0),) * len(_pair_axis(operation))
     value = operation.stored_like_output(2) if operation.has(2) else operation.zero()
@@ -243,13 +243,13 @@ def _mirror_pad(operation: Operation) -> Tensor:
     return operation.graph.add(Pad(operation.pairs(1, source.rank), ("reflect", "symmetric")[mode]), source)
 
 
-@converts("TILE")
+@converts("TILE", takes_complex=True)
 def _tile(operation: Operation) -> Tensor:
     repeats = operation.sizes(1, len(_shape(operation))) + (1,) * len(_pair_axis(operation))
     return operation.graph.add(Tile(repeats), operation.stored(0))
 
 
-@converts("BROADCAST_TO")
+@converts("BROADCAST_TO", takes_complex=True)
 def _broadcast_to(operation: Operation) -> Tensor:
     return operation.graph.add(Broadcast(operation.sizes(1) + _pair_axis(operation)), operation.stored(0))
 
@@ -271,11 +271,11 @@ def _zeros_like(operation: Operation) -> Tensor:
     return operation.graph.add(Broadcast(operation.stored(0).shape), operation.zero())
 
 
-@converts("SHAPE")
+@converts("SHAPE", takes_complex=True)
 def _shape_of(operation: Operation) -> Tensor:
     return operation.graph.literal(_shape(operation), element_type(operation.output()))
 
 
-@converts("RANK")
+@converts("RANK", takes_complex=True)
 def _rank(operation: Operation) -> Tensor:
     return operation.graph.constant(np.int32(len(_shape(operation))))

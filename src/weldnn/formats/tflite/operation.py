@@ -30,6 +30,8 @@ Converter: TypeAlias = "Callable[[Operation], Value | Sequence[Value]]"
 Function = TypeVar("Function", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
+# The operators whose converters know that a complex tensor has one more axis than the file says.
+TAKES_COMPLEX: set[str] = set()
 
 # By the schema's numbers: RELU, RELU_N1_TO_1, RELU6 and TANH.
 ACTIVATIONS = {
@@ -52,7 +54,7 @@ _FLEXIBLE: dict[type, Callable[[Any], Any]] = {
 }
 
 
-def converts(*names: str) -> Callable[[Function], Function]:
+def converts(*names: str, takes_complex: bool = False) -> Callable[[Function], Function]:
     """Enter a function as the converter of these operators.
 
     It gives a value for each output. A float is quantised afterwards if the file declares that output so.
@@ -60,6 +62,7 @@ def converts(*names: str) -> Callable[[Function], Function]:
 
     def enter(function: Function) -> Function:
         CONVERTERS.update(dict.fromkeys(names, function))
+        TAKES_COMPLEX.update(names if takes_complex else ())
         return function
 
     return enter
@@ -102,8 +105,6 @@ class Operation:
     def real(self, position: int, permutation: tuple[int, ...] | None = None) -> Tensor:
         """An input, dequantised if it is quantised, and with its axes reordered before that."""
         tensor, quantization = self.stored(position), self.quantization(position)
-        if self.input(position).type == "complex64":
-            raise UnsupportedModelError(f"{self.name} on complex64")
         if tensor.dtype.size >= 4 and self.input(position).type == self.output().type:
             # Arithmetic on wide integers ignores their scales.
             quantization = None
@@ -194,6 +195,10 @@ class Operation:
         """A converter's result in the type of an output."""
         record = self.output(position)
         dtype = element_type(record)
+        is_pairs = value.shape[-1:] == (2,)
+        require(
+            is_pairs or record.type != "complex64", f"output {position} is complex64, wanted {value.dtype}"
+        )
         if value.dtype is dtype:
             return value
         if value.dtype.is_float and dtype.is_float:

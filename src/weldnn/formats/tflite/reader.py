@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError
+from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
 from weldnn.formats.request import ModelFile, ReadRequest
 
 # Importing these fills the table of converters.
@@ -52,12 +52,10 @@ def _blamed(error: InvalidModelError, file: File, entry: Signature, request: Rea
         for name, shape in request.shapes.items()
         if tuple(shape) != inputs[name].shape
     ]
-    # Converters declare a free size as 1, which no convolution may fit.
+    # Converters declare a free size as 1, which a convolution may not fit.
     free = [name for name, record in inputs.items() if -1 in record.shape_signature[1:]]
     if not resized:
-        return (
-            InvalidModelError(f"{error}; give the free sizes of {free[0]!r} with shapes=") if free else error
-        )
+        return error if request.shapes.keys() >= set(free) else NeedsStaticShapes(str(error))
     if not free:
         # If the file is at fault, this says so.
         _build(file, entry, ReadRequest())

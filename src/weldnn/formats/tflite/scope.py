@@ -9,7 +9,7 @@ from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import Dim
 from weldnn.formats.tflite.file import File, OperatorRecord
-from weldnn.formats.tflite.operation import CONVERTERS, Operation, Value
+from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
 from weldnn.formats.tflite.variables import Handle, Variables
 from weldnn.graph import Graph, Shape, Tensor, known_sizes, require
@@ -147,6 +147,9 @@ class Scope:
             raise UnsupportedModelError(
                 f"operator {record.name if record.name.isprintable() else ascii(record.name)}"
             )
+        types = {self.subgraph.tensors[number].type for number in record.inputs if number != -1}
+        if "complex64" in types and record.name not in TAKES_COMPLEX:
+            raise UnsupportedModelError(f"{record.name} on complex64")
         operation = Operation(self, record)
         results = CONVERTERS[record.name](operation)
         results = results if isinstance(results, Sequence) else [results]
