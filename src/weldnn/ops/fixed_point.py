@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from weldnn.expr import INDEX, INT32, INT64, Expr, absolute, cast, constant, load, maximum, select
 from weldnn.graph import Index, Operand, Pattern, Tensor, TensorType
 from weldnn.ops.elementwise import Pointwise
 from weldnn.ops.quantization import Saturating, saturate
+
+
+def round_away(value: Any) -> Any:
+    return np.copysign(np.floor(np.abs(np.float64(value)) + 0.5), value)
+
+
+def fixed_multiplier(real: Any, bits: int = 31) -> tuple[np.ndarray, np.ndarray]:
+    """Multipliers of this many bits and right shifts, with real = multiplier / 2**shift."""
+    fraction, exponent = np.frexp(np.float64(real))
+    multiplier = round_away(np.ldexp(fraction, bits)).astype(np.int64)
+    carry = (abs(multiplier) >> bits).astype(np.int64)
+    multiplier, shift = multiplier >> carry, bits - exponent - carry
+    # Past these shifts every result is 0, or saturates.
+    return np.where(shift > 62, 0, multiplier), np.clip(shift, 0, 62)
 
 
 def _shift_ties_up(value: Expr, bits: Expr | int) -> Expr:
@@ -18,7 +35,7 @@ def _shift_ties_away(value: Expr, bits: Expr) -> Expr:
     return _shift_ties_up(value - cast((value < 0) & (bits > 0), INT64), bits)
 
 
-def _rescale(value: Expr, multiplier: Expr, shift: Expr, rounding: str = "twice") -> Expr:
+def rescale(value: Expr, multiplier: Expr, shift: Expr, rounding: str = "twice") -> Expr:
     """value * multiplier / 2**shift, in int64."""
     product = cast(value, INT64) * multiplier
     if rounding == "twice":
@@ -39,7 +56,7 @@ class FixedPointRequantize(Saturating, Pointwise):
 
     def formula(self, *values: Expr) -> Expr:
         (total,) = self.centred(*values)
-        return self.clamped(_rescale(total, values[1], values[2], self.rounding))
+        return self.clamped(rescale(total, values[1], values[2], self.rounding))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +67,8 @@ class FixedPointAdd(Saturating, Pointwise):
 
     def formula(self, *values: Expr) -> Expr:
         left, right = self.centred(*values)
-        left, right = _rescale(left, values[2], values[3]), _rescale(right, values[4], values[5])
-        return self.clamped(_rescale(left - right if self.subtract else left + right, values[6], values[7]))
+        left, right = rescale(left, values[2], values[3]), rescale(right, values[4], values[5])
+        return self.clamped(rescale(left - right if self.subtract else left + right, values[6], values[7]))
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ class FixedPointMultiply(Saturating, Pointwise):
 
     def formula(self, *values: Expr) -> Expr:
         left, right = self.centred(*values)
-        return self.clamped(_rescale(left * right, values[2], values[3]))
+        return self.clamped(rescale(left * right, values[2], values[3]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from weldnn import expr
 from weldnn.expr import FLOAT32, INDEX, INT8, INT16, INT32, INT64, DType, Expr, cast, clamp, reduce, select
 from weldnn.graph import Assign, Graph, Operand, Procedure, Repeat, Step, Tensor, TensorType, require
+from weldnn.ops.fixed_point import fixed_multiplier, rescale
 from weldnn.ops.gate_tables import sigmoid_table, tanh_table
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import transpose
@@ -31,13 +31,13 @@ def _saturated(value: Expr, dtype: DType = INT16) -> Expr:
 
 
 def _shifted(value: Expr, bits: int) -> Expr:
-    return value + (1 << bits - 1) - cast(value < 0, value.dtype) >> bits if bits else value
+    """Ties go away from zero. The products that come here leave room in int32 for the half."""
+    return value + (1 << bits - 1) - cast(value < 0, INT32) >> bits
 
 
 def _scaled(value: Expr, factor: float) -> Expr:
-    fraction, shift = math.frexp(factor)
-    high = cast((cast(value << max(shift, 0), INT64) * int(fraction * 2**31 + 0.5)) + (1 << 30) >> 31, INT32)
-    return _shifted(high, min(max(-shift, 0), 31))
+    multiplier, shift = (expr.constant(part, INT64) for part in fixed_multiplier(factor))
+    return cast(rescale(value, multiplier, shift), INT32)
 
 
 def _looked_up(table: Operand, value: Expr) -> Expr:

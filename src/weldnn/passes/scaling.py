@@ -14,6 +14,8 @@ from weldnn.ops.fixed_point import (
     FixedPointMultiply,
     FixedPointRequantize,
     QuantizeByThresholds,
+    fixed_multiplier,
+    round_away,
 )
 from weldnn.ops.integer import DivideByCount, QuantizedAdd, QuantizedMultiply
 from weldnn.ops.matmul import MatMul
@@ -84,26 +86,12 @@ class FloatScaling:
         return graph.add(Requantize(**self.target.fields(largest=ratio * source.reach)), sums, multipliers)
 
 
-def _round_away(value: Any) -> Any:
-    return np.copysign(np.floor(np.abs(np.float64(value)) + 0.5), value)
-
-
-def _fixed(real: Any, bits: int = 31) -> tuple[np.ndarray, np.ndarray]:
-    """Multipliers of this many bits and right shifts, with real = multiplier / 2**shift."""
-    fraction, exponent = np.frexp(np.float64(real))
-    multiplier = _round_away(np.ldexp(fraction, bits)).astype(np.int64)
-    carry = (abs(multiplier) >> bits).astype(np.int64)
-    multiplier, shift = multiplier >> carry, bits - exponent - carry
-    # Past these shifts every result is 0, or saturates.
-    return np.where(shift > 62, 0, multiplier), np.clip(shift, 0, 62)
-
-
 class FixedPointScaling(FloatScaling):
     """Integer multipliers and shifts, found and applied as LiteRT's reference kernels do."""
 
     @staticmethod
     def steps(real: Any, scale: np.float32) -> Any:
-        return _round_away(np.float32(real) / scale)
+        return round_away(np.float32(real) / scale)
 
     def _constants(self, *pairs: tuple[Any, Any]) -> list[Tensor]:
         return [self.graph.constant(value, INT64) for pair in pairs for value in pair]
@@ -124,7 +112,7 @@ class FixedPointScaling(FloatScaling):
 
     def requantize(self, source: Encoded) -> Tensor:
         return self._shifted(
-            source.tensor, _fixed(float(source.scales) / float(self.target.scale)), "twice", source
+            source.tensor, fixed_multiplier(float(source.scales) / float(self.target.scale)), "twice", source
         )
 
     def product(self, product: Product, sums: Tensor, reach: int) -> Tensor:
@@ -133,8 +121,10 @@ class FixedPointScaling(FloatScaling):
         unit = exact if product.weights.tensor.dtype.is_signed else product.unit.astype(np.float64)
         real = unit / float(self.target.scale)
         if isinstance(product.node.op, MatMul):
-            return self._shifted(sums, _fixed(real, 61 - min(max(reach.bit_length(), 9), 46)), "away")
-        multiplier, shift = _fixed(real)
+            return self._shifted(
+                sums, fixed_multiplier(real, 61 - min(max(reach.bit_length(), 9), 46)), "away"
+            )
+        multiplier, shift = fixed_multiplier(real)
         if sums.dtype is INT64:
             # Wide sums take only the leading 16 bits of the multiplier.
             narrow = np.minimum(multiplier + 2**15 >> 16, 2**15 - 1), np.maximum(shift - 16, 0)
@@ -145,19 +135,19 @@ class FixedPointScaling(FloatScaling):
         # Both sides first go to a common unit, this many bits finer than the coarser of theirs.
         bits = 20 if max(left.tensor.dtype.size, right.tensor.dtype.size) == 1 else 15
         unit = 2 * float(max(left.scales, right.scales))
-        pairs = [_fixed(float(side.scales) / unit) for side in (left, right)]
+        pairs = [fixed_multiplier(float(side.scales) / unit) for side in (left, right)]
         pairs = [(multiplier << bits, shift) for multiplier, shift in pairs]
-        pairs.append(_fixed(unit / (2**bits * float(self.target.scale))))
+        pairs.append(fixed_multiplier(unit / (2**bits * float(self.target.scale))))
         op = FixedPointAdd(**self.target.fields(left, right), subtract=subtract)
         return self.graph.add(op, left.tensor, right.tensor, *self._constants(*pairs))
 
     def multiply(self, left: Encoded, right: Encoded) -> Tensor:
-        pair = _fixed(left.scales * right.scales / self.target.scale)
+        pair = fixed_multiplier(left.scales * right.scales / self.target.scale)
         op = FixedPointMultiply(**self.target.fields(left, right))
         return self.graph.add(op, left.tensor, right.tensor, *self._constants(pair))
 
     def total(self, source: Encoded, sums: Tensor, shape: tuple[Dim, ...], is_mean: bool) -> Tensor:
-        multiplier, shift = map(int, _fixed(float(source.scales) / float(self.target.scale)))
+        multiplier, shift = map(int, fixed_multiplier(float(source.scales) / float(self.target.scale)))
         if is_mean:
             count = int(element_count(shape))
             bits = min(count.bit_length() - 1, 62 - shift)

@@ -97,12 +97,12 @@ def _range_of(
     def scale_for(width: Tensor, steps: int) -> Tensor:
         return apply(graph, "maximum", apply(graph, "divide", width, steps), _SMALLEST_SCALE)
 
-    if not is_asymmetric:
-        peak = graph.add(Reduce("maximum", axes), apply(graph, "absolute", source))
-        return scale_for(peak, INT8.high), graph.constant(0, INT8)
     low, high = (
         apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
     )
+    if not is_asymmetric:
+        peak = apply(graph, "maximum", high, apply(graph, "negative", low))
+        return scale_for(peak, INT8.high), graph.constant(0, INT8)
     scale = scale_for(apply(graph, "subtract", high, low), INT8.high - INT8.low)
     return scale, graph.add(Quantize(), apply(graph, "negative", low), scale, graph.constant(INT8.low, INT8))
 
