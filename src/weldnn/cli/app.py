@@ -1,0 +1,97 @@
+"""The list of commands, and what they all do alike: `--json`, warnings, errors and the exit status."""
+
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import weldnn
+from weldnn.cli import bench, check, compiling, inspection, machine, profile, run, terminal
+from weldnn.cli.terminal import Report
+
+_JSON = inspect.Parameter(
+    "as_json",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--json", help="Print the result as JSON.")],
+)
+_SETTINGS: dict[str, Any] = {
+    "no_args_is_help": True,
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": "markdown",
+    "context_settings": {"help_option_names": ["--help", "-h"]},
+}
+
+
+def _as_command(function: Callable[..., Report]) -> Callable[..., None]:
+    """A parameter that is a dataclass stands for its fields, so that commands can share groups of options."""
+    groups, parameters = {}, []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = inspect.signature(parameter.annotation)  # type: ignore[arg-type]
+        parameters += groups[name].parameters.values() if name in groups else [parameter]
+    parameters = [parameter.replace(kind=_JSON.kind) for parameter in (*parameters, _JSON)]
+
+    @functools.wraps(function)
+    def command(as_json: bool, **arguments: Any) -> None:
+        for name, group in groups.items():
+            fields = {field: arguments.pop(field) for field in group.parameters}
+            arguments[name] = function.__annotations__[name](**fields)
+        try:
+            report = function(**arguments)
+        except weldnn.WeldError as error:
+            report = Report({}, failure=str(error))
+        except OSError as error:
+            report = Report(
+                {}, failure=f"{error.strerror}: {error.filename}" if error.filename else str(error)
+            )
+        terminal.show(report, as_json)
+        raise typer.Exit(bool(report.failure))
+
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"weldnn {weldnn.__version__}")
+        raise typer.Exit
+
+
+app = typer.Typer(**_SETTINGS)
+_cache = typer.Typer(**_SETTINGS, help="Look at or empty the cache of compiled models.")
+
+
+@app.callback()
+def _start(
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Log what weldnn is doing.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile .tflite and .onnx models into fused kernels for CPUs and GPUs, and run them."""
+    log = logging.getLogger("weldnn")
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+    log.addHandler(terminal.LOG_HANDLER)
+
+
+for _group, _name, _function in (
+    (app, "run", run.run),
+    (app, "bench", bench.bench),
+    (app, "inspect", inspection.inspect),
+    (app, "profile", profile.profile),
+    (app, "check", check.check),
+    (app, "tune", compiling.tune),
+    (app, "compile", compiling.compile_for_target),
+    (app, "devices", machine.devices),
+    (_cache, "info", machine.cache_info),
+    (_cache, "clear", machine.cache_clear),
+):
+    _group.command(_name)(_as_command(_function))  # type: ignore[arg-type]
+app.add_typer(_cache, name="cache")

@@ -1,0 +1,48 @@
+"""`weldnn check`."""
+
+import dataclasses
+
+import weldnn
+from weldnn.cli.options import Feeding, Loading
+from weldnn.cli.terminal import Report, Table
+from weldnn.runtime.reports import few
+
+
+def check(loading: Loading, feeding: Feeding) -> Report:
+    """Compare each fused kernel with the NumPy reference, on this machine, and name the first that differs.
+
+    Fusion stays as it is in a normal run. Inputs that are not given are noise.
+
+    `weldnn check model.onnx --backends opencl,cpu`
+    """
+    with loading.load() as model:
+        inputs = feeding.files(model.interface).read_or_invent()
+    found = weldnn.check(loading.model, inputs, **loading.keywords())
+    kernels = [
+        dataclasses.asdict(checked.kernel)
+        | {"error": checked.error, "tolerance": checked.tolerance, "agrees": checked.agrees}
+        for checked in found.kernels
+    ]
+    wrong = [kernel for kernel in kernels if not kernel["agrees"]]
+    data = {
+        "devices": model.devices,
+        "agrees": found.agrees,
+        "first_difference": next(iter(wrong), None),
+        "kernels": kernels,
+    }
+    devices = [f"{name}: {device}" for name, device in model.devices.items()]
+    if found.agrees:
+        return Report(data, [*devices, str(found)])
+    rows = [
+        [
+            k["number"],
+            f"{k['error']:.3g}",
+            f"{k['tolerance']:.3g}",
+            f"{k['backend']} {k['schedule']}",
+            few(k["nodes"]),
+        ]
+        for k in wrong
+    ]
+    return Report(
+        data, [*devices, Table([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)], str(found)
+    )

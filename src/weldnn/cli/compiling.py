@@ -1,0 +1,74 @@
+"""`weldnn tune` and `weldnn compile`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from weldnn.backends.cpu.target import TARGETS
+from weldnn.cli import terminal
+from weldnn.cli.options import Loading, ModelFile
+from weldnn.cli.terminal import Report, Table, duration
+
+
+def tune(
+    loading: Loading,
+    level: Annotated[
+        Literal["rapid", "normal", "exhaustive"],
+        typer.Option(help="How many candidates to try for each kernel."),
+    ] = "normal",
+) -> Report:
+    """Search for the fastest form of each GPU kernel, and store it for every later load.
+
+    Each result is stored at once, so an interrupted search goes on where it stopped.
+
+    `weldnn tune model.onnx --backends opencl,cpu`
+    """
+    from weldnn.backends.gpu import tuner
+
+    steps: list[tuner.Progress] = []
+    began = time.perf_counter()
+    with terminal.progress("Tuning") as advance:
+
+        def listen(step: tuner.Progress) -> None:
+            steps.append(step)
+            advance(step.done, step.total)
+
+        try:
+            with tuner.reporting(listen), loading.load(tune=level) as model:
+                plan = model.plan
+        except KeyboardInterrupt:
+            return Report(
+                {}, failure=f"interrupted, with {len(steps)} more kernels stored; run it again to go on"
+            )
+    seconds = time.perf_counter() - began
+    kernels = [{"choice": step.choice, "untuned": step.untuned, "tuned": step.tuned} for step in steps]
+    data = {"devices": plan.devices, "level": level, "seconds": seconds, "kernels": kernels}
+    if not any(name.startswith(("opencl", "cuda")) for name in plan.devices):
+        return Report(data, failure="only GPU kernels are tuned; give --backends opencl,cpu or cuda,cpu")
+    if not plan.kernels and plan.deferred:
+        return Report(data, failure=f"the model compiles when it runs, since {plan.deferred}; try --shape")
+    if not steps:
+        return Report(data, [f"every kernel is already tuned at level {level}"])
+    rows = [[step.done, duration(step.untuned), duration(step.tuned), step.choice] for step in steps]
+    before, after = sum(step.untuned for step in steps), sum(step.tuned for step in steps)
+    summary = (
+        f"tuned {len(steps)} kernels in {duration(seconds)}: from {duration(before)} to {duration(after)}"
+    )
+    return Report(data, [Table([">#", ">untuned", ">tuned", "choice"], rows), summary])
+
+
+def compile_for_target(
+    file: ModelFile,
+    target: Annotated[str, typer.Option(metavar="CPU", help=f"One of {', '.join(TARGETS)}.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+) -> Report:
+    """Write a fixed-shape model as an object file and a C header, which need no Python and no library.
+
+    `weldnn compile model.tflite --target cortex-a76 -o build`
+    """
+    from weldnn.runtime.ahead_of_time import compile_ahead
+
+    written = [str(path) for path in compile_ahead(file.model, target, output, **file.keywords())]
+    return Report({"target": target, "files": written}, written)

@@ -1,0 +1,152 @@
+"""Times engines on one model and compares their results, for `weldnn bench` and the benchmark suite.
+
+Each engine has a process of its own. They take short turns, so a change in the machine's speed reaches them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from weldnn import system
+from weldnn.cli import engines
+from weldnn.cli.engines import ENGINES, Job, Start
+from weldnn.cli.inputs import real_values
+from weldnn.errors import WeldError
+from weldnn.interface import Interface
+from weldnn.runtime.reports import Plan
+
+Answer = TypeVar("Answer")
+
+_TURN_SECONDS = 0.1
+_TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.05}
+_QUANTIZED_TOLERANCE = 0.02
+# The engine that defines each format's results.
+_JUDGES = {"tflite": "litert", "onnx": "onnxruntime"}
+
+
+@dataclass
+class Result:
+    """Times are in seconds. An engine that did not run has only a `problem`."""
+
+    engine: str
+    problem: str | None = None
+    version: str = ""
+    device: str = ""
+    load: float = 0.0
+    calls: int = 0
+    p50: float = 0.0
+    p90: float = 0.0
+    p99: float = 0.0
+    peak_memory: int = 0
+    # For a peer: its median time over weldnn's, and the relative L2 distance of the furthest output from weldnn's.
+    speedup: float | None = None
+    distance: float | None = None
+    tolerance: float | None = None
+    agrees: bool | None = None
+
+
+def _new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _answer(future: Future[Answer]) -> Answer:
+    try:
+        return future.result()
+    except BrokenExecutor:
+        raise WeldError("the engine's process crashed") from None
+
+
+def is_quantized(plan: Plan) -> bool:
+    """Whether activations are rounded to integers anywhere."""
+    return any({"Quantize", "Requantize"}.intersection(kernel.operators) for kernel in plan)
+
+
+def hold_contest(
+    job: Job,
+    interface: Interface,
+    peers: Sequence[str],
+    seconds: float,
+    quantized: bool,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+    time_loads: bool = True,
+) -> list[Result]:
+    """A result for weldnn, then for each peer. Each is timed for `seconds` in all."""
+    results = {name: Result(name) for name in ("weldnn", *peers)}
+    with contextlib.ExitStack() as stack:
+        processes, loads, starts = {}, {}, {}
+        for name, result in results.items():
+            if interface.format not in ENGINES[name].formats:
+                result.problem = f"it does not read .{interface.format} files"
+                continue
+            processes[name] = stack.enter_context(_new_process())
+            loads[name] = processes[name].submit(engines.start, name, job)
+            if time_loads:
+                loads[name].exception()
+        for name, load in loads.items():
+            try:
+                starts[name] = _answer(load)
+            except WeldError as error:
+                if name == "weldnn":
+                    raise
+                results[name].problem = str(error)
+        times = _take_turns({name: processes[name] for name in starts}, seconds, advance)
+        for name, start in starts.items():
+            result = results[name]
+            result.version, result.device, result.load = start.version, start.device, start.seconds
+            result.calls = times[name].size
+            result.p50, result.p90, result.p99 = np.percentile(times[name], [50, 90, 99]).tolist()
+            result.peak_memory = _answer(processes[name].submit(system.peak_memory))
+        judge, plain = _JUDGES[interface.format], None
+        if quantized and judge in starts:
+            with contextlib.suppress(WeldError):
+                plain = _answer(processes[judge].submit(engines.start, judge, job, True))
+    tolerance = max(_TOLERANCES[job.options.get("precision", "float32")], _QUANTIZED_TOLERANCE * quantized)
+    if plain:
+        # Rounding differences grow from layer to layer, also between the judge's own two sets of kernels.
+        tolerance = max(tolerance, 2 * _distance(starts[judge], plain, interface))
+    for name in starts.keys() - {"weldnn"}:
+        rivals = [starts[name], plain] if plain and name == judge else [starts[name]]
+        distance = min(_distance(starts["weldnn"], rival, interface) for rival in rivals)
+        result = results[name]
+        result.speedup = result.p50 / results["weldnn"].p50
+        result.distance, result.tolerance, result.agrees = distance, tolerance, distance <= tolerance
+    return list(results.values())
+
+
+def _take_turns(
+    processes: dict[str, ProcessPoolExecutor], seconds: float, advance: Callable[[int, int], None]
+) -> dict[str, np.ndarray]:
+    rounds = max(1, round(seconds / _TURN_SECONDS))
+    times: dict[str, list[Any]] = {name: [] for name in processes}
+    for done in range(rounds):
+        advance(done, rounds)
+        for name, process in processes.items():
+            times[name].append(_answer(process.submit(engines.take_turn, seconds / rounds)))
+    return {name: np.concatenate(turns) for name, turns in times.items()}
+
+
+def _distance(first: Start, second: Start, interface: Interface) -> float:
+    distances = [0.0]
+    for info, actual, expected in zip(interface.outputs, first.outputs, second.outputs):
+        if actual.size != expected.size:
+            return np.inf
+        actual, expected = (real_values(array, info).ravel() for array in (actual, expected))
+        differs = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+        with np.errstate(all="ignore"):
+            size = np.linalg.norm(expected[np.isfinite(expected)])
+            distance = np.linalg.norm((actual - expected)[differs]) / size if differs.any() else 0.0
+        distances.append(np.inf if np.isnan(distance) else float(distance))
+    return max(distances)
+
+
+def verdict(results: Sequence[Result]) -> Result | None:
+    """The peer whose agreement counts: the format's own engine if it ran, or else any that did."""
+    ran = [result for result in results if result.agrees is not None]
+    return min(ran, key=lambda result: result.engine not in _JUDGES.values(), default=None)

@@ -1,0 +1,102 @@
+"""Label files, and the best classes of a result."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from weldnn.cli.inputs import real_values
+from weldnn.errors import InputError
+from weldnn.interface import TensorInfo
+
+_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;.)=|]\s*|\s+-\s+|\s+)(\S.*)")
+_QUOTED = re.compile(r"""(["'])(.*)\1,?""")
+# What lists call the extra first class of TensorFlow's classifiers.
+_BACKGROUND = ("background", "__background__", "dummy")
+
+
+class Labels:
+    """One name a line, in the classes' order or each after its class's number."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise InputError(f"cannot read the labels {self._path!r}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            raise InputError(f"the labels {self._path!r} are not UTF-8 text; save them again as UTF-8")
+        self._lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
+        self._filled = [line for line in self._lines if line]
+        self._numbered = _by_number(self._filled)
+
+    def _names(self, count: int) -> Mapping[int, str] | None:
+        """The names for a model with this many classes, or None if they do not fit it."""
+        if self._numbered:
+            first, last = min(self._numbered), max(self._numbered)
+            if last == count - 1:
+                return self._numbered
+            if last == count and (first or self._numbered[0].lower() in _BACKGROUND):
+                return {number - 1: name for number, name in self._numbered.items()}
+            return None
+        # An empty line is either noise or a class without a name.
+        candidates = [self._filled, self._lines]
+        if self._filled and self._filled[0].lower() in _BACKGROUND:
+            candidates.append(self._filled[1:])
+        return next((dict(enumerate(names)) for names in candidates if len(names) == count), None)
+
+    def best(
+        self, outputs: Mapping[str, np.ndarray], infos: Sequence[TensorInfo], count: int
+    ) -> list[dict[str, Any]]:
+        """The top classes of each row of the first output that has a score for every label."""
+        shapes = {info.name: outputs[info.name].shape for info in infos}
+        for info in infos:
+            batch, *sizes = shapes[info.name] if len(shapes[info.name]) > 1 else (1, *shapes[info.name])
+            classes = max(sizes, default=0)
+            if classes and classes == np.prod(sizes) and (names := self._names(classes)):
+                rows = real_values(outputs[info.name], info).reshape(batch, classes)
+                return [
+                    {"row": row, **entry}
+                    for row, scores in enumerate(rows)
+                    for entry in _top(scores, names, count)
+                ]
+        found = (
+            f"labels numbered up to {max(self._numbered)}"
+            if self._numbered
+            else f"{len(self._filled)} labels"
+        )
+        given = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes.items())
+        raise InputError(
+            f"{self._path!r} has {found}, wanted one line for each class; the model gives {given}"
+        )
+
+
+def _by_number(lines: Sequence[str]) -> dict[int, str]:
+    """Empty unless every line but a heading starts with a number of its own, from 0 or 1."""
+    matches = list(itertools.dropwhile(lambda match: match is None, map(_NUMBERED.fullmatch, lines)))
+    names = {int(match[1]): match[2] for match in matches if match}
+    is_numbered = len(names) == len(matches) > len(lines) // 2 and min(names) <= 1
+    return names if is_numbered else {}
+
+
+def _top(scores: np.ndarray, names: Mapping[int, str], count: int) -> list[dict[str, Any]]:
+    probabilities = scores
+    if scores.min() < 0 or scores.max() > 1:
+        # These are logits.
+        probabilities = np.exp(scores - scores.max())
+        probabilities /= probabilities.sum()
+    top = []
+    for number in np.argsort(-scores, kind="stable")[:count].tolist():
+        name = names.get(number) or f"class {number}"
+        label = quoted[2] if (quoted := _QUOTED.fullmatch(name)) else name
+        top.append(
+            {"class": number, "label": label, "probability": probabilities[number], "score": scores[number]}
+        )
+    return top

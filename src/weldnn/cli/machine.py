@@ -1,0 +1,47 @@
+"""`weldnn devices` and `weldnn cache`."""
+
+import logging
+
+from weldnn import system
+from weldnn.cli.terminal import Report, Table, megabytes
+from weldnn.runtime import cache
+
+
+def devices() -> Report:
+    """List the processor and each GPU by the name that `--backends` takes, and say why one is missing."""
+    from weldnn.backends.cpu.target import host_target
+    from weldnn.backends.gpu.devices import list_devices
+
+    # The table gives the reasons that opening a device would also log.
+    logging.getLogger("weldnn").setLevel(logging.ERROR)
+    target, cores = host_target(), system.usable_cores()
+    details = f"usable cores: {cores}; target {target.name}: {' '.join(target.features) or 'no extensions'}"
+    processor = {"backend": "cpu", "device": system.cpu_name(), "details": details}
+    processor_facts = {"cores": cores, "target": target.name, "features": target.features}
+    found = [processor | processor_facts, *(listing._asdict() for listing in list_devices())]
+    rows = [[entry["backend"], entry["device"] or "none", entry["details"]] for entry in found]
+    return Report({"devices": found}, [Table(["backend", "device", "details"], rows)])
+
+
+def cache_info() -> Report:
+    """Show where the cache is and how full it is. `WELDNN_CACHE_DIR` moves it; `WELDNN_CACHE_MB` limits it."""
+    info = cache.info()
+    data = vars(info) | {"folder": info.folder and str(info.folder)}
+    return Report(
+        data,
+        [
+            f"folder: {info.folder or 'none, as there is no home folder and no WELDNN_CACHE_DIR'}",
+            f"entries: {info.entries}",
+            f"size: {megabytes(info.size)} of at most {megabytes(info.size_limit)}",
+        ],
+    )
+
+
+def cache_clear() -> Report:
+    """Remove every compiled model. Running programs are not disturbed."""
+    info = cache.info()
+    cache.clear()
+    return Report(
+        {"removed": info.entries, "freed": info.size},
+        [f"entries removed: {info.entries} ({megabytes(info.size)})"],
+    )

@@ -1,0 +1,119 @@
+"""The groups of options that several commands share."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+import weldnn
+from weldnn.cli.images import Normalization
+from weldnn.cli.inputs import InputFiles, split_name
+from weldnn.errors import InputError
+from weldnn.interface import Interface
+from weldnn.runtime.sources import open_source
+
+
+def _loading(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Loading", **settings)
+
+
+def _feeding(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Inputs", **settings)
+
+
+@dataclass
+class ModelFile:
+    """All that decides the compiled code, but for the device."""
+
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A .tflite or .onnx file, or hf://owner/repo/path/model.onnx."),
+    ]
+    shape: Annotated[
+        list[str] | None,
+        _loading(metavar="[NAME=]1x3x320x320", help="Pin an input's shape. Give it once for each input."),
+    ] = None
+    precision: Annotated[
+        str,
+        _loading(metavar="TYPE", help="float32, or float16 or bfloat16 for faster, less exact arithmetic."),
+    ] = "float32"
+    rounding: Annotated[
+        str, _loading(metavar="KIND", help="float, or fixed_point to round as LiteRT's reference kernels do.")
+    ] = "float"
+
+    def describe(self) -> Interface:
+        """What the file says of itself, even if weldnn cannot compile it."""
+        from weldnn.formats.request import ReadRequest
+
+        return open_source(self.model).describe(ReadRequest(signature=self.settings().get("signature")))
+
+    def settings(self) -> dict[str, Any]:
+        return {"precision": self.precision, "rounding": self.rounding}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """A shape without a name is for every input."""
+        shapes = {}
+        for text in self.shape or ():
+            name, _, sizes = text.rpartition("=")
+            if not re.fullmatch(r"[\[(]?([0-9]+([x, ]+[0-9]+)*)?[\])]?", sizes):
+                raise InputError(f"--shape is {text!r}, wanted sizes such as 1x3x320x320 or NAME=1x128")
+            names = [name] if name else [info.name for info in self.describe().inputs]
+            shapes |= dict.fromkeys(names, tuple(map(int, re.findall("[0-9]+", sizes))))
+        return shapes
+
+    def keywords(self) -> dict[str, Any]:
+        return self.settings() | {"shapes": self.shapes()}
+
+
+@dataclass
+class Loading(ModelFile):
+    backends: Annotated[
+        str | None,
+        _loading(
+            "--backends",
+            "--backend",
+            "-b",
+            metavar="NAMES",
+            help="In order of preference, with commas: cpu (the default), opencl, opencl:1, cuda, reference; or auto.",
+        ),
+    ] = None
+    threads: Annotated[int | None, _loading(metavar="N", help="By default, every core that may be used.")] = (
+        None
+    )
+    signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        chosen = {"backends": self.backends, "threads": self.threads, "signature": self.signature}
+        return super().settings() | chosen
+
+    def load(self, **changes: Any) -> "weldnn.Model":
+        return weldnn.load(self.model, **self.keywords() | changes)
+
+
+@dataclass
+class Feeding:
+    input: Annotated[
+        list[str] | None,
+        _feeding(
+            "--input",
+            "-i",
+            metavar="[NAME=]FILE",
+            help="A .npy or .npz file, an image, or a number. With several inputs, give NAME=FILE for each.",
+        ),
+    ] = None
+    mean: Annotated[
+        str | None,
+        _feeding(
+            metavar="R,G,B",
+            help="Subtracted from an image: one number or three. Pixels count from 0 to 1, "
+            "or from 0 to 255 if --mean or --std has a number above 1.",
+        ),
+    ] = None
+    std: Annotated[
+        str | None, _feeding(metavar="R,G,B", help="Then divides the image. 1/255 gives raw pixel values.")
+    ] = None
+
+    def files(self, interface: Interface) -> InputFiles:
+        sources = [split_name(text, interface) for text in self.input or ()]
+        return InputFiles(interface, sources, Normalization.parse(self.mean, self.std))
