@@ -39,7 +39,7 @@ def allocate(size: int) -> memoryview:
 def return_freed_memory() -> None:
     """Ask the C library to give free pages back, which glibc does not do for those in the middle of its heap."""
     with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        _library().malloc_trim(0)
 
 
 def peak_memory() -> int:
@@ -144,7 +144,12 @@ def cpu_features() -> set[str]:
         return {
             name for name, entry, bit in (("dotprod", 16, 20), ("i8mm", 26, 13)) if read(entry) >> bit & 1
         }
-    return {flag.replace("_", "") for flag in _processor().get("flags", "").split()}
+    listed = {flag.replace("_", "") for flag in _processor().get("flags", "").split()}
+    # Under an emulator the list is the host's. NumPy asks the processor itself, but knows fewer features.
+    asked = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    if asked["AVX2"] == ("avx2" in listed) and asked["AVX512F"] == ("avx512f" in listed):
+        return listed
+    return {"avx2", "fma", "f16c", "bmi2"} if asked["AVX2"] and asked["FMA3"] and asked["F16C"] else set()
 
 
 @functools.cache
