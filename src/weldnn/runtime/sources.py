@@ -30,8 +30,6 @@ class Source(abc.ABC):
     address: str | bytes | None = None
     # Where external data lies.
     folder: Path | None = None
-    # The file's size.
-    size = 0
 
     @abc.abstractmethod
     def read(self, request: ReadRequest) -> ModelFile: ...
@@ -70,7 +68,6 @@ class EncodedSource(Source):
 class BytesSource(EncodedSource):
     def __init__(self, data: bytes) -> None:
         self.address = self._data = data
-        self.size = len(data)
         self.digest = xxhash.xxh3_128_hexdigest(data)
 
     def data(self) -> bytes:
@@ -88,7 +85,7 @@ class FileSource(EncodedSource):
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InvalidModelError(f"cannot read the model {str(path)!r}: {reason}") from None
-        self.size = os.fstat(self._descriptor).st_size
+        self._size = os.fstat(self._descriptor).st_size
         # Links are not resolved: external data lies beside the link, as the Hugging Face cache has it.
         self.path = Path(path).absolute()
         self.address = str(self.path)
@@ -101,8 +98,8 @@ class FileSource(EncodedSource):
     def data(self) -> bytes:
         # Reads at an offset, since threads and forked children share the descriptor's position.
         data = b""
-        while len(data) < self.size and (
-            more := os.pread(self._descriptor, self.size - len(data), len(data))
+        while len(data) < self._size and (
+            more := os.pread(self._descriptor, self._size - len(data), len(data))
         ):
             data += more
         if xxhash.xxh3_128_hexdigest(data) != self.digest:

@@ -39,7 +39,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _log = logging.getLogger(__name__)
-# Graphs are full of cycles. For a file of this size their weights are worth a collection's time.
+# Graphs are full of cycles. Weights of this size are worth a collection's time.
 _COLLECTED_BYTES = 1 << 20
 
 
@@ -156,9 +156,11 @@ class Variants:
                 entry = self._compile(source, shapes, values)
                 if name:
                     cache.write(name, entry)
-                if source.size > _COLLECTED_BYTES:
-                    gc.collect()
-                    system.return_freed_memory()
+                if (
+                    sum(len(blob) for part in entry.artifacts for blob in part.blobs.values())
+                    > _COLLECTED_BYTES
+                ):
+                    _free_graphs()
             return Variant(entry, self.backends, bool(values))
 
     def _entry_name(self, source: Source, shapes: Shapes, values: Arrays) -> str | None:
@@ -217,6 +219,13 @@ class Variants:
             _log.info("compiling must wait for the inputs: %s", error)
             needs = {"states": [], "reason": str(error), "needed_value": getattr(error, "name", None)}
         return cache.Entry(stored | needs | {"interface": source.describe(request).to_json()})
+
+
+def _free_graphs() -> None:
+    # The table of expressions lets go of tensors only once the first collection has freed the expressions.
+    gc.collect()
+    gc.collect()
+    system.return_freed_memory()
 
 
 def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
