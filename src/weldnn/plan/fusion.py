@@ -97,6 +97,8 @@ class _Fuser:
                 self.groups.append(Group(self.accessors, node))
                 self.group_of |= dict.fromkeys(node.outputs, self.groups[-1])
             self.ready |= dict.fromkeys(node.outputs, latest)
+        for group in self.groups:
+            self._store_narrow(group)
         self.accessors.inlined = set(self.inlined)
         for group in self.groups:
             self._finish(group)
@@ -148,6 +150,18 @@ class _Fuser:
                 typical(user.output.type.size) <= 2 * typical(tensor.type.size)
             )
         return isinstance(user.op, Concat | Reduce) or self.reads_once(user, tensor)
+
+    def _store_narrow(self, group: Group) -> None:
+        """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor is stored."""
+        for node in [
+            node for node in group.epilogue if _only_widens(node) and node.output not in self.results
+        ]:
+            if not any(
+                user in group.epilogue or isinstance(user.op, Concat) for user in node.output.consumers
+            ):
+                group.epilogue.remove(node)
+                del self.group_of[node.output]
+                self.inlined[node.output] = _Inlined(1, False)
 
     def _finish(self, group: Group) -> None:
         inside = {group.anchor, *group.epilogue}
