@@ -68,10 +68,11 @@ def takes_pair(task: Task) -> bool:
 
 def reads_once(node: Node, tensor: Tensor) -> bool:
     """Whether arithmetic on a product's input should move into it. Each tile of columns then repeats that."""
+    if dense.refuse_product(node) or tensor is not node.inputs[0]:
+        return False
     is_pointwise = not isinstance(node.op, Convolution) or node.op.window.is_pointwise
-    return (
-        dense.refuse_product(node) is None
-        and is_pointwise
-        and tensor is node.inputs[0]
-        and typical(tensor.shape[-1] * node.output.type.size) <= _CHEAPER_THAN_A_LAUNCH
-    )
+    # The pixels of an 8-bit photo are loaded byte by byte in any case.
+    is_photo = tensor.dtype.size == 1 and tensor.shape[-1] in (1, 3)
+    return (is_pointwise or is_photo) and typical(
+        tensor.shape[-1] * node.output.type.size
+    ) <= _CHEAPER_THAN_A_LAUNCH

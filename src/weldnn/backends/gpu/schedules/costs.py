@@ -21,6 +21,8 @@ class Usage:
     round_trips: float
     registers: int = 32
     barriers: int = 0
+    # The cache lines that its warp's accesses touch, where those are scattered.
+    lines: float = 0
     local_bytes: int = 0
     # The distinct bytes that one work-group reads, which its own cache cannot supply.
     footprint: float = 0
@@ -34,7 +36,7 @@ def cycles(target: Target, usage: Usage) -> float:
     )
     waves = math.ceil(queued / resident)
     arithmetic = math.ceil(queued * warps / 4) * usage.instructions
-    memory = queued * warps * usage.loads * 4
+    memory = queued * warps * (usage.loads * 3 + usage.lines)
     traffic = queued * usage.footprint / 40
     waiting = waves * (400 * usage.round_trips + 60 * usage.barriers + usage.instructions)
     busiest = max(arithmetic, memory, traffic)

@@ -48,6 +48,7 @@ class Product:
         self.dtype = anchor.output.dtype.computed
         shape = anchor.output.shape
         self.taps: Shape = op.window.size if isinstance(op, Convolution) else ()
+        self.tap_count = math.prod(map(int, self.taps))
         self._is_stack = isinstance(op, MatMul) and element_count(weights.shape[:-2]) != 1
         self._row_shape = shape[-2:-1] if self._is_stack else shape[:-1]
         self.rows = element_count(self._row_shape)
@@ -67,7 +68,6 @@ class Product:
         self.typical_rows, self.typical_columns, self.typical_batches, self.typical_depth = (
             max(task.typical(size), 1) for size in (self.rows, self.columns, self.batches, self.depth)
         )
-        self.tap_count = math.prod(map(int, self.taps))
         self.epilogue_cost = 4 + 6 * len(self.group.epilogue)
 
     def step(self, smallest: int = 4) -> int:

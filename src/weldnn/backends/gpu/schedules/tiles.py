@@ -351,6 +351,9 @@ def tile_usage(product: Product, tile: Tile, work_groups: int) -> Usage:
     finished = math.ceil(sums / tile.split)
     exchange = (sums / 4 + finished * tile.split / (4 if finished >= 2 else 1)) * (tile.split > 1)
     unrolling = tile.unrolling(trips)
+    # A warp's load takes longer for each cache line that it touches, and each row of the tile has its own.
+    sharing = 4 if tile.matrix else min(tile.column_threads * tile.split, 32)
+    lines = min(32 / sharing, tile.row_threads) * min(product.typical_depth * size / 128, 1)
     return Usage(
         work_groups=work_groups,
         threads=tile.threads,
@@ -360,6 +363,8 @@ def tile_usage(product: Product, tile: Tile, work_groups: int) -> Usage:
         + 3 * exchange
         + finished * product.epilogue_cost,
         loads=trips * tile.loads() * max(step * size / 16, 0.5) + exchange + finished / 2,
+        lines=trips * tile.rows * lines
+        + finished / 4 * 32 / min(tile.width / 4 if tile.split > 1 else tile.column_threads, 8),
         round_trips=math.ceil(trips / unrolling),
         registers=min(20 + sums + unrolling * tile.loads() * step * size // 4, 255, 65536 // tile.threads),
         barriers=tile.split > 1,

@@ -1,0 +1,204 @@
+"""Times weldnn's CUDA and OpenCL backends beside torch.compile, on timm models exported to ONNX.
+
+    python benchmarks/gpu.py [--tune normal] [--batch 32] [--work resnet50:float16 ...]
+
+It needs an NVIDIA GPU, torch and timm. Weights are random, with batch norms calibrated so that values stay
+ordinary. The peer has freezing, channels-last, pinned copies and a CUDA graph; it may use TF32, except on
+resnet50. Each contestant has its own process. They get ready together, and are then timed in turns.
+"""
+
+import argparse
+import math
+import multiprocessing
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+MOBILE = ("mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0")
+WORK = (*(f"{name}:float32" for name in MOBILE), "resnet50:float32", "resnet50:float16")
+TURNS, SECONDS_A_TURN = 3, 0.15
+
+
+def timm_model(name):
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    model = timm.create_model(name)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+            torch.nn.init.uniform_(layer.weight, 0.2, 0.6)
+            torch.nn.init.uniform_(layer.bias, -0.2, 0.6)
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    return model.eval().requires_grad_(False)
+
+
+def images(batch):
+    return np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
+
+
+def export(name, batch, folder):
+    """Write the model, and its result on the CPU in float32, unless they are there."""
+    path = Path(folder, f"{name}-{batch}.onnx")
+    if not path.exists():
+        import torch
+
+        model, x = timm_model(name), torch.from_numpy(images(batch))
+        np.save(path.with_suffix(".npy"), model(x).numpy())
+        torch.onnx.export(model, (x,), path, opset_version=17, dynamo=False)
+    return path
+
+
+def torch_calls(name, precision, path, batch, tune):
+    import torch
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True
+    torch._inductor.config.compile_threads = 4
+    torch.backends.cudnn.allow_tf32 = name in MOBILE
+    dtype = getattr(torch, precision)
+    model = torch.compile(timm_model(name).to("cuda", dtype, memory_format=torch.channels_last))
+    x = images(batch)
+    resident, pinned = torch.from_numpy(x).cuda(), torch.from_numpy(x).pin_memory()
+    static, graph = resident.clone(), torch.cuda.CUDAGraph()
+
+    def forward():
+        return model(static.to(dtype, memory_format=torch.channels_last)).float()
+
+    with torch.no_grad():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                forward()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            result = forward()
+    returned = result.cpu().pin_memory()
+    staged, fetched = pinned.numpy(), returned.numpy()
+
+    def on_gpu():
+        static.copy_(resident)
+        graph.replay()
+        output = result.clone()
+        torch.cuda.synchronize()
+        return output
+
+    def with_numpy():
+        staged[...] = x
+        static.copy_(pinned, non_blocking=True)
+        graph.replay()
+        returned.copy_(result, non_blocking=True)
+        torch.cuda.synchronize()
+        return fetched.copy()
+
+    return {"on GPU": on_gpu, "NumPy": with_numpy}
+
+
+def weldnn_calls(backend, precision, path, batch, tune):
+    import weldnn
+
+    model, x = weldnn.load(path, [backend], precision=precision, tune=tune), images(batch)
+    name = model.outputs[0].name
+    calls = {"NumPy": lambda: model.run(x)[name]}
+    if backend == "cuda":
+        import torch
+
+        resident = torch.from_numpy(x).cuda()
+        calls["on GPU"] = lambda: torch.from_dlpack(model.run(resident)[name])
+    return calls
+
+
+def median_seconds(call, seconds=SECONDS_A_TURN):
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def contestant(pipe, prepare, first, precision, path, batch, tune):
+    calls = prepare(first, precision, path, batch, tune)
+    expected = np.load(path.with_suffix(".npy"))
+    results = [call() for call in calls.values()]
+    results = [result if isinstance(result, np.ndarray) else result.cpu().numpy() for result in results]
+    pipe.send(max(np.linalg.norm(result - expected) / np.linalg.norm(expected) for result in results))
+    while pipe.recv():
+        pipe.send({way: median_seconds(call) for way, call in calls.items()})
+
+
+def measure(work, backends, batch, tune, folder):
+    """The error and the times of each (work, contestant)."""
+    context = multiprocessing.get_context("spawn")
+    names = sorted({item.partition(":")[0] for item in work})
+    with context.Pool(len(names)) as pool:
+        paths = dict(zip(names, pool.starmap(export, [(name, batch, folder) for name in names])))
+    pipes = {}
+    for who in ("torch", *backends):
+        for item in work:
+            name, _, precision = item.partition(":")
+            pipes[item, who], theirs = context.Pipe()
+            prepare = (torch_calls, name) if who == "torch" else (weldnn_calls, who)
+            context.Process(
+                target=contestant, args=(theirs, *prepare, precision, paths[name], batch, tune)
+            ).start()
+            theirs.close()
+            if tune != "none" and who != "torch":
+                # A tuner needs the GPU to itself.
+                for pipe in pipes.values():
+                    pipe.poll(None)
+    errors = {key: pipe.recv() for key, pipe in pipes.items()}
+    turns = {key: [] for key in pipes}
+    for _ in range(TURNS):
+        for key, pipe in pipes.items():
+            pipe.send(True)
+            turns[key].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    times = {
+        key: {way: statistics.median(turn[way] for turn in turns[key]) for way in turns[key][0]}
+        for key in turns
+    }
+    return errors, times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--work", nargs="+", default=WORK, help="timm names, each with :float32 or :float16")
+    parser.add_argument("--backends", nargs="+", default=["cuda", "opencl"])
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--tune", default="none", help="stored results are used whatever this is")
+    parser.add_argument("--folder", help="where to keep the exported models")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        errors, times = measure(
+            arguments.work, arguments.backends, arguments.batch, arguments.tune, arguments.folder or scratch
+        )
+    print(
+        "| work | tensors | backend | weldnn, us | torch, us | ratio | error | torch's error |\n"
+        + "|---" * 8
+        + "|"
+    )
+    mobile = {}
+    for (item, who), ways in times.items():
+        for way, seconds in ways.items() if who != "torch" else ():
+            peer = times[item, "torch"][way]
+            if item in WORK[: len(MOBILE)]:
+                mobile.setdefault((who, way), []).append(peer / seconds)
+            figures = f"{seconds * 1e6:.0f} | {peer * 1e6:.0f} | {peer / seconds:.2f}"
+            print(
+                f"| {item} | {way} | {who} | {figures} | {errors[item, who]:.0e} | {errors[item, 'torch']:.0e} |"
+            )
+    for (who, way), ratios in mobile.items():
+        print(
+            f"{len(ratios)} mobile networks, {way}, {who}: {math.prod(ratios) ** (1 / len(ratios)):.2f} times as fast"
+        )
+
+
+if __name__ == "__main__":
+    main()

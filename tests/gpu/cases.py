@@ -1,0 +1,85 @@
+"""Small networks that reach every GPU schedule, and ways to force a schedule's less usual candidates."""
+
+import contextlib
+import random
+import unittest.mock
+
+import pytest
+from layers import generators
+from layers.trial import Trial
+from support import missing_reason
+
+from weldnn.backends.gpu import schedules
+
+DEVICES = ("opencl:desktop", "opencl:mobile", "cuda:desktop", "cuda:mobile")
+
+
+def require(device):
+    if reason := missing_reason(device):
+        pytest.skip(reason)
+
+
+def _convolve(trial, x, channels, size, **options):
+    weights = trial.weights(
+        (channels, size, size, trial.channels(x) // options.get("groups", 1)), 0, may_vary=False
+    )
+    return trial.call("conv2d", x, *weights, weight_layout="NHWC", padding="same", **options)
+
+
+def _depthwise(trial, x, size, **options):
+    weights = trial.weights((1, size, size, trial.channels(x)), 3, may_vary=False)
+    return trial.call("depthwise_conv2d", x, *weights, weight_layout="NHWC", padding="same", **options)
+
+
+def products(trial):
+    """A thin first layer, depths that do and do not fill chunks, groups, a residual, and rows of one."""
+    pick = trial.random.choice
+    x = _convolve(trial, trial.image((9, 11), 3), pick([16, 32]), 3, stride=2, activation="relu")
+    y = trial.call("add", x, _convolve(trial, x, trial.channels(x), 3))
+    y = _convolve(trial, y, pick([14, 40]), 1, groups=pick([1, 2]))
+    trial.output(y, generators.dense(trial, trial.input((pick([1, 19]), pick([70, 192])))))
+
+
+def bottleneck(trial):
+    pick = trial.random.choice
+    x = trial.image(pick([(7, 7), (14, 14), (9, 12), (17, 5)]), pick([8, 16, 6]))
+    y = _convolve(trial, x, pick([24, 36, 48]), pick([1, 1, 3]), activation="relu6")
+    y = _depthwise(trial, y, pick([3, 5]), stride=pick([1, 2]), activation="relu6")
+    trial.output(y, _depthwise(trial, x, 3, stride=pick([1, 2])))
+
+
+def attention(trial):
+    pick = trial.random.choice
+    length, depth = pick([12, 33]), pick([16, 10])
+    queries, keys = (trial.input((2, length, depth), free=(1,)) for _ in range(2))
+    scores = trial.call("matmul", queries, trial.call("transpose", keys, (0, 2, 1)))
+    trial.output(scores, trial.call("global_average_pool", trial.image((6, 7), 20), is_exact=False))
+    if not trial.is_quantised:
+        trial.output(trial.call("softmax", trial.input((5, pick([40, 300])), free=(1,))))
+
+
+CASES = {case.__name__: case for case in (products, bottleneck, attention)}
+
+
+def make_trial(case, dtype, seed=0):
+    trial = Trial(random.Random(f"{case} {dtype} {seed}"), dtype)
+    CASES[case](trial)
+    return trial
+
+
+@contextlib.contextmanager
+def any_candidate(seed, prefer=lambda choice: True):
+    """Inside, each kernel gets a random candidate, as the tuner might choose. Gives the list of the choices."""
+    generator, made = random.Random(seed), []
+
+    def choose(task, stored):
+        choices = schedules.ranked(task)
+        made.append(generator.choice([choice for choice in choices if prefer(choice)] or choices))
+        return made[-1]
+
+    with unittest.mock.patch.object(schedules, "choose", choose):
+        try:
+            yield made
+        except Exception as error:
+            error.add_note(", ".join(map(str, made)))
+            raise
