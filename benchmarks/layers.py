@@ -7,6 +7,7 @@ out, and the engines take turns in short rounds so that a change in the machine'
 """
 
 import argparse
+import dataclasses
 import math
 import statistics
 import sys
@@ -84,7 +85,11 @@ def one_layer(kind, dtype, shape, random):
     options |= {"depth_multiplier": outputs // depth} if axis else {}
     x = writer.input((1, height, width, depth), edge)
     name = "DEPTHWISE_CONV_2D" if axis else "CONV_2D"
-    writer.output(writer.add(name, [x, *operands], padding=SAME, fused_activation_function=RELU6, **options))
+    # XNNPACK takes a layer only if the file declares the shape of its result.
+    result = dataclasses.replace(edge, shape=(1, -(-height // stride), -(-width // stride), outputs))
+    writer.output(
+        writer.add(name, [x, *operands], result, padding=SAME, fused_activation_function=RELU6, **options)
+    )
     return writer.to_bytes(), random_array(random, (1, height, width, depth), dtype)
 
 
@@ -104,6 +109,8 @@ def compare(data, image, backend):
     """weldnn's seconds, LiteRT's seconds and weldnn's schedules, once the results agree."""
     model, peer = weldnn.load(data, backends=[backend], threads=1), litert(data)
     given, taken = peer.get_input_details()[0]["index"], peer.get_output_details()[0]["index"]
+    if not any(node["op_name"] == "DELEGATE" for node in peer._get_ops_details()):
+        sys.exit("LiteRT did not give the layer to XNNPACK, so the comparison would not be fair")
 
     def run_peer():
         peer.set_tensor(given, image)
