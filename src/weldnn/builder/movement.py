@@ -31,6 +31,14 @@ class MovementLayers(Core):
         return self._kept(movement.reshape(self._graph, self._real(x), shape), [x])
 
     @layer
+    def unflatten(self, x: Data, sizes: Sequence[Size], axis: int = -1) -> Value:
+        """Split one axis into several, of these sizes. One of them may be -1."""
+        x = self._value("x", x)
+        axis = arguments.axis(axis, x.tensor.rank)
+        shape = (*x.shape[:axis], *self._sizes("sizes", sizes), *x.shape[axis + 1 :])
+        return self._kept(movement.reshape(self._graph, self._real(x), shape), [x])
+
+    @layer
     def expand_dims(self, x: Data, axis: int) -> Value:
         """Add an axis of size 1."""
         x = self._value("x", x)
