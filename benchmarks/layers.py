@@ -147,9 +147,11 @@ def main():
                 print(
                     f"{label:42} {ours * 1e6:9.1f}  {theirs * 1e6:9.1f}  {theirs / ours:7.2f}x ", *schedules
                 )
-            mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+            mean, median = statistics.geometric_mean(ratios.values()), statistics.median(ratios.values())
+            worst = min(ratios, key=ratios.get)
             summary.append(
-                f"{kind} {dtype}: geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})"
+                f"{kind} {dtype}: geometric mean {mean:.2f}x, median {median:.2f}x,"
+                f" worst {ratios[worst]:.2f}x ({worst})"
             )
     print("", *summary, sep="\n")
 
