@@ -73,6 +73,16 @@ class Model:
             self._state = {}
 
     @property
+    def state(self) -> dict[str, np.ndarray]:
+        """What the next run carries over from earlier ones. Runs never change it in place: assign it to go back."""
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, np.ndarray]) -> None:
+        with self._state_lock:
+            self._state = state
+
+    @property
     def plan(self) -> Plan:
         """The kernels, and who runs them. Where there is code for several shapes, that of the latest run."""
         from weldnn.runtime.reports import plan_of
