@@ -1,1 +1,35 @@
-"""Drop-in stand-ins for the interfaces of other engines."""
+"""The interfaces of other engines, on top of weldnn."""
+
+import importlib
+import importlib.machinery
+import sys
+import types
+
+_STAND_INS = {
+    "tflite_runtime.interpreter": "tflite",
+    "ai_edge_litert.interpreter": "tflite",
+    "onnxruntime": "onnxruntime",
+    "onnxruntime.capi": "onnxruntime.capi",
+    "onnxruntime.capi.onnxruntime_pybind11_state": "onnxruntime.capi.onnxruntime_pybind11_state",
+}
+
+
+def install() -> None:
+    """Make `tflite_runtime`, `ai_edge_litert` and `onnxruntime` import as weldnn, whether or not they are installed.
+
+    Call it before importing the library that uses them: one that has the real engine already keeps it.
+    """
+    for name, own_name in _STAND_INS.items():
+        sys.modules[name] = module = importlib.import_module(f"{__name__}.{own_name}")
+        if own_name == "tflite":
+            package = name.partition(".")[0]
+            sys.modules[package] = _package_around(package, module)
+
+
+def _package_around(name: str, interpreter: types.ModuleType) -> types.ModuleType:
+    package = types.ModuleType(name)
+    # Libraries probe for an engine with `find_spec`, which needs this.
+    specification = importlib.machinery.ModuleSpec(name, None, is_package=True)
+    vars(package).update(__spec__=specification, __path__=[], __version__=interpreter.__version__)
+    vars(package).update(interpreter=interpreter)
+    return package

@@ -1,0 +1,222 @@
+"""`Interpreter` and `SignatureRunner`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import weldnn
+from weldnn.compat.tflite.details import details_of, known_sizes
+from weldnn.compat.tflite.models import ArgumentError, Models, RunError
+from weldnn.compat.tflite.options import Delegate, OpResolverType, load_options
+from weldnn.interface import TensorInfo
+
+Details = dict[str, Any]
+
+
+class Interpreter:
+    """Tensors go by the file's numbers. As with LiteRT, only one thread may use an interpreter at a time."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Delegate] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
+        **unused: Any,
+    ) -> None:
+        if bool(model_path) == bool(model_content):
+            raise ArgumentError("give either model_path or model_content")
+        options = load_options(experimental_delegates, num_threads, experimental_op_resolver_type)
+        try:
+            self._models = Models(model_path or model_content or b"", options)
+            self._interface = interface = self._models.interface(None)
+        except weldnn.WeldError as error:
+            raise ArgumentError(str(error)) from error
+        if interface.format != "tflite":
+            raise ArgumentError("the file is an ONNX model; use weldnn.compat.onnxruntime or weldnn.load")
+        self._preserves_all = experimental_preserve_all_tensors
+        self._inputs = {info.number: info for info in interface.inputs}
+        self._feed = {info.name: np.zeros(known_sizes(info.shape), info.dtype) for info in interface.inputs}
+        self._outputs = {info.number: info for info in interface.outputs}
+        # The intermediate tensors that have been asked for, which the model gives as outputs from then on.
+        self._extras: tuple[int, ...] = ()
+        # None until `allocate_tensors`, and again after a resize.
+        self._model: weldnn.Model | None = None
+        self._results: dict[str, np.ndarray] = {}
+        # The inputs of the latest run and the state before it, from which an intermediate can be computed later.
+        self._latest: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] | None = None
+
+    @property
+    def weldnn_model(self) -> weldnn.Model:
+        """The model underneath, for its `plan` and `profile`."""
+        if self._model is None:
+            raise RunError("call allocate_tensors() first, and again after resizing an input")
+        return self._model
+
+    def get_input_details(self) -> list[Details]:
+        return [details_of(info, self._feed[info.name].shape) for info in self._interface.inputs]
+
+    def get_output_details(self) -> list[Details]:
+        return [details_of(info, self._shape_now(info.number)) for info in self._interface.outputs]
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
+        return [
+            details_of(
+                tensor.info,
+                None if subgraph_index else self._shape_now(number),
+                sparsity_parameters=tensor.sparsity,
+            )
+            for number, tensor in enumerate(self._models.tensors(subgraph_index))
+        ]
+
+    def _shape_now(self, number: int | None) -> Sequence[Any] | None:
+        if number in self._inputs:
+            return self._feed[self._inputs[number].name].shape
+        info = self._outputs.get(number)
+        return info and (self._results[info.name].shape if info.name in self._results else info.shape)
+
+    def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:
+        info = self._inputs.get(input_index) or self._refuse_input(input_index)
+        # Comparing a NumPy array's elements one by one would take longer than all the rest.
+        shape = tuple(tensor_size.tolist() if isinstance(tensor_size, np.ndarray) else tensor_size)
+        if shape == self._feed[info.name].shape:
+            return
+        allowed = info.shape_signature or known_sizes(info.shape)
+        if strict and (
+            len(shape) != len(allowed) or any(old not in (-1, new) for old, new in zip(allowed, shape))
+        ):
+            raise RunError(f"input {info.name!r} has the shape signature {list(allowed)}, not {list(shape)}")
+        self._feed[info.name], self._model = np.zeros(shape, info.dtype), None
+
+    def allocate_tensors(self) -> None:
+        if self._model is None:
+            self._use(self._extras)
+            self._results, self._latest = {}, None
+
+    def _use(self, extras: tuple[int, ...]) -> None:
+        resized = _resized(self._interface.inputs, self._feed)
+        self._model = self._models.get(None, resized, extras)
+        self._extras, self._outputs = extras, {info.number: info for info in self._model.outputs}
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        name = (self._inputs.get(tensor_index) or self._refuse_input(tensor_index)).name
+        array, wanted = np.array(value, order="C"), self._feed[name]
+        if array.shape != wanted.shape or (
+            array.dtype is not wanted.dtype and array.dtype.name != wanted.dtype.name
+        ):
+            raise ArgumentError(
+                f"Cannot set tensor: input {name!r} is {array.dtype}{list(array.shape)}, "
+                f"wanted {wanted.dtype}{list(wanted.shape)}"
+            )
+        self._feed[name] = array
+
+    def _refuse_input(self, number: int) -> TensorInfo:
+        raise ArgumentError(f"tensor {number} is not an input; the inputs are {list(self._inputs)}")
+
+    def invoke(self) -> None:
+        model = self._model or self.weldnn_model
+        latest = self._feed.copy(), model.state
+        try:
+            self._results = model.run(self._feed)
+        except weldnn.WeldError as error:
+            raise RunError(str(error)) from error
+        self._latest = latest
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
+        if subgraph_index:
+            raise ArgumentError(
+                "only the tensors of the first subgraph can be read; use get_signature_runner"
+            )
+        try:
+            return self._results[self._outputs[tensor_index].name].copy()
+        except KeyError:
+            return self._storage(tensor_index).copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
+        """A function that gives the tensor itself, not a copy. Call it again after each `invoke`."""
+        return lambda: self._storage(tensor_index)
+
+    def _storage(self, number: int) -> np.ndarray:
+        if number in self._inputs:
+            name = self._inputs[number].name
+            if self._latest and self._latest[0][name] is self._feed[name]:
+                # The caller may write to it, and the latest run's inputs must stay as they were.
+                self._latest[0][name] = self._feed[name].copy()
+            return self._feed[name]
+        if number not in self._outputs:
+            self._expose(int(number))
+        info = self._outputs[number]
+        if info.name not in self._results:
+            # Nothing has run yet.
+            self._results[info.name] = np.zeros(known_sizes(info.shape), info.dtype)
+        return self._results[info.name]
+
+    def _expose(self, number: int) -> None:
+        """Fused kernels keep no intermediates, so compile a model that gives this one, and run it as the last."""
+        used = self._models.readable_tensors()
+        if number not in used:
+            raise ArgumentError(f"the model has no tensor {number} that holds numbers")
+        state = self.weldnn_model.state
+        self._use(tuple(used) if self._preserves_all else tuple(sorted({*self._extras, number})))
+        model = self.weldnn_model
+        if self._latest:
+            inputs, model.state = self._latest
+            self._results = model.run(inputs)
+        model.state = state
+
+    def reset_all_variables(self) -> None:
+        self._models.reset()
+        if self._model:
+            self._model.reset()
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        return {
+            key: {"inputs": sorted(signature.inputs), "outputs": sorted(signature.outputs)}
+            for key, signature in self._interface.signatures.items()
+        }
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        keys = list(self._interface.signatures)
+        if signature_key not in keys and (signature_key is not None or len(keys) != 1):
+            raise ArgumentError(f"signature_key is {signature_key!r}, but the model's signatures are {keys}")
+        return SignatureRunner(self, signature_key or keys[0])
+
+
+class SignatureRunner:
+    """Call it with the inputs as keywords, in any shapes that the model can take."""
+
+    def __init__(self, interpreter: Interpreter, signature_key: str) -> None:
+        self._models, self._key = interpreter._models, signature_key
+        self._tensor_names = interpreter._interface.signatures[signature_key]
+        self._interface = self._models.interface(signature_key)
+        self._model: weldnn.Model | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        shapes = {name: array.shape for name, array in inputs.items()}
+        if self._model is None or shapes != self._shapes:
+            self._model = self._models.get(self._key, _resized(self._interface.inputs, inputs))
+            self._shapes = shapes
+        try:
+            return self._model.run(inputs)
+        except weldnn.WeldError as error:
+            raise (ArgumentError if isinstance(error, weldnn.InputError) else RunError)(str(error)) from error
+
+    def get_input_details(self) -> dict[str, Details]:
+        infos = self._model.inputs if self._model else self._interface.inputs
+        return {info.name: details_of(info, name=self._tensor_names.inputs[info.name]) for info in infos}
+
+    def get_output_details(self) -> dict[str, Details]:
+        infos = self._model.outputs if self._model else self._interface.outputs
+        return {info.name: details_of(info, name=self._tensor_names.outputs[info.name]) for info in infos}
+
+
+def _resized(infos: Sequence[TensorInfo], arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    shapes = {info.name: arrays[info.name].shape for info in infos if info.name in arrays}
+    return {info.name: shapes[info.name] for info in infos if shapes.get(info.name, info.shape) != info.shape}

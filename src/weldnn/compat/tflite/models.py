@@ -1,0 +1,82 @@
+"""The compiled forms of one file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import weldnn
+from weldnn import limits
+from weldnn.interface import Interface
+from weldnn.runtime.loading import load_source
+from weldnn.runtime.options import LoadOptions
+from weldnn.runtime.sources import open_source
+
+if TYPE_CHECKING:
+    from weldnn.formats.tflite.description import TensorDetails
+
+
+class ArgumentError(weldnn.WeldError, ValueError):
+    """For what LiteRT refuses with a `ValueError`: a bad file, tensor number, type or shape."""
+
+
+class RunError(weldnn.WeldError, RuntimeError):
+    """For what LiteRT refuses with a `RuntimeError`: a model that cannot be prepared or run."""
+
+
+class Models:
+    """One for each signature, set of input shapes and set of extra outputs. The latest few stay loaded."""
+
+    def __init__(self, file: str | os.PathLike[str] | bytes, options: Mapping[str, Any]) -> None:
+        self._source = open_source(file)
+        self._options = vars(LoadOptions(**options))
+        self._loaded: dict[object, weldnn.Model] = {}
+
+    def get(
+        self, signature: str | None, shapes: Mapping[str, tuple[int, ...]], extras: tuple[int, ...] = ()
+    ) -> weldnn.Model:
+        """`shapes` has only the inputs that differ from the file's."""
+        key = (signature, *sorted(shapes.items()), extras)
+        model = self._loaded.pop(key, None)
+        if model is None:
+            chosen = {"signature": signature, "shapes": shapes, "extra_outputs": extras}
+            try:
+                model = load_source(self._source, LoadOptions(**self._options | chosen))
+            except weldnn.WeldError as error:
+                raise RunError(str(error)) from error
+            for oldest in list(self._loaded)[: 1 - limits.LOADED_VARIANTS]:
+                del self._loaded[oldest]
+        self._loaded[key] = model
+        return model
+
+    def interface(self, signature: str | None) -> Interface:
+        """From the compiled model if there can be one, since a warm start then parses nothing."""
+        try:
+            return self.get(signature, {}).interface
+        except RunError:
+            from weldnn.formats.request import ReadRequest
+
+            # It may yet compile once its inputs have been resized.
+            return self._source.describe(ReadRequest(signature=signature))
+
+    def tensors(self, subgraph: int) -> list[TensorDetails]:
+        from weldnn.formats.tflite import describe_tflite_tensors
+
+        try:
+            return describe_tflite_tensors(self._source.data(), subgraph)
+        except weldnn.WeldError as error:
+            raise ArgumentError(str(error)) from error
+
+    def readable_tensors(self) -> list[int]:
+        """Those that the first subgraph's operators take or give, but for handles and strings."""
+        from weldnn.formats.tflite.file import File
+        from weldnn.formats.tflite.tensors import ELEMENT_TYPES
+
+        main = File(self._source.data()).subgraph(0)
+        used = {number for operator in main.operators for number in (*operator.inputs, *operator.outputs)}
+        return sorted(number for number in used if number >= 0 and main.tensors[number].type in ELEMENT_TYPES)
+
+    def reset(self) -> None:
+        for model in self._loaded.values():
+            model.reset()
