@@ -45,7 +45,9 @@ class Labels:
                 return self._numbered
             if last == count and (first or self._numbered[0].lower() in _BACKGROUND):
                 return {number - 1: name for number, name in self._numbered.items()}
-            return None
+            # Unless the numbers are part of the names, as in "1 euro", "2 euros" and "5 euros".
+            if len(self._numbered) != count or len(self._filled) != count:
+                return None
         # An empty line is either noise or a class without a name.
         candidates = [self._filled, self._lines]
         if self._filled and self._filled[0].lower() in _BACKGROUND:

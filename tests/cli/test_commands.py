@@ -1,0 +1,189 @@
+import html.parser
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_format.sketch import Sketch
+from support import missing_reason
+
+from weldnn.backends.cpu.executable import CpuExecutable
+from weldnn.cli import contest
+from weldnn.cli.engines import Start
+from weldnn.interface import Interface, TensorInfo
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run",
+        "bench",
+        "inspect",
+        "profile",
+        "check",
+        "tune",
+        "compile",
+        "devices",
+        "cache info",
+        "cache clear",
+    ],
+)
+def test_every_command_has_help_and_json(weldnn, command):
+    assert "--json" in weldnn(*command.split(), "--help").stdout
+
+
+def test_a_warm_run_loads_no_compiler(weldnn, colours):
+    np.save("x.npy", np.zeros((1, 6, 8, 3), np.float32))
+    command = [sys.executable, "-X", "importtime", "-m", "weldnn", "run", colours, "-i", "x.npy"]
+    cold, warm = (
+        subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2)
+    )
+    imported = {line.rpartition("|")[2].strip() for line in warm.splitlines()}
+    assert "weldnn.cli.run" in imported
+    assert not imported & {
+        "llvmlite",
+        "onnx",
+        "tflite",
+        "weldnn.expr",
+        "rich.console",
+        "PIL.Image",
+        "multiprocessing",
+    }
+
+
+def test_bench_beside_a_peer(weldnn, colours):
+    report = weldnn.json(
+        "bench", colours, "--against", "litert,onnxruntime", "--seconds", 0.05, "--threads", 1
+    )
+    ours, litert, onnxruntime = report["results"]
+    assert report["device"].startswith("cpu: ")
+    for result in (ours, litert):
+        assert 0 < result["p50"] <= result["p90"] <= result["p99"]
+        assert result["load"] > 0 and result["peak_memory"] > 10 << 20
+    assert litert["agrees"] and litert["speedup"] == pytest.approx(litert["p50"] / ours["p50"])
+    assert onnxruntime["problem"] == "it does not read .tflite files"
+    assert "no peer 'torch'" in weldnn.error("bench", colours, "--against", "torch")
+
+
+def test_bench_prints_a_table(weldnn, layers):
+    lines = weldnn("bench", layers, "--against", "onnxruntime", "--seconds", 0.05).stdout.splitlines()
+    assert lines[-1].startswith("ONNX Runtime") and "x  agree" in lines[-1]
+
+
+@pytest.mark.parametrize(
+    ("actual", "distance"),
+    [([3, 4, np.nan], 0), ([3, 5, np.nan], 0.2), ([3, 4, 0], np.inf), ([3, 4], np.inf)],
+)
+def test_distance_between_engines(actual, distance):
+    interface = Interface("onnx", (), (TensorInfo("y", (3,), np.dtype(np.float32)),))
+    ours, theirs = (Start(0, [np.float32(values)], "", "") for values in (actual, [3, 4, np.nan]))
+    assert contest._distance(ours, theirs, interface) == pytest.approx(distance)
+
+
+def test_inspect(weldnn, layers):
+    report = weldnn.json("inspect", layers)
+    assert report["operator_counts"] == {"Conv": 2, "Relu": 1, "Softmax": 1, "Add": 1}
+    assert report["inputs"][0]["shape"] == [1, 4, 9, 9]
+    assert any("second" in kernel["nodes"] for kernel in report["plan"]["kernels"])
+    shown = weldnn("inspect", layers).stdout
+    assert "float32[1, 4, 9, 9]" in shown and "fusion stopped: " in shown
+    assert "<b>[red]first\\x1b[2J" in shown and "\x1b" not in shown
+
+
+def test_inspect_describes_what_it_cannot_run(weldnn):
+    sketch = Sketch()
+    sketch.output(sketch.Second(sketch.First(sketch.input(2, 3), domain="local"), domain="local"))
+    Path("odd.onnx").write_bytes(sketch.data())
+    result = weldnn("inspect", "odd.onnx", status=1)
+    assert "float32[2, 3]" in result.stdout
+    assert "First" in result.stderr and "Second" in result.stderr
+
+
+def test_the_drawing_is_self_contained_and_keeps_names_as_text(weldnn, layers):
+    kernels = weldnn.json("inspect", layers, "--html", "graph.html", "--backends", "reference")["plan"][
+        "kernels"
+    ]
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(Path("graph.html").read_text())
+    assert not any(tag in ("b", "script", "link") or "src" in attributes for tag, attributes in tags)
+    links = [attributes["href"] for _, attributes in tags if "href" in attributes]
+    assert links == [f"#{attributes['id']}" for tag, attributes in tags if tag == "section"]
+    assert len(links) == len(kernels)
+    (path,) = (attributes["d"] for tag, attributes in tags if tag == "path")
+    assert path.count("m") == sum(len(kernel["sources"]) for kernel in kernels) >= len(kernels)
+    assert any("<b>[red]first" in text for text in texts)
+
+
+def test_profile_and_its_trace(weldnn, layers, backend):
+    arguments = ("profile", layers, "--backends", backend, "--runs", 2)
+    kernels = weldnn.json(*arguments, "--trace", "trace.json")["kernels"]
+    assert sum(kernel["share"] for kernel in kernels) == pytest.approx(1)
+    assert sum(kernel["multiply_accumulates"] for kernel in kernels) == 7 * 7 * 8 * (4 * 9 + 8)
+    slices = [
+        event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["ph"] == "X"
+    ]
+    assert [event["dur"] for event in slices] == pytest.approx(
+        [kernel["seconds"] * 1e6 for kernel in kernels], abs=1e-3
+    )
+    assert all(
+        before["ts"] + before["dur"] == pytest.approx(after["ts"])
+        for before, after in itertools.pairwise(slices)
+    )
+    _, titles, _, total = weldnn(*arguments, "--top", 1, "--peak", 100).stdout.splitlines()
+    assert "over floor" in titles and total.startswith(f"{len(kernels)} kernels")
+
+
+def test_free_dimensions_need_a_shape(weldnn):
+    sketch = Sketch(free=True)
+    Path("free.onnx").write_bytes(sketch.output(sketch.Relu(sketch.input("2", "3"))).data())
+    assert "give --shape or --input" in weldnn.error("profile", "free.onnx")
+    assert weldnn.json("profile", "free.onnx", "--shape", "5x7")["kernels"][0]["outputs"] == ["float32[5, 7]"]
+
+
+def test_check_names_a_planted_fault(weldnn, layers, monkeypatch):
+    assert "agree with the reference" in weldnn("check", layers).stdout
+    honest = CpuExecutable.run
+
+    def run(self, arrays, sizes):
+        honest(self, arrays, sizes)
+        arrays[1].flat[0] += 100
+
+    monkeypatch.setattr(CpuExecutable, "run", run)
+    report = weldnn.json("check", layers, status=1)
+    assert report["first_difference"]["number"] == report["kernels"][-1]["number"]
+    assert "is the first that differs" in weldnn.error("check", layers)
+
+
+def test_tune_stores_its_results(weldnn):
+    sketch = Sketch()
+    Path("product.onnx").write_bytes(
+        sketch.output(sketch.MatMul(sketch.input(16, 16), sketch.array(16, 16))).data()
+    )
+    assert "only GPU kernels" in weldnn.error("tune", "product.onnx")
+    if reason := missing_reason("opencl"):
+        pytest.skip(reason)
+    arguments = ("tune", "product.onnx", "--backends", "opencl", "--level", "rapid")
+    (kernel,) = weldnn.json(*arguments)["kernels"]
+    assert 0 < kernel["tuned"] <= kernel["untuned"]
+    assert "already tuned" in weldnn(*arguments).stdout
+
+
+def test_devices(weldnn):
+    processor, *others = weldnn.json("devices")["devices"]
+    assert processor["backend"] == "cpu" and processor["cores"] >= 1
+    assert {entry["backend"].partition(":")[0] for entry in others} == {"opencl", "cuda"}
+    assert all(entry["details"] for entry in others)
+
+
+def test_cache(weldnn, colours, tmp_path, monkeypatch):
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "cache"))
+    weldnn("inspect", colours)
+    info = weldnn.json("cache", "info")
+    assert (info["folder"], info["entries"]) == (str(tmp_path / "cache"), 1)
+    assert weldnn.json("cache", "clear")["freed"] == info["size"] > 0
+    assert "entries: 0" in weldnn("cache", "info").stdout
