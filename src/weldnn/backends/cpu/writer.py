@@ -235,7 +235,8 @@ class KernelWriter(LlvmWriter):
     def store_value(self, storage: Storage, offset: Expr, value: Value) -> None:
         lanes, tail = offset.lanes, self._only_tail()
         start, varying = split_lanes(offset)
-        value = self.splat(value, lanes)
+        # An axis of size 1 leaves no trace in an offset, and then only the first lane is real.
+        value = self.resize(value, lanes)
         if lanes == 1 or (varying is lane(lanes) and self.mask is None):
             self.write(self.address(storage, start), value)
         elif varying is not lane(lanes):

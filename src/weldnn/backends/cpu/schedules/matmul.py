@@ -11,7 +11,7 @@ from weldnn.backends.cpu.schedules.dense import direct_source
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.panels import Panels, accumulate, choose_tile
 from weldnn.backends.cpu.schedules.products import Product
-from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
+from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import (
     Dim,
@@ -23,8 +23,10 @@ from weldnn.expr import (
     lane,
     maximum,
     minimum,
+    placeholder,
     positions,
     select,
+    walk,
 )
 from weldnn.graph import Index, Node, ceil_divide, unflatten
 from weldnn.ops.convolution import Convolution
@@ -70,7 +72,7 @@ class MatrixProduct:
             if self.panels
             else choose_tile(isa, product.dot, self.rows, product.channels, self.steps)
         )
-        self.row_cycles = self.tile.cycles / typical(self.rows)
+        self.row_cycles = self.tile.cycles / typical(self.rows) + self._division_cycles()
         self.direct = direct_source(product, self.depth)
         row_bytes = typical(self.depth) * product.dot.activation.size
         self.weight_bytes = typical(self.steps * product.channels) * 4
@@ -142,6 +144,21 @@ class MatrixProduct:
             constant(0) if size == 1 else at for size, at in zip(shape, index[len(index) - len(shape) :])
         )
 
+    def _stores(self, batch: Index, row: Expr, channels: Expr, value: Expr) -> list[Store]:
+        return self.product.group.stores((*batch, *unflatten(row, self.row_shape), channels), value)
+
+    def _division_cycles(self) -> int:
+        """What it costs to find a pixel from its row, where an accessor needs more than the row's number."""
+        product = self.product
+        *batch, row, column = positions((*self.batch_shape, self.rows, product.channels))
+        stores = self._stores(tuple(batch), row, column, placeholder(product.node.output.dtype.computed))
+        read = product.group.accessors.read(product.source, (*self._source_index(tuple(batch), row), column))
+        nodes = walk(read, *(part for store in stores for part in store[1:]))
+        divisions = [
+            node for node in nodes if node.op in ("floor_divide", "modulo") and row in node.variables
+        ]
+        return sum(2 if node.args[1].is_constant else 10 for node in divisions)
+
     def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, last: Expr, *span: Expr) -> None:
         product, size = self.product, self.tile.pixels
         batch, pitch = unflatten(number, self.batch_shape), self.steps * product.dot.depth
@@ -183,12 +200,7 @@ class MatrixProduct:
                         for row in totals
                     ]
 
-                def stores_at(row: Expr, channels: Expr, pixel: int, vector: int) -> list[Store]:
-                    return product.group.stores(
-                        (*batch, *unflatten(row, self.row_shape), channels), values[pixel][vector]
-                    )
-
-                write_tile(writer, pixels, channel, counts, stores_at, None)
+                write_results(writer, pixels, channel, counts, values, functools.partial(self._stores, batch))
 
             if not self.panels:
                 self._pack_panel(writer, batch, channel, counts)

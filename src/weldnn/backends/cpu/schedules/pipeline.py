@@ -87,8 +87,8 @@ class Pipeline:
     def can_share_channels(products: Sequence[Product]) -> bool:
         first = products[0].node
         return all(is_depthwise(product.node) for product in products[1:]) and (
-            is_depthwise(first) or getattr(first.op, "groups") == 1
-        )  # noqa: B009
+            is_depthwise(first) or first.op.groups == 1
+        )
 
     def _rows(self, band: int) -> list[int]:
         """The rows that one band needs of each stage's input, then its own."""

@@ -6,10 +6,11 @@ import abc
 
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.schedules.products import Product
-from weldnn.backends.cpu.schedules.tiles import Pixels, write_tile
+from weldnn.backends.cpu.schedules.tiles import Pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr
 from weldnn.ops.convolution import Convolution
+from weldnn.plan.groups import Store
 
 Span = tuple[Expr, Expr]
 
@@ -74,11 +75,7 @@ class Stage(abc.ABC):
         counts: list[Dim],
         values: list[list[Expr]],
     ) -> None:
-        write_tile(
-            writer,
-            pixels,
-            channel,
-            counts,
-            lambda x, at, pixel, vector: self.group.stores((batch, y, x, at), values[pixel][vector]),
-            self.sink,
-        )
+        def stores_at(x: Expr, channels: Expr, value: Expr) -> list[Store]:
+            return self.group.stores((batch, y, x, channels), value)
+
+        write_results(writer, pixels, channel, counts, values, stores_at, self.sink)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from weldnn.backends.cpu.axes import split_lanes
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.stores import write_stores
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import INDEX, Dim, Expr, as_expr, cast, lane, maximum, minimum, select
+from weldnn.expr import INDEX, Dim, Expr, as_expr, cast, lane, maximum, minimum, placeholder, select, walk
 from weldnn.graph import ceil_divide
 from weldnn.plan.groups import Store
 
@@ -89,6 +90,63 @@ def for_channels(
                 body(start // size, start + vector * lanes, [minimum(count - vector * lanes, lanes)])
 
     writer.vector_loop(channels, size, run, span)
+
+
+def write_results(
+    writer: KernelWriter,
+    pixels: Pixels,
+    channel: Expr,
+    counts: Sequence[Dim],
+    values: list[list[Expr]],
+    stores_at: Callable[[Expr, Expr, Expr], list[Store]],
+    sink: Lines | None = None,
+) -> None:
+    """Run the epilogue on a tile of the anchor's values. `stores_at(x, channels, value)` gives one vector's."""
+    is_thin = channel == 0 and len(counts) == 1 and (2 * counts[0] <= writer.isa.lanes) == 1
+    if not (is_thin and sink is None and _write_thin(writer, pixels, int(counts[0]), values, stores_at)):
+        write_tile(
+            writer,
+            pixels,
+            channel,
+            counts,
+            lambda x, at, pixel, vector: stores_at(x, at, values[pixel][vector]),
+            sink,
+        )
+
+
+def _write_thin(
+    writer: KernelWriter,
+    pixels: Pixels,
+    channels: int,
+    values: list[list[Expr]],
+    stores_at: Callable[[Expr, Expr, Expr], list[Store]],
+) -> bool:
+    """With few channels, put several pixels in each vector for the epilogue, unless that would need gathers."""
+    lanes = writer.isa.lanes
+    together, numbers = lanes // channels, lane(lanes)
+    trial = stores_at(
+        pixels.start + numbers // channels, numbers % channels, placeholder(values[0][0].dtype, lanes)
+    )
+    loads = [node.args[0] for node in walk(*(store.value for store in trial)) if node.op == "load"]
+    if (
+        pixels.limit is not None
+        or any(split_lanes(store.offset)[1] is not numbers for store in trial)
+        or any(len(split_lanes(offset)[1].variables) > 1 for offset in loads)
+    ):
+        return False
+    stores = []
+    for first in range(0, pixels.count, together):
+        with writer.first_lanes(channels, lanes):
+            parts = [writer.splat(writer(row[0]), lanes) for row in values[first : first + together]]
+        count = len(parts) * channels
+        order = [at // channels * lanes + at % channels if at < count else None for at in range(lanes)]
+        merged = writer.bind(writer.shuffle(parts, order))
+        stores += [
+            (store, count)
+            for store in stores_at(pixels.start + first + numbers // channels, numbers % channels, merged)
+        ]
+    write_stores(writer, stores, lanes)
+    return True
 
 
 def write_tile(
