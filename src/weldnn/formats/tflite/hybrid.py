@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from weldnn.expr import FLOAT32, INT8, INT32, UINT8
 from weldnn.formats.tflite.operation import Operation
@@ -110,7 +111,7 @@ def _range_of(
 def _real(
     graph: Graph,
     sums: Tensor,
-    totals: np.ndarray,
+    totals: ArrayLike,
     scale: Tensor,
     zero_point: Tensor,
     weight_scales: np.ndarray,

@@ -112,7 +112,7 @@ def _transposed_convolution(operation: Operation) -> Tensor:
 def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
     """The options are the bytes of a C structure, which counts the kinds of padding from 1."""
     with decoding("the options"):
-        padding, across, down = struct.unpack_from("<3i", operation.record.custom_options)
+        padding, across, down = struct.unpack_from("<3i", operation.record.custom_options.data)
     source, weights = operation.real(0), operation.real(1, (0, 1, 2, 3))
     size, strides = weights.shape[1:3], (down, across)
     extent = tuple(

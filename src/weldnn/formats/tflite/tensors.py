@@ -98,7 +98,7 @@ def _sparse_positions(
             require(0 < count * level.size <= max(most, math.prod(shape)), damaged)
             parents, here = np.divmod(np.arange(count * level.size), level.size)
         else:
-            lengths = np.diff(level.segments.astype(np.int64))
+            lengths: np.ndarray = np.diff(level.segments.astype(np.int64))
             require(level.segments.size == count + 1 and level.segments[0] == 0, damaged)
             require(bool((lengths >= 0).all() and level.segments[-1] == level.indices.size), damaged)
             parents, here = np.repeat(np.arange(count), lengths), level.indices.astype(np.int64)
