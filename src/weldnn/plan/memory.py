@@ -56,7 +56,9 @@ def typical(size: Dim) -> int:
     """A size with every free dimension at a typical value."""
     if isinstance(size, int):
         return size
-    return int(transform(size, lambda node: constant(_TYPICAL_SIZE) if node.op == "symbol" else node))
+    value = int(transform(size, lambda node: constant(_TYPICAL_SIZE) if node.op == "symbol" else node))
+    # A long window leaves nothing of a typical length.
+    return value if value > 0 else _TYPICAL_SIZE
 
 
 def plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:

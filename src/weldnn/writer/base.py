@@ -262,6 +262,8 @@ class Writer(abc.ABC):
         if otherwise.is_constant:
             self.put(result, self(otherwise))
         with self.when(uniform):
+            # Before it is the mask, as a checked index inside it needs the mask around it.
+            self(varying)
             with self.masked(varying):
                 value = self(chosen)
             if varying != 1:
