@@ -99,5 +99,5 @@ def in_new_process(code, *arguments, prefix=(), **environment):
         text=True,
         timeout=300,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and not done.stderr, f"status {done.returncode}: {done.stderr}"
     return done.stdout.strip()

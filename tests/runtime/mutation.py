@@ -217,7 +217,8 @@ def survey(cases, backend="cpu", once_each=False):
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
-                _work(cases, backend, once_each, os.fdopen(writing, "w"))
+                with os.fdopen(writing, "w") as pipe:
+                    _work(cases, backend, once_each, pipe)
             finally:
                 os._exit(0)
         os.close(writing)

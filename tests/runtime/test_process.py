@@ -347,5 +347,5 @@ def test_a_cache_from_a_newer_processor_is_not_used_on_one_without_avx(wide_mode
         print(int(weldnn.load(sys.argv[1], threads=1).run(np.ones((64, 512), "f"))["y"].sum() / 100))
     """
     assert in_new_process(code, wide_model) == in_new_process(
-        code, wide_model, prefix=(emulator, "-cpu", "Nehalem")
+        code, wide_model, prefix=(emulator, "-cpu", "Nehalem"), OPENBLAS_CORETYPE=None
     )

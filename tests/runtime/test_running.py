@@ -1,5 +1,6 @@
 """What `load` and `run` take, give and refuse."""
 
+import concurrent.futures
 import os
 import pickle
 
@@ -201,6 +202,22 @@ def test_state_is_kept_until_reset_and_a_failed_run_or_a_profile_leaves_it(backe
     assert model.run(x)["y"].tolist() == [12, 24]
     model.reset()
     assert model.run(x)["y"].tolist() == [11, 22]
+
+
+def test_threads_take_turns_with_the_state(backend):
+    graph = Graph()
+    before, x = (graph.input(name, (1,), FLOAT32) for name in ("before", "x"))
+    graph.outputs = {
+        "y": graph.add(Elementwise("subtract"), x, before),
+        "after": graph.add(Elementwise("add"), x, before),
+    }
+    graph.states.append(State("before", "after", np.float32([1])))
+    model, one, out = compile_graph(graph, backends=[backend]), np.float32([1]), {"y": np.float32([0])}
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: -model.run(one)["y"].item(), range(100))) == list(range(100))
+    assert model.run({"x": one}, out=out) == out == {"y": -100}
+    model.reset()
+    assert [model.run(one)["y"].item() for _ in range(2)] == [0, -1]
 
 
 def test_signatures_and_extra_outputs():

@@ -34,7 +34,7 @@ class ReadRequest:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The graph has an input and an output of the same name for each in the interface, plus those of its states.
+    """The graph has an input and an output of the same name for each in the interface, in order, plus those of its states.
 
     A free dimension of an input is a plain `symbol`.
     """

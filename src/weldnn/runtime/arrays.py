@@ -10,9 +10,8 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
 
-# NumPy's flags for an array that is C-contiguous and aligned, and for one that is also writeable.
+# NumPy's flags for an array that is C-contiguous and aligned. `flags.carray` also asks that it be writeable.
 PLAIN = 0x101
-PLAIN_WRITEABLE = 0x501
 # DLPack's numbers for memory that the processor can read: ordinary, and pinned by CUDA.
 _HOST_MEMORY = (1, 3)
 

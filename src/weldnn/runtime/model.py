@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from weldnn import system
 from weldnn.errors import DeviceError, InputError, ShapeMismatch, WeldError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import arrays
 from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.program import Program, Trace
-from weldnn.runtime.shortcut import Shortcut
+from weldnn.runtime.shortcut import KeptState, Shortcut, shortcut_into
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -53,8 +52,7 @@ class Model:
         }
         self._hint = _RESIZE_HINT if interface.format == "tflite" and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
-        self._state: dict[str, np.ndarray] = {}
-        self._state_lock = system.Lock()
+        self._state = KeptState()
         self._shortcut: Shortcut | None = None
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
@@ -69,8 +67,8 @@ class Model:
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
-        with self._state_lock:
-            self._state = {}
+        with self._state.lock:
+            self._state.values = {}
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -109,7 +107,7 @@ class Model:
     def close(self) -> None:
         """Free the code, the weights and device memory. A run in another thread finishes first."""
         self._variants = self._shortcut = None
-        self._latest, self._state = (None, {}), {}
+        self._latest, self._state = (None, {}), KeptState()
 
     def __enter__(self) -> Model:
         return self
@@ -182,11 +180,11 @@ class Model:
     ) -> dict[str, np.ndarray]:
         program = variant.program
         assert program is not None
-        with self._state_lock if variant.states else contextlib.nullcontext():
+        with self._state.lock if variant.states else contextlib.nullcontext():
             values = dict(given) if self._is_real else {n: arrays.as_real_pairs(a) for n, a in given.items()}
             for name, _, first in variant.states:
                 # Inputs of another shape may need a state of another shape, which starts afresh.
-                kept = self._state.get(name, first)
+                kept = self._state.values.get(name, first)
                 values[name] = kept if kept.shape == first.shape else first
             ordered = [values[name] for name in program.input_names]
             sizes = program.bind([array.shape for array in ordered])
@@ -194,15 +192,14 @@ class Model:
             results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
             arrays.check_targets(targets, results)
             if variant.states and trace is None:
-                self._state = {name: values[output] for name, output, _ in variant.states}
-        self._remember(variant, program, sizes)
+                self._state.values = {name: values[output] for name, output, _ in variant.states}
+        self._remember(variant, sizes)
         return results
 
-    def _remember(self, variant: Variant, program: Program, sizes: Sizes) -> None:
+    def _remember(self, variant: Variant, sizes: Sizes) -> None:
         """Get ready for another run like this one."""
-        is_simple = program.lone_segment and self._is_real and not variant.states and not variant.has_values
-        self._shortcut = Shortcut(program, sizes) if is_simple else None
-        self._latest = program, sizes
+        self._shortcut = shortcut_into(variant, sizes, self._state) if self._is_real else None
+        self._latest = variant.program, sizes
         if self._variants is None:
             # Another thread closed the model during this run.
             self.close()

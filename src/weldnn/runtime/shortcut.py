@@ -10,9 +10,19 @@ from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
 
-from weldnn.runtime.arrays import PLAIN, PLAIN_WRITEABLE
+from weldnn import system
+from weldnn.runtime.arrays import PLAIN
 from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.program import Program
+from weldnn.runtime.variants import Variant
+
+
+class KeptState:
+    """What a model carries from run to run, by the name of the hidden input. Runs that use it take turns."""
+
+    def __init__(self) -> None:
+        self.lock = system.Lock()
+        self.values: dict[str, ndarray] = {}
 
 
 class Shortcut:
@@ -57,7 +67,7 @@ class Shortcut:
                     type(array) is not ndarray
                     or array.dtype is not dtype
                     or array.shape != shape
-                    or array.flags.num & PLAIN_WRITEABLE != PLAIN_WRITEABLE
+                    or not array.flags.carray
                 ):
                     return None
                 for other in arrays:
@@ -68,3 +78,86 @@ class Shortcut:
                 arrays += (array,)
         self._execute(arrays, self._arguments)
         return results
+
+
+class OneToOneShortcut(Shortcut):
+    """For one input and one output, as the tiniest models have: without the loops it takes half the time."""
+
+    __slots__ = ("_both",)
+
+    def __init__(self, program: Program, sizes: Sizes) -> None:
+        super().__init__(program, sizes)
+        self._both = (*self._inputs[0], *self._outputs[0], self._execute, self._arguments)
+
+    def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
+        name, dtype, shape, result_name, result_dtype, result_shape, execute, arguments = self._both
+        array = inputs.get(name) if type(inputs) is dict and len(inputs) == 1 else inputs
+        if type(array) is ndarray and array.dtype is dtype and array.shape == shape and array.flags.carray:
+            if out is None:
+                result = empty(result_shape, result_dtype)
+                execute((array, result), arguments)
+                return {result_name: result}
+            target = out.get(result_name) if type(out) is dict and len(out) == 1 else out
+            if (
+                type(target) is ndarray
+                and target.dtype is result_dtype
+                and target.shape == result_shape
+                and target.flags.carray
+                and target.base is array.base is None
+                and target is not array
+            ):
+                execute((array, target), arguments)
+                return {result_name: target}
+        return super().run(inputs, out)
+
+
+class StatefulShortcut(Shortcut):
+    """Adds the hidden inputs and outputs of a model that keeps state."""
+
+    __slots__ = ("_first_input", "_links", "_state")
+
+    def __init__(self, program: Program, sizes: Sizes, variant: Variant, state: KeptState) -> None:
+        super().__init__(program, sizes)
+        self._state = state
+        self._links = [(name, output, first.shape, first.dtype) for name, output, first in variant.states]
+        hidden = {name for name, _, _ in variant.states}
+        self._first_input = next((name for name in program.input_names if name not in hidden), "")
+
+    def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
+        named = inputs if type(inputs) is dict else {self._first_input: inputs}
+        if type(out) is dict:
+            out = {output: empty(shape, dtype) for _, output, shape, dtype in self._links} | out
+        with self._state.lock:
+            results = super().run(self._state.values | named, out)
+            if results is not None:
+                self._state.values = {name: results.pop(output) for name, output, _, _ in self._links}
+        return results
+
+
+class ValueShortcut(Shortcut):
+    """For a program that was compiled for the values of some inputs."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, program: Program, sizes: Sizes, variant: Variant) -> None:
+        super().__init__(program, sizes)
+        self._values = [(name, array.tobytes()) for name, array in variant.values.items()]
+
+    def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
+        for name, value in self._values:
+            array = inputs.get(name) if type(inputs) is dict else inputs
+            if type(array) is not ndarray or array.tobytes() != value:
+                return None
+        return super().run(inputs, out)
+
+
+def shortcut_into(variant: Variant, sizes: Sizes, state: KeptState) -> Shortcut | None:
+    program = variant.program
+    if program is None or program.lone_segment is None or not variant.values.keys() <= {*program.input_names}:
+        return None
+    if variant.states:
+        return None if variant.values else StatefulShortcut(program, sizes, variant, state)
+    if variant.values:
+        return ValueShortcut(program, sizes, variant)
+    is_one_to_one = len(program.input_names) == len(program.output_names) == 1
+    return (OneToOneShortcut if is_one_to_one else Shortcut)(program, sizes)

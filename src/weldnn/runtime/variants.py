@@ -46,8 +46,9 @@ _COLLECTED_BYTES = 1 << 20
 class Variant:
     """A program, or else what must be known before there can be one."""
 
-    def __init__(self, entry: cache.Entry, backends: Mapping[str, Backend], has_values: bool) -> None:
-        self.has_values = has_values
+    def __init__(self, entry: cache.Entry, backends: Mapping[str, Backend], values: Arrays) -> None:
+        # The input values that it was compiled for.
+        self.values = values
         stored, resources = entry.description, Resources(entry.artifacts, backends)
         self.interface = Interface.from_json(stored["interface"])
         self.needed_value: str | None = stored.get("needed_value")
@@ -161,7 +162,7 @@ class Variants:
                     > _COLLECTED_BYTES
                 ):
                     _free_graphs()
-            return Variant(entry, self.backends, bool(values))
+            return Variant(entry, self.backends, values)
 
     def _entry_name(self, source: Source, shapes: Shapes, values: Arrays) -> str | None:
         if source.digest is None or not all(backend.cached for backend in self.backends.values()):
