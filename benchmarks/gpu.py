@@ -109,7 +109,13 @@ def weldnn_calls(backend, precision, path, batch, tune):
         import torch
 
         resident = torch.from_numpy(x).cuda()
-        calls["on GPU"] = lambda: torch.from_dlpack(model.run(resident)[name])
+
+        def on_gpu():
+            output = torch.from_dlpack(model.run(resident)[name])
+            torch.cuda.synchronize()
+            return output
+
+        calls["on GPU"] = on_gpu
     return calls
 
 

@@ -163,7 +163,23 @@ class CudaDriver(Driver):
 
     def new_tensor(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> dlpack.DeviceTensor:
         address = int(call(cuda.cuMemAllocFromPoolAsync, max(size, 1), self._pool, _DEFAULT_STREAM))
-        return dlpack.DeviceTensor(address, shape, dtype, self.number, Owned(self, address, _free_in_order))
+        has_left = False
+
+        def leave_stream() -> None:
+            nonlocal has_left
+            has_left = True
+            with self:
+                call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+
+        def free(address: int) -> None:
+            # Work on another stream may still be reading it.
+            if has_left:
+                cuda.cuCtxSynchronize()
+            cuda.cuMemFreeAsync(address, _DEFAULT_STREAM)
+
+        tensor = dlpack.DeviceTensor(address, shape, dtype, self.number, leave_stream)
+        weakref.finalize(tensor, self.release, free, address).atexit = False
+        return tensor
 
     def new_stream(self) -> Owned:
         return Owned(
@@ -222,10 +238,6 @@ class CudaDriver(Driver):
         return seconds
 
 
-def _free_in_order(address: int) -> None:
-    cuda.cuMemFreeAsync(address, _DEFAULT_STREAM)
-
-
 class _Recording:
     """The kernels for one shape. A graph pays only when it is replayed, so a shape's first run goes without."""
 
@@ -279,7 +291,21 @@ class _Recording:
 
 
 class CudaExecutable(GpuExecutable):
+    """Runs on the caller's device tensors go on the default stream, and may return before they have ended."""
+
     _driver: CudaDriver
+    _is_running = False
+
+    def _bind(self, sizes: tuple[int, ...]) -> None:
+        if self._is_running:
+            call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+            self._is_running = False
+        super()._bind(sizes)
+
+    def close(self) -> None:
+        if self._is_running:
+            self._driver.release(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+        super().close()
 
     def run_on_device(
         self,
@@ -288,25 +314,29 @@ class CudaExecutable(GpuExecutable):
         types: Sequence[tuple[tuple[int, ...], np.dtype]],
         sizes: tuple[int, ...],
     ) -> list[Any]:
-        driver, count = self._driver, len(inputs)
-        borrowed = [
+        driver, count, results = self._driver, len(inputs), list(outputs)
+        sources = [dlpack.borrow(tensor, *kind, driver.number) for tensor, kind in zip(inputs, types)]
+        targets = [
             None if tensor is None else dlpack.borrow(tensor, *kind, driver.number)
-            for tensor, kind in zip((*inputs, *outputs), types)
+            for tensor, kind in zip(outputs, types[count:])
         ]
         with self._lock, driver:
-            self._bind(sizes)
-            recording, results = self._recorded(), list(outputs)
+            if sizes != self._sizes:
+                self._bind(sizes)
+            recording = self._recorded()
             assert isinstance(recording, _Recording)
-            for tensor, (memory, size) in zip(borrowed[:count], self._transfers):
-                assert tensor is not None
-                call(cuda.cuMemcpyDtoDAsync, memory.handle.handle, tensor.address, size, _DEFAULT_STREAM)
+            self._is_running = True
+            for source, (memory, size) in zip(sources, self._transfers):
+                call(cuda.cuMemcpyDtoDAsync, memory.handle.handle, source.address, size, _DEFAULT_STREAM)
             recording.launch(_DEFAULT_STREAM)
-            for number, tensor in enumerate(borrowed[count:]):
+            for number, target in enumerate(targets):
                 memory, size = self._transfers[count + number]
-                if tensor is None:
-                    results[number] = tensor = driver.new_tensor(*types[count + number], size)
-                call(cuda.cuMemcpyDtoDAsync, tensor.address, memory.handle.handle, size, _DEFAULT_STREAM)
-            call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+                if target is None:
+                    results[number] = driver.new_tensor(*types[count + number], size)
+                address = (target or results[number]).address
+                call(cuda.cuMemcpyDtoDAsync, address, memory.handle.handle, size, _DEFAULT_STREAM)
+            if not all(tensor.is_in_order for tensor in (*sources, *targets) if tensor):
+                call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
             self._check_flags([driver.read(memory) for memory, _ in self._transfers[self._flag :]])
         return results
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import functools
 import types
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,21 @@ class _Tensor(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    """DLPackExchangeAPI."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p)),
+        ),
+    )
+
+
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -52,15 +68,18 @@ def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, owner: objec
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class DeviceTensor:
-    """A contiguous tensor in a CUDA device's memory. Take it with `torch.from_dlpack` or `cupy.from_dlpack`."""
+    """A contiguous tensor in a CUDA device's memory. Take it with `torch.from_dlpack` or `cupy.from_dlpack`.
+
+    Its values are ready in the order of the default stream. `leave_stream` makes them safe for any other.
+    """
 
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype
     device: int
-    owner: object
+    leave_stream: Callable[[], None] = field(repr=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, self.device
@@ -68,9 +87,10 @@ class DeviceTensor:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        """A run has ended when it returns, so the consumer's stream has nothing to wait for."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("weldnn shares this tensor where it is, and does not copy it")
+        if stream not in (None, DEFAULT_STREAM):
+            self.leave_stream()
         # NumPy makes the capsule, so that its deleter is native code. It never looks at the data.
         capsule = array_at(self.address, self.shape, np.dtype(f"u{self.dtype.itemsize}"), self).__dlpack__()
         content = _content(capsule)
@@ -82,20 +102,50 @@ class DeviceTensor:
         return capsule
 
 
-def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) -> DeviceTensor:
-    """Another library's tensor, checked against what the model wants."""
+class Borrowed(NamedTuple):
+    """Another library's tensor. If that library is at work on the default stream, a run need not wait for its end."""
+
+    address: int
+    is_in_order: bool
+    holder: object
+
+
+@functools.cache
+def _exchange_of(kind: type) -> _Exchange | None:
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    table = _Exchange.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api")) if capsule else None
+    return table if table and table.major == 1 and table.describe else None
+
+
+def _describe(tensor: Any, device: int) -> tuple[_Tensor | None, bool, object]:
+    """The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`."""
+    if exchange := _exchange_of(type(tensor)):
+        content, stream = _Tensor(), ctypes.c_void_p()
+        exchange.describe(tensor, content)
+        if (content.device_type, content.device_number) != (_CUDA, device):
+            return None, False, None
+        exchange.current_stream(_CUDA, device, stream)
+        if stream.value in (None, DEFAULT_STREAM):
+            return content, True, tensor
+    if tuple(map(int, tensor.__dlpack_device__())) != (_CUDA, device):
+        return None, False, None
+    # The capsule is never consumed, so dropping it tells the producer that we are done.
+    capsule = tensor.__dlpack__(stream=DEFAULT_STREAM)
+    return _content(capsule), False, capsule
+
+
+def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Borrowed:
+    """Check a tensor against what the model wants, and order the default stream after the work that fills it."""
     try:
-        place = tuple(map(int, tensor.__dlpack_device__()))
-        capsule = tensor.__dlpack__(stream=DEFAULT_STREAM) if place == (_CUDA, device) else None
+        content, is_in_order, holder = _describe(tensor, device)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
         raise InputError(
             f"a {type(tensor).__name__} cannot be shared through DLPack: {error}".splitlines()[0]
         ) from None
-    if capsule is None:
+    if content is None:
         raise InputError(
-            f"a {type(tensor).__name__} is not on CUDA device {device}, where the run's other tensors are"
+            f"a {type(tensor).__name__} is not on CUDA device {device}, as all of a run's tensors must be"
         )
-    content = _content(capsule)
     given = tuple(content.shape[: content.rank])
     if (content.code, content.bits, content.lanes, given) != (
         _TYPE_CODES[dtype.kind],
@@ -105,8 +155,9 @@ def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) ->
     ):
         found = f"{_TYPE_NAMES.get(content.code, 'type')}{content.bits}{list(given)}"
         raise InputError(f"a tensor on the device is {found}, wanted {dtype.name}{list(shape)}")
-    strides = content.strides[: content.rank] if content.strides and 0 not in shape else ()
-    if any(shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides)):
-        raise InputError(f"a tensor on the device has strides {list(strides)}, wanted a contiguous one")
-    # The capsule is never consumed, so dropping it tells the producer that we are done.
-    return DeviceTensor(content.data + content.byte_offset, shape, dtype, device, capsule)
+    strides, dense = content.strides[: content.rank] if content.strides and 0 not in shape else [], 1
+    for size, stride in zip(shape[::-1], strides[::-1]):
+        if size > 1 and stride != dense:
+            raise InputError(f"a tensor on the device has strides {strides}, wanted a contiguous one")
+        dense *= size
+    return Borrowed(content.data + content.byte_offset, is_in_order, holder)

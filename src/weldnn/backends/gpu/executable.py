@@ -124,6 +124,6 @@ class GpuExecutable(Executable):
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
+            self._is_closed, self._sizes = True, None
             self._replay, self._launches, self._transfers = None, [], []
             self._modules, self._constants, self._blocks = [], [], {}
