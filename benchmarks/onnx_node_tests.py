@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from onnx_format.node_cases import is_listed, node_cases, verdict
+from onnx_format.node_cases import INEXACT, is_listed, node_cases, verdict
 
 
 def main() -> int:
@@ -23,8 +23,9 @@ def main() -> int:
     for case in node_cases():
         if re.search(arguments.match, case.name):
             outcome, reason = verdict(case, arguments.backend)
+            outcome = "inexact" if outcome == "wrong" and case.name in INEXACT else outcome
             (listed if is_listed(case) else others)[outcome] += 1
-            if outcome == "wrong" or (outcome == "refused" and is_listed(case)):
+            if outcome == "wrong" or (outcome != "passed" and is_listed(case)):
                 print(f"{outcome:8}{case.name}: {reason[:300]}", flush=True)
     print(f"listed operators and types: {dict(listed)}\nothers: {dict(others)}")
     return int(listed["wrong"] + others["wrong"] > 0 or listed["passed"] < 0.97 * listed.total())

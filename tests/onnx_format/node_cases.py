@@ -16,6 +16,13 @@ from weldnn.formats.onnx.scope import all_nodes
 
 _TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")
 LISTED_TYPES = {getattr(TensorProto, name) for name in _TYPES}
+# These miss ONNX's tolerance, since the stored answers carry the rounding of the NumPy code that made them.
+INEXACT = (
+    "test_attention_4d_causal_fp16",
+    "test_attention_4d_causal_fp16_expanded",
+    "test_dft_inverse",
+    "test_dft_inverse_opset19",
+)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Branches, loops and functions."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx import AttributeProto, TensorProto, helper
@@ -140,7 +142,7 @@ def test_functions_that_recur_or_multiply_are_refused():
     def calls(name, callee, count):
         names = ["x", *(f"t{at}" for at in range(count - 1)), "y"]
         return _function(
-            name, [helper.make_node(callee, [a], [b], domain="local") for a, b in zip(names, names[1:])]
+            name, [helper.make_node(callee, [a], [b], domain="local") for a, b in itertools.pairwise(names)]
         )
 
     m = Sketch()

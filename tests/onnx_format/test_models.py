@@ -2,27 +2,32 @@
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 from support import relative_error
 
 import weldnn
 from onnx_format.sketch import session
 
-_SHAPES = {
-    "mobilenetv2_100": [(1, 3, 224, 224)],
-    "efficientnet_b0": [(1, 3, 224, 224)],
-    "resnet18": [(1, 3, 224, 224)],
-    "ppocr_v4_det": [(1, 3, 64, 96), (2, 3, 128, 32)],
-}
 
-
-@pytest.mark.parametrize("name", _SHAPES)
-def test_image_models(shared, name):
-    path = str(shared / "models" / f"{name}.onnx")
-    model, judge = weldnn.load(path), session(path)
-    for shape in _SHAPES[name]:
-        feeds = {model.inputs[0].name: np.random.default_rng(0).standard_normal(shape, np.float32)}
-        (actual,), (expected,) = model.run(feeds).values(), judge.run(None, feeds)
+def _assert_agrees(path, images):
+    model, judge = weldnn.load(path), session(str(path))
+    for image in images:
+        (actual,), (expected,) = model.run(image).values(), judge.run(None, {model.inputs[0].name: image})
         assert relative_error(actual, expected) <= 1e-4
+
+
+@pytest.mark.parametrize("name", ["mobilenetv2_100", "efficientnet_b0", "resnet18"])
+def test_classifiers(shared, name):
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+    _assert_agrees(shared / "models" / f"{name}.onnx", [image])
+
+
+def test_text_detector_at_two_sizes(shared):
+    pages = [Image.new("RGB", size, "white") for size in ((96, 64), (160, 32))]
+    for page in pages:
+        ImageDraw.Draw(page).text((6, 4), "Welded", "black", font_size=20)
+    images = [np.float32(page).transpose(2, 0, 1)[None] / 127.5 - 1 for page in pages]
+    _assert_agrees(shared / "models" / "ppocr_v4_det.onnx", images)
 
 
 @pytest.mark.parametrize(("rate", "length"), [(16000, 576), (8000, 288)])

@@ -108,6 +108,8 @@ def test_gathers_and_scatters(backend, free):
     places = m.input("5", 3, 19, dtype=np.int32, value=m.random.integers(-4, 4, (5, 3, 19)))
     m.output(
         m.Gather(x, rows, axis=2),
+        m.Gather(m.Pad(x, [0, 0, 1, 0, 0, 2]), rows, axis=2),
+        m.Gather(m.Reshape(m.Pad(x, [0, 0, 1, 0, 0, 2]), [-1]), places),
         m.GatherND(x, rows),
         m.GatherElements(x, places, axis=1),
         m.ScatterND(x, rows, m.input("6", 19), reduction="add"),
@@ -178,7 +180,7 @@ def test_grid_sampling(backend, free):
         m.output(m.GridSample(image, grid, mode=mode, padding_mode=padding, align_corners=corners))
     model = m.check(backend)
     wild = np.resize(np.float32([np.nan, np.inf, -1e30, 3e9]), (2, 4, 7, 2))
-    assert not model.run(m.feeds | {grid: wild})[m.outputs[3]].size % 7
+    assert np.isin(model.run(m.feeds | {grid: wild})[m.outputs[3]], m.feeds[image]).all()
 
 
 def test_einsum(backend, free):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from weldnn import expr
-from weldnn.expr import INT64, Dim, DType, Expr, cast, checked, element_count, select
+from weldnn.expr import INDEX, INT64, Dim, DType, Expr, cast, checked, element_count, select
 from weldnn.graph import (
     Assign,
     Graph,
@@ -42,6 +42,13 @@ def _check_indices(indices: Tensor, sizes: Shape) -> None:
     require(indices.dtype.is_integer, f"the indices have type {indices.dtype}, wanted integers")
     # A refused index reads as 0, so that position has to exist.
     require((element_count(sizes) > 0) | (indices.type.size <= 0), "there are indices into an empty axis")
+
+
+def _check_constants(indices: np.ndarray, size: Dim, from_end: bool) -> tuple[int, int]:
+    low, high = int(indices.min()), int(indices.max())
+    message = f"the indices run from {low} to {high}, wanted them within an axis of size {size}"
+    require((low >= (-size if from_end else 0)) & (high < size), message)
+    return low, high
 
 
 def _batch_shape(source: Tensor, indices: Tensor, count: int) -> Shape:
@@ -87,15 +94,23 @@ class Gather(Operator):
             f"axis is {self.axis}, wanted {len(batch)} to {source.rank - 1}",
         )
         _check_indices(indices, (source.shape[self.axis],))
+        if indices.value is not None and indices.value.size:
+            _check_constants(indices.value, source.shape[self.axis], self.from_end)
         before, after = source.shape[len(batch) : self.axis], source.shape[self.axis + 1 :]
         return TensorType((*batch, *before, *indices.shape[len(batch) :], *after), source.dtype)
 
     def compute(self, index: Index, source: Operand, indices: Operand) -> Expr:
         stop = self.axis + len(indices.shape) - self.batch_axes
         chosen = indices[index[: self.batch_axes] + index[self.axis : stop]]
-        return source[
-            *index[: self.axis], _position(chosen, source.shape[self.axis], self.from_end), *index[stop:]
-        ]
+        size, constants = source.shape[self.axis], indices.tensor.value
+        # Constants were checked once, in `infer`.
+        is_safe = constants is not None and constants.min(initial=0) >= 0
+        position = (
+            expr.clamp(cast(chosen, INDEX), 0, size - 1)
+            if is_safe
+            else _position(chosen, size, self.from_end)
+        )
+        return source[*index[: self.axis], position, *index[stop:]]
 
 
 @dataclass(frozen=True)
@@ -245,9 +260,7 @@ def gather(
     axis = normal_axis(axis, source.rank)
     if indices.value is not None and indices.value.size and indices.dtype.is_integer and not batch_axes:
         values, size = indices.value.ravel().astype(np.int64), source.shape[axis]
-        low, high = int(values.min()), int(values.max())
-        message = f"the indices run from {low} to {high}, wanted them within an axis of size {size}"
-        require((low >= (-size if from_end else 0)) & (high < size), message)
+        low, high = _check_constants(indices.value, size, from_end)
         steps = np.diff(values) if values.size > 1 else np.ones(1, int)
         if steps[0] and np.all(steps == steps[0]) and (low >= 0 or high < 0):
             start = int(values[0]) + (size if low < 0 else 0)

@@ -42,6 +42,7 @@ def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }
     scope = Scope(Reading(graph, store, functions), graph, opsets_of(model))
+    scope.reading.check_size(model.graph.node)
     scope.names.update(stored_tensors(model.graph))
     _add_inputs(scope, model.graph, request)
     scope.convert(model.graph.node)

@@ -111,7 +111,7 @@ def reverse_sequence(node: Node) -> Tensor:
 
 @converts("TopK")
 def top_k(node: Node) -> list[Tensor]:
-    count = node.graph.constant(node.integer("k"), INT64) if node.opset < 10 else node[1]
+    count = node.graph.constant(node.integer("k"), INT64) if node.opset < 10 else node.single(node[1])
     return node.graph.add_all(selection.TopK(node.axis(-1), node.flag("largest", True)), node[0], count)
 
 
@@ -129,12 +129,15 @@ def non_zero(node: Node) -> Tensor:
 @converts("Compress")
 def compress(node: Node) -> Tensor:
     source = node[0] if "axis" in node.attributes else node.reshape(node[0], (node[0].type.size,))
-    found = _true_positions(node, node[1])
+    found = _true_positions(node, node.reshape(node[1], (node[1].type.size,)))
     return indexing.gather(node.graph, source, node.reshape(found, found.shape[:1]), node.integer("axis", 0))
 
 
 @converts("NonMaxSuppression")
 def non_max_suppression(node: Node) -> Tensor:
     defaults = (np.int64(0), np.float32(0), np.float32(-np.inf))
-    settings = (node.optional(at) or node.graph.constant(default) for at, default in enumerate(defaults, 2))
+    settings = (
+        node.single(node.optional(at) or node.graph.constant(default))
+        for at, default in enumerate(defaults, 2)
+    )
     return node.add(selection.NonMaxSuppression(node.flag("center_point_box")), node[0], node[1], *settings)

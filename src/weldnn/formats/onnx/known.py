@@ -63,7 +63,7 @@ def needed_value(root: Graph, tensor: Tensor) -> np.ndarray:
     settings = _settings(root, tensor)
     if settings:
         raise NeedsInputValue(settings[0].name)
-    if isinstance(tensor.op, Literal):
+    if isinstance(tensor.op, Literal) or not isinstance(tensor.type.size, int):
         raise NeedsStaticShapes("a setting depends on free dimensions")
     raise UnsupportedModelError("a setting that is computed from data")
 

@@ -63,6 +63,36 @@ class Reading:
     # Inlining and unrolling multiply a file's nodes, so they are counted as they are met.
     node_count: int = 0
 
+    def local_function(self, node: NodeProto) -> FunctionProto | None:
+        return self.functions.get((domain_of(node), node.op_type, node.overload))
+
+    def check_size(self, nodes: Iterable[NodeProto]) -> None:
+        """Refuse, before any work, nodes that would be too many once the file's functions are inlined."""
+        sizes: dict[int, int] = {}
+
+        def size(nodes: Iterable[NodeProto], depth: int) -> int:
+            _check_depth(depth)
+            total = 0
+            for node in all_nodes(nodes):
+                function = self.local_function(node)
+                if function and id(function) not in sizes:
+                    sizes[id(function)] = size(function.node, depth + 1)
+                total += sizes[id(function)] if function else 1
+                _check_count(total)
+            return total
+
+        size(nodes, 0)
+
+
+def _check_count(count: int) -> None:
+    if count > limits.NODES:
+        raise PastLimit(f"the model has more nodes than the limit of {limits.NODES}")
+
+
+def _check_depth(depth: int) -> None:
+    if depth > limits.SUBGRAPH_DEPTH:
+        raise PastLimit(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
+
 
 def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
     return "" if proto.domain == "ai.onnx" else proto.domain
@@ -128,8 +158,7 @@ class Scope:
             return array
 
     def nested(self, names: ChainMap[str, Any], **changes: Any) -> Scope:
-        if self.depth >= limits.SUBGRAPH_DEPTH:
-            raise PastLimit(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
+        _check_depth(self.depth + 1)
         return dataclasses.replace(self, names=names, depth=self.depth + 1, **changes)
 
     def inline(self, proto: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -172,8 +201,7 @@ class Scope:
 
     def convert(self, nodes: Sequence[NodeProto]) -> None:
         self.reading.node_count += len(nodes) + 1
-        if self.reading.node_count > limits.NODES:
-            raise PastLimit(f"the model has more nodes than the limit of {limits.NODES}")
+        _check_count(self.reading.node_count)
         for proto in nodes:
             kind, outputs = operator_name(proto), list(proto.output)
             label = str(proto.name or (outputs[0] if outputs else kind))
@@ -202,7 +230,7 @@ class Scope:
         if any(isinstance(value, Lacking) for value in values) or not self._is_known(proto):
             Lacking.raise_any([*values, Lacking(self._evident_gaps(proto))])
         node = Node(self, kind, values, self._attributes(proto), outputs)
-        if local := self._local_function(proto):
+        if local := self.reading.local_function(proto):
             return self._call(local, node, label)
         signature = self._signature(proto)
         if signature:
@@ -227,14 +255,11 @@ class Scope:
                 own.name = attribute.name
         return attributes
 
-    def _local_function(self, proto: NodeProto) -> FunctionProto | None:
-        return self.reading.functions.get((domain_of(proto), proto.op_type, proto.overload))
-
     def _signature(self, proto: NodeProto) -> functions.Signature | None:
         return functions.signature(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
 
     def _is_known(self, proto: NodeProto) -> bool:
-        if self._local_function(proto):
+        if self.reading.local_function(proto):
             return True
         if operator_name(proto) in CONVERTERS:
             if domain_of(proto) or self.opsets.get("", 0) >= OLDEST_OPSET:

@@ -25,7 +25,6 @@ _ACTIVATIONS |= {name: (name, {}) for name in ("sigmoid", "tanh", "softsign", "s
 _ACTIVATIONS |= {
     "affine": ("affine", {"alpha": 1.0, "beta": 0.0}),
     "scaledtanh": ("scaled_tanh", {"alpha": 1.0, "beta": 1.0}),
-    "thresholdedrelu": ("thresholded_relu", {"alpha": 1.0}),
 }
 
 

@@ -1,0 +1,45 @@
+"""ONNX's own node tests. Compiling takes time, so `benchmarks/onnx_node_tests.py` runs those left out here."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from onnx_format.node_cases import INEXACT, is_listed, node_cases, verdict
+from weldnn.compat import onnx_backend
+
+_SAMPLES = {"cpu": 400, "opencl": 60}
+
+
+def test_node_cases(backend):
+    cases = node_cases()
+    if backend in _SAMPLES:
+        cases = random.Random(0).sample(list(filter(is_listed, cases)), _SAMPLES[backend])
+    verdicts = [(case, *verdict(case, backend)) for case in cases]
+    assert [
+        (case.name, why) for case, outcome, why in verdicts if outcome == "wrong" and case.name not in INEXACT
+    ] == []
+    listed = Counter(outcome for case, outcome, _ in verdicts if is_listed(case))
+    assert listed["passed"] >= 0.97 * listed.total()
+
+
+def _inverse_transform(signal, *axis):
+    result = np.fft.ifft(signal[..., 0].astype(float) + 1j * signal[..., 1], axis=1)
+    return np.stack([result.real, result.imag], axis=-1)
+
+
+def _causal_attention(*inputs):
+    queries, keys, values = (array.astype(float) for array in inputs)
+    weights = np.tril(np.exp(queries @ keys.swapaxes(-1, -2) / np.sqrt(keys.shape[-1])))
+    return weights / weights.sum(axis=-1, keepdims=True) @ values
+
+
+@pytest.mark.parametrize("name", INEXACT)
+def test_where_the_stored_answer_is_inexact_ours_is_as_near_to_float64(backend, name):
+    (case,) = (case for case in node_cases() if case.name == name)
+    ((inputs, (stored,)),) = case.data_sets
+    exact = (_inverse_transform if "dft" in name else _causal_attention)(*inputs)
+    (ours,) = onnx_backend.run_model(case.model, inputs, backends=[backend])
+    rounding = np.finfo(stored.dtype).eps * np.linalg.norm(exact)
+    assert np.linalg.norm(ours - exact) <= max(np.linalg.norm(stored - exact), rounding)
