@@ -48,6 +48,16 @@ def bottleneck(trial):
     trial.output(y, _depthwise(trial, x, 3, stride=pick([1, 2])))
 
 
+def excitation(trial):
+    pick = trial.random.choice
+    channels = pick([24, 40])
+    x = _convolve(trial, trial.image(pick([(7, 7), (14, 9), (30, 30)]), 8), channels, 1, activation="relu")
+    x = _depthwise(trial, x, 3, stride=pick([1, 2]), activation="relu")
+    gate = trial.call("global_average_pool", x, keep_axes=True, is_exact=False)
+    gate = _convolve(trial, _convolve(trial, gate, pick([6, 72]), 1, activation="relu"), channels, 1)
+    trial.output(_convolve(trial, trial.call("multiply", x, trial.call("sigmoid", gate)), 8, 1))
+
+
 def attention(trial):
     pick = trial.random.choice
     length, depth = pick([12, 33]), pick([16, 10])
@@ -58,7 +68,7 @@ def attention(trial):
         trial.output(trial.call("softmax", trial.input((5, pick([40, 300])), free=(1,))))
 
 
-CASES = {case.__name__: case for case in (products, bottleneck, attention)}
+CASES = {case.__name__: case for case in (products, bottleneck, excitation, attention)}
 
 
 def make_trial(case, dtype, seed=0):

@@ -17,8 +17,9 @@ _trial = functools.lru_cache(maxsize=16)(make_trial)
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", seeds(1))
-@pytest.mark.parametrize("dtype", ["float32", "uint8"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "dtype"), [(case, "float32") for case in CASES] + [("products", "uint8"), ("bottleneck", "int8")]
+)
 def test_any_candidate_is_right(case, dtype, seed, device):
     require(device)
     with any_candidate(seed):

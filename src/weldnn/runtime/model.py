@@ -15,7 +15,7 @@ from weldnn.runtime import arrays
 from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.program import Program, Trace
-from weldnn.runtime.shortcut import KeptState, Shortcut, shortcut_into
+from weldnn.runtime.shortcut import DeviceShortcut, KeptState, Shortcut, shortcut_into
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -211,17 +211,13 @@ class Model:
             raise InputError(
                 "tensors on a device need a model that runs wholly on that device; see model.plan"
             )
-        segment = program.lone_segment
         tensors = [named[name] for name in program.input_names]
-        sizes = program.bind([tuple(tensor.shape) for tensor in tensors])
-        results = segment.executable.run_on_device(
-            tensors,
-            [targets.get(name) for name in program.output_names],
-            [*zip(program.layout.shapes(sizes), program.layout.dtypes)]
-            + [*zip(segment.layout.shapes(sizes), segment.layout.dtypes)],
-            segment.arguments(sizes),
-        )
-        return dict(zip(program.output_names, results))
+        shortcut = DeviceShortcut(program, program.bind([tuple(tensor.shape) for tensor in tensors]))
+        results = shortcut.call(tensors, targets)
+        self._shortcut = shortcut
+        if self._variants is None:
+            self.close()
+        return results
 
 
 def _resizable_shape(info: TensorInfo) -> tuple[int | str | None, ...] | None:

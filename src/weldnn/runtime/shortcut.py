@@ -5,13 +5,13 @@ Tiny models run in a microsecond or two, so every call and attribute look-up her
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
 
 from weldnn import system
-from weldnn.runtime.arrays import PLAIN
+from weldnn.runtime.arrays import PLAIN, is_on_device
 from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.program import Program
 from weldnn.runtime.variants import Variant
@@ -161,3 +161,29 @@ def shortcut_into(variant: Variant, sizes: Sizes, state: KeptState) -> Shortcut 
         return ValueShortcut(program, sizes, variant)
     is_one_to_one = len(program.input_names) == len(program.output_names) == 1
     return (OneToOneShortcut if is_one_to_one else Shortcut)(program, sizes)
+
+
+class DeviceShortcut(Shortcut):
+    """The same for tensors in a device's memory, whose types and strides the backend checks."""
+
+    __slots__ = ("_types",)
+
+    def __init__(self, program: Program, sizes: Sizes) -> None:
+        super().__init__(program, sizes)
+        self._types = [(shape, dtype) for _, dtype, shape in (*self._inputs, *self._outputs)]
+
+    def run(self, inputs: Any, out: Any) -> dict[str, Any] | None:
+        is_named = type(inputs) is dict
+        if out is not None or (len(inputs) if is_named else 1) != len(self._inputs):
+            return None
+        tensors = []
+        for name, _, shape in self._inputs:
+            tensors.append(tensor := inputs.get(name) if is_named else inputs)
+            if not is_on_device(tensor) or tensor.shape != shape:
+                return None
+        return self.call(tensors, {})
+
+    def call(self, tensors: list[Any], targets: Mapping[str, Any]) -> dict[str, Any]:
+        outputs = [targets.get(name) for name, _, _ in self._outputs]
+        results = self._segment.executable.run_on_device(tensors, outputs, self._types, self._arguments)
+        return {name: result for (name, _, _), result in zip(self._outputs, results)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from weldnn.expr import (
@@ -35,6 +35,8 @@ from weldnn.writer.dialects import LIBRARY, Dialect
 
 # A kernel's source has this in place of its name, so that equal kernels have equal text.
 KERNEL_NAME = "KERNEL_NAME"
+# Buffers start at multiples of this many bytes within their pools.
+POOL_UNIT = 256
 # One word that kernels set when an index from the data is out of range.
 BAD_INDEX_FLAG = Buffer(INT32, 1)
 
@@ -61,6 +63,10 @@ def is_constant(storage: Storage) -> bool:
     return not isinstance(storage, Buffer)
 
 
+def is_image(storage: Storage) -> bool:
+    return getattr(storage, "image", False)
+
+
 def is_local(storage: Storage) -> bool:
     return isinstance(storage, Buffer) and storage.role is Role.SCRATCH
 
@@ -77,7 +83,6 @@ class CWriter(Writer):
         # The name of each buffer, constant and free dimension that the kernel takes, in order.
         self.parameters: dict[Any, str] = {}
         self._locals: dict[Buffer, str] = {}
-        self._written: set[Any] = set()
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
@@ -86,29 +91,42 @@ class CWriter(Writer):
         self._first_dependent: int | None = None
         self.thread = self.bind(self.declare(INDEX, self.spell("thread")), (0, threads - 1))
 
-    def source(self) -> str:
-        lines = list(self._lines)
-        if "await_inputs" in self.dialect.spellings:
-            lines.insert(self._first_dependent or 0, f"  {self.spell('await_inputs')};")
-        arrays = [
+    def source(self, pool_of: Callable[[Storage], Hashable]) -> tuple[str, list[Hashable]]:
+        """The text, and the pools of device memory that the kernel takes.
+
+        After those it takes an int for each of `parameters`: a size, or a start within a pool in `POOL_UNIT`s.
+        """
+        pools: dict[Hashable, str] = {}
+        declarations, lines = [], []
+        for key, name in self.parameters.items():
+            if isinstance(key, Expr):
+                continue
+            if (pool := pool_of(key)) not in pools:
+                pools[pool] = name if is_image(key) else f"b{len(pools)}"
+                declarations.append(self._pool_type(key) + pools[pool])
+            if not is_image(key):
+                kind = f"{self.spell('global')}{'const ' * is_constant(key)}{self._stored_type(key)} *"
+                lines.append(f"  {kind}{name} = ({kind})({pools[pool]} + (ulong){name}_start * {POOL_UNIT});")
+        declarations += [
+            f"int {name}" if isinstance(key, Expr) else f"uint {name}_start"
+            for key, name in self.parameters.items()
+        ]
+        lines += [
             f"  {self.spell('local_array', self._stored_type(buffer), name, buffer.size)};"
             for buffer, name in self._locals.items()
         ]
-        parameters = ", ".join(self._parameter(key) + name for key, name in self.parameters.items())
-        header = f"{self.spell('kernel', self.threads)} {KERNEL_NAME}({parameters}) {{"
-        return "\n".join([header, *arrays, *lines, "}", ""])
+        body = list(self._lines)
+        if "await_inputs" in self.dialect.spellings:
+            body.insert(self._first_dependent or 0, f"  {self.spell('await_inputs')};")
+        header = f"{self.spell('kernel', self.threads)} {KERNEL_NAME}({', '.join(declarations)}) {{"
+        return "\n".join([header, *lines, *body, "}", ""]), list(pools)
 
-    def _parameter(self, key: Any) -> str:
-        if isinstance(key, Expr):
-            return "int "
-        # A kernel may start before the last one ends, and its reads must then stay behind the wait for that.
-        is_unaliased = is_constant(key) or (
-            key not in self._written and "await_inputs" not in self.dialect.spellings
-        )
-        qualifier = "" if key in self._written else "const "
-        return f"{self.spell('global')}{qualifier}{self._stored_type(key)} *" + (
-            self.spell("unaliased") * is_unaliased
-        )
+    def _pool_type(self, storage: Storage) -> str:
+        if is_image(storage):
+            return "read_only image1d_buffer_t "
+        # Only constants are promised to be unaliased, which lets their loads move ahead of `await_inputs`.
+        pointer = f"const uchar *{self.spell('unaliased')}" if is_constant(storage) else "uchar *"
+        return self.spell("global") + pointer
 
     # Text.
 
@@ -185,11 +203,9 @@ class CWriter(Writer):
     def _stored_type(storage: Storage) -> str:
         return "uchar" if storage.dtype is BOOL else _TYPES[storage.dtype]
 
-    def pointer(self, storage: Storage, writes: bool = False) -> str:
+    def pointer(self, storage: Storage) -> str:
         if isinstance(storage, Buffer) and is_local(storage):
             return self._locals.setdefault(storage, f"l{len(self._locals)}")
-        if writes:
-            self._written.add(storage)
         if self._first_dependent is None and not is_constant(storage):
             self._first_dependent = self._statement
         return self.parameters.setdefault(storage, f"p{len(self.parameters)}")
@@ -202,7 +218,7 @@ class CWriter(Writer):
 
     def store(self, storage: Storage, offset: Expr, value: Expr) -> None:
         place, text = self(offset).text, self(value).text
-        self.line(f"{self.pointer(storage, writes=True)}[{place}] = {text};")
+        self.line(f"{self.pointer(storage)}[{place}] = {text};")
 
     def flag_bad_index(self, condition: Expr) -> None:
         with self.when(condition if self.mask is None else condition & self.mask):

@@ -36,7 +36,7 @@ from weldnn.expr.arithmetic import Storage, neutral
 from weldnn.expr.polynomial import split
 from weldnn.plan.groups import Store
 from weldnn.writer.base import Value, combine_terms
-from weldnn.writer.c import CWriter, is_constant, is_local
+from weldnn.writer.c import CWriter, is_constant, is_image, is_local
 
 _WORD_TYPES = {1: "uint", 2: "uint2", 4: "uint4"}
 # The innermost axis of a reduction is written out up to this length, so that neighbouring windows share loads.
@@ -173,15 +173,12 @@ class WideWriter(CWriter):
         """The text of `words` words of memory."""
         if isinstance(storage, Words):
             storage, offset = storage.storage, offset * (4 // storage.storage.dtype.size)
-        if isinstance(storage, Packed) and storage.image:
+        if is_image(storage):
             assert words == 4
             return f"read_imageui({self.pointer(storage)}, {self(offset // (16 // storage.dtype.size)).text})"
         place = self(offset).text
         space = self.spell("local" if is_local(storage) else "global") + ("" if writes else "const ")
-        return f"*({space}{_WORD_TYPES[words]} *)({self.pointer(storage, writes)} + {place})"
-
-    def _parameter(self, key: Any) -> str:
-        return "read_only image1d_buffer_t " if getattr(key, "image", False) else super()._parameter(key)
+        return f"*({space}{_WORD_TYPES[words]} *)({self.pointer(storage)} + {place})"
 
     def load(self, storage: Storage, offset: Expr) -> Value:
         if isinstance(storage, Words):

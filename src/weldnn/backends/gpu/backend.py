@@ -52,7 +52,7 @@ class GpuBackend(Backend):
         tasks, results = compiler.plan_tasks(graph, self.target), TuningResults(self.identity)
         if self.options.tune != "none":
             tuner.tune_tasks(tasks, self.driver, results, self.options.tune)
-        return compiler.compile_tasks(graph, symbols, tasks, results, self.driver)
+        return compiler.compile_tasks(graph, symbols, tasks, self.target, results, self.driver)
 
     def load(self, artifact: Artifact) -> Executable:
         return GpuExecutable(self.driver, artifact)

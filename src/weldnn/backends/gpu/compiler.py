@@ -7,20 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from weldnn import formulas, settings, system
 from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.driver import Driver
+from weldnn.backends.gpu.pools import Pools
 from weldnn.backends.gpu.results import TuningResults
 from weldnn.backends.gpu.schedules.base import Kernel, Task, dialect_for
 from weldnn.backends.gpu.target import Target
-from weldnn.expr import Dim, Expr, as_dim, maximum
+from weldnn.expr import Dim, Expr, as_dim
 from weldnn.graph import Graph
 from weldnn.plan.fusion import fuse
-from weldnn.plan.memory import Buffer, Role, plan_slots
-from weldnn.writer.c import BAD_INDEX_FLAG, KERNEL_NAME
+from weldnn.writer.c import KERNEL_NAME, POOL_UNIT
 
 # A module has at least this many kernels, since each start of the device's compiler has a price.
 _SMALLEST_MODULE = 2
@@ -36,17 +34,17 @@ def _expected_sizes(graph: Graph) -> dict[Expr, int]:
 
 
 def plan_tasks(graph: Graph, target: Target) -> list[Task]:
-    """The graph's groups in order, with neighbours paired where one schedule takes both."""
+    """The graph's groups in order, with neighbours together where one schedule takes them all."""
+    groups, expected = fuse(graph, schedules.reads_once), _expected_sizes(graph)
     layouts: dict[Any, Any] = {}
     tasks: list[Task] = []
-    expected = _expected_sizes(graph)
-    for group in fuse(graph, schedules.reads_once):
-        if tasks and len(tasks[-1].groups) == 1:
-            pair = Task((*tasks[-1].groups, group), target, layouts, expected)
-            if schedules.takes_pair(pair):
-                tasks[-1] = pair
-                continue
-        tasks.append(Task((group,), target, layouts, expected))
+    start = 0
+    while start < len(groups):
+        options = (
+            Task(tuple(groups[start : start + count]), target, layouts, expected) for count in schedules.SPANS
+        )
+        tasks.append(next(task for task in options if len(task.groups) == 1 or schedules.accepts(task)))
+        start += len(tasks[-1].groups)
     return tasks
 
 
@@ -58,10 +56,10 @@ def module_source(texts: Mapping[str, str], target: Target) -> str:
 
 
 def build_kernels(
-    kernels: Sequence[Kernel], target: Target, build: Callable[[str], bytes]
+    kernels: Sequence[str], target: Target, build: Callable[[str], bytes]
 ) -> tuple[list[bytes], list[tuple[int, str]]]:
     """The modules, and each kernel's module and name. Kernels of equal text are built once."""
-    texts = list(dict.fromkeys(kernel.source for kernel in kernels))
+    texts = list(dict.fromkeys(kernels))
     if not texts:
         return [], []
     count = 1 if target.is_processor else max(min(system.usable_cores(), len(texts) // _SMALLEST_MODULE), 1)
@@ -73,82 +71,72 @@ def build_kernels(
     for number, source in enumerate(sources):
         settings.dump(f"kernels_{number}.{'cu' if target.language == 'cuda' else 'cl'}", source)
     with ThreadPoolExecutor(count, "weldnn-build") as pool:
-        return list(pool.map(build, sources)), [places[kernel.source] for kernel in kernels]
+        return list(pool.map(build, sources)), [places[text] for text in kernels]
 
 
-def constant_bytes(storage: Any) -> np.ndarray:
-    content = np.ascontiguousarray(storage.value).reshape(-1).view(np.uint8)
-    return content if content.size else np.zeros(storage.dtype.size, np.uint8)
-
-
-def _plan_blocks(graph: Graph, kernels: Sequence[Kernel]) -> tuple[dict[Buffer, int], list[Dim]]:
-    """The block of each buffer, and the bytes of each block."""
-    arguments = [*graph.inputs.values(), *graph.outputs.values()]
-    sizes: list[Dim] = [tensor.type.size * tensor.dtype.size for tensor in arguments] + [4]
-    numbers = {BAD_INDEX_FLAG: len(arguments)}
-    uses = [[key for key in kernel.parameters if isinstance(key, Buffer)] for kernel in kernels]
-    numbers |= {key: key.slot for key in itertools.chain(*uses) if key.role is Role.ARGUMENT}
-    for slot in plan_slots([[key for key in keys if key not in numbers] for keys in uses]):
-        numbers |= dict.fromkeys(slot, len(sizes))
-        sizes.append(0)
-        for buffer in slot:
-            sizes[-1] = as_dim(maximum(sizes[-1], buffer.size * buffer.dtype.size))
-    return numbers, sizes
+def _write_kernels(
+    tasks: Sequence[Task], results: TuningResults
+) -> tuple[list[tuple[Kernel, int]], list[KernelReport]]:
+    """Each kernel, with the number of its report."""
+    kernels: list[tuple[Kernel, int]] = []
+    reports: list[KernelReport] = []
+    for task in tasks:
+        choice = schedules.choose(task, results.get(task.key))
+        written = choice.schedule.emit(task, choice.parameters)
+        starts = sorted({0, *(kernel.first_group for kernel in written)})
+        kernels += [(kernel, len(reports) + starts.index(kernel.first_group)) for kernel in written]
+        for start, stop in itertools.pairwise([*starts, None]):
+            groups = task.groups[start:stop]
+            nodes = [node for group in groups for node in group.nodes]
+            reports.append(KernelReport(str(choice), nodes, groups[-1].outputs, groups[-1].stopped))
+    return kernels, reports
 
 
 def compile_tasks(
     graph: Graph,
     symbols: Sequence[Expr],
     tasks: Sequence[Task],
+    target: Target,
     results: TuningResults,
     driver: Driver,
 ) -> tuple[Artifact, list[KernelReport]]:
-    kernels: list[Kernel] = []
-    owners: list[int] = []
-    reports: list[KernelReport] = []
-    for task in tasks:
-        choice = schedules.choose(task, results.get(task.key))
-        kernels += choice.schedule.emit(task, choice.parameters)
-        owners += [len(reports)] * (len(kernels) - len(owners))
-        last = task.groups[-1]
-        nodes = [node for group in task.groups for node in group.nodes]
-        reports.append(KernelReport(str(choice), nodes, last.outputs, last.stopped))
-    modules, places = build_kernels(kernels, tasks[0].target, driver.build) if tasks else ([], [])
-    numbers, sizes = _plan_blocks(graph, kernels)
-    constants: dict[Any, int] = {}
+    kernels, reports = _write_kernels(tasks, results)
+    uses = [[key for key in kernel.writer.parameters if not isinstance(key, Expr)] for kernel, _ in kernels]
+    pools = Pools([*graph.inputs.values(), *graph.outputs.values()], uses, target.pool_bytes)
+    rendered = [kernel.writer.source(lambda storage: pools.place(storage).pool) for kernel, _ in kernels]
+    modules, names = build_kernels([text for text, _ in rendered], target, driver.build)
+    values: dict[Dim, int] = {}
 
-    def argument(key: Any) -> tuple[str, int]:
-        if isinstance(key, Expr):
-            return "size", symbols.index(key)
-        if isinstance(key, Buffer):
-            return "block", numbers[key]
-        return "constant", constants.setdefault(key, len(constants))
+    def value(size: Dim) -> int:
+        """Where the executable finds a size among the results of the formulas."""
+        return values.setdefault(as_dim(size), len(values))
 
-    launches = [
-        {
-            "module": module,
-            "name": name,
-            "threads": kernel.threads,
-            "arguments": [argument(key) for key in kernel.parameters],
-            "report": owner,
-        }
-        for kernel, (module, name), owner in zip(kernels, places, owners)
-    ]
-    description = {
+    description: dict[str, Any] = {
         "inputs": len(graph.inputs),
         "outputs": len(graph.outputs),
         "symbols": len(symbols),
-        "blocks": len(sizes),
         "reports": len(reports),
-        "checks_indices": any(BAD_INDEX_FLAG in kernel.parameters for kernel in kernels),
-        "formulas": formulas.encode([*sizes, *(kernel.work_groups for kernel in kernels)], symbols),
-        "kernels": launches,
-        "modules": [f"module_{number}" for number in range(len(modules))],
-        "constants": [
-            (f"constant_{number}", getattr(key, "image", False)) for key, number in constants.items()
+        "modules": len(modules),
+        "images": pools.images,
+        "blocks": [value(size) for size in pools.block_sizes],
+        "transfers": [(pool[1], value(start), value(size)) for (pool, start), size in pools.transfers],
+        "kernels": [
+            {
+                "module": module,
+                "name": name,
+                "work_groups": value(kernel.work_groups),
+                "threads": kernel.writer.threads,
+                "pools": taken,
+                "values": [
+                    value(key if isinstance(key, Expr) else pools.place(key).start // POOL_UNIT)
+                    for key in kernel.writer.parameters
+                ],
+                "report": report,
+            }
+            for (kernel, report), (_, taken), (module, name) in zip(kernels, rendered, names)
         ],
     }
+    description["formulas"] = formulas.encode(list(values), symbols)
     blobs = {f"module_{number}": memoryview(module) for number, module in enumerate(modules)}
-    blobs |= {f"constant_{number}": constant_bytes(key).data for key, number in constants.items()}
-    blobs["launcher"] = memoryview(driver.build_launcher())
-    return Artifact(description, blobs), reports
+    blobs |= {f"constants_{number}": content.data for number, content in enumerate(pools.constants)}
+    return Artifact(description, blobs | {"launcher": memoryview(driver.build_launcher())}), reports

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import weakref
@@ -15,7 +17,7 @@ import numpy as np
 from weldnn.backends.base import Artifact, Executable, Options
 from weldnn.backends.gpu import dlpack
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer, pieces
+from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.backends.gpu.executable import GpuExecutable
 from weldnn.backends.gpu.target import Target
 from weldnn.errors import DeviceError
@@ -30,8 +32,8 @@ _log = logging.getLogger(__name__)
 # The default stream of DLPack and of most frameworks, whose pending work is then ordered before ours for free.
 _DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
 _REPEATS, _TIMED_RUNS = 20, 3
-# Results that callers have dropped stay in a pool up to this size, since mapping memory anew is slow.
-_POOLED_BYTES = 64 << 20
+_SMALLEST_PIECE, _MOST_PIECES = 192 << 10, 8
+_SPARE_RESULTS = 4
 # These leave the context unusable.
 _LOST = (
     "ILLEGAL",
@@ -144,42 +146,9 @@ class CudaDriver(Driver):
         call(cuda.cuMemcpyDtoH, content.ctypes.data, memory.handle.handle, memory.size)
         return content
 
-    def staging(self, memory: Memory) -> np.ndarray:
-        if memory.staging is None:
-            pinned = Owned(self, int(call(cuda.cuMemHostAlloc, memory.size, 0)), cuda.cuMemFreeHost)
-            memory.staging = dlpack.array_at(pinned.handle, (memory.size,), np.dtype(np.uint8), pinned)
-        return memory.staging
-
-    @functools.cached_property
-    def _pool(self) -> Any:
-        properties = cuda.CUmemPoolProps()
-        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.number
-        pool = call(cuda.cuMemPoolCreate, properties)
-        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        call(cuda.cuMemPoolSetAttribute, pool, threshold, cuda.cuuint64_t(_POOLED_BYTES))
-        return pool
-
-    def new_tensor(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> dlpack.DeviceTensor:
-        address = int(call(cuda.cuMemAllocFromPoolAsync, max(size, 1), self._pool, _DEFAULT_STREAM))
-        has_left = False
-
-        def leave_stream() -> None:
-            nonlocal has_left
-            has_left = True
-            with self:
-                call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
-
-        def free(address: int) -> None:
-            # Work on another stream may still be reading it.
-            if has_left:
-                cuda.cuCtxSynchronize()
-            cuda.cuMemFreeAsync(address, _DEFAULT_STREAM)
-
-        tensor = dlpack.DeviceTensor(address, shape, dtype, self.number, leave_stream)
-        weakref.finalize(tensor, self.release, free, address).atexit = False
-        return tensor
+    def pin(self, size: int) -> np.ndarray:
+        pinned = Owned(self, int(call(cuda.cuMemHostAlloc, size, 0)), cuda.cuMemFreeHost)
+        return dlpack.array_at(pinned.handle, (size,), np.dtype(np.uint8), pinned)
 
     def new_stream(self) -> Owned:
         return Owned(
@@ -196,9 +165,7 @@ class CudaDriver(Driver):
         for launch in launches:
             config.gridDimX, config.blockDimX = launch.work_groups, launch.threads
             function = call(cuda.cuModuleGetFunction, launch.module.handle, launch.name.encode())
-            values = np.array(
-                [at.handle.handle if isinstance(at, Memory) else at for at in launch.arguments], np.uint64
-            )
+            values = np.array([*(pool.handle.handle for pool in launch.pools), *launch.values], np.uint64)
             addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
             call(cuda.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
 
@@ -238,6 +205,39 @@ class CudaDriver(Driver):
         return seconds
 
 
+def _address(transfer: Transfer) -> int:
+    return transfer.memory.handle.handle + transfer.start
+
+
+def _pieces(size: int) -> list[slice]:
+    """The parts of an upload: each crosses the bus while the host copies the next into pinned memory."""
+    count = min(max(size // _SMALLEST_PIECE, 1), _MOST_PIECES)
+    edges = [size * part // count // 64 * 64 for part in range(count)] + [size]
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
+
+
+class _Result:
+    """The memory of one output tensor. Once that is dropped it is spare, as allocating takes longer than a run."""
+
+    __slots__ = ("_driver", "_spares", "memory")
+
+    def __init__(self, driver: CudaDriver, spares: collections.deque[Memory], size: int) -> None:
+        self._spares: collections.deque[Memory] | None = None
+        spare = spares.pop() if spares else None
+        self.memory = spare if spare and size <= spare.size <= 4 * size else driver.allocate(max(size, 1))
+        self._driver, self._spares = driver, spares
+
+    def leave_stream(self) -> None:
+        """Another stream may still be reading it when it is dropped, so it is then freed, which waits for that."""
+        self._spares = None
+        with self._driver:
+            call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+
+    def __del__(self) -> None:
+        if self._spares is not None:
+            self._spares.append(self.memory)
+
+
 class _Recording:
     """The kernels for one shape. A graph pays only when it is replayed, so a shape's first run goes without."""
 
@@ -252,20 +252,15 @@ class _Recording:
         self._stream = driver.new_stream()
         self._graph: Owned | None = None
         self._has_run = False
+        stages = driver.stages([*uploads, *downloads])
         self._uploads = [
-            (
-                number,
-                part,
-                stage := driver.staging(memory)[part],
-                memory.handle.handle + part.start,
-                stage.ctypes.data,
-            )
-            for number, (memory, size) in enumerate(uploads)
-            for part in pieces(size)
+            (number, part, stage[part], _address(transfer) + part.start, stage[part].ctypes.data)
+            for number, (transfer, stage) in enumerate(zip(uploads, stages))
+            for part in _pieces(transfer.size)
         ]
         self._downloads = [
-            (stage := driver.staging(memory)[:size], memory.handle.handle, stage.ctypes.data)
-            for memory, size in downloads
+            (stage, _address(transfer), stage.ctypes.data)
+            for transfer, stage in zip(downloads, stages[len(uploads) :])
         ]
 
     def launch(self, stream: Any) -> None:
@@ -296,6 +291,10 @@ class CudaExecutable(GpuExecutable):
     _driver: CudaDriver
     _is_running = False
 
+    @functools.cached_property
+    def _spares(self) -> list[collections.deque[Memory]]:
+        return [collections.deque(maxlen=_SPARE_RESULTS) for _ in range(self._flag - self._inputs)]
+
     def _bind(self, sizes: tuple[int, ...]) -> None:
         if self._is_running:
             call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
@@ -305,6 +304,7 @@ class CudaExecutable(GpuExecutable):
     def close(self) -> None:
         if self._is_running:
             self._driver.release(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
+        self._spares.clear()
         super().close()
 
     def run_on_device(
@@ -326,18 +326,25 @@ class CudaExecutable(GpuExecutable):
             recording = self._recorded()
             assert isinstance(recording, _Recording)
             self._is_running = True
-            for source, (memory, size) in zip(sources, self._transfers):
-                call(cuda.cuMemcpyDtoDAsync, memory.handle.handle, source.address, size, _DEFAULT_STREAM)
+            for source, transfer in zip(sources, self._transfers):
+                call(
+                    cuda.cuMemcpyDtoDAsync, _address(transfer), source.address, transfer.size, _DEFAULT_STREAM
+                )
             recording.launch(_DEFAULT_STREAM)
-            for number, target in enumerate(targets):
-                memory, size = self._transfers[count + number]
+            for number, (target, transfer) in enumerate(zip(targets, self._transfers[count:])):
                 if target is None:
-                    results[number] = driver.new_tensor(*types[count + number], size)
+                    result = _Result(driver, self._spares[number], transfer.size)
+                    results[number] = dlpack.DeviceTensor(
+                        result.memory.handle.handle,
+                        *types[count + number],
+                        driver.number,
+                        result.leave_stream,
+                    )
                 address = (target or results[number]).address
-                call(cuda.cuMemcpyDtoDAsync, address, memory.handle.handle, size, _DEFAULT_STREAM)
+                call(cuda.cuMemcpyDtoDAsync, address, _address(transfer), transfer.size, _DEFAULT_STREAM)
             if not all(tensor.is_in_order for tensor in (*sources, *targets) if tensor):
                 call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
-            self._check_flags([driver.read(memory) for memory, _ in self._transfers[self._flag :]])
+            self._check_flags([driver.read(transfer.memory) for transfer in self._transfers[self._flag :]])
         return results
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,39 +21,31 @@ class Memory:
 
     handle: Any
     size: int
-    # The pinned host memory that copies go through, once there has been one.
-    staging: np.ndarray | None = None
+    # The pinned host memory that copies of its first bytes go through.
+    staging: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
 
 
 class Launch(NamedTuple):
-    """A kernel of a loaded module, with its arguments: memory, and the sizes of free dimensions."""
+    """A kernel of a loaded module, with its arguments: pools of memory, and then 32-bit integers."""
 
     module: Any
     name: str
     work_groups: int
     threads: int
-    arguments: Sequence[Memory | int]
+    pools: Sequence[Memory]
+    values: Sequence[int]
 
 
 class Transfer(NamedTuple):
-    """The first `size` bytes of a block, to or from the host."""
+    """Some bytes of a block, to or from the host."""
 
     memory: Memory
+    start: int
     size: int
 
 
 # Takes one array of bytes for each upload and each download, and returns when all is done.
 Replay = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
-
-_SMALLEST_PIECE = 192 << 10
-_MOST_PIECES = 8
-
-
-def pieces(size: int) -> list[slice]:
-    """The parts of an upload: each crosses the bus while the host copies the next into pinned memory."""
-    count = min(max(size // _SMALLEST_PIECE, 1), _MOST_PIECES)
-    edges = [size * part // count // 64 * 64 for part in range(count)] + [size]
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
 
 
 class Driver(abc.ABC):
@@ -94,7 +85,23 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def constant(self, content: np.ndarray, image: bool = False) -> Memory:
-        """Memory that holds these bytes."""
+        """Memory that holds these bytes, and that kernels only read."""
+
+    def filled(self, content: np.ndarray) -> Memory:
+        """Memory that starts with these bytes."""
+        return self.constant(content)
+
+    @abc.abstractmethod
+    def pin(self, size: int) -> np.ndarray:
+        """Bytes on the host, from which copies are several times as fast as from ordinary memory."""
+
+    def stages(self, transfers: Sequence[Transfer]) -> list[np.ndarray]:
+        """Pinned memory for each transfer. A block keeps its own, as pinning is slow."""
+        for memory, start, size in sorted(transfers, key=lambda transfer: -transfer.start - transfer.size):
+            if memory.staging.size < start + size:
+                room = start + size if memory.staging.size else 0
+                memory.staging = self.pin(start + size + room // 4)
+        return [memory.staging[start : start + size] for memory, start, size in transfers]
 
     @abc.abstractmethod
     def read(self, memory: Memory) -> np.ndarray:

@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_abandon_all)
 
 
 class GpuExecutable(Executable):
-    """Blocks of memory are numbered: the inputs, the outputs, the bad-index flag, then the slots of the arena."""
+    """Its transfers are the inputs, the outputs, and then the bad-index flag, if any kernel can set that."""
 
     def __init__(self, driver: Driver, artifact: Artifact) -> None:
         self._driver = driver
@@ -45,23 +45,26 @@ class GpuExecutable(Executable):
         self._launcher = bytes(artifact.blobs["launcher"])
         _live.add(self)
         with driver.active():
-            self._modules = [driver.load_module(artifact.blobs[name]) for name in description["modules"]]
+            blobs = artifact.blobs
+            self._modules = [
+                driver.load_module(blobs[f"module_{number}"]) for number in range(description["modules"])
+            ]
             self._constants = [
-                driver.constant(np.frombuffer(artifact.blobs[name], np.uint8), image)
-                for name, image in description["constants"]
+                driver.constant(np.frombuffer(blobs[f"constants_{number}"], np.uint8), image)
+                for number, image in enumerate(description["images"])
             ]
             self._clear_flag()
             if not description["symbols"]:
                 # Drivers put off allocating and compiling until the first use or two, which should not be a run.
                 self._bind(())
-                zeros = [np.zeros(size, np.uint8) for _, size in self._transfers[: self._flag]]
+                zeros = [np.zeros(transfer.size, np.uint8) for transfer in self._transfers[: self._flag]]
                 for _ in range(2):
                     with contextlib.suppress(InputError):
                         self._exchange(zeros)
                     self._bind(())
 
     def _clear_flag(self) -> None:
-        self._blocks[self._flag] = self._driver.constant(np.zeros(4, np.uint8))
+        self._blocks[0] = self._driver.filled(np.zeros(4, np.uint8))
         self._sizes = None
 
     def _bind(self, sizes: tuple[int, ...]) -> None:
@@ -72,21 +75,27 @@ class GpuExecutable(Executable):
         description, blocks = self._description, self._blocks
         self._sizes, self._launches, self._transfers, self._replay = None, [], [], None
         values = formulas.evaluate(description["formulas"], sizes)
-        needs, grids = values[: description["blocks"]], values[description["blocks"] :]
-        for number, need in enumerate(needs):
+        for number, need in enumerate(values[place] for place in description["blocks"]):
             if number not in blocks or blocks[number].size < need:
                 # Room to spare, so that slowly growing shapes do not allocate on every run.
                 room = need // 4 if blocks.pop(number, None) else 0
                 blocks[number] = self._driver.allocate(max(need + room, 1))
-        sources: dict[str, Any] = {"block": blocks, "constant": self._constants, "size": sizes}
-        for kernel, work_groups in zip(description["kernels"], grids):
-            if work_groups > 0:
-                arguments = [sources[kind][number] for kind, number in kernel["arguments"]]
-                module = self._modules[kernel["module"]]
-                launch = Launch(module, kernel["name"], work_groups, kernel["threads"], arguments)
+        pools: dict[str, Any] = {"block": blocks, "constants": self._constants}
+        for kernel in description["kernels"]:
+            if work_groups := values[kernel["work_groups"]]:
+                launch = Launch(
+                    self._modules[kernel["module"]],
+                    kernel["name"],
+                    work_groups,
+                    kernel["threads"],
+                    [pools[kind][number] for kind, number in kernel["pools"]],
+                    [values[place] for place in kernel["values"]],
+                )
                 self._launches.append((kernel["report"], launch))
-        count = self._flag + description["checks_indices"]
-        self._transfers = [Transfer(blocks[number], needs[number]) for number in range(count)]
+        self._transfers = [
+            Transfer(blocks[number], values[start], values[size])
+            for number, start, size in description["transfers"]
+        ]
         self._sizes = sizes
 
     def _recorded(self) -> Replay:

@@ -18,7 +18,7 @@ import pyopencl as cl
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer, pieces
+from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.backends.gpu.target import Target
 from weldnn.errors import DeviceError
 
@@ -96,6 +96,7 @@ def _target_of(device: cl.Device) -> Target:
         10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0,
         extensions,
         device.image_max_buffer_size if vendor.startswith("qualcomm") and device.image_support else 0,
+        min(device.max_mem_alloc_size, 1 << 30),
         not is_gpu(device),
     )
 
@@ -161,9 +162,7 @@ class OpenclDriver(Driver):
         return Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
 
     def constant(self, content: np.ndarray, image: bool = False) -> Memory:
-        buffer = cl.Buffer(
-            self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=content
-        )
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
         if not image:
             return Memory(buffer, content.size)
         layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
@@ -172,15 +171,13 @@ class OpenclDriver(Driver):
             cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, pixels, buffer=buffer), content.size
         )
 
-    def staging(self, memory: Memory) -> np.ndarray | None:
-        """Pinned memory of the same size, from which copies are several times as fast. It lives as long."""
-        if not self.shares_memory and memory.staging is None:
-            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, memory.size)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            memory.staging, _ = cl.enqueue_map_buffer(
-                self._queue, buffer, access, 0, (memory.size,), np.uint8
-            )
-        return memory.staging
+    def filled(self, content: np.ndarray) -> Memory:
+        return Memory(cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content), content.size)
+
+    def pin(self, size: int) -> np.ndarray:
+        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.uint8)[0]
 
     def read(self, memory: Memory) -> np.ndarray:
         content = np.empty(memory.size, np.uint8)
@@ -214,8 +211,10 @@ class OpenclDriver(Driver):
 
 def bound_kernel(launch: Launch) -> cl.Kernel:
     kernel = cl.Kernel(launch.module, launch.name)
-    for place, argument in enumerate(launch.arguments):
-        kernel.set_arg(place, argument.handle if isinstance(argument, Memory) else np.int32(argument))
+    for place, argument in enumerate(
+        [*(pool.handle for pool in launch.pools), *map(np.int32, launch.values)]
+    ):
+        kernel.set_arg(place, argument)
     return kernel
 
 
@@ -244,53 +243,45 @@ class _Commands:
             [(launch.work_groups * launch.threads, launch.threads) for launch in launches], np.uint64
         )
         self._routines: list[tuple[str, tuple[int, ...]]] = []
-        # For each copy: its row of the table, its array, its part of that, and the pinned memory it goes through.
-        self._uploads = self._add_copies("clEnqueueWriteBuffer", uploads)
+        # Where the device shares the host's memory, it copies straight from and to the caller's arrays.
+        self._stages = None if driver.shares_memory else driver.stages([*uploads, *downloads])
+        # The row of each array's copy, inputs first.
+        self._copies: dict[int, int] = {}
+        self._add_copies("clEnqueueWriteBuffer", uploads, 0)
         for number, kernel in enumerate(self._kernels):
             grid = self._grids[number].ctypes.data
             self._add("clEnqueueNDRangeKernel", kernel.int_ptr, 1, 0, grid, grid + 8)
             if not driver.target.is_desktop and number % _KERNELS_PER_FLUSH == _KERNELS_PER_FLUSH - 1:
                 self._add("clFlush")
-        self._downloads = self._add_copies("clEnqueueReadBuffer", downloads)
+        self._add_copies("clEnqueueReadBuffer", downloads, len(uploads))
         self._add("clFinish")
         self._table = calls.Table(launcher, [(_address(routine), *args) for routine, args in self._routines])
 
     def _add(self, routine: str, *args: int) -> None:
         self._routines.append((routine, (self._queue.int_ptr, *args)))
 
-    def _add_copies(self, routine: str, transfers: Sequence[Transfer]) -> list[tuple[int, int, slice, Any]]:
-        copies = []
-        for number, (memory, size) in enumerate(transfers):
-            staging = self._driver.staging(memory)
-            is_piecewise = staging is not None and routine == "clEnqueueWriteBuffer"
-            for part in pieces(size) if is_piecewise or not size else [slice(0, size)]:
-                stage = None if staging is None else staging[part]
-                copies.append((len(self._routines), number, part, stage))
-                address = 0 if stage is None else stage.ctypes.data
-                self._add(routine, memory.handle.int_ptr, False, part.start, part.stop - part.start, address)
-        return copies
-
-    def _run(self, start: int, stop: int) -> None:
-        if failure := self._table.run(start, stop):
-            row, code = failure
-            # The queue may still hold the addresses of the caller's arrays.
-            self._table.run(len(self._routines) - 1, len(self._routines))
-            raise self._driver.error(code, self._routines[row][0])
+    def _add_copies(self, routine: str, transfers: Sequence[Transfer], first: int) -> None:
+        for number, (memory, start, size) in enumerate(transfers, first):
+            if size:
+                self._copies[number] = len(self._routines)
+                address = self._stages[number].ctypes.data if self._stages else 0
+                self._add(routine, memory.handle.int_ptr, False, start, size, address)
 
     def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        start = 0
-        if self._driver.shares_memory:
-            for copies, arrays in ((self._uploads, inputs), (self._downloads, outputs)):
-                for row, number, _, _ in copies:
-                    self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
-            self._run(0, len(self._routines))
-            return
-        for row, number, part, stage in self._uploads:
-            self._run(start, row)
-            stage[:], start = inputs[number][part], row
-        self._run(start, len(self._routines))
-        for _, number, _, stage in self._downloads:
-            outputs[number][:] = stage
+        stages, count = self._stages, len(self._routines)
+        if stages is None:
+            arrays = [*inputs, *outputs]
+            for number, row in self._copies.items():
+                self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
+        for stage, array in zip(stages or (), inputs):
+            stage[:] = array
+        if failure := self._table.run(0, count):
+            row, code = failure
+            # Finish, since the queue may still hold the addresses of the caller's arrays.
+            self._table.run(count - 1, count)
+            raise self._driver.error(code, self._routines[row][0])
+        for stage, array in zip((stages or ())[len(inputs) :], outputs):
+            array[:] = stage
 
 
 @functools.cache

@@ -18,14 +18,16 @@ import numpy as np
 
 from weldnn import system
 from weldnn.backends.gpu import schedules
-from weldnn.backends.gpu.compiler import constant_bytes, module_source
+from weldnn.backends.gpu.compiler import module_source
 from weldnn.backends.gpu.driver import Driver, Launch, Memory
+from weldnn.backends.gpu.pools import constant_bytes
 from weldnn.backends.gpu.results import Result, TuningResults
 from weldnn.backends.gpu.schedules import Choice
 from weldnn.backends.gpu.schedules.base import Kernel, Task
 from weldnn.errors import DeviceError
 from weldnn.expr import Expr
 from weldnn.plan.memory import Buffer
+from weldnn.writer.c import is_image
 
 _log = logging.getLogger(__name__)
 
@@ -109,8 +111,8 @@ class Bench:
         # The layouts of candidates that lose must not stay in memory.
         self._task = dataclasses.replace(task, layouts={})
         self._driver, self._pool = driver, pool
-        last = task.groups[-1]
-        self._results = list(dict.fromkeys(last.accessors.views[tensor].buffer for tensor in last.outputs))
+        views = task.groups[0].accessors.views
+        self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
         self._memory: dict[Any, Memory] = {}
         self._expected: list[np.ndarray] | None = None
         self._random = np.random.default_rng(0)
@@ -118,15 +120,19 @@ class Bench:
     def measure(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         builds = []
         for choice in choices:
-            (kernel,) = choice.schedule.emit(self._task, choice.parameters)
-            source = module_source({"candidate": kernel.source}, self._task.target)
-            builds.append((choice, kernel, self._pool.submit(self._driver.build, source)))
+            kernels = choice.schedule.emit(self._task, choice.parameters)
+            # Each storage is a pool by itself.
+            rendered = [kernel.writer.source(lambda storage: storage) for kernel in kernels]
+            source = module_source(
+                {f"k{number}": text for number, (text, _) in enumerate(rendered)}, self._task.target
+            )
+            builds.append((choice, kernels, rendered, self._pool.submit(self._driver.build, source)))
         seconds = {}
-        for choice, kernel, build in builds:
+        for choice, kernels, rendered, build in builds:
             try:
                 binary = build.result()
                 with self._driver.active():
-                    seconds[choice] = self._time(choice, kernel, binary)
+                    seconds[choice] = self._time(choice, self._launches(kernels, rendered, binary))
             except DeviceError as error:
                 if self._expected is None:
                     raise
@@ -135,15 +141,28 @@ class Bench:
                 seconds[choice] = math.inf
         return seconds
 
-    def _time(self, choice: Choice, kernel: Kernel, binary: bytes) -> float:
+    def _launches(
+        self, kernels: Sequence[Kernel], rendered: Sequence[tuple[str, list[Any]]], binary: bytes
+    ) -> list[Launch]:
         for buffer in self._results:
-            self._memory[buffer] = self._driver.constant(
+            self._memory[buffer] = self._driver.filled(
                 np.full(self._count(buffer) * buffer.dtype.size, 0x7B, np.uint8)
             )
-        arguments = [self._argument(key) for key in kernel.parameters]
-        work_groups = max(self._task.typical(kernel.work_groups), 1)
-        launch = Launch(self._driver.load_module(binary), "candidate", work_groups, kernel.threads, arguments)
-        (seconds,) = self._driver.time([launch])
+        module, typical = self._driver.load_module(binary), self._task.typical
+        return [
+            Launch(
+                module,
+                f"k{number}",
+                max(typical(kernel.work_groups), 1),
+                kernel.writer.threads,
+                [self._memory_of(storage) for storage in storages],
+                [typical(key) if isinstance(key, Expr) else 0 for key in kernel.writer.parameters],
+            )
+            for number, (kernel, (_, storages)) in enumerate(zip(kernels, rendered))
+        ]
+
+    def _time(self, choice: Choice, launches: Sequence[Launch]) -> float:
+        seconds = sum(self._driver.time(launches))
         actual = [
             self._driver.read(self._memory[buffer]).view(buffer.dtype.numpy) for buffer in self._results
         ]
@@ -157,18 +176,14 @@ class Bench:
     def _count(self, buffer: Buffer) -> int:
         return max(self._task.typical(buffer.size), 1)
 
-    def _argument(self, key: Any) -> Memory | int:
-        if isinstance(key, Expr):
-            return self._task.typical(key)
-        if key not in self._memory:
-            if not isinstance(key, Buffer):
-                content = constant_bytes(key)
-            elif key.dtype.is_float:
-                content = self._random.random(self._count(key), np.float32).astype(key.dtype.numpy)
-            else:
-                content = self._random.integers(0, 100, self._count(key), np.uint8).astype(key.dtype.numpy)
-            self._memory[key] = self._driver.constant(content.view(np.uint8), getattr(key, "image", False))
-        return self._memory[key]
+    def _memory_of(self, storage: Any) -> Memory:
+        if storage not in self._memory and not isinstance(storage, Buffer):
+            self._memory[storage] = self._driver.constant(constant_bytes(storage), is_image(storage))
+        elif storage not in self._memory:
+            count = self._count(storage)
+            content = self._random.random(count, np.float32) * (1 if storage.dtype.is_float else 100)
+            self._memory[storage] = self._driver.filled(content.astype(storage.dtype.numpy).view(np.uint8))
+        return self._memory[storage]
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from weldnn.backends.gpu.results import Result
-from weldnn.backends.gpu.schedules import dense, depthwise, generic
+from weldnn.backends.gpu.schedules import dense, depthwise, excitation, generic, patches
 from weldnn.backends.gpu.schedules.base import Schedule, Task
 from weldnn.graph import Node, Tensor
 from weldnn.ops.convolution import Convolution
@@ -15,9 +15,11 @@ from weldnn.plan.memory import typical
 # In multiply-accumulates.
 _CHEAPER_THAN_A_LAUNCH = 2**26
 
+# How many neighbouring groups a schedule may take together.
+SPANS = (5, 2, 1)
 # The first tier with a schedule that accepts a task takes it. Within a tier, the lowest cost wins.
 TIERS: tuple[tuple[Schedule, ...], ...] = (
-    (depthwise.EXPAND_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE),
+    (excitation.EXCITATION, patches.EXPAND_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE),
     (generic.ELEMENTS, generic.ROWS, generic.STEPS),
 )
 
@@ -61,9 +63,9 @@ def choose(task: Task, stored: Result | None = None) -> Choice:
     return next((choice for choice in choices if stored and str(choice) == stored.choice), choices[0])
 
 
-def takes_pair(task: Task) -> bool:
-    schedule = depthwise.EXPAND_DEPTHWISE
-    return schedule.validate(task) is None and any(schedule.candidates(task))
+def accepts(task: Task) -> bool:
+    """Whether some schedule takes these several groups together."""
+    return any(schedule.validate(task) is None and any(schedule.candidates(task)) for schedule in TIERS[0])
 
 
 def reads_once(node: Node, tensor: Tensor) -> bool:

@@ -12,8 +12,9 @@ import xxhash
 
 from weldnn.backends.gpu.target import Target
 from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum, transform
+from weldnn.graph import Tensor
 from weldnn.plan.groups import Group, Store, Work
-from weldnn.plan.memory import typical
+from weldnn.plan.memory import Role, typical
 from weldnn.writer.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
 from weldnn.writer.wide import Packed, WideWriter
 
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """One group, or two that a schedule takes as one kernel."""
+    """One group, or several neighbours that a schedule takes together."""
 
     groups: tuple[Group, ...]
     target: Target
@@ -58,6 +59,18 @@ class Task:
         ]
         return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The tensors that are stored: those that do not just pass from one of the groups to the next."""
+        return [
+            tensor for group in self.groups for tensor in group.outputs if not self.is_private(tensor, group)
+        ]
+
+    def is_private(self, tensor: Tensor, group: Group) -> bool:
+        following = self.groups[self.groups.index(group) + 1 :]
+        is_result = group.accessors.views[tensor].buffer.role is Role.ARGUMENT
+        return bool(following) and not is_result and tensor.consumers == [following[0].anchor]
+
     def packed(self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False) -> Packed:
         if key not in self.layouts:
             value = np.ascontiguousarray(pack(), dtype.numpy)
@@ -69,16 +82,11 @@ class Task:
 
 
 class Kernel(NamedTuple):
-    """`parameters` are buffers, constants and symbols."""
+    """A task's second kernel names the first of the groups that it stands for."""
 
-    source: str
+    writer: WideWriter
     work_groups: Dim
-    threads: int
-    parameters: list[Any]
-
-    @staticmethod
-    def of(writer: WideWriter, work_groups: Dim) -> Kernel:
-        return Kernel(writer.source(), work_groups, writer.threads, list(writer.parameters))
+    first_group: int = 0
 
 
 class Schedule(NamedTuple):

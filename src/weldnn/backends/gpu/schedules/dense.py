@@ -120,12 +120,12 @@ def _emit(task: Task, tile: Tile) -> list[Kernel]:
         batch, column_block, locate, lambda row, column, index, value: product.group.stores(index, value)
     )
     TileWriter(writer, product, tile, region).write()
-    return [Kernel.of(writer, work_groups)]
+    return [Kernel(writer, work_groups)]
 
 
 DENSE = Schedule(
     "dense",
-    lambda task: "it is two groups" if len(task.groups) > 1 else refuse_product(task.groups[0].anchor),
+    lambda task: "it is several groups" if len(task.groups) > 1 else refuse_product(task.groups[0].anchor),
     _candidates,
     _cost,
     _emit,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, run_of, store_inside
@@ -21,8 +21,8 @@ from weldnn.writer.wide import WideWriter
 
 # A reduction of no more terms than this is cheaper to repeat for each element than to share.
 _SHORT_REDUCTION = 8
-# OpenCL promises room for 128 pointers in a kernel's arguments.
-_MOST_COPIES = 32
+# OpenCL promises only 1024 bytes for a kernel's arguments.
+_MOST_COPIES = 64
 # How many partial results each thread combines in one round.
 _RADIX = 16
 
@@ -39,7 +39,7 @@ def _terms(reduction: Expr) -> Dim:
     return element_count(_extents(reduction.args[1:]))
 
 
-def stores_at(stores: Sequence[Store], position: dict[Expr, Expr]) -> list[Store]:
+def stores_at(stores: Sequence[Store], position: Mapping[Expr, Dim]) -> list[Store]:
     return [
         Store(buffer, substitute(offset, position), substitute(value, position))
         for buffer, offset, value in stores
@@ -134,7 +134,7 @@ def element_kernel(task: Task, nest: Nest, block: Block) -> Kernel:
     writer = task.writer(block.threads)
     work_groups = ceil_divide(element_count(_block_counts(nest, block)), block.threads)
     write_block(writer, nest, block, writer.work_group(work_groups) * block.threads + writer.thread)
-    return Kernel.of(writer, work_groups)
+    return Kernel(writer, work_groups)
 
 
 def _refuse_elements(task: Task) -> str | None:
@@ -275,7 +275,7 @@ def _row_kernel(task: Task, team: Team) -> list[Kernel]:
         )
     with own_share(inner_axes) as (at, is_mine):
         writer.store_all(stores_at(nest.stores, at), all_of([is_inside, is_mine]))
-    return [Kernel.of(writer, work_groups)]
+    return [Kernel(writer, work_groups)]
 
 
 def _combine(writer: WideWriter, node: Expr, partial: Expr, member: Expr, members: int, stride: int) -> Expr:
@@ -310,7 +310,7 @@ def _copy_kernel(task: Task, nests: Sequence[Nest], threads: int) -> Kernel:
             own = writer.bind(writer(work_group - start), (0, (work_group + count).high - work_group.high))
             write_block(writer, nest, block, own * threads + writer.thread)
         start += count  # type: ignore[assignment]
-    return Kernel.of(writer, sum(counts))
+    return Kernel(writer, sum(counts))
 
 
 def _widest(work: Work) -> int:
@@ -338,7 +338,7 @@ def _serial_kernel(task: Task, serial: Serial) -> Kernel:
     most = min(task.target.most_threads, 512 if task.target.is_desktop else 128)
     writer = task.writer(min(1 << (max(_widest(serial), 1) - 1).bit_length(), most))
     _write_steps(writer, serial)
-    return Kernel.of(writer, 1)
+    return Kernel(writer, 1)
 
 
 def _step_kernels(task: Task, block: Block) -> list[Kernel]:

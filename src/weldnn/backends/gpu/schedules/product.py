@@ -5,8 +5,9 @@ The sum is cut into chunks, each a few neighbours along the depth of one tap, wh
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,15 +37,16 @@ _SIGNS = 0x80808080
 
 
 class Product:
-    """The anchor of a task's first group. A convolution's groups, and a stack of matrices, are `batches`."""
+    """The anchor of one of a task's groups. A convolution's groups, and a stack of matrices, are `batches`."""
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.group = task, task.groups[0]
+    def __init__(self, task: Task, place: int = 0) -> None:
+        self.task, self.group = task, task.groups[place]
         anchor = self.group.anchor
         assert isinstance(anchor.op, Convolution | MatMul)
         self.op = op = anchor.op
         self.source, self.weights = source, weights = anchor.inputs[:2]
         self.bias: Tensor | None = anchor.inputs[2] if len(anchor.inputs) > 2 else None
+        self.read_source: Callable[[Index], Expr] = functools.partial(self.group.accessors.read, source)
         self.dtype = anchor.output.dtype.computed
         shape = anchor.output.shape
         self.taps: Shape = op.window.size if isinstance(op, Convolution) else ()
@@ -92,7 +94,7 @@ class Product:
 
     def left(self, batch: Expr, position: Index, chunk: Place, step: int, as_words: bool) -> list[Expr]:
         *tap, part = unflatten(chunk.position, self.chunk_shape(step))
-        read, source, op = self.group.accessors.read, self.source, self.op
+        source, op = self.source, self.op
         inside = constant(True, BOOL)
         if isinstance(op, Convolution):
             pixel, inside = op.source_pixel(position[1:], tap, source.shape[1:-1])
@@ -100,7 +102,9 @@ class Product:
         else:
             index, first = _broadcast(position, source.shape[:-1]), constant(0)
         depths = [part * step + offset for offset in range(step)]
-        raw = [guard(inside, read(source, (*index, first + depth)), op.input_zero_point) for depth in depths]
+        raw = [
+            guard(inside, self.read_source((*index, first + depth)), op.input_zero_point) for depth in depths
+        ]
         if self.uses_bytes:
             flips = source.dtype is UINT8
             words = _words(
@@ -150,7 +154,7 @@ class Product:
 
     # Constants, prepared once.
 
-    def _matrix(self) -> np.ndarray:
+    def matrix(self) -> np.ndarray:
         """The weights as [output channel, tap, depth]."""
         value = self.weights.value
         assert value is not None
@@ -158,11 +162,11 @@ class Product:
         return value.reshape(len(value), self.tap_count, int(self.depth))
 
     def _zero_points(self) -> np.ndarray:
-        return np.broadcast_to(self.op.weight_zero_points, len(self._matrix()))
+        return np.broadcast_to(self.op.weight_zero_points, len(self.matrix()))
 
     def _weight_shift(self) -> tuple[np.ndarray, bool]:
         """What comes off each channel's weights to make them signed bytes, and whether a zero point is left."""
-        matrix, zero_points = self._matrix(), self._zero_points()
+        matrix, zero_points = self.matrix(), self._zero_points()
         fits = (matrix.min((1, 2)) - zero_points >= INT8.low) & (
             matrix.max((1, 2)) - zero_points <= INT8.high
         )
@@ -170,7 +174,7 @@ class Product:
 
     def packed_weights(self, step: int, interleave: int) -> Packed:
         def pack() -> np.ndarray:
-            matrix = self._matrix()
+            matrix = self.matrix()
             if self.uses_bytes:
                 matrix = (matrix - self._shift[:, None, None].astype(np.int16)).astype(np.int8)
             batches, columns, depth = int(self.batches), int(self.columns), int(self.depth)
@@ -207,7 +211,7 @@ class Product:
 
             def offsets() -> np.ndarray:
                 matrix, zero_point = (
-                    self._matrix(),
+                    self.matrix(),
                     self.op.input_zero_point - 128 * (self.source.dtype is UINT8),
                 )
                 sums = matrix.sum((1, 2), np.int64) - self._zero_points() * matrix[0].size

@@ -140,7 +140,8 @@ class TileWriter:
             self.loaded_columns = self.columns
         self._locate = functools.cache(region.locate)
 
-    def write(self) -> None:
+    def write(self, prepare: Callable[[], None] = lambda: None) -> None:
+        """`prepare` writes whatever makes the left operand, while the weights are on their way."""
         writer, tile, product = self.writer, self.tile, self.product
         trips = ceil_divide(self.chunks, tile.lanes)
         positions = [self._locate(row).position for row in self.rows]
@@ -156,6 +157,7 @@ class TileWriter:
         writer.fetch_constants(values)
         if len(outputs.totals) <= 8:
             writer.together(values)
+        prepare()
 
         zero = constant(0, product.dtype)
         sums = [[writer.new_cell(zero) for _ in self.columns] for _ in self.rows]
