@@ -50,4 +50,4 @@ def backends_for(providers: Providers | None, options: Sequence[Mapping[str, Any
 def providers_of(backends: Sequence[str]) -> dict[str, dict[str, str]]:
     """The providers in use, each with its options."""
     numbers = [name.partition(":")[2] or "0" for name in backends if name.partition(":")[0] == "cuda"]
-    return {CUDA: {"device_id": number} for number in numbers[:1]} | {CPU: {}}
+    return {CUDA: {"device_id": numbers[0]}, CPU: {}} if numbers else {CPU: {}}
