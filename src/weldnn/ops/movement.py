@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from weldnn.expr import Dim, Expr, absolute, all_of, as_dim, clamp, element_count, guard, select
+from weldnn.expr import Dim, Expr, absolute, all_of, as_dim, clamp, element_count, guard, maximum, select
 from weldnn.graph import (
     Graph,
     Index,
@@ -152,7 +152,7 @@ class Pad(Operator):
         if self.mode == "wrap":
             return position % size
         if self.mode == "reflect":
-            return size - 1 - absolute(position % (2 * size - 2) - (size - 1))
+            return size - 1 - absolute(position % maximum(2 * size - 2, 1) - (size - 1))
         turn = position % (2 * size)
         return select(turn < size, turn, 2 * size - 1 - turn)
 
