@@ -36,14 +36,18 @@ LINES = [
 RATE, CHUNK, CONTEXT = 16000, 512, 64
 
 
+def rendered_page():
+    page = Image.new("RGB", (960, 736), "white")
+    for place, line in enumerate(LINES):
+        ImageDraw.Draw(page).text((60, 60 + 76 * place), line, "black", ImageFont.load_default(32))
+    return page
+
+
 def read_page(chosen):
     """A function that gives the text of each line, and its box and score."""
     from rapidocr_onnxruntime import RapidOCR
 
-    page = Image.new("RGB", (960, 736), "white")
-    for place, line in enumerate(LINES):
-        ImageDraw.Draw(page).text((60, 60 + 76 * place), line, "black", ImageFont.load_default(32))
-    reader, pixels = RapidOCR(intra_op_num_threads=chosen.threads), np.asarray(page)
+    reader, pixels = RapidOCR(intra_op_num_threads=chosen.threads), np.asarray(rendered_page())
 
     def read():
         found, _ = reader(pixels)

@@ -38,9 +38,7 @@ def test_every_command_has_help_and_json(weldnn, command):
 def test_a_warm_run_loads_no_compiler(weldnn, colours):
     np.save("x.npy", np.zeros((1, 6, 8, 3), np.float32))
     command = [sys.executable, "-X", "importtime", "-m", "weldnn", "run", colours, "-i", "x.npy"]
-    cold, warm = (
-        subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2)
-    )
+    _, warm = (subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2))
     imported = {line.rpartition("|")[2].strip() for line in warm.splitlines()}
     assert "weldnn.cli.run" in imported
     assert not imported & {

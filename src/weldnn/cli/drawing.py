@@ -12,13 +12,13 @@ from weldnn.cli.terminal import Table, megabytes
 from weldnn.runtime.reports import Kernel, Plan, printable
 
 _WIDTH, _HEIGHT, _LANE, _GAP, _ROW = 300, 66, 6, 16, 100
-_LETTERS = 42
+_LETTERS, _MOST_BESIDE = 40, 3
 _HUES = (212, 152, 28, 282, 350)
 _STYLE = """
 :root { color-scheme: light dark; font: 14px/1.45 system-ui, sans-serif; --line: #8888 }
-body { margin: 0; display: grid; grid-template-columns: 1fr min(440px, 42vw); height: 100vh }
+body { margin: 0; display: grid; grid-template-columns: 1fr min(520px, 40vw); height: 100vh }
 main, aside { overflow: auto; padding: 16px 20px }
-main { display: grid; place-content: start safe center }
+svg { display: block; margin: auto; max-width: 100%; height: auto }
 aside { border-left: 1px solid var(--line); overflow-wrap: anywhere }
 h1, h2 { font-size: 18px; margin: 0 0 8px }
 p { margin: 2px 0 }
@@ -33,7 +33,7 @@ rect.work { fill: hsl(var(--hue) 60% 50%); stroke: none; rx: 1px }
 a:hover rect:not(.work), a:focus rect:not(.work) { stroke-width: 3 }
 a { outline: none }
 text { fill: CanvasText; font-size: 12px }
-text.name { font-weight: 600; font-size: 13px }
+text.name { font-weight: 600 }
 """
 
 
@@ -50,26 +50,23 @@ def _markup(part: str | Table) -> str:
 
 
 class _Layout:
-    """Each kernel is in the row just above its first reader. A result that is read further down keeps a lane."""
+    """Rows follow the order of running. A result that is read further down keeps a lane through the rows between."""
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
-        depths: dict[int, int] = {}
-        readers = collections.defaultdict(list)
-        for kernel in kernels:
-            depths[kernel.number] = 1 + max((depths[source] for source in kernel.sources), default=-1)
-            for source in kernel.sources:
-                readers[source].append(kernel.number)
-        for number in reversed(depths):
-            depths[number] = min((depths[reader] - 1 for reader in readers[number]), default=depths[number])
-        self.rows = depths
+        self.rows: dict[int, int] = {}
         # For each row, its boxes and lanes by kernel number, each with what feeds it from the row above.
-        self.feeds: list[dict[int, Sequence[int]]] = [{} for _ in range(max(depths.values(), default=-1) + 1)]
+        self.feeds: list[dict[int, Sequence[int]]] = []
+        beside: list[int] = []
         for kernel in kernels:
-            self.feeds[depths[kernel.number]][kernel.number] = kernel.sources
-            for row in range(
-                depths[kernel.number] + 1, max(map(depths.__getitem__, readers[kernel.number]), default=0)
-            ):
-                self.feeds[row][kernel.number] = (kernel.number,)
+            if len(beside) in (0, _MOST_BESIDE) or set(kernel.sources).intersection(beside):
+                self.feeds.append({})
+                beside = []
+            beside.append(kernel.number)
+            self.rows[kernel.number] = len(self.feeds) - 1
+            self.feeds[-1][kernel.number] = kernel.sources
+            for source in kernel.sources:
+                for row in self.feeds[self.rows[source] + 1 : -1]:
+                    row[source] = (source,)
         self.centers: list[dict[int, float]] = []
         self.width = 0.0
         for row in range(len(self.feeds)):
