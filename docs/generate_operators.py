@@ -37,7 +37,7 @@ Element types: {tflite_types}, and resources.
 | form | how it runs |
 |---|---|
 | uint8 per tensor, int8 per tensor or per channel, int16x8 | in integers; see [numerics](numerics.md) |
-| dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each run, as LiteRT does, and sum in int32; recurrent layers quantise their input likewise, then run in float32 |
+| dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each run, as LiteRT does, and sum in int32; recurrent layers quantise their input likewise, then run in float32; transposed convolutions run in float32 |
 | float16 weights | widened while loading; the model computes in float32 |
 | int4, uint4 and int2 weights | widened to 8 bits while loading |
 | sparse weights, in blocks or not | made dense while loading |

@@ -2,6 +2,7 @@
 
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -169,6 +170,32 @@ def test_float16_and_int4_weights(backend):
         weights = cases.tensor(shape, Type("int4", scales, axis=axis), data=packed)
         bias = cases.constant(np.arange(shape[axis], dtype=np.int32), scales * INT8.scale)
         cases.check(name, [x, weights, bias], **options)
+    cases.run(backend)
+
+
+def test_other_narrow_weights():
+    cases = Cases()
+    for name, count in (("int4", 15), ("uint4", 15), ("int2", 30)):
+        cases.check(
+            "DEQUANTIZE", [cases.tensor((count,), Type(name, 0.5), data=cases.random.bytes(8))], FLOAT
+        )
+    cases.check("CAST", [cases.values((9,)).astype(ml_dtypes.bfloat16)], FLOAT)
+    cases.run("reference")
+
+
+def test_a_channel_of_zeros_may_have_the_scale_zero(backend):
+    cases = Cases()
+    weights = cases.constant(np.int8([5, -9, 0, 0, 70, 3]).reshape(3, 1, 1, 2), [0.01, 0, 0.02])
+    bias = cases.constant(np.int32([40, 0, -7]), np.float32([0.01, 0, 0.02]) * INT8.scale)
+    cases.check("CONV_2D", [cases.data((1, 3, 3, 2), INT8), weights, bias], **strides(1, 1))
+    cases.run(backend)
+
+
+def test_a_hybrid_transposed_convolution_runs_in_floats(backend):
+    cases = Cases()
+    weights, _ = parameters(cases, INT8, (4, 3, 3, 8))
+    inputs = [[1, 8, 8, 4], weights, cases.data((1, 4, 4, 8)), cases.values((4,))]
+    cases.check("TRANSPOSE_CONV", inputs, FLOAT, tolerance=0.01, **strides(2, 2))
     cases.run(backend)
 
 

@@ -79,6 +79,25 @@ def test_simple_and_basic_recurrences(backend):
     cases.run(backend, runs=3)
 
 
+def test_quantised_basic_lstm(backend):
+    cases, data, cell = Cases(), Type(np.uint8, 1 / 128, 128), Type(np.int16, 2**-11)
+    weights = cases.constant(cases.values((16, 9), data), 0.004, 125)
+    bias = cases.constant(cases.values((16,), INT32) * 50, 0.004 / 128)
+    inputs = [
+        cases.data((2, 5), data),
+        cases.data((2, 4), data),
+        weights,
+        bias,
+        cases.data((2, 4), cell, -2, 2),
+    ]
+    kinds = [data, cell, data, Type(np.int16, 2**-12)]
+    outputs = cases.add("LSTM", inputs, kinds, kernel_type=1, fused_activation_function=TANH)
+    cases.compare(outputs[0])
+    # LiteRT's 16-bit gates are a few steps off the true functions.
+    cases.compare(outputs[1], steps=4)
+    cases.run(backend)
+
+
 def with_variable(start):
     """A model whose variable starts with this value, and the variable's handle."""
     cases = Cases()
