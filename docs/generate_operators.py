@@ -37,21 +37,25 @@ Element types: {tflite_types}, and resources.
 | form | how it runs |
 |---|---|
 | uint8 per tensor, int8 per tensor or per channel, int16x8 | in integers; see [numerics](numerics.md) |
-| dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each run, as LiteRT does, and sum in int32; recurrent layers quantise their input likewise, then run in float32; transposed convolutions run in float32 |
+| dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each \
+run, as LiteRT does, and sum in int32; recurrent layers quantise their input likewise, then run in \
+float32; transposed convolutions run in float32 |
 | float16 weights | widened while loading; the model computes in float32 |
 | int4, uint4 and int2 weights | widened to 8 bits while loading |
 | sparse weights, in blocks or not | made dense while loading |
-| integer LSTM (int8 data, int16 gates) | by the format's fixed-point steps; without layer normalisation, equal to LiteRT bit for bit |
+| integer LSTM (int8 data, int16 gates) | by the format's fixed-point steps; without layer normalisation, \
+equal to LiteRT bit for bit |
 
 Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlow) operators are refused.
 
 ### Shapes, signatures and state
 
-- A declared shape is static, even with a -1 in its signature. Any other can be given with `shapes=`;
-  `run` also takes another batch, and other sizes where the signature has -1. The model's shapes are then inferred anew. A reshape with fixed sizes that no longer fits is an
-  `InputError` that names the operator. A model whose free sizes do not work as the 1 that the file declares
-  is compiled at its first run.
-- `load(path, signature="name")` reads that entry point, and uses its names for the inputs and outputs. Without it
+- A declared shape is static, even with a -1 in its signature. Any other can be given with `shapes=`; `run`
+  also takes another batch, and other sizes where the signature has -1. The model's shapes are then inferred
+  anew. A reshape with fixed sizes that no longer fits is an `InputError` that names the operator. A model
+  whose free sizes do not work as the 1 that the file declares is compiled at its first run.
+- `load(path, signature="name")` reads that entry point, and uses its names for the inputs and outputs. \
+Without it
   the first subgraph runs, under the names of its tensors. Each loaded model has its own variables, so two
   signatures of one file do not share them.
 - Resource variables and the states of recurrent layers last from run to run, until `model.reset()`.
@@ -63,7 +67,8 @@ Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlo
 
 {onnx}
 
-These run as the function that the standard defines for them, if the operators and types in it are supported. So do
+These run as the function that the standard defines for them, if the operators and types in it are \
+supported. So do
 a model's own functions. The list depends on the release of the `onnx` package.
 
 {inlined}
