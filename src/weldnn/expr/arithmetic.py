@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.expr import polynomial
 from weldnn.expr.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
-from weldnn.expr.node import Dim, Expr, Scalar, as_expr, constant, is_dimension, make, positions
+from weldnn.expr.node import Dim, Expr, Scalar, as_expr, constant, is_dimension, make, memoised, positions
 from weldnn.expr.primitives import PRIMITIVES, convert
 
 _COMPARISONS = ("less", "less_equal", "equal")
@@ -27,8 +27,8 @@ _MONOTONIC: dict[str, Callable[[Any, Any], Any]] = {
     "maximum": max,
 }
 _INDEX_RULES: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "add": lambda left, right: polynomial.combine(0, [(left, 1), (right, 1)]),
-    "subtract": lambda left, right: polynomial.combine(0, [(left, 1), (right, -1)]),
+    "add": polynomial.add,
+    "subtract": polynomial.subtract,
     "multiply": polynomial.multiply,
     "floor_divide": polynomial.floor_divide,
     "modulo": polynomial.modulo,
@@ -69,7 +69,14 @@ def _as_dimension(value: Expr) -> Expr | None:
 
 
 def binary(op: str, first: Scalar, second: Scalar) -> Expr:
-    left, right = _pair(first, second)
+    if type(first) is Expr and first.dtype is INDEX and type(second) is int:
+        return _combined(op, first, constant(second))
+    return _combined(op, *_pair(first, second))
+
+
+# The elements of a tile repeat most of each other's arithmetic.
+@memoised
+def _combined(op: str, left: Expr, right: Expr) -> Expr:
     dtype = left.dtype
     if dtype is INDEX and op in _INDEX_RULES:
         return _INDEX_RULES[op](left, right)

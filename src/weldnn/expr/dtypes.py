@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
@@ -14,14 +14,13 @@ from weldnn.errors import UnsupportedModelError
 class DType:
     """An element type. There is one object for each, so compare with `is`."""
 
-    def __init__(self, name: str, numpy_type: Any) -> None:
+    def __init__(self, name: str, size: int) -> None:
         self.name = name
-        self.numpy = np.dtype(numpy_type)
-        self.size: int = self.numpy.itemsize
+        self.size = size
         self.bits = 8 * self.size
         self.is_float = "float" in name
-        self.is_integer = self.numpy.kind in "iu"
-        self.is_signed = self.numpy.kind == "i"
+        self.is_integer = "in" in name
+        self.is_signed = name.startswith("in")
         self.low: Any = -math.inf if self.is_float else -(1 << self.bits - 1) * self.is_signed
         self.high: Any = (
             math.inf if self.is_float else 1 if name == "bool" else self.low + (1 << self.bits) - 1
@@ -29,6 +28,15 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype:
+        if self is BFLOAT16:
+            # Loading this takes longer than compiling a small model.
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self is INDEX else self.name)
 
     @property
     def computed(self) -> DType:
@@ -43,19 +51,19 @@ class DType:
         return _BY_NAME[name]
 
 
-BOOL = DType("bool", np.bool_)
-INT8 = DType("int8", np.int8)
-UINT8 = DType("uint8", np.uint8)
-INT16 = DType("int16", np.int16)
-UINT16 = DType("uint16", np.uint16)
-INT32 = DType("int32", np.int32)
-UINT32 = DType("uint32", np.uint32)
-INT64 = DType("int64", np.int64)
-FLOAT16 = DType("float16", np.float16)
-BFLOAT16 = DType("bfloat16", ml_dtypes.bfloat16)
-FLOAT32 = DType("float32", np.float32)
+BOOL = DType("bool", 1)
+INT8 = DType("int8", 1)
+UINT8 = DType("uint8", 1)
+INT16 = DType("int16", 2)
+UINT16 = DType("uint16", 2)
+INT32 = DType("int32", 4)
+UINT32 = DType("uint32", 4)
+INT64 = DType("int64", 8)
+FLOAT16 = DType("float16", 2)
+BFLOAT16 = DType("bfloat16", 2)
+FLOAT32 = DType("float32", 4)
 # Sizes and positions. They never overflow, which is what lets the simplifier treat them as polynomials.
-INDEX = DType("index", np.int64)
+INDEX = DType("index", 8)
 
 _BY_NAME = {
     dtype.name: dtype

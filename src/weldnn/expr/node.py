@@ -9,9 +9,9 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,26 @@ from weldnn.expr.dtypes import BOOL, INDEX, DType
 Dim: TypeAlias = "int | Expr"
 Scalar: TypeAlias = "Expr | int | float"
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 _NO_VARIABLES: frozenset[Expr] = frozenset()
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+_memos: list[Any] = []
+
+
+def memoised(function: _Function) -> _Function:
+    """Remember recent results until `forget`."""
+    _memos.append(functools.lru_cache(maxsize=2048)(function))
+    return _memos[-1]
+
+
+def forget() -> None:
+    """Drop remembered expressions once a model is compiled, as their loads keep its weights alive."""
+    for memo in _memos:
+        memo.cache_clear()
 
 
 class Expr:
@@ -182,11 +199,16 @@ def make(
 def constant(value: Any, dtype: DType = INDEX) -> Expr:
     """A constant; its value is in `low` and `high`."""
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            value = float(dtype.numpy.type(value))
         # The key is text, since 0.0 equals -0.0 and NaN equals nothing.
-        return make("constant", dtype, (), value.hex(), (value, value))
+        return _float_constant(float(value).hex(), dtype)
     return _integer_constant(int(bool(value) if dtype is BOOL else value), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _float_constant(text: str, dtype: DType) -> Expr:
+    with np.errstate(over="ignore"):
+        value = float(dtype.numpy.type(float.fromhex(text)))
+    return make("constant", dtype, (), value.hex(), (value, value))
 
 
 @functools.lru_cache(maxsize=4096)

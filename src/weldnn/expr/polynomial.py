@@ -6,12 +6,15 @@ An index is a `sum`: a constant plus terms with integer factors. A term is an at
 from __future__ import annotations
 
 import math
+import operator
 from typing import TypeAlias
 
 from weldnn.expr.dtypes import INDEX
 from weldnn.expr.node import Expr, constant, make
 
 Terms: TypeAlias = "dict[Expr, int]"
+
+_serial = operator.attrgetter("serial")
 
 
 def split(value: Expr) -> tuple[int, Terms]:
@@ -22,10 +25,10 @@ def split(value: Expr) -> tuple[int, Terms]:
 
 
 def join(offset: int, terms: Terms) -> Expr:
-    args = sorted((term for term, factor in terms.items() if factor), key=_serial)
+    args = sorted([term for term, factor in terms.items() if factor], key=_serial)
     if not args:
         return constant(offset)
-    factors = tuple(terms[term] for term in args)
+    factors = tuple(map(terms.__getitem__, args))
     if factors == (1,) and not offset:
         return args[0]
     low = high = offset
@@ -35,8 +38,33 @@ def join(offset: int, terms: Terms) -> Expr:
     return make("sum", INDEX, tuple(args), (offset, factors), (low, high))
 
 
-def _serial(value: Expr) -> int:
-    return value.serial
+def shifted(value: Expr, step: int) -> Expr:
+    """`value + step`. Unrolled tiles are mostly this, so it skips the general path."""
+    if value.op == "constant":
+        return constant(value.low + step)
+    args, (offset, factors) = (value.args, value.data) if value.op == "sum" else ((value,), (0, (1,)))
+    if factors == (1,) and offset + step == 0:
+        return args[0]
+    return make("sum", INDEX, args, (offset + step, factors), (value.low + step, value.high + step))
+
+
+def scaled(value: Expr, scale: int) -> Expr:
+    if scale == 1:
+        return value
+    if value.op == "constant" or scale == 0:
+        return constant(value.low * scale)
+    offset, terms = split(value)
+    return join(offset * scale, {term: factor * scale for term, factor in terms.items()})
+
+
+def add(left: Expr, right: Expr) -> Expr:
+    if left.op == "constant":
+        left, right = right, left
+    return shifted(left, right.low) if right.op == "constant" else combine(0, [(left, 1), (right, 1)])
+
+
+def subtract(left: Expr, right: Expr) -> Expr:
+    return shifted(left, -right.low) if right.op == "constant" else combine(0, [(left, 1), (right, -1)])
 
 
 def _atoms(term: Expr) -> tuple[Expr, ...]:
@@ -94,6 +122,8 @@ def _rejoined(offset: int, terms: Terms, term: Expr, remainder: Expr) -> list[tu
 
 
 def multiply(left: Expr, right: Expr) -> Expr:
+    if "constant" in (left.op, right.op):
+        return scaled(left, right.low) if right.op == "constant" else scaled(right, left.low)
     (left_offset, left_terms), (right_offset, right_terms) = split(left), split(right)
     terms = {term: factor * right_offset for term, factor in left_terms.items()}
     for term, factor in right_terms.items():
@@ -163,6 +193,8 @@ def _coarse_part(value: Expr, size: int) -> tuple[Expr, int, Expr] | None:
 
 
 def floor_divide(value: Expr, divisor: Expr) -> Expr:
+    if divisor == 1:
+        return value
     if divisor.low < 1 and not (divisor.low == 0 and divisor.high > 0):
         if divisor.high < 0:
             return floor_divide(combine(0, [(value, -1)]), combine(0, [(divisor, -1)]))
@@ -192,6 +224,8 @@ def _divide_rest(rest: Expr, divisor: Expr) -> Expr:
 
 
 def modulo(value: Expr, divisor: Expr) -> Expr:
+    if divisor == 1:
+        return constant(0)
     if divisor.low < 1:
         return combine(0, [(value, 1), (multiply(floor_divide(value, divisor), divisor), -1)])
     rest = _whole_part(value, divisor)[1]

@@ -6,6 +6,7 @@ Most models have one, whose free dimensions are run-time arguments. The others g
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
 import logging
 from collections.abc import Iterator, Mapping
@@ -35,12 +36,14 @@ from weldnn.runtime.sources import Source
 if TYPE_CHECKING:
     from weldnn.formats.request import ReadRequest
 
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Shapes: TypeAlias = Mapping[str, tuple[int | None, ...]]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _log = logging.getLogger(__name__)
 # Graphs are full of cycles. Weights of this size are worth a collection's time.
 _COLLECTED_BYTES = 1 << 20
+# A TFLite model gets code of its own for this many new shapes. After that, the axes that change become free.
+_RESIZES = 2
 
 
 class Variant:
@@ -76,20 +79,53 @@ class Variants:
         self._deciding_inputs: tuple[str, ...] = ()
         self._needs_shapes = False
         self.general = self._obtain_general(source)
-        self.is_fixed = all(
-            info.name in self._shapes
-            or (info.shape is not None and all(type(size) is int for size in info.shape))
-            for info in self.general.interface.inputs
+        interface = self.general.interface
+        self._declared = {info.name: self._shapes.get(info.name, info.shape) for info in interface.inputs}
+        self._is_fixed = all(
+            shape is not None and all(type(size) is int for size in shape)
+            for shape in self._declared.values()
         )
+        # The inputs' shapes with None where they have been seen to change. It is empty if that is of no use.
+        self._pattern = {
+            name: shape or () for name, shape in self._declared.items() if interface.format == "tflite"
+        }
         if self.general.program is None:
             # A TFLite input may declare a shape that only stands in for its free sizes.
-            may_change = any(-1 in (info.shape_signature or ()) for info in self.general.interface.inputs)
-            self._learn_from(self.general, self.is_fixed and (bool(self._shapes) or not may_change))
-        elif self.is_fixed and source.address is None:
+            may_change = any(-1 in (info.shape_signature or ()) for info in interface.inputs)
+            self._learn_from(self.general, self._is_fixed and (bool(self._shapes) or not may_change))
+        elif self._is_fixed and source.address is None:
             # Nothing will read this graph again, so its original weights can go.
             self.source = None
 
-    def select(self, arrays: Arrays, pin_shapes: bool = False) -> Variant:
+    def candidates(self, arrays: Arrays) -> Iterator[Variant]:
+        """Variants with a program that may take these inputs, each more specialised than the one before."""
+        if not self._needs_shapes:
+            yield self._select(arrays)
+            if self._needs_shapes or all(
+                arrays[name].shape == shape for name, shape in self._declared.items()
+            ):
+                return
+        if freed := self._with_freed_axes(arrays):
+            yield freed
+        yield self._select(arrays, pin_shapes=True)
+
+    def _with_freed_axes(self, arrays: Arrays) -> Variant | None:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if self._deciding_inputs or len(self._loaded) < _RESIZES or tuple(shapes.items()) in self._loaded:
+            return None
+        pattern = {
+            name: tuple(given if size == given else None for size, given in zip(shape, shapes[name]))
+            for name, shape in self._pattern.items()
+        }
+        try:
+            variant = self._specialised(pattern, {}) if pattern else None
+        except InputError:
+            variant = None
+        is_usable = variant is not None and variant.program is not None
+        self._pattern = dict(pattern) if is_usable else {}
+        return variant if is_usable else None
+
+    def _select(self, arrays: Arrays, pin_shapes: bool = False) -> Variant:
         """The variant for these inputs, which has a program. `pin_shapes` asks for one made for their shapes."""
         optional = [info.name for info in self.general.interface.optional_inputs if info.name in arrays]
         while True:
@@ -103,7 +139,7 @@ class Variants:
                 return variant
             if variant.needed_value in values:
                 raise UnsupportedModelError(variant.reason)
-            self._learn_from(variant, pin_shapes or self.is_fixed)
+            self._learn_from(variant, pin_shapes or self._is_fixed)
 
     def _learn_from(self, variant: Variant, shapes_are_known: bool) -> None:
         if variant.needed_value is not None:
@@ -133,7 +169,7 @@ class Variants:
             if not self._shapes:
                 raise
             # If the file is at fault, and not the shapes, this says so.
-            with _as_weld_errors(), contextlib.suppress(UnsupportedModelError):
+            with as_weld_errors(), contextlib.suppress(UnsupportedModelError):
                 source.read(self._request({}, {}))
             raise _refusal(self._shapes, {}, error) from None
 
@@ -151,7 +187,7 @@ class Variants:
             raise InputError("the network was built for other shapes")
         name = self._entry_name(source, shapes, values)
         entry = cache.read(name) if name else None
-        with _as_weld_errors():
+        with as_weld_errors():
             if entry is None or not self._is_current(source, entry):
                 _log.info("compiling for %s with shapes %s", ", ".join(self.backends), dict(shapes))
                 entry = self._compile(source, shapes, values)
@@ -201,7 +237,7 @@ class Variants:
 
         request = self._request(shapes, values)
         if self._shapes:
-            _check_pinned_shapes(source.describe(self._request({}, {})), self._shapes)
+            check_pinned_shapes(source.describe(self._request({}, {})), self._shapes)
         stored: dict[str, Any] = {"tune": self._options.tune, "external": {}}
         compiler = Compiler(self.backends, self._backend_options)
         try:
@@ -223,6 +259,9 @@ class Variants:
 
 
 def _free_graphs() -> None:
+    from weldnn.expr.node import forget
+
+    forget()
     # The table of expressions lets go of tensors only once the first collection has freed the expressions.
     gc.collect()
     gc.collect()
@@ -239,7 +278,7 @@ def _value_digests(values: Arrays) -> list[tuple[str, tuple[int, ...], str]]:
     return [(name, array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())) for name, array in values.items()]
 
 
-def _check_pinned_shapes(interface: Interface, shapes: Shapes) -> None:
+def check_pinned_shapes(interface: Interface, shapes: Shapes) -> None:
     inputs = {info.name: info for info in interface.inputs}
     for name, shape in shapes.items():
         if name not in inputs:
@@ -249,16 +288,16 @@ def _check_pinned_shapes(interface: Interface, shapes: Shapes) -> None:
 
 
 @contextlib.contextmanager
-def _as_weld_errors() -> Iterator[None]:
+def as_weld_errors() -> Iterator[None]:
     """A host process can then guard against any model with one `except`."""
     try:
         yield
     except WeldError:
         raise
-    except MemoryError as error:
-        raise DeviceError(f"out of memory while loading the model: {error}") from None
     except RecursionError:
         raise UnsupportedModelError("the model is nested too deeply to compile") from None
     except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise DeviceError(f"out of memory while loading the model: {error}") from None
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         raise WeldError(f"a fault in weldnn stopped it from compiling this model ({summary})") from error

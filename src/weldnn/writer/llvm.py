@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from weldnn.expr import BOOL, FLOAT16, FLOAT32, INDEX, INT32, DType, Expr
 from weldnn.expr.arithmetic import Storage
 from weldnn.writer.base import Value, Writer
 
-POINTER = DType("pointer", np.int64)
+POINTER = DType("address", 8)
 
 _INTEGER = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and", "or": "or", "xor": "xor"}
 _FLOAT = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -37,6 +38,7 @@ _INTRINSICS = {
 }
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats travel as their bits, so that no target needs a library call to move one."""
     name = (

@@ -86,7 +86,8 @@ def _write_sets(writer: KernelWriter, buffer: Buffer, sets: list[list[_Item]], l
         for at in range(lanes)
         for member in range(stride)
     ]
-    ordered = writer.shuffle(values, order)
+    # Left to see that only a few lanes are stored, LLVM splits the shuffle up, or never finishes trying to.
+    ordered = writer.sealed(writer.shuffle(values, order))
     runs: list[tuple[_Item, int, int]] = []
     for number, (first, *_) in enumerate(sets):
         start, length = number * stride * lanes, first.count * stride

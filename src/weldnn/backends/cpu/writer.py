@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +32,7 @@ from weldnn.expr import (
 )
 from weldnn.expr.arithmetic import REDUCERS, Storage, neutral
 from weldnn.expr.evaluate import Evaluator
+from weldnn.expr.node import memoised
 from weldnn.plan.memory import Buffer, Role
 from weldnn.writer.base import Value, combine_terms
 from weldnn.writer.llvm import LlvmWriter, Module, suffix
@@ -65,7 +65,7 @@ def is_byte_lookup(node: Expr) -> bool:
     return table is not None and table.size == 256 and node.args[0].low >= 0 and node.args[0].high <= 255
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _lane_values(node: Expr) -> list[Any] | None:
     """The lanes of an expression that depends on nothing but the lane's number."""
     if node.variables != {lane(node.lanes)} or any(part.op in ("load", "symbol") for part in walk(node)):
@@ -249,6 +249,12 @@ class KernelWriter(LlvmWriter):
             self.write(self.address(storage, start), self.resize(value, int(tail)))
         else:
             self._masked("store", self.address(storage, start), value.dtype, lanes, value)
+
+    def sealed(self, value: Value) -> Value:
+        """The same register, with its origin hidden from LLVM. Other widths pass through as they are."""
+        if value.lanes * value.dtype.size != 4 * self.isa.lanes:
+            return value
+        return self.call_address(f'asm "", "={self.isa.register_class},0"', value.dtype, value.lanes, value)
 
     def prefetch(self, storage: Storage, offset: Expr) -> None:
         """Start bringing a line into the second-level cache. Any address is safe."""

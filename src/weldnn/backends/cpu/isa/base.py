@@ -24,6 +24,8 @@ class Dot:
     step: Callable[[LlvmWriter, Value, Value, Value], Value]
     # The vector instructions in a step. More than one also needs a spare register.
     instructions: int = 1
+    # Whether a step is a 2x2 matrix product: two pixels by two channels, in place of one by four.
+    is_paired: bool = False
 
 
 def _float_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
@@ -34,6 +36,8 @@ class InstructionSet(abc.ABC):
     # Lanes of 32 bits in a register.
     lanes: int
     registers: int
+    # The letter for a vector register in an assembler constraint.
+    register_class: str
     native: frozenset[str]
     # The smallest element, in bytes, that loads and stores take a mask for.
     smallest_masked = 16
@@ -46,6 +50,8 @@ class InstructionSet(abc.ABC):
     # For 8-bit data, and for 16-bit data. Without 8-bit instructions they are the same.
     byte_dot: Dot
     word_dot: Dot
+    # For 8-bit data whose runs are a whole number of its steps.
+    matrix_dot: Dot | None = None
 
     def __init__(self, target: Target) -> None:
         self.target = target

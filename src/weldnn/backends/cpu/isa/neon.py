@@ -1,4 +1,4 @@
-"""AArch64: plain NEON, and its dot product extension."""
+"""AArch64: plain NEON, and its dot product and matrix extensions."""
 
 from __future__ import annotations
 
@@ -24,9 +24,14 @@ def _dot_step(writer: LlvmWriter, total: Value, activations: Value, weights: Val
     return writer.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, weights, activations)
 
 
+def _matrix_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    return writer.intrinsic("aarch64.neon.smmla.v4i32.v16i8", INT32, 4, total, activations, weights)
+
+
 class Neon(InstructionSet):
     lanes = 4
     registers = 32
+    register_class = "w"
     native = frozenset({"round", "floor", "round_to_integer", "float16"})
     multiplies_by_lane = True
     word_dot = Dot(INT16, INT16, INT32, 1, _widening_step)
@@ -36,6 +41,8 @@ class Neon(InstructionSet):
         self.byte_dot = (
             Dot(INT8, INT8, INT32, 4, _dot_step) if "dotprod" in target.features else self.word_dot
         )
+        if "i8mm" in target.features:
+            self.matrix_dot = Dot(INT8, INT8, INT32, 8, _matrix_step, is_paired=True)
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:

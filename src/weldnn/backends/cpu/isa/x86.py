@@ -17,6 +17,8 @@ _FLOAT_MODE = 0x9FC0
 
 
 class X86(InstructionSet):
+    register_class = "v"
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         features = self.features = set(target.features)

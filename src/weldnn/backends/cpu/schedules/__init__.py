@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.schedules import matmul, pipeline, products
+from weldnn.backends.cpu.schedules import matmul, pipeline, products, winograd
 from weldnn.backends.cpu.schedules.base import Kernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
 from weldnn.backends.cpu.schedules.products import Product
@@ -42,7 +42,16 @@ def _matrix_products(chain: Sequence[Product], threads: int) -> Iterator[Candida
         yield matmul.MatrixProduct(chain[0], threads)
 
 
-SCHEDULES = (Schedule(matmul.refusal, _matrix_products), Schedule(pipeline.refusal, _pipelines))
+def _winograd(chain: Sequence[Product], threads: int) -> Iterator[Candidate]:
+    if len(chain) == 1 and chain[0].dot is chain[0].isa.float_dot:
+        yield from (winograd.Winograd(chain[0], threads, size) for size in winograd.POINTS)
+
+
+SCHEDULES = (
+    Schedule(matmul.refusal, _matrix_products),
+    Schedule(pipeline.refusal, _pipelines),
+    Schedule(winograd.refusal, _winograd),
+)
 
 
 def _is_tuned(node: Node) -> bool:

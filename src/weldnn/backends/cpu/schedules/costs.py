@@ -12,6 +12,8 @@ from weldnn.plan.memory import typical
 NEAR, FAR, REMOTE = 0.008, 0.035, 0.06
 # Weights come from far on every run, but prefetching hides most of that.
 WEIGHTS = 0.015
+# The rate of main memory, which bounds a layer that does little with each weight.
+STREAMED = 0.13
 # Starting a kernel on one thread, and on several.
 CALL, HANDOVER = 60, 1200
 

@@ -75,7 +75,7 @@ class MatrixProduct:
         self.row_cycles = self.tile.cycles / typical(self.rows) + self._division_cycles()
         self.direct = direct_source(product, self.depth)
         row_bytes = typical(self.depth) * product.dot.activation.size
-        self.weight_bytes = typical(self.steps * product.channels) * 4
+        self.weight_bytes = typical(self.depth * product.channels) * product.dot.weight.size
         # Small weights stay cached for many small blocks; large ones should be fetched for few large blocks.
         room = (
             isa.target.first_cache / 3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import numpy as np
 from weldnn.backends.cpu.isa import Dot, InstructionSet
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter, Packed
-from weldnn.expr import INT32, UINT8, Dim, Expr, as_expr, constant, element_count, lane, load, minimum
+from weldnn.expr import INT32, INT64, UINT8, Dim, Expr, as_expr, constant, element_count, lane, load, minimum
 from weldnn.expr.arithmetic import Storage
+from weldnn.expr.node import memoised
 from weldnn.graph import flatten
 from weldnn.plan.memory import typical
 from weldnn.writer.base import Value
@@ -32,7 +34,7 @@ class Tile:
     cycles: float
 
 
-@functools.lru_cache(maxsize=4096)
+@memoised
 def choose_tile(
     isa: InstructionSet, dot: Dot, width: Dim, channels: Dim, steps: Dim, extra: int = 0, multiple: int = 1
 ) -> Tile:
@@ -43,7 +45,8 @@ def choose_tile(
         if not rows or not columns:
             return 0
         loaded = columns + extra
-        loads = loaded + (rows / 4 if isa.multiplies_by_lane else rows)
+        rows += rows % 2 * dot.is_paired
+        loads = loaded * (1 + dot.is_paired) + (rows / 4 if isa.multiplies_by_lane else rows)
         # A panel that outgrows the first cache arrives at a third of the rate.
         streamed = 1.5 * loaded if depth * loaded * isa.lanes * 4 > isa.target.first_cache * 0.6 else 0
         step = (
@@ -55,8 +58,11 @@ def choose_tile(
 
     tiles = []
     for columns in range(1, min(vectors, 8) + 1):
-        spare = isa.registers - (columns + extra) - (dot.instructions - 1)
+        spare = (
+            isa.registers - (columns + extra) * (1 + dot.is_paired) - (dot.instructions - 1) - dot.is_paired
+        )
         most = spare // (columns + extra + 1) if isa.multiplies_by_lane else (spare - 1) // (columns + extra)
+        most -= most % 2 * dot.is_paired
         for rows in range(1, min(most, pixels, 16 if isinstance(width, int) else 8) + 1):
             if rows % multiple == 0 or rows == width:
                 across, down = (
@@ -119,36 +125,54 @@ def accumulate(
     """
     lanes, columns = writer.isa.lanes, len(totals[0])
     size = lanes * dot.depth
+    height = len(totals)
+    if dot.is_paired:
+        totals = _exchange_halves(writer, [*totals, *totals[-1:] * (height % 2)])
     cells = [[writer.cell(dot.total, lanes) for _ in row] for row in totals]
-    for cell_row, row in zip(cells, totals):
-        for cell, total in zip(cell_row, row):
-            writer.put(cell, total)
+
+    def keep(values: Sequence[Sequence[Value]]) -> None:
+        for cell, value in zip(itertools.chain(*cells), itertools.chain(*values)):
+            writer.put(cell, value)
 
     def run(offsets: list[Expr], before: Expr, first: Expr, count: int) -> None:
         sums = [[writer.get(cell) for cell in row] for row in cells]
-        loaded: dict[int, Value] = {}
+
+        @functools.cache
+        def words(pixel: int) -> Value:
+            word = INT64 if dot.is_paired else INT32 if dot.depth > 1 else dot.activation
+            return writer.read(
+                writer.address(source, offsets[min(pixel, height - 1)] + first * dot.depth), word, count
+            )
+
+        def activations(pixel: int, number: int) -> Value:
+            if dot.is_paired:
+                return writer.shuffle(
+                    [writer.splat(words(pixel // 2 * 2 + at), 2) for at in (0, 1)], [number, 2 + number]
+                )
+            return (
+                writer.splat(words(pixel), lanes)
+                if count == 1
+                else writer.shuffle([words(pixel)], [number] * lanes)
+            )
+
         for number in range(count):
             place = (before + first + number) * (columns * size) + start
-            vectors = [
-                writer.read(writer.address(weights, place + at * size), dot.weight, size)
-                for at in range(columns)
+            piece = size // (1 + dot.is_paired)
+            pieces = [
+                writer.read(writer.address(weights, place + at), dot.weight, piece)
+                for at in range(0, columns * size, piece)
             ]
-            for pixel, (offset, row) in enumerate(zip(offsets, sums)):
-                if number == 0:
-                    pointer = writer.address(source, offset + first * dot.depth)
-                    loaded[pixel] = writer.read(pointer, INT32 if dot.depth > 1 else dot.activation, count)
-                word = loaded[pixel]
-                spread = writer.splat(word, lanes) if count == 1 else writer.shuffle([word], [number] * lanes)
-                activations = writer.reinterpret(spread, dot.activation)
-                row[:] = [dot.step(writer, total, activations, vector) for total, vector in zip(row, vectors)]
+            for pixel, row in enumerate(sums):
+                spread = writer.reinterpret(activations(pixel, number), dot.activation)
+                vectors = pieces[pixel % 2 :: 2] if dot.is_paired else pieces
+                row[:] = [dot.step(writer, total, spread, vector) for total, vector in zip(row, vectors)]
         if ahead:
             line = 64 // dot.weight.size
             for at in range(0, ahead[1] * count, line):
                 writer.prefetch(weights, ahead[0] + (before + first) * ahead[1] + at)
-        for cell_row, row in zip(cells, sums):
-            for cell, total in zip(cell_row, row):
-                writer.put(cell, total)
+        keep(sums)
 
+    keep(totals)
     with contextlib.ExitStack() as loops:
         segment = [loops.enter_context(writer.loop(extent)) for extent in segments]
         offsets, before = pixels(*segment), flatten(segment, segments) * steps
@@ -161,7 +185,20 @@ def accumulate(
         if whole * together != steps:
             with writer.loop(steps, whole * together) as step:
                 run(offsets, before, step, 1)
-    return [[writer.get(cell) for cell in row] for row in cells]
+    results = [[writer.get(cell) for cell in row] for row in cells]
+    return _exchange_halves(writer, results)[:height] if dot.is_paired else results
+
+
+def _exchange_halves(writer: KernelWriter, rows: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    """Between two pixels' vectors of four channels and two vectors of 2x2 totals, in either direction."""
+    return [
+        [
+            writer.shuffle([writer.splat(total, 4) for total in pair], order)
+            for pair in zip(*rows[at : at + 2])
+        ]
+        for at in range(0, len(rows), 2)
+        for order in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
 
 
 class Panels:

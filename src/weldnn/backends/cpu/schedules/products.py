@@ -87,7 +87,10 @@ class Product:
     def _choose_dot(self) -> Dot:
         isa, weights = self.isa, self.node.inputs[1]
         if not self.source.dtype.is_float:
-            return isa.byte_dot if self.source.dtype.size == 1 and self.is_packed else isa.word_dot
+            if self.source.dtype.size > 1 or not self.is_packed:
+                return isa.word_dot
+            depth = _by_channel(self.node).shape[-1]
+            return isa.matrix_dot if isa.matrix_dot and depth % isa.matrix_dot.depth == 0 else isa.byte_dot
         # With an odd depth the last pair would multiply a neighbour, which may be infinite, by zero.
         if isa.bfloat_dot and self.is_packed and weights.dtype is BFLOAT16 and not is_depthwise(self.node):
             return isa.float_dot if _by_channel(self.node).shape[-1] % 2 else isa.bfloat_dot
