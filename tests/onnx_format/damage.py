@@ -1,4 +1,4 @@
-"""Damaged ONNX models, made from the node tests. Most changes are to a field, since a changed byte rarely parses."""
+"""Damaged ONNX models, made from the node tests. Most change a field, as a changed byte rarely parses."""
 
 import functools
 import traceback

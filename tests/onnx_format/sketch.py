@@ -13,7 +13,7 @@ _serials = itertools.count()
 
 
 class Sketch:
-    """`sketch.Relu(x)` adds a node and gives its output's name. Inputs that are not names become initializers."""
+    """`sketch.Relu(x)` adds a node and gives its output's name. Inputs that are not names are stored."""
 
     def __init__(self, opset=21, free=False):
         self.opset, self.free = opset, free

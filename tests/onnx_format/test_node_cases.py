@@ -1,4 +1,4 @@
-"""ONNX's own node tests. Compiling takes time, so `benchmarks/onnx_node_tests.py` runs those left out here."""
+"""ONNX's own node tests. Compiled backends get a sample; `benchmarks/onnx_node_tests.py` runs them all."""
 
 import random
 from collections import Counter
@@ -9,7 +9,7 @@ import pytest
 from onnx_format.node_cases import INEXACT, is_listed, node_cases, verdict
 from weldnn.compat import onnx_backend
 
-_SAMPLES = {"cpu": 400, "opencl": 60}
+_SAMPLES = {"cpu": 300, "opencl": 35}
 
 
 def test_node_cases(backend):

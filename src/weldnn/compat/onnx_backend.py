@@ -28,7 +28,7 @@ class BackendRep(base.BackendRep):
         self.model = model
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
-        """Takes arrays by name, in the model's order, or one alone. The result is indexed by position or name."""
+        """Takes arrays by name or in order, or one alone. The result is indexed by position or name."""
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, Sequence) else [inputs]
             names = [info.name for info in self.model.inputs]
@@ -42,7 +42,7 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-        """`options` are those of `weldnn.load`. ONNX's test runner also passes tolerances, which are dropped."""
+        """`options` are those of `weldnn.load`. The tolerances that ONNX's test runner adds are dropped."""
         options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
         return BackendRep(
             weldnn.load(model.SerializeToString(), **{"backends": _backends(device), **options})

@@ -1,4 +1,4 @@
-"""Recurrent layers. The input's share of every gate is one matrix product; only the loop over time is here."""
+"""Recurrent layers. The input's share of the gates is one matrix product, ahead of the loop over time."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ class _Moment:
 class Recurrence(Procedure):
     """Base of the recurrent layers, which `recurrent` below adds to a graph. `operands` names the inputs.
 
-    All have `driven` [T, B, gates * H], the input's share of the gates; `weights` [R, gates * H], which multiply
-    the output; and `first_hidden` [B, R]. With `lengths` [B], each row stops early and gives zeros from there.
-    The outputs are the sequence [T, B, R], the last value of each state, and working memory.
+    All have `driven` [T, B, gates * H], the input's share of the gates; `weights` [R, gates * H], which
+    multiply the output; and `first_hidden` [B, R]. With `lengths` [B], each row stops early and then gives
+    zeros. The outputs are the sequence [T, B, R], the last value of each state, and working memory.
     """
 
     gates: ClassVar[int]
@@ -152,7 +152,7 @@ class SimpleRecurrence(Recurrence):
 class GRU(Recurrence):
     """The gates are update, reset and candidate.
 
-    With `reset_after`, the reset gate scales the candidate's product plus `candidate_bias` [H], not the state.
+    With `reset_after`, the reset gate scales not the state but its product plus `candidate_bias` [H].
     """
 
     gates = 3
@@ -186,7 +186,8 @@ class LSTM(Recurrence):
     """The gates are output, forget, cell and input. A `coupled` layer has no input gate: it is 1 - forget.
 
     Also takes `first_cell` [B, H], and optionally `peepholes` [gates * H] (the cell gate's are unused),
-    `projection` [H, R] with `projection_bias` [R], and layer normalisation's `norm_scale` and `norm_bias` [gates * H].
+    `projection` [H, R] with `projection_bias` [R], and for layer normalisation of each gate `norm_scale`
+    and `norm_bias` [gates * H].
     """
 
     gates = 4

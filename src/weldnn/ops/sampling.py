@@ -158,7 +158,7 @@ class RoiAlign(Operator):
 
 
 def roi_align(graph: Graph, layer: RoiAlign, source: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-    """Apply `layer` to float32 boxes. If they decide how many samples there are, the run measures the most."""
+    """Apply `layer` to float32 boxes. If they decide the count of samples, the run measures the most."""
     if not layer.samples:
         layer.infer(source, boxes, images)
 

@@ -43,7 +43,7 @@ class TopK(HostOperator):
         size, length = count.item(), source.shape[self.axis]
         if not 0 <= size <= length:
             raise InputError(f"top-k is asked for {size} elements of {length}")
-        keys = source if source.dtype.kind in "iub" else source.astype(np.float32, copy=False)
+        keys: np.ndarray = source if source.dtype.kind in "iub" else source.astype(np.float32, copy=False)
         if self.largest:
             keys = -keys if keys.dtype.kind == "f" else ~keys
         order = np.argsort(keys, self.axis, kind="stable").take(np.arange(size), self.axis)
@@ -68,8 +68,9 @@ def suppress(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Greedy non-maximum suppression of boxes [N, 4], each given by two opposite corners.
 
-    Gives the positions and scores of at most `limit` boxes that score above `floor`, best first. A box goes when
-    its intersection over union with a kept one exceeds `overlap`. With `sigma`, other overlaps lower its score.
+    Gives the positions and scores of at most `limit` boxes that score above `floor`, best first. A box goes
+    when its intersection over union with a kept one exceeds `overlap`. With `sigma`, smaller overlaps lower
+    its score.
     """
     left = np.flatnonzero(scores > floor)
     scores = scores[left].astype(np.float32)
@@ -77,7 +78,8 @@ def suppress(
         np.minimum(corners[left, :2], corners[left, 2:]),
         np.maximum(corners[left, :2], corners[left, 2:]),
     )
-    kept, kept_scores = [], []
+    kept: list[int] = []
+    kept_scores = []
     with np.errstate(all="ignore"):
         areas = np.prod(high - low, axis=1)
         while left.size and len(kept) < limit:
@@ -107,9 +109,10 @@ def _check_boxes(boxes: Tensor, scores: Tensor, settings: Sequence[Tensor], rank
 
 @dataclass(frozen=True)
 class NonMaxSuppression(HostOperator):
-    """Inputs: boxes [B, N, 4], scores [B, classes, N], the most boxes a class, and the overlap and score thresholds.
+    """Inputs: boxes [B, N, 4], scores [B, classes, N], the most boxes a class, then two thresholds.
 
-    Gives int64 rows of (batch, class, box). A `centred` box is its centre and its size, not two corners.
+    The thresholds are for the overlap and the score. Gives int64 rows of (batch, class, box). A `centred` box
+    is its centre and its size, not two corners.
     """
 
     centred: bool = False
@@ -137,7 +140,7 @@ class NonMaxSuppression(HostOperator):
 
 @dataclass(frozen=True)
 class PaddedNonMaxSuppression(HostOperator):
-    """Inputs: boxes [N, 4], scores [N], the most boxes, the overlap and score thresholds, and optionally sigma.
+    """Inputs: boxes [N, 4], scores [N], the most boxes, the overlap and score thresholds, and maybe sigma.
 
     Gives int32 positions and their scores, both padded with zeros to the limit, and how many are real.
     """

@@ -1,4 +1,4 @@
-"""Fourier transforms as matrix products with constant weights. A complex number is a last axis (real, imaginary).
+"""Fourier transforms as products with constant matrices. A complex number is a last axis (real, imaginary).
 
 A transform of length n = outer * inner takes two products, after Cooley and Tukey: one of length `outer` over
 samples `inner` apart, then one of length `inner` for each of its results, with the twiddles in the weights.
@@ -55,7 +55,7 @@ def fourier_transform(
 ) -> Tensor:
     """The transform along `axis` of a signal whose last axis has 1 (real) or 2 (complex) parts.
 
-    The signal is cut or padded with zeros to `length`. `one_sided` keeps the first length // 2 + 1 frequencies.
+    The signal is cut or padded with zeros to `length`. `one_sided` keeps length // 2 + 1 frequencies.
     """
     valid = signal.rank >= 2 and signal.dtype.is_float and int(signal.shape[-1]) in (1, 2)
     require(valid, f"the signal is {signal.type}, wanted floats with a last axis of 1 or 2")
@@ -99,7 +99,7 @@ def fourier_transform(
 
 
 def real_fourier_transform(graph: Graph, signal: Tensor, lengths: tuple[int, ...]) -> Tensor:
-    """NumPy's `rfftn` over the last axes of a real signal, one for each length. The result gains the complex axis."""
+    """NumPy's `rfftn` over the last axes, one for each length. The result gains the complex axis."""
     require(0 < len(lengths) <= signal.rank, f"there are {len(lengths)} lengths for {signal.type}")
     spectrum = fourier_transform(
         graph, reshape(graph, signal, (*signal.shape, 1)), -2, lengths[-1], one_sided=True

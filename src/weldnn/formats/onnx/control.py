@@ -127,7 +127,8 @@ def scan(node: Node) -> list[Tensor]:
     require(
         0 <= states < len(inputs) and states <= len(proto.output), "the count of scanned inputs does not fit"
     )
-    captured, axes, lengths = node.scope.captured(proto), {}, []
+    captured, lengths = node.scope.captured(proto), []
+    axes: dict[str, int] = {}
     for source, (axis, backwards) in zip(inputs[states:], _scan_layouts(node, "input", len(inputs) - states)):
         name = f"<scanned {node.scope.depth}.{len(axes)}>"
         captured[name], axes[name] = _reversed(node, source, axis) if backwards else source, axis

@@ -149,7 +149,7 @@ def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> N
         name: size
         for info in proto.input
         for name, size in zip(_declared_shape(info) or (), shapes.get(info.name, ()))
-        if isinstance(name, str) and name not in _NO_NAME
+        if isinstance(name, str) and name not in _NO_NAME and size is not None
     }
     stored = set(scope.names)
     for info in proto.input:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, defs
@@ -12,6 +13,8 @@ from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.formats.onnx.node import CONVERTERS, Node
 from weldnn.graph import Tensor, require
 
+# onnx.defs.OpSchema, whose type stub leaves out its functions.
+Schema: TypeAlias = Any
 # Their bodies draw random numbers or work on sequences.
 _NOT_INLINED = ("Bernoulli", "SequenceMap")
 
@@ -20,7 +23,7 @@ _NOT_INLINED = ("Bernoulli", "SequenceMap")
 class Signature:
     """A schema in plain Python objects, since each look into it crosses to C++."""
 
-    schema: defs.OpSchema
+    schema: Schema
     attributes: dict[str, int]
     input_counts: range
     input_types: tuple[frozenset[str], ...]
@@ -46,7 +49,7 @@ class Signature:
 def signature(name: str, domain: str, opset: int) -> Signature | None:
     if not (isinstance(name, str) and isinstance(domain, str) and defs.has(name, opset, domain)):
         return None
-    schema = defs.get_schema(name, opset, domain)
+    schema: Schema = defs.get_schema(name, opset, domain)
     return Signature(
         schema,
         {name: int(attribute.type) for name, attribute in schema.attributes.items()},
@@ -55,11 +58,11 @@ def signature(name: str, domain: str, opset: int) -> Signature | None:
     )
 
 
-def has_body(schema: defs.OpSchema) -> bool:
+def has_body(schema: Schema) -> bool:
     return (schema.has_function or schema.has_context_dependent_function) and schema.name not in _NOT_INLINED
 
 
-def body(schema: defs.OpSchema, node: Node, opset: int) -> FunctionProto:
+def body(schema: Schema, node: Node, opset: int) -> FunctionProto:
     """The standard's function for this node, with the schema's defaults for its attributes."""
     for position, parameter in enumerate(schema.inputs):
         if parameter.option == defs.OpSchema.FormalParameterOption.Single:
@@ -106,6 +109,6 @@ def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
 
 
 def supported_operators() -> dict[str, list[str]]:
-    """The operators that have a converter ("direct"), and those that run as the standard's function ("inlined")."""
+    """The operators with a converter ("direct"), and those that run as their function body ("inlined")."""
     bodies = {schema.name for schema in defs.get_all_schemas() if not schema.domain and has_body(schema)}
     return {"direct": sorted(CONVERTERS), "inlined": sorted(bodies - set(CONVERTERS))}

@@ -93,9 +93,8 @@ def eye_like(node: Node) -> Tensor:
     rows, columns = node[0].shape
     dtype = element_type(node.integer("dtype")) if "dtype" in node.attributes else node[0].dtype
     places = node.apply("add", indexing.counting(node.graph, rows), node.integer("k", 0))
-    return indexing.one_hot(
-        node.graph, places, columns, *(node.graph.constant(value, dtype) for value in (1, 0))
-    )
+    one, zero = (node.graph.constant(value, dtype) for value in (1, 0))
+    return indexing.one_hot(node.graph, places, columns, one, zero)
 
 
 @converts("ReverseSequence")

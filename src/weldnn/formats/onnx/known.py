@@ -49,7 +49,7 @@ def _settings(root: Graph, tensor: Tensor) -> list[Tensor] | None:
 
 
 def ask_for_settings(root: Graph, tensor: Tensor) -> None:
-    """Have the model compiled for each value of its small integer inputs, if these alone decide the tensor."""
+    """Ask for the values of the model's small integer inputs, if these alone decide the tensor."""
     settings = _settings(root, tensor)
     if settings and not any(setting.dtype.is_float for setting in settings):
         raise NeedsInputValue(settings[0].name)
@@ -85,7 +85,7 @@ def sizes(root: Graph, graph: Graph, tensor: Tensor, minimum: int) -> list[Dim]:
 
 
 def whole_sizes(graph: Graph, tensor: Tensor) -> Tensor:
-    """Sizes that an exporter computed in floats and cast back, as integer arithmetic where that is the same."""
+    """Sizes that were computed in floats and cast back, as integer arithmetic where that is the same."""
     if not isinstance(tensor.op, Literal) or not tensor.dtype.is_integer:
         return tensor
     values = tuple(transform(value, _without_floats) for value in tensor.op.values)
@@ -102,7 +102,7 @@ def _without_floats(value: Expr) -> Expr:
 
 
 def _ratio(value: Expr, depth: int) -> tuple[Expr, int] | None:
-    """A float32 as an index over a positive number, if no rounding on the way could move it past an integer."""
+    """A float32 as an index over a positive number, if no rounding could have moved it past an integer."""
     if value.dtype is not FLOAT32 or not depth:
         return None
     if value.is_constant:

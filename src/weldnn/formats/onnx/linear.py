@@ -21,7 +21,7 @@ _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 def as_matrices(
     node: Node, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """NumPy's rule: a vector on the left is a row, one on the right a column, and the added axis goes again."""
+    """NumPy's rule: a vector is a row on the left and a column on the right, and loses that axis again."""
     rows = node.reshape(left, (1, *left.shape)) if left.rank == 1 else left
     product = multiply(rows, node.reshape(right, (*right.shape, 1)) if right.rank == 1 else right)
     *batch, height, width = product.shape
@@ -93,9 +93,8 @@ def _reduced(node: Node, term: _Term, needed: set[str]) -> _Term:
         while labels.count(label) > 1:
             first = labels.index(label)
             pair = first, labels.index(label, first + 1)
-            size = same_size(
-                *(tensor.shape[axis] for axis in pair), f"the axes labelled {label} differ in size"
-            )
+            message = f"the axes labelled {label} differ in size"
+            size = same_size(tensor.shape[first], tensor.shape[pair[1]], message)
             others = [axis for axis in range(tensor.rank) if axis not in pair]
             tensor = node.transpose(tensor, [*others, *pair])
             tensor = node.reshape(tensor, (*tensor.shape[:-2], size * size))

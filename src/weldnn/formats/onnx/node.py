@@ -129,7 +129,7 @@ class Node:
         return array.item()
 
     def sizes(self, source: Tensor, minimum: int = 0) -> Shape:
-        """The elements of an integer tensor as sizes. Those that only the run reveals are at least `minimum`."""
+        """The elements of an integer tensor as sizes. Those from data must be at least `minimum`."""
         require(
             source.dtype.is_integer and source.rank <= 1,
             f"sizes are {source.type}, wanted a list of integers",
@@ -166,7 +166,7 @@ class Node:
         )
 
     def widened(self, source: Tensor) -> Tensor:
-        """In the type that arithmetic uses, so that the steps of one operator do not each round to 16 bits."""
+        """In the type that arithmetic uses, so that an operator's steps do not each round to 16 bits."""
         return self.cast(source, source.dtype.computed)
 
     def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:

@@ -38,7 +38,7 @@ def _spread(node: Node, parameter: Tensor, source: Tensor, axis: int, block: int
         return node.single(parameter)
     axis = normal_axis(axis, source.rank)
     length = source.shape[axis]
-    message = f"scales or zero points of shape {list(parameter.shape)} do not fit axis {axis} of {list(source.shape)}"
+    message = f"the scales or zero points {parameter.type} do not fit axis {axis} of {source.type}"
     if block > 0:
         require(parameter.rank == source.rank, message)
         for size, wanted in zip(parameter.shape, replaced(source.shape, axis, ceil_divide(length, block))):
@@ -188,7 +188,7 @@ def quantized_concat(node: Node) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class _Operand:
-    """8-bit data. Its zero point is in `fixed`, for the operator's attribute, or else in `varying`, as int32."""
+    """8-bit data. Its zero point is `fixed`, for the operator's attribute, or else `varying`, as int32."""
 
     data: Tensor
     fixed: tuple[int, ...] = (0,)
@@ -219,7 +219,7 @@ class _Operand:
 def _corrected(
     node: Node, product: Tensor, zero_point: Tensor | None, other_total: Callable[[], Tensor]
 ) -> Tensor:
-    """The sum of (a - z) * b is the sum of a * b, less z times the sum of b: the product stays on 8-bit data."""
+    """sum((a - z) * b) is sum(a * b) - z * sum(b), so the product stays on 8-bit data."""
     if zero_point is None:
         return product
     return node.apply("subtract", product, node.apply("multiply", zero_point, other_total()))

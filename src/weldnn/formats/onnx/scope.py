@@ -1,7 +1,7 @@
 """Walks the nodes of a graph, a subgraph or a function, and converts each.
 
-A node that cannot be converted does not stop the walk. Its results hold the reason, which spreads to the nodes
-that use them, so one error can name all that the model's outputs lack, and unused nodes cost nothing.
+A node that cannot be converted does not stop the walk. Its results hold the reason, which spreads to the
+nodes that use them. So one error names all that the model's outputs lack, and unused nodes do no harm.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ OLDEST_OPSET = 7
 
 
 class Lacking(UnsupportedModelError):
-    """Why a value could not be made: features by name, or an error that asks for a shape or an input's value."""
+    """Why a value could not be made: features by name, or a request for a shape or an input's value."""
 
     def __init__(self, features: Iterable[str] = (), request: UnsupportedModelError | None = None) -> None:
         self.features = dict.fromkeys(features)
@@ -181,7 +181,7 @@ class Scope:
         return {name: self.value(name) for name in used if name and name in self.names}
 
     def apart(self, graph: Graph, captured: Mapping[str, Value | Lacking]) -> Scope:
-        """A scope that builds another graph. Each captured value for which `is_operand` holds becomes an input."""
+        """A scope that builds another graph. Each captured value that `is_operand` becomes an input."""
         names = dict(captured)
         for name, value in captured.items():
             if is_operand(value):

@@ -53,7 +53,7 @@ def _parts(node: Node, source: Tensor, count: int) -> list[Tensor]:
 
 
 def _lstm_order(node: Node, gates: Sequence[Tensor]) -> Tensor:
-    """From ONNX's input, output, forget and cell gates. A coupled layer forgets 1 - sigmoid(x), or sigmoid(-x)."""
+    """From ONNX's input, output, forget and cell gates. If coupled, 1 - sigmoid(x) is sigmoid(-x)."""
     admit, output, forget, cell = gates
     if node.flag("input_forget"):
         return node.add(Concat(0), output, node.apply("negative", admit), cell)
@@ -105,7 +105,7 @@ def recurrent_layer(node: Node) -> list[Tensor]:
     operands: list[dict[str, Tensor]] = [{"lengths": node[4]} if node.optional(4) else {} for _ in reversals]
     for name, (tensor, rank) in stacked.items():
         if tensor:
-            message = f"the {name.replace('_', ' ')} operand is {tensor.type}, which does not fit a {direction} layer"
+            message = f"the {name.replace('_', ' ')} operand {tensor.type} does not fit a {direction} layer"
             require(tensor.rank == rank and tensor.shape[0] == len(reversals), message)
             for given, part in zip(operands, unstack(node.graph, node.widened(tensor), 0)):
                 given[name] = part

@@ -18,7 +18,12 @@ from weldnn.formats.request import ReadRequest
 from weldnn.graph import require
 
 # Several of these share a byte.
-_PACKED_BITS = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2}
+_PACKED_BITS: dict[int, int] = {
+    TensorProto.INT4: 4,
+    TensorProto.UINT4: 4,
+    TensorProto.INT2: 2,
+    TensorProto.UINT2: 2,
+}
 
 
 def numpy_type(code: int) -> np.dtype:
@@ -42,7 +47,7 @@ def element_type(code: int) -> DType:
 class TensorStore:
     """Decodes the tensors of one model, and remembers which other files that took.
 
-    External data must lie in `folder`. It may be a link to a file in `linked_folder`, where the model's own link leads.
+    External data must lie in `folder`. It may be a link into `linked_folder`, where the model's link leads.
     """
 
     def __init__(self, request: ReadRequest) -> None:
