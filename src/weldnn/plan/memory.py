@@ -53,10 +53,11 @@ class View:
 
 
 def typical(size: Dim) -> int:
-    """A size with every free dimension at a typical value."""
+    """A size with every free dimension at a typical value, and every loop around it at its start."""
     if isinstance(size, int):
         return size
-    value = int(transform(size, lambda node: constant(_TYPICAL_SIZE) if node.op == "symbol" else node))
+    leaves = {"symbol": constant(_TYPICAL_SIZE), "variable": constant(0)}
+    value = int(transform(size, lambda node: leaves.get(node.op, node)))
     # A long window leaves nothing of a typical length.
     return value if value > 0 else _TYPICAL_SIZE
 
