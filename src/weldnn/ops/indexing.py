@@ -80,7 +80,7 @@ def _check_elements(source: Tensor, indices: Tensor, axis: int) -> None:
 
 @dataclass(frozen=True)
 class Gather(Operator):
-    """Inputs: data and indices, whose axes replace `axis`, but for the leading `batch_axes` that both share."""
+    """Inputs: data and indices, whose axes replace `axis`, but for the `batch_axes` that both start with."""
 
     pattern = Pattern.SAMPLING
     axis: int
@@ -237,7 +237,7 @@ class Range(Operator):
 
 @dataclass(frozen=True)
 class Triangle(Operator):
-    """Inputs: matrices, and the last diagonal to keep, counted upwards from the main one. The rest is zero."""
+    """Inputs: matrices, and the last diagonal to keep, counted up from the main one. The rest is zero."""
 
     pattern = Pattern.SAMPLING
     upper: bool
