@@ -5,6 +5,9 @@
 It needs an NVIDIA GPU, torch and timm. Weights are random, with batch norms calibrated so that values stay
 ordinary. The peer has freezing, channels-last, pinned copies and a CUDA graph; it may use TF32, except on
 resnet50. Each contestant has its own process. They get ready together, and are then timed in turns.
+
+For minilm_l6:float32, put minilm_l6.onnx in --folder. The peer is then transformers' BERT of the same size, with
+random weights, and both take 128 tokens.
 """
 
 import argparse
@@ -19,6 +22,7 @@ import numpy as np
 
 MOBILE = ("mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0")
 WORK = (*(f"{name}:float32" for name in MOBILE), "resnet50:float32", "resnet50:float16")
+MINILM = "minilm_l6"
 TURNS, SECONDS_A_TURN = 3, 0.15
 
 
@@ -39,23 +43,47 @@ def timm_model(name):
     return model.eval().requires_grad_(False)
 
 
-def images(batch):
-    return np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
+def torch_model(name):
+    if name != MINILM:
+        return timm_model(name)
+    import transformers
+
+    config = transformers.BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
+    return transformers.BertModel(config, add_pooling_layer=False).eval().requires_grad_(False)
+
+
+def inputs_of(name, batch):
+    random = np.random.default_rng(0)
+    if name != MINILM:
+        return {"x": random.standard_normal((batch, 3, 224, 224), np.float32)}
+    tokens = random.integers(1000, 20000, (batch, 128))
+    return {
+        "input_ids": tokens,
+        "attention_mask": np.ones_like(tokens),
+        "token_type_ids": np.zeros_like(tokens),
+    }
 
 
 def export(name, batch, folder):
-    """Write the model, and its result on the CPU in float32, unless they are there."""
-    path = Path(folder, f"{name}-{batch}.onnx")
-    if not path.exists():
+    """The model's file, and a file with its result in float32 on the CPU. They are written unless they are there."""
+    path = Path(folder, f"{name}.onnx" if name == MINILM else f"{name}-{batch}.onnx")
+    expected, inputs = Path(folder, f"{name}-{batch}.npy"), inputs_of(name, batch)
+    if name == MINILM and not expected.exists():
+        import onnxruntime
+
+        np.save(expected, onnxruntime.InferenceSession(path).run(None, inputs)[0])
+    elif not expected.exists():
         import torch
 
-        model, x = timm_model(name), torch.from_numpy(images(batch))
-        np.save(path.with_suffix(".npy"), model(x).numpy())
-        torch.onnx.export(model, (x,), path, opset_version=17, dynamo=False)
-    return path
+        model, x = timm_model(name), torch.from_numpy(inputs["x"])
+        torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
+        np.save(expected, model(x).numpy())
+    return path, expected
 
 
-def torch_calls(name, precision, path, batch, tune):
+def torch_calls(who, name, precision, path, batch, tune):
     import torch
     import torch._inductor.config
 
@@ -63,13 +91,16 @@ def torch_calls(name, precision, path, batch, tune):
     torch._inductor.config.compile_threads = 4
     torch.backends.cudnn.allow_tf32 = name in MOBILE
     dtype = getattr(torch, precision)
-    model = torch.compile(timm_model(name).to("cuda", dtype, memory_format=torch.channels_last))
-    x = images(batch)
-    resident, pinned = torch.from_numpy(x).cuda(), torch.from_numpy(x).pin_memory()
-    static, graph = resident.clone(), torch.cuda.CUDAGraph()
+    model = torch.compile(torch_model(name).to("cuda", dtype, memory_format=torch.channels_last))
+    arrays = inputs_of(name, batch)
+    resident = {key: torch.from_numpy(array).cuda() for key, array in arrays.items()}
+    pinned = {key: torch.from_numpy(array).pin_memory() for key, array in arrays.items()}
+    static, graph = {key: tensor.clone() for key, tensor in resident.items()}, torch.cuda.CUDAGraph()
 
     def forward():
-        return model(static.to(dtype, memory_format=torch.channels_last)).float()
+        if name == MINILM:
+            return model(**static).last_hidden_state.float()
+        return model(static["x"].to(dtype, memory_format=torch.channels_last)).float()
 
     with torch.no_grad():
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -79,18 +110,20 @@ def torch_calls(name, precision, path, batch, tune):
         with torch.cuda.graph(graph):
             result = forward()
     returned = result.cpu().pin_memory()
-    staged, fetched = pinned.numpy(), returned.numpy()
+    staged, fetched = {key: tensor.numpy() for key, tensor in pinned.items()}, returned.numpy()
 
     def on_gpu():
-        static.copy_(resident)
+        for key, tensor in resident.items():
+            static[key].copy_(tensor)
         graph.replay()
         output = result.clone()
         torch.cuda.synchronize()
         return output
 
     def with_numpy():
-        staged[...] = x
-        static.copy_(pinned, non_blocking=True)
+        for key, array in arrays.items():
+            staged[key][...] = array
+            static[key].copy_(pinned[key], non_blocking=True)
         graph.replay()
         returned.copy_(result, non_blocking=True)
         torch.cuda.synchronize()
@@ -99,21 +132,21 @@ def torch_calls(name, precision, path, batch, tune):
     return {"on GPU": on_gpu, "NumPy": with_numpy}
 
 
-def weldnn_calls(backend, precision, path, batch, tune):
+def weldnn_calls(backend, name, precision, path, batch, tune):
     import weldnn
 
-    model, x = weldnn.load(path, [backend], precision=precision, tune=tune), images(batch)
-    name = model.outputs[0].name
-    calls = {"NumPy": lambda: model.run(x)[name]}
+    model, arrays = weldnn.load(path, [backend], precision=precision, tune=tune), inputs_of(name, batch)
+    output = model.outputs[0].name
+    calls = {"NumPy": lambda: model.run(arrays)[output]}
     if backend == "cuda":
         import torch
 
-        resident = torch.from_numpy(x).cuda()
+        resident = {key: torch.from_numpy(array).cuda() for key, array in arrays.items()}
 
         def on_gpu():
-            output = torch.from_dlpack(model.run(resident)[name])
+            result = torch.from_dlpack(model.run(resident)[output])
             torch.cuda.synchronize()
-            return output
+            return result
 
         calls["on GPU"] = on_gpu
     return calls
@@ -128,12 +161,13 @@ def median_seconds(call, seconds=SECONDS_A_TURN):
     return statistics.median(times)
 
 
-def contestant(pipe, prepare, first, precision, path, batch, tune):
-    calls = prepare(first, precision, path, batch, tune)
-    expected = np.load(path.with_suffix(".npy"))
+def contestant(pipe, who, name, precision, files, batch, tune):
+    calls = (torch_calls if who == "torch" else weldnn_calls)(who, name, precision, files[0], batch, tune)
+    expected = np.load(files[1])
     results = [call() for call in calls.values()]
     results = [result if isinstance(result, np.ndarray) else result.cpu().numpy() for result in results]
-    pipe.send(max(np.linalg.norm(result - expected) / np.linalg.norm(expected) for result in results))
+    error = max(np.linalg.norm(result - expected) / np.linalg.norm(expected) for result in results)
+    pipe.send(math.nan if (who, name) == ("torch", MINILM) else error)
     while pipe.recv():
         pipe.send({way: median_seconds(call) for way, call in calls.items()})
 
@@ -149,10 +183,8 @@ def measure(work, backends, batch, tune, folder):
         for item in work:
             name, _, precision = item.partition(":")
             pipes[item, who], theirs = context.Pipe()
-            prepare = (torch_calls, name) if who == "torch" else (weldnn_calls, who)
-            context.Process(
-                target=contestant, args=(theirs, *prepare, precision, paths[name], batch, tune)
-            ).start()
+            arguments = theirs, who, name, precision, paths[name], batch, tune
+            context.Process(target=contestant, args=arguments).start()
             theirs.close()
             if tune != "none" and who != "torch":
                 # A tuner needs the GPU to itself.

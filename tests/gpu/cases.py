@@ -71,10 +71,19 @@ def attention(trial):
 CASES = {case.__name__: case for case in (products, bottleneck, excitation, attention)}
 
 
-def make_trial(case, dtype, seed=0):
+def make_trial(case, dtype, seed=0, is_small=False):
     trial = Trial(random.Random(f"{case} {dtype} {seed}"), dtype)
+    if is_small:
+        trial.has_free_sizes = False
+        trial.image = lambda extent, channels: Trial.image(
+            trial, [min(size, 9) for size in extent], channels, 1
+        )
     CASES[case](trial)
     return trial
+
+
+def is_matrix(choice):
+    return getattr(getattr(choice.parameters, "tile", choice.parameters), "matrix", False)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from weldnn import system
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls
 from weldnn.backends.gpu.backend import GpuBackend
@@ -113,6 +114,8 @@ class OpenclDriver(Driver):
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)
             exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        # Only NVIDIA's compiler is known to bear several threads, and some others crash.
+        self._one_at_a_time = contextlib.nullcontext() if self.target.architecture else system.Lock()
         # Some compilers print to the terminal unless their warnings are off.
         self._options = b"-w" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
 
@@ -140,7 +143,8 @@ class OpenclDriver(Driver):
         # pyopencl's public class would keep a second cache, in pickles, and turn the build log into a warning.
         program = cl._cl._Program(self.context, *content)
         try:
-            program._build(options=self._options, devices=None)
+            with self._one_at_a_time:
+                program._build(options=self._options, devices=None)
         except cl.Error:
             log = program.get_build_info(self._device, cl.program_build_info.LOG).strip()
             _log.debug("the build log of %s:\n%s", self.name, log)

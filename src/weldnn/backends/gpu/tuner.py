@@ -25,7 +25,7 @@ from weldnn.backends.gpu.results import Result, TuningResults
 from weldnn.backends.gpu.schedules import Choice
 from weldnn.backends.gpu.schedules.base import Kernel, Task
 from weldnn.errors import DeviceError
-from weldnn.expr import Expr
+from weldnn.expr import BFLOAT16, FLOAT16, Expr
 from weldnn.plan.memory import Buffer
 from weldnn.writer.c import is_image
 
@@ -33,8 +33,8 @@ _log = logging.getLogger(__name__)
 
 # How many candidates each level tries for a kernel.
 BUDGETS = {"rapid": 6, "normal": 24, "exhaustive": 160}
-# Sums in another order differ by this much, relative to the whole result; by the bytes of an element.
-_TOLERANCES = {4: 1e-4, 2: 2e-2}
+# Sums in another order differ by this much, relative to the whole result, in float32 and through 16 bits.
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
 
 class Progress(NamedTuple):
@@ -113,6 +113,8 @@ class Bench:
         self._driver, self._pool = driver, pool
         views = task.groups[0].accessors.views
         self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
+        dtypes = {node.output.dtype for group in task.groups for node in group.nodes}
+        self._tolerance = _HALF_TOLERANCE if dtypes & {FLOAT16, BFLOAT16} else _TOLERANCE
         self._memory: dict[Any, Memory] = {}
         self._expected: list[np.ndarray] | None = None
         self._random = np.random.default_rng(0)
@@ -168,7 +170,7 @@ class Bench:
         ]
         if self._expected is None:
             self._expected = actual
-        if all(map(_agree, actual, self._expected)):
+        if all(_agree(*pair, self._tolerance) for pair in zip(actual, self._expected)):
             return seconds
         _log.warning("passing over %s, whose result on %s is wrong", choice, self._driver.name)
         return math.inf
@@ -186,16 +188,15 @@ class Bench:
         return self._memory[storage]
 
 
-def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    differs = actual != expected
-    if not differs.any():
+def _agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if np.array_equal(actual, expected):
         return True
     with np.errstate(all="ignore"):
-        ours, theirs = actual[differs].astype(np.float32), expected[differs].astype(np.float32)
+        ours, theirs = (
+            np.nan_to_num(array.astype(np.float32), nan=-1, posinf=1, neginf=-1)
+            for array in (actual, expected)
+        )
         if expected.dtype.kind in "iub":
             # Only a float sum that was then quantised can differ, and only by a step, here and there.
-            return bool(np.abs(ours - theirs).max() <= 1 and differs.mean() < 0.01)
-        errors = np.where(np.isnan(ours) & np.isnan(theirs), 0, ours - theirs)
-        return bool(
-            np.linalg.norm(errors) <= _TOLERANCES[expected.itemsize] * np.linalg.norm(np.nan_to_num(theirs))
-        )
+            return bool(np.abs(ours - theirs).max() <= 1 and np.mean(ours != theirs) < 0.01)
+        return bool(np.square(ours - theirs).sum() <= tolerance**2 * np.square(theirs).sum())

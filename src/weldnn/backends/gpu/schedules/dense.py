@@ -54,7 +54,7 @@ def thread_shapes(product: Product) -> Iterator[Tile]:
             if (
                 fits_rows
                 and (is_narrowest or runs * column_threads < 1.5 * runs_in_all)
-                and rows * runs <= 16
+                and rows * runs <= (32 if matrix else 16)
             ):
                 yield Tile(rows, runs, 8 if matrix else 1, column_threads, split, matrix)
 
