@@ -25,6 +25,9 @@ def missing_reason(backend):
     try:
         open_backend(backend, Options())
     except DeviceError as error:
+        # Only a missing device is a reason to skip: a backend that does not import is broken.
+        if isinstance(error.__cause__, ImportError):
+            raise
         return str(error)
     return None
 

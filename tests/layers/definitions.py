@@ -305,11 +305,15 @@ FUNCTIONS = {
         name: getattr(np, name)
         for name in ("absolute", "negative", "square", "tanh", "exp", "clip", "matmul")
     },
-    **{name: getattr(np, name) for name in ("reshape", "transpose", "stack", "tile", "expand_dims")},
+    **{
+        name: getattr(np, name)
+        for name in ("reshape", "transpose", "stack", "tile", "expand_dims", "broadcast_to")
+    },
     "concat": np.concatenate,
     "reverse": np.flip,
     "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
     "flatten": lambda x, axis=1: x.reshape(*x.shape[:axis], -1),
+    "unflatten": lambda x, sizes, axis=-1: x.reshape(*x.shape[:axis], *sizes, *x.shape[axis:][1:]),
     "quantize": lambda x, dtype: x,
     "squared_difference": lambda x, y: (x - y) ** 2,
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),

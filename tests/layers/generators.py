@@ -10,9 +10,11 @@ _BINARY = ("add", "subtract", "multiply", "minimum", "maximum")
 
 
 def _image(trial, axes=2, channels=None, smallest=1):
-    largest = {1: 70, 2: trial.random.choice([6, 15, 30]), 3: 7}[axes]
+    largest = {1: 70, 2: trial.random.choice([6, 15, 15, 30, 30, 70]), 3: 7}[axes]
     extent = [trial.random.randint(smallest, max(largest, smallest)) for _ in range(axes)]
-    return trial.image(extent, channels or trial.random.choice(_CHANNELS))
+    return trial.image(
+        extent, channels or trial.random.choice(_CHANNELS[: 13 if math.prod(extent) > 900 else None])
+    )
 
 
 def _tensor(trial, rank=None):
@@ -362,19 +364,107 @@ def _next_layer(trial, x, earlier):
         (is_small, lambda: resize(trial, x)),
         (is_small, lambda: transposed(trial, x)),
     ]
-    return random.choice([make for weight, make in choices for _ in range(weight)])()
+    return _choose(random, choices)()
 
 
-def _chains(trial):
+def _factors(random, size):
+    """Random sizes whose product is `size`."""
+    sizes = []
+    for _ in range(random.randint(0, 3)):
+        sizes.append(random.choice([factor for factor in range(1, min(size, 70) + 1) if size % factor == 0]))
+        size //= sizes[-1]
+    return [*sizes, size]
+
+
+def _next_rearrangement(trial, x, earlier):
+    random, rank = trial.random, len(x.shape)
+    axis, is_small = random.randrange(rank), x.real.size < 5000
+    twin = random.choice([other for other in earlier if other.value.shape == x.value.shape])
+
+    def reshaped():
+        if trial.has_free_sizes:
+            return trial.call("flatten" if rank > 3 else "expand_dims", x, axis)
+        return trial.call("reshape", x, _factors(random, x.real.size))
+
+    def rejoined():
+        first = random.randint(1, x.shape[axis] - 1)
+        parts = trial.call("split", x, [first, x.shape[axis] - first], axis)
+        trial.output(*parts[: trial.chance(0.3)])
+        return trial.call("concat", [parts[1], unary(trial, parts[0])], axis)
+
+    def reduced():
+        return trial.call(random.choice(["mean", "max", "sum"]), x, axis, keep_axes=True)
+
+    def multiplied():
+        order = [*range(rank - 2), rank - 1, rank - 2]
+        return trial.call("matmul", x, trial.call("transpose", twin, order))
+
+    has_fixed_depth = isinstance(x.value.shape[-1], int) and x.shape[-1] < 600
+    choices = [
+        (3, lambda: unary(trial, x)),
+        (3, lambda: binary(trial, x, twin)),
+        (3, reshaped),
+        (3, lambda: trial.call("transpose", x, random.sample(range(rank), rank))),
+        (1, lambda: cut(trial, x, [axis])),
+        (1, lambda: trial.call("reverse", x, axis)),
+        (1, reduced),
+        (2, lambda: binary(trial, x, reduced())),
+        (1, lambda: trial.call("softmax", x, axis)),
+        (1, lambda: binary(trial, x, trial.input([size if trial.chance(0.5) else 1 for size in x.shape]))),
+        (x.shape[axis] > 1, rejoined),
+        (2 * (has_fixed_depth and x.real.size < 500 * x.shape[-1]), lambda: dense(trial, x)),
+        (is_small and rank > 1 and x.shape[-2] < 70, multiplied),
+        (is_small, lambda: pad(trial, x, [axis])),
+        (is_small, lambda: trial.call("tile", x, [1 + (other == axis) for other in range(rank)])),
+        (2 * is_small, lambda: trial.call("concat", [x, twin, unary(trial, twin)], axis)),
+        (is_small and rank < 5, lambda: trial.call("stack", [twin, x], _any_axis(trial, rank + 1))),
+    ]
+    return _choose(random, choices)()
+
+
+def _choose(random, weighted):
+    return random.choice([entry for weight, entry in weighted for _ in range(weight)])
+
+
+def _grow(trial, x, next_layer):
     """Chains and diamonds: each layer reads the last value or, now and then, an earlier one."""
-    values = [_image(trial, 2, trial.random.choice(_CHANNELS[:15]), smallest=2)]
+    values = [x]
     for _ in range(trial.random.randint(4, 9)):
         branches = trial.chance(0.2)
         if branches or trial.chance(0.1):
             trial.output(values[-1])
-        values.append(_next_layer(trial, trial.random.choice(values) if branches else values[-1], values))
-    x = values[-1]
+        values.append(next_layer(trial, trial.random.choice(values) if branches else values[-1], values))
+    return values[-1]
+
+
+def _chains(trial):
+    x = _grow(trial, _image(trial, 2, trial.random.choice(_CHANNELS[:15]), smallest=2), _next_layer)
     trial.output(dense(trial, trial.call("global_average_pool", x)) if trial.chance(0.2) else x)
+
+
+def _tensor_chains(trial):
+    trial.output(_grow(trial, _tensor(trial, trial.random.randint(2, 4)), _next_rearrangement))
+
+
+def _attention(trial):
+    """A transformer's block. Its normalisation adds floats, so a quantised one goes without."""
+    random = trial.random
+    heads, depth, length = random.randint(1, 4), random.choice([4, 8, 13, 32]), random.choice(_CHANNELS[:16])
+    x = trial.input([random.randint(1, 2), length, heads * depth], [0, 1])
+
+    def project(source, outputs=heads * depth):
+        return trial.call("fully_connected", source, *trial.weights((outputs, source.shape[-1]), 0))
+
+    def by_head(order):
+        return trial.call("transpose", trial.call("unflatten", project(x), [heads, depth]), order)
+
+    scores = trial.call("matmul", by_head((0, 2, 1, 3)), by_head((0, 2, 3, 1)))
+    scores = trial.call("multiply", scores, trial.vector([], 0.05, 0.2))
+    mixed = trial.call("matmul", trial.call("softmax", scores), by_head((0, 2, 1, 3)))
+    y = trial.call("add", x, project(trial.call("flatten", trial.call("transpose", mixed, (0, 2, 1, 3)), 2)))
+    if not trial.is_quantised:
+        y = trial.call("layer_norm", y, trial.vector([heads * depth]), trial.vector([heads * depth]))
+    trial.output(trial.call("add", y, project(trial.call("gelu", project(y, random.choice(_CHANNELS[5:]))))))
 
 
 FAMILIES = {
@@ -390,4 +480,6 @@ FAMILIES = {
     "elementwise": _elementwise,
     "inverted_residual": _inverted_residuals,
     "chain": _chains,
+    "tensor_chain": _tensor_chains,
+    "attention": _attention,
 }

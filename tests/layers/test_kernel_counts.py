@@ -86,9 +86,9 @@ def test_depthwise_and_pointwise_on_the_cpu(layers):
 
 
 def test_inverted_residual_on_the_cpu(layers):
-    x = layers.input()
-    y = layers.depthwise(layers.conv(x, 1, 96, activation="relu6"), 96)
-    y = layers.net.conv2d(y, layers.weights(32, 1, 1, 96), **layers.scaled())
+    x = layers.input(1, 56, 56, 32)
+    y = layers.depthwise(layers.conv(x, 1, 192, activation="relu6"), 192)
+    y = layers.net.conv2d(y, layers.weights(32, 1, 1, 192), **layers.scaled())
     plan = layers.kernels("cpu", layers.apply("add", x, y))
     assert len(plan) == 1, plan
 

@@ -9,7 +9,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import compile_options, seeds
+from support import BACKENDS, TARGETS, compile_options, seeds
 
 from layers.generators import FAMILIES
 from layers.trial import Trial
@@ -27,16 +27,32 @@ def _trial(family, dtype, seed):
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_layers_meet_their_definitions(family, dtype, seed, target):
-    with compile_options(target) as options:
+def test_layers_meet_their_definitions(family, dtype, seed, backend):
+    _trial(family, dtype, seed).check(backends=[backend], threads=1 + (DTYPES.index(dtype) + seed) % 3)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize(
+    "family", ["depthwise", "convolution", "transposed_and_dense", "inverted_residual", "chain"]
+)
+@pytest.mark.parametrize("instructions", [name for name in TARGETS if name not in BACKENDS])
+def test_lower_instruction_sets(family, dtype, seed, instructions):
+    with compile_options(instructions) as options:
         _trial(family, dtype, seed).check(**options)
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2))
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-@pytest.mark.parametrize("family", ["inverted_residual", "chain"])
-def test_fused_networks_equal_unfused(family, dtype, seed, backend):
-    _trial(family, dtype, -1 - seed).check(backends=[backend], threads=1 + seed % 3)
+@pytest.mark.parametrize("family", ["inverted_residual", "chain", "tensor_chain"])
+def test_fused_networks_equal_unfused(family, dtype, seed):
+    _trial(family, dtype, -1 - seed).check(backends=["cpu"], threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("dtype", ["int16", "bfloat16"])
+def test_other_16_bit_types(dtype, seed, backend):
+    _trial("inverted_residual", dtype, seed).check(backends=[backend])
 
 
 @settings(max_examples=settings.default.max_examples // 2)

@@ -14,6 +14,8 @@ from layers.definitions import Definitions
 # Layers that always keep the quantisation of their input.
 _MOVEMENTS = {"reshape", "flatten", "expand_dims", "transpose", "permute", "slice", "crop", "reverse", "pad"}
 _MOVEMENTS |= {
+    "unflatten",
+    "broadcast_to",
     "tile",
     "split",
     "unstack",
@@ -25,7 +27,7 @@ _MOVEMENTS |= {
 # Layers that may keep it.
 _KEEPERS = {"max_pool", "average_pool", "global_max_pool", "global_average_pool", "resize", "relu", "relu6"}
 _KEEPERS |= {"mean", "max", "min"}
-_TOLERANCES = {"float32": 2e-5, "float16": 2e-3}
+_TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
 @dataclass(eq=False)
@@ -89,6 +91,9 @@ class Trial:
         self.is_quantised = self.dtype.kind in "iu"
         self.layout = random.choice(["NHWC", "NCHW"])
         self.has_free_sizes = random.random() > 0.7
+        self.rounding = "fixed_point" if self.is_quantised and self.chance(0.2) else "float"
+        # Scales that are powers of two make many results exact ties.
+        self.has_ties = self.chance(0.15)
         self.net = weldnn.Network(self.layout)
         self.definitions = Definitions(self.layout)
         self.channel_axis = self.definitions.channel_axis
@@ -96,7 +101,7 @@ class Trial:
         # Results that pass through a float sum, whose order differs between devices.
         self.inexact = set()
         self._names = (f"v{number}" for number in range(1 << 30))
-        self._lines = [f"layout {self.layout}"]
+        self._lines = [f"layout {self.layout}, rounding {self.rounding}"]
 
     def __repr__(self):
         return "\n".join([*self._lines, f"outputs {self.outputs}"])
@@ -117,11 +122,14 @@ class Trial:
         )
         return traced
 
+    def _scale(self, scale):
+        return np.exp2(np.rint(np.log2(scale))) if self.has_ties else scale
+
     def _random_quantization(self):
-        limits = np.iinfo(self.dtype)
-        return weldnn.Quantization(
-            self.random.uniform(0.01, 0.04), self.random.randint(limits.min, limits.max)
-        )
+        low, high = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        scale = self._scale(self.random.uniform(2.5, 10) / (high - low))
+        zero_point = self.random.choice([self.random.randint(low, high)] * 3 + [low, 0, high])
+        return weldnn.Quantization(scale, 0 if self.dtype == np.int16 else zero_point)
 
     def _source(self, array, quantization=None, free=None):
         """A constant, or an input if `free` lists the axes whose size may change."""
@@ -173,22 +181,26 @@ class Trial:
         channels = channels or shape[axis]
         size = 1 / math.sqrt(math.prod(shape) / channels)
         bias = self.arrays.standard_normal(channels) if self.chance(0.8) else None
-        if not self.is_quantised:
+        # Now and then, float32 layers have quantised weights, and quantised ones weights of the other sign.
+        if not self.is_quantised and not (self.dtype == np.float32 and self.chance(0.1)):
             weights = self._source((self.arrays.standard_normal(shape) * size).astype(self.dtype), None, free)
             return weights, None if bias is None else self._source(bias.astype(self.dtype), None, free)
+        is_unsigned = self.dtype.itemsize == 1 and (self.dtype == np.uint8) != self.chance(0.2)
         count = self.random.choice([shape[axis], 1])
-        scales = self.arrays.uniform(0.3, 1.5, count) * size / 64
-        zero_point = (
-            self.random.randint(96, 160) if self.dtype == np.uint8 else self.random.choice([0, 0, 0, -7])
-        )
-        array = random_array(self.arrays, shape, self.dtype)
+        scales = self._scale(self.arrays.uniform(0.3, 1.5, count) * size / 64)
+        zero_point = self.random.randint(96, 160) if is_unsigned else self.random.choice([0, 0, 0, 0, -7])
+        if self.chance(0.1):
+            zero_point += self.arrays.integers(-9, 9, count)
+        array = random_array(self.arrays, shape, np.uint8 if is_unsigned else np.int8)
         weights = self._source(array, weldnn.Quantization(scales, zero_point, axis), free)
         return weights, None if bias is None else self._source(bias.astype(np.float32))
 
     def _calibrated(self, real, dtype):
         """A quantisation for these values that may cut off the largest, so that saturation is tried too."""
-        low, high = min(real.min(initial=0), 0), max(real.max(initial=0), 1e-3)
-        scale = (high - low) / 255 * self.random.uniform(0.7, 1.2)
+        low, high = min(real.min(initial=0), 0), max(real.max(initial=0), 0.1)
+        scale = self._scale((high - low) / 255 * self.random.uniform(0.7, 1.2))
+        if np.dtype(dtype) == np.int16:
+            return weldnn.Quantization(scale / 128)
         return weldnn.Quantization(scale, min(round(-low / scale), 255) + np.iinfo(dtype).min)
 
     def call(self, layer, *args, is_exact=True, keeps=False, **options):
@@ -220,15 +232,22 @@ class Trial:
                 self.outputs.append(traced)
 
     def _feeds(self):
-        """The trial's inputs and, if sizes are free, larger ones. They grow alike, so blocks still divide."""
-        feed = {name: array for name, _, array, _ in self.inputs}
-        larger = {
-            name: np.resize(
-                array, [size + 6 * isinstance(label, str) for size, label in zip(array.shape, shape)]
-            )
-            for name, _, array, shape in self.inputs
-        }
-        return [feed, larger] if self.has_free_sizes else [feed]
+        """The trial's inputs and, if sizes are free, larger ones (by 6, so blocks divide) and tiny ones."""
+
+        def resized(change):
+            return {
+                name: np.resize(
+                    array,
+                    [
+                        change(size) if isinstance(label, str) else size
+                        for size, label in zip(array.shape, shape)
+                    ],
+                )
+                for name, _, array, shape in self.inputs
+            }
+
+        changes = [lambda size: size, lambda size: size + 6, lambda size: (size - 1) % 2 + 1]
+        return [resized(change) for change in changes[: 3 if self.has_free_sizes else 1]]
 
     @functools.cached_property
     def expectations(self):
@@ -243,13 +262,13 @@ class Trial:
             for traced in step.results:
                 if traced not in self.outputs:
                     self.net.output(traced.name, traced.value)
-        unfused = self.net.compile(backends=["reference"])
+        unfused = self.net.compile(backends=["reference"], rounding=self.rounding)
         pairs = []
         for feed in self._feeds():
             try:
                 arrays = unfused.run(feed)
             except weldnn.InputError:
-                # The larger shape need not fit a network that was drawn for the first.
+                # The other shapes need not fit a network that was drawn for the first.
                 if not pairs:
                     raise
                 continue
@@ -279,7 +298,7 @@ class Trial:
         """Compile with these options. Quantised outputs must equal the unfused run's, and floats be close."""
         try:
             pairs = self.expectations
-            model = self.fused.compile(**options)
+            model = self.fused.compile(rounding=self.rounding, **options)
             for feed, expected in pairs:
                 actual = run_guarded(model, feed, expected)
                 for traced in self.outputs:
