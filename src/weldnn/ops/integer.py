@@ -20,17 +20,15 @@ from weldnn.expr import (
     bitcast,
     cast,
     clamp,
+    constant,
     element_count,
     load,
-    table,
 )
 from weldnn.graph import Index, Operand, Operator, Shape, Tensor, TensorType, require
 from weldnn.ops.elementwise import Pointwise
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Saturating
 from weldnn.ops.reduction import Reduce, check_axes, reduce_axes
-
-_LOGARITHM_BITS = 10
 
 
 def reciprocal(value: Expr) -> Expr:
@@ -43,11 +41,15 @@ def reciprocal(value: Expr) -> Expr:
 
 
 def _logarithm(value: Expr) -> Expr:
-    """log(value) for a positive float, to within 5e-4, from its exponent and a table of leading fractions."""
-    bits, count = bitcast(value, INT32), 2**_LOGARITHM_BITS
-    fractions = (math.log1p((entry + 0.5) / count) for entry in range(count))
-    leading = cast(bits >> 23 - _LOGARITHM_BITS & count - 1, INDEX)
-    return cast((bits >> 23) - 127, FLOAT32) * math.log(2) + table(fractions, FLOAT32, leading)
+    """log(value) for a positive float: its exponent, plus the series of 2 * atanh((x - 1) / (x + 1))."""
+    bits = bitcast(value, INT32)
+    exponent = (bits >> 23) - 127
+    fraction = bitcast(bits - (exponent << 23), FLOAT32)
+    ratio = (fraction - 1.0) * reciprocal(fraction + 1.0)
+    series = constant(0, FLOAT32)
+    for power in range(11, 0, -2):
+        series = series * (ratio * ratio) + 2 / power
+    return cast(exponent, FLOAT32) * math.log(2) + series * ratio
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class PoolCounts(Operator):
 
 @dataclass(frozen=True)
 class DivideByCount(Pointwise):
-    """Inputs: a float32 and a positive integer that is known only at run time."""
+    """Inputs: a float32 and a positive integer."""
 
     def result_type(self, *dtypes: DType) -> DType:
         return FLOAT32

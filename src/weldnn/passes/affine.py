@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from weldnn.expr import FLOAT32
-from weldnn.graph import BaseOperator, Graph, Node, Operator, Pattern, Tensor
+from weldnn.graph import Graph, Node, Operator, Pattern, Tensor
 from weldnn.ops.convolution import Convolution, TransposedConvolution
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Pointwise
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise
 from weldnn.ops.fixed_point import QuantizeByThresholds
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Reshape, reshape
-from weldnn.ops.quantization import Lookup, Quantize
+from weldnn.ops.quantization import Quantize
 from weldnn.passes.rewriting import (
     apply,
     arguments,
@@ -25,7 +24,6 @@ from weldnn.passes.rewriting import (
     rewrite,
     rule,
 )
-from weldnn.passes.simplify import merge_reshapes
 
 # An offset is multiplied out only up to this size, past which the sum would cancel too many bits.
 _LARGEST_OFFSET = 256.0
@@ -98,7 +96,6 @@ def _fits(*arrays: Any) -> bool:
 
 
 def fold_affine(graph: Graph) -> None:
-    rewrite(graph, merge_reshapes, _before_reshape)
     exact = _exact_tensors(graph)
     with np.errstate(all="ignore"):
         rewrite(graph, _merge.given(exact=exact), _fold_before)
@@ -120,29 +117,6 @@ def _exact_tensors(graph: Graph) -> set[Tensor]:
         if has_steps or (is_local and node.output in exact):
             exact.update(tensor for tensor in node.inputs if tensor.dtype.is_float)
     return exact
-
-
-@rule(Pointwise, Lookup)
-def _before_reshape(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
-    """Elementwise work moves before a reshape, next to the layer that it follows."""
-    data = [tensor for tensor in node.inputs if tensor.value is None]
-    if not all(isinstance(tensor.op, Reshape) and tensor.shape == node.output.shape for tensor in data):
-        return None
-    sources = {tensor: operands(tensor)[0] for tensor in data}
-    shapes = {source.shape for source in sources.values()}
-    follows = any(source.producer and set(tensor.consumers) == {node} for tensor, source in sources.items())
-    if len(shapes) != 1 or not follows or node.output.dtype.size > data[0].dtype.size:
-        return None
-    (shape,) = shapes
-    constants = {tensor: compact(tensor.value) for tensor in node.inputs if tensor.value is not None}
-    if isinstance(op, Pointwise):
-        keeps_channels = shape[-1:] == node.output.shape[-1:]
-        if any(value.ndim > keeps_channels for value in constants.values()):
-            return None
-        sources |= {tensor: graph.constant(value) for tensor, value in constants.items()}
-    return reshape(
-        graph, graph.add(op, *(sources.get(tensor, tensor) for tensor in node.inputs)), node.output.shape
-    )
 
 
 def _has_weights(tensor: Tensor) -> bool:

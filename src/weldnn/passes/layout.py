@@ -165,9 +165,7 @@ class _Layout:
         )
         if not leaders:
             return None
-        stored = [
-            view.layout for view in map(self._view, leaders) if not view.transposed(view.layout).moves_data
-        ]
+        stored = (self._view(tensor).layout for tensor in leaders)
         orders = dict.fromkeys([*stored, plain, *self.wanted[node.output]])
         order = min(orders, key=lambda order: self._cost(node, data, order))
         if order == plain:

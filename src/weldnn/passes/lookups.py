@@ -33,7 +33,7 @@ class _Chain:
         """Bytes from bytes are looked up for speed; anything else only so that every device gives the same."""
         if dtype.size == self.source.dtype.size == 1 and dtype is not BOOL:
             return self.cost > 1
-        return self.is_inexact and (self.source.dtype.size == 1 or dtype.is_integer)
+        return self.is_inexact
 
 
 def tabulate(graph: Graph) -> None:

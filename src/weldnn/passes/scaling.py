@@ -79,10 +79,8 @@ class FloatScaling:
 
     def _mean(self, source: Encoded, sums: Tensor, counts: Tensor) -> Tensor:
         graph, ratio = self.graph, float(source.scales) / float(self.target.scale)
-        if counts.value is None:
-            multipliers = graph.add(DivideByCount(), graph.constant(ratio, FLOAT32), counts)
-        else:
-            multipliers = graph.constant(ratio / counts.value, FLOAT32)
+        # Known counts go through the same formula, so that pinning a shape changes no result.
+        multipliers = graph.add(DivideByCount(), graph.constant(ratio, FLOAT32), counts)
         return graph.add(Requantize(**self.target.fields(largest=ratio * source.reach)), sums, multipliers)
 
 
@@ -116,10 +114,11 @@ class FixedPointScaling(FloatScaling):
         )
 
     def product(self, product: Product, sums: Tensor, reach: int) -> Tensor:
-        exact = float(product.source.scales) * product.weights.scales.astype(np.float64)
-        # The kernels for unsigned weights start from the float32 product of the scales.
-        unit = exact if product.weights.tensor.dtype.is_signed else product.unit.astype(np.float64)
-        real = unit / float(self.target.scale)
+        real = (
+            float(product.source.scales)
+            * product.weights.scales.astype(np.float64)
+            / float(self.target.scale)
+        )
         if isinstance(product.node.op, MatMul):
             return self._shifted(
                 sums, fixed_multiplier(real, 61 - min(max(reach.bit_length(), 9), 46)), "away"
@@ -142,7 +141,7 @@ class FixedPointScaling(FloatScaling):
         return self.graph.add(op, left.tensor, right.tensor, *self._constants(*pairs))
 
     def multiply(self, left: Encoded, right: Encoded) -> Tensor:
-        pair = fixed_multiplier(left.scales * right.scales / self.target.scale)
+        pair = fixed_multiplier(float(left.scales) * float(right.scales) / float(self.target.scale))
         op = FixedPointMultiply(**self.target.fields(left, right))
         return self.graph.add(op, left.tensor, right.tensor, *self._constants(pair))
 

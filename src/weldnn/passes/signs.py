@@ -17,6 +17,7 @@ from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise, Where
 from weldnn.ops.integer import FlipSign, QuantizedSum
 from weldnn.ops.matmul import MatMul
+from weldnn.ops.movement import Concat
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Lookup, Quantize, Saturating
 from weldnn.ops.reduction import ArgReduce
@@ -132,8 +133,10 @@ def _raise_flip(graph: Graph, op: FlipSign, node: Node) -> Tensor | None:
     if source.producer is None or not is_private(graph, source):
         return None
     inputs = carried(graph, source.producer)
-    if inputs and all(
+    has_producers = all(
         tensor.value is not None or (tensor.producer and is_private(graph, tensor)) for tensor in inputs
-    ):
+    )
+    # A concat has no kernel to take the flip in.
+    if inputs and (has_producers or isinstance(source.op, Concat)):
         return carry(graph, source.producer, [_flipped(graph, tensor) for tensor in inputs])
     return _with_other_sign(graph, source.producer)

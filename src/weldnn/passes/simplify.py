@@ -23,7 +23,14 @@ _POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 def simplify(graph: Graph) -> None:
     rewrite(
-        graph, fold_constants, _drop_movement, merge_reshapes, _merge_transposes, _cast, _where, arithmetic
+        graph,
+        fold_constants,
+        _drop_movement,
+        merge_reshapes,
+        _merge_transposes,
+        drop_cast,
+        _where,
+        arithmetic,
     )
     _merge_repeats(graph)
 
@@ -70,7 +77,7 @@ def _merge_transposes(graph: Graph, op: Transpose, node: Node) -> Tensor | None:
 
 
 @rule(Cast)
-def _cast(graph: Graph, op: Cast, node: Node) -> Tensor | None:
+def drop_cast(graph: Graph, op: Cast, node: Node) -> Tensor | None:
     (source,) = node.inputs
     if op.dtype.is_float and source.dtype is FLOAT32 and isinstance(source.op, Cast):
         source = operands(source)[0] if operands(source)[0].dtype is op.dtype else source
