@@ -5,6 +5,7 @@ python benchmarks/fuzz.py --first 4711 --save broken.model   # one case, to look
 """
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop early after this long")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument(
         "--all", action="store_true", help="also compile cases whose graph has been seen before"
@@ -27,7 +29,10 @@ def main():
         arguments.save.write_bytes(damaged(arguments.first))
         return 0
     found = survey(
-        range(arguments.first, arguments.first + arguments.cases), arguments.backend, not arguments.all
+        range(arguments.first, arguments.first + arguments.cases),
+        arguments.backend,
+        not arguments.all,
+        arguments.minutes,
     )
     faults = [outcome for outcome in found if outcome.startswith("FAULT")]
     for outcome, cases in sorted(found.items()):

@@ -1,8 +1,16 @@
 """The errors that weldnn raises."""
 
 
+def printable(text: str) -> str:
+    """Names come from the model's author, and must not steer a terminal or forge a line of a log."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 class WeldError(Exception):
-    """Base of every error that weldnn raises on purpose."""
+    """Base of every error that weldnn raises on purpose. Its text is one line."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InvalidModelError(WeldError):

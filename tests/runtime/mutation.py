@@ -5,12 +5,14 @@ Case n is the same on every run. The cases run in forked children, so that a sig
 
 import collections
 import functools
+import itertools
 import json
 import math
 import os
 import random
 import resource
 import signal
+import time
 import traceback
 import warnings
 
@@ -208,17 +210,23 @@ def _work(cases, backend, once_each, pipe):
         print(json.dumps(result), file=pipe, flush=True)
 
 
-def survey(cases, backend="cpu", once_each=False):
+def survey(cases, backend="cpu", once_each=False, minutes=math.inf):
     """The cases of each outcome. Those that break the promise start with "FAULT"."""
     os.environ["WELDNN_CACHE_MB"] = "0"
     assert {outcome(data, "reference", None) for data in originals()} == {"ran"}
     found, cases = collections.defaultdict(list), collections.deque(cases)
-    while cases:
+    deadline = time.monotonic() + 60 * minutes
+    while cases and time.monotonic() < deadline:
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
                 with os.fdopen(writing, "w") as pipe:
-                    _work(cases, backend, once_each, pipe)
+                    _work(
+                        itertools.takewhile(lambda _: time.monotonic() < deadline, cases),
+                        backend,
+                        once_each,
+                        pipe,
+                    )
             finally:
                 os._exit(0)
         os.close(writing)
@@ -226,7 +234,7 @@ def survey(cases, backend="cpu", once_each=False):
             for line in pipe:
                 found[json.loads(line)].append(cases.popleft())
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if cases:
+        if cases and (status or time.monotonic() < deadline):
             found[f"FAULT {'hang' if status == -signal.SIGPROF else f'exit {status}'}"].append(
                 cases.popleft()
             )

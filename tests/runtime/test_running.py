@@ -275,6 +275,7 @@ def test_names_from_a_model_cannot_steer_a_terminal():
     model = onnx_model("g (float[3] x) => (float[3] y) { y = Neg(x) }")
     model.graph.node[0].name = "\x1b[2J\nfake"
     assert r"\x1b[2J\nfake" in str(weldnn.load(model.SerializeToString()).plan)
+    assert str(weldnn.InvalidModelError(model.graph.node[0].name)) == r"\x1b[2J\nfake"
 
 
 def test_a_hub_model_fetches_its_external_data_from_the_same_commit(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from .models import (
     two_convolutions,
 )
 
+BROADCASTING = onnx_bytes("g (float[n] a, float[m] b) => (float[?] y) { y = Sub(a, b) }")
+
 
 def test_new_shapes_compile_nothing(backend, cache_folder):
     data = two_convolutions()
@@ -41,10 +43,9 @@ def test_a_shape_that_cannot_work_is_an_input_error_and_the_model_lives_on(backe
 
 
 def test_shapes_that_break_an_assumption_get_their_own_code(backend):
-    data = onnx_bytes("g (float[n] a, float[m] b) => (float[?] y) { y = Sub(a, b) }")
-    model = weldnn.load(data, [backend])
+    model = weldnn.load(BROADCASTING, [backend])
     for n, m in [(5, 5), (5, 1), (1, 4), (0, 0), (5, 1), (3, 3)]:
-        agrees_with_onnx_runtime(model, data, {"a": noise(n), "b": noise(m, seed=1)})
+        agrees_with_onnx_runtime(model, BROADCASTING, {"a": noise(n), "b": noise(m, seed=1)})
     with pytest.raises(weldnn.InputError, match="do not broadcast"):
         model.run({"a": noise(2), "b": noise(3)})
 
@@ -74,6 +75,28 @@ def test_a_tflite_model_takes_another_batch(backend):
     assert_close(*model.run(x[:1]).values(), before[0])
 
 
+def test_a_tflite_model_whose_shape_keeps_changing_stops_compiling(backend, cache_folder):
+    model = weldnn.load(reshaping_tflite(-1), [backend])
+    with counting_compilations() as compiled:
+        for batch in (2, 3, 4, 9, 2, 30, 1, 17):
+            x = noise(batch, 2, 3)
+            assert_close(*model.run(x).values(), x.reshape(batch, 6) @ noise(4, 6).T + noise(4))
+    assert compiled.call_count == 3
+
+
+def test_none_in_shapes_leaves_an_axis_free():
+    resized = weldnn.load(reshaping_tflite(-1), shapes={"x": (None, 3, 2)})
+    data = two_convolutions("n, 3, height, width")
+    pinned = weldnn.load(data, shapes={"x": (1, 3, 8, None)})
+    with counting_compilations() as compiled:
+        for size in (5, 12):
+            assert next(iter(resized.run(noise(size, 3, 2)).values())).shape == (size, 4)
+            agrees_with_onnx_runtime(pinned, data, {"x": noise(1, 3, 8, size)})
+    assert compiled.call_count == 0
+    with pytest.raises(weldnn.InputError, match=r"wanted \[1, 3, 8, \?\]"):
+        pinned.run(noise(1, 3, 9, 5))
+
+
 def test_a_failed_resize_leaves_the_model_working(backend):
     model, x = weldnn.load(reshaping_tflite(1), [backend]), noise(3, 2, 3)
     (before,) = model.run(x[:1]).values()
@@ -96,9 +119,11 @@ def test_other_tflite_axes_change_by_the_signature_or_by_shapes():
 
 def test_only_a_few_shapes_stay_loaded_and_the_least_used_goes(monkeypatch):
     monkeypatch.setattr(limits, "LOADED_VARIANTS", 2)
-    model = weldnn.load(reshaping_tflite(-1), ["reference"])
+    model = weldnn.load(BROADCASTING, ["reference"])
     with counting_compilations() as compiled:
-        counts = [(model.run(noise(batch, 2, 3)), compiled.call_count)[1] for batch in (2, 3, 2, 4, 2, 3, 1)]
+        counts = [
+            (model.run({"a": noise(n), "b": noise(1)}), compiled.call_count)[1] for n in (2, 3, 2, 4, 2, 3, 1)
+        ]
     assert counts == [1, 2, 2, 3, 3, 4, 4]
 
 
@@ -130,6 +155,6 @@ def test_the_file_may_go_but_not_change_while_the_model_needs_it(tmp_path):
 
 
 def test_a_free_size_past_the_limit_is_refused_before_anything_is_allocated(backend):
-    data = onnx_bytes("g (float[n, 1] a, float[1, n] b) => (float[?, ?] y) { y = MatMul(a, b) }")
+    data = onnx_bytes("g (float[n, 1] a, float[1, n] b) => (float[?, ?] y) { y = Mul(a, b) }")
     with pytest.raises(weldnn.InputError, match="limit"):
         weldnn.load(data, [backend]).run({"a": noise(70_000, 1), "b": noise(1, 70_000)})

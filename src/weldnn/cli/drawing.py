@@ -9,7 +9,8 @@ import statistics
 from collections.abc import Sequence
 
 from weldnn.cli.terminal import Table, megabytes
-from weldnn.runtime.reports import Kernel, Plan, printable
+from weldnn.errors import printable
+from weldnn.runtime.reports import Kernel, Plan
 
 _WIDTH, _HEIGHT, _LANE, _GAP, _ROW = 300, 66, 6, 16, 100
 _LETTERS, _MOST_BESIDE = 40, 3

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from weldnn.runtime.reports import printable
+from weldnn.errors import printable
 
 _UNLIMITED_WIDTH = 10_000
 

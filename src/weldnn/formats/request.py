@@ -16,8 +16,8 @@ from weldnn.interface import Interface
 class ReadRequest:
     """Names are those of `Interface.inputs`; the runtime has checked that they exist."""
 
-    # Inputs whose shape is pinned.
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # Inputs whose shape is pinned. An axis of None is free.
+    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
     # Inputs whose value is known. They stay in `graph.inputs`, but nodes use a constant.
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Where external data lies. A model given as bytes has none.

@@ -68,7 +68,7 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
 
 
 def check_shape(
-    name: str, shape: tuple[int, ...], wanted: Sequence[int | str | None] | None, hint: str = ""
+    name: str, shape: tuple[int | None, ...], wanted: Sequence[int | str | None] | None, hint: str = ""
 ) -> None:
     """Only the numbers in `wanted` are fixed."""
     if wanted is None or shape == wanted:

@@ -11,6 +11,7 @@ import numpy as np
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport
 from weldnn.backends.reference import LiveArtifact, evaluate_into
+from weldnn.errors import printable
 from weldnn.expr import Expr
 from weldnn.expr.evaluate import Evaluator
 from weldnn.graph import Graph, Pattern, Tensor
@@ -19,7 +20,7 @@ from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
 from weldnn.runtime.networks import GraphSource
 from weldnn.runtime.options import LoadOptions
-from weldnn.runtime.reports import Kernel, printable
+from weldnn.runtime.reports import Kernel
 from weldnn.runtime.sources import ModelSource, open_source
 
 # The relative L2 error that one kernel may have, by the narrowest floats in it.

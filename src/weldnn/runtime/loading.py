@@ -26,7 +26,7 @@ def load(
     backends: Sequence[str] | str | None = None,
     *,
     threads: int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
     precision: str = "float32",
     rounding: str = "float",
     tune: str = "none",
@@ -39,7 +39,7 @@ def load(
         model: A path, the file's bytes, or "hf://owner/repo/path/model.onnx".
         backends: In order of preference: "cpu" (the default), "opencl", "opencl:1", "cuda", "reference" or "auto".
         threads: By default, the cores that this process may really use.
-        shapes: Pins the free dimensions of inputs by name, or resizes those of a TFLite model.
+        shapes: Pins the free dimensions of inputs by name, or resizes those of a TFLite model. None is free.
         precision: "float32", or "float16" or "bfloat16" for faster, less exact arithmetic.
         rounding: "float", or "fixed_point" to requantise as LiteRT's reference kernels do.
         tune: "none", "rapid", "normal" or "exhaustive". Stored results are always used.

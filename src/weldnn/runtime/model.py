@@ -166,14 +166,12 @@ class Model:
     def _execute(
         self, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
     ) -> dict[str, np.ndarray]:
-        variants = self._open()
-        variant = variants.select(given)
-        try:
-            return self._execute_variant(variant, given, targets, trace)
-        except ShapeMismatch:
-            if variants.is_fixed and all(given[info.name].shape == info.shape for info in self.inputs):
-                raise
-        return self._execute_variant(variants.select(given, pin_shapes=True), given, targets, trace)
+        for variant in self._open().candidates(given):
+            try:
+                return self._execute_variant(variant, given, targets, trace)
+            except ShapeMismatch as error:
+                reason = str(error)
+        raise InputError(reason)
 
     def _execute_variant(
         self, variant: Variant, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None

@@ -28,7 +28,7 @@ class GraphSource(Source):
         sizes: dict[Expr, int] = {}
         for name, shape in request.shapes.items():
             for size, given in zip(self._graph.inputs[name].shape, shape):
-                if isinstance(size, Expr) and sizes.setdefault(size, given) != given:
+                if isinstance(size, Expr) and given is not None and sizes.setdefault(size, given) != given:
                     raise InputError(
                         f"dimension {str(size)!r} is {given} in {name!r}, but {sizes[size]} elsewhere"
                     )

@@ -24,7 +24,7 @@ class LoadOptions:
 
     backends: Sequence[str] | str | None = None
     threads: int | None = None
-    shapes: Mapping[str, Sequence[int]] | None = None
+    shapes: Mapping[str, Sequence[int | None]] | None = None
     precision: str = "float32"
     rounding: str = "float"
     tune: str = "none"
@@ -42,16 +42,19 @@ class LoadOptions:
                 f"shapes is {self.shapes!r}, wanted a dict from the name of an input to its shape"
             )
         for name, shape in (self.shapes or {}).items():
-            if not hasattr(shape, "__len__") or not all(map(_is_count, shape)):
+            if not hasattr(shape, "__len__") or not all(size is None or _is_count(size) for size in shape):
                 raise InputError(
-                    f"the shape given for {name!r} is {shape!r}, wanted whole numbers of 0 or more"
+                    f"the shape given for {name!r} is {shape!r}, wanted whole numbers, or None for a free axis"
                 )
         object.__setattr__(self, "shapes", self.pinned_shapes())
         extras = [self.extra_outputs] if isinstance(self.extra_outputs, str) else self.extra_outputs
         object.__setattr__(self, "extra_outputs", tuple(int(x) if _is_count(x) else str(x) for x in extras))
 
-    def pinned_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(map(int, shape)) for name, shape in (self.shapes or {}).items()}
+    def pinned_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {
+            name: tuple(None if size is None else int(size) for size in shape)
+            for name, shape in (self.shapes or {}).items()
+        }
 
     def backend_names(self) -> list[str]:
         names = (settings.backends() or ["cpu"]) if self.backends is None else self.backends

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weldnn.errors import printable
 from weldnn.runtime.layouts import Numbers, Sizes
 from weldnn.runtime.program import Program, Step, Trace
 
@@ -139,11 +140,6 @@ class Profile:
         return "\n".join(map(printable, [*lines, f"{'all':>4} {total * 1e6:9.1f}"]))
 
     __repr__ = __str__
-
-
-def printable(text: str) -> str:
-    """Names come from the model's author, and must not steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def few(names: Sequence[str]) -> str:

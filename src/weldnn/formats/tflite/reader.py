@@ -7,6 +7,7 @@ import dataclasses
 import numpy as np
 
 from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
+from weldnn.expr import symbol
 from weldnn.formats.request import ModelFile, ReadRequest
 
 # Importing these fills the table of converters.
@@ -71,7 +72,10 @@ def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
         if record.type not in ELEMENT_TYPES:
             reading.lacks[f"element type {record.type}"] = None
             continue
-        kind = tensor_type(record, request.shapes.get(name))
+        shape = enumerate(request.shapes.get(name, record.shape))
+        kind = tensor_type(
+            record, tuple(symbol(f"{name}[{axis}]") if size is None else size for axis, size in shape)
+        )
         scope.values[number] = graph.input(name, kind.shape, kind.dtype)
         if name in request.values:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
