@@ -73,12 +73,12 @@ class Model:
     @property
     def state(self) -> dict[str, np.ndarray]:
         """What the next run carries over from earlier ones. Runs never change it in place: assign it to go back."""
-        return self._state
+        return self._state.values
 
     @state.setter
     def state(self, state: dict[str, np.ndarray]) -> None:
-        with self._state_lock:
-            self._state = state
+        with self._state.lock:
+            self._state.values = state
 
     @property
     def plan(self) -> Plan:
