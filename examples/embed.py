@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import weldnn
 
@@ -25,9 +25,8 @@ SENTENCES = [
 
 def load_tokenizer():
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(256)
-    tokenizer.enable_padding()
-    return tokenizer
+    tokenizer.truncation, tokenizer.padding = Truncation(256), Padding()
+    return tokenizer.compile()
 
 
 def embed(model, tokenizer, texts):

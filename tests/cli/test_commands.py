@@ -171,6 +171,14 @@ def test_tune_stores_its_results(weldnn):
     assert "already tuned" in weldnn(*arguments).stdout
 
 
+def test_compile_writes_an_object_file_and_a_header(weldnn, colours):
+    files = weldnn.json("compile", colours, "--target", "cortex-a76", "-o", "build")["files"]
+    assert sorted(files) == ["build/colours.h", "build/colours.o"]
+    # The ELF header's number for AArch64.
+    assert Path("build/colours.o").read_bytes()[18] == 183
+    assert "cortex-a53" in weldnn.error("compile", colours, "--target", "z80", "-o", "build")
+
+
 def test_devices(weldnn):
     processor, *others = weldnn.json("devices")["devices"]
     assert processor["backend"] == "cpu" and processor["cores"] >= 1

@@ -189,10 +189,10 @@ def test_colour_modes(tmp_path, mode, colour, name, expected):
     np.testing.assert_allclose(read_image(tmp_path / name, RAW, None)[0, 3, 3], expected, atol=2)
 
 
-def best_labels(tmp_path, text):
-    (tmp_path / "labels.txt").write_bytes(text.encode())
+def best_labels(tmp_path, text, name="labels.txt"):
+    (tmp_path / name).write_bytes(text.encode())
     info = TensorInfo("scores", (1, 3), np.dtype(np.float32))
-    top = Labels(tmp_path / "labels.txt").best({"scores": np.float32([[0.5, 0.3, 0.2]])}, [info], 3)
+    top = Labels(tmp_path / name).best({"scores": np.float32([[0.5, 0.3, 0.2]])}, [info], 3)
     return [entry["label"] for entry in top]
 
 
@@ -212,6 +212,18 @@ def best_labels(tmp_path, text):
 )
 def test_label_files_as_people_save_them(tmp_path, text):
     assert best_labels(tmp_path, text) == ["café", "7 up", "ice tea"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'index,mid,display_name\n0,/m/a,café\n1,/m/b,7 up\n2,/m/c,"tea, iced"\n',
+        '"Label";"ID";\r\n"7 up";"1.0";\r\n;;\r\n"café";"0.0";\r\n"tea, iced";"2.0";\r\n',
+        "Drinks\nname\tprice\ncafé\t3\n7 up\t2\ntea, iced\t2\n",
+    ],
+)
+def test_label_tables(tmp_path, text):
+    assert best_labels(tmp_path, text, "labels.csv") == ["café", "7 up", "tea, iced"]
 
 
 def test_labels_keep_their_places(tmp_path):

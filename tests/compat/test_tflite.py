@@ -40,14 +40,14 @@ def test_details_equal_literts_before_allocation(both):
 
 def test_resizing_before_every_run(both):
     models = []
-    for count in (1, 3, 3, 1):
+    for count in (1, 3, 3, 1, 2, 4, 7):
         for interpreter in both:
             interpreter.resize_tensor_input(IMAGE, [count, 5], strict=True)
             interpreter.allocate_tensors()
             assert interpreter.get_output_details()[0]["shape"].tolist() == [count, 4]
         assert_close(*(invoke(interpreter, [images(count)])[0] for interpreter in both))
         models.append(both[0].weldnn_model)
-    assert models[1] is models[2] and models[0] is models[3]
+    assert models[1] is models[2] and models[0] is models[3] and models[5] is models[6]
 
 
 def test_a_resize_that_fails_can_be_undone(both):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -14,14 +16,16 @@ from weldnn.cli.inputs import real_values
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
 
-_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;.)=|]\s*|\s+-\s+|\s+)(\S.*)")
+_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;.)=|]\s*|\s+-\s+|\s+)(.*)")
 _QUOTED = re.compile(r"""(["'])(.*)\1,?""")
 # What lists call the extra first class of TensorFlow's classifiers.
 _BACKGROUND = ("background", "__background__", "dummy")
+_NAME_COLUMNS = ("display_name", "name", "label", "class_name", "class")
+_NUMBER_COLUMNS = ("index", "id", "number", "class_id")
 
 
 class Labels:
-    """One name a line, in the classes' order or each after its class's number."""
+    """One name a line, in the classes' order or each after its class's number; or a table with headings."""
 
     def __init__(self, path: Path) -> None:
         self._path = str(path)
@@ -33,7 +37,9 @@ class Labels:
             text = "\0"
         if "\0" in text:
             raise InputError(f"the labels {self._path!r} are not UTF-8 text; save them again as UTF-8")
-        self._lines = [line.strip() for line in text.removesuffix("\n").split("\n")]
+        is_table = path.suffix.lower() in (".csv", ".tsv")
+        lines = (is_table and _table_lines(text)) or text.removesuffix("\n").split("\n")
+        self._lines = [line.strip() for line in lines]
         self._filled = [line for line in self._lines if line]
         self._numbered = _by_number(self._filled)
 
@@ -78,6 +84,27 @@ class Labels:
         raise InputError(
             f"{self._path!r} has {found}, wanted one line for each class; the model gives {given}"
         )
+
+
+def _table_lines(text: str) -> list[str]:
+    """A line for each row under the heading of the names. Empty if there is no such heading."""
+    try:
+        cells = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text.count), skipinitialspace=True)
+        rows = [[" ".join(cell.split()) for cell in row] for row in cells if "".join(row).strip()]
+    except csv.Error:
+        return []
+    for place, row in enumerate(rows):
+        headings = [cell.lower() for cell in row]
+        numbers, names = (
+            [title for title in titles if title in headings] for titles in (_NUMBER_COLUMNS, _NAME_COLUMNS)
+        )
+        if names:
+            records = (dict(zip(headings, row)) for row in rows[place + 1 :])
+            return [
+                f"{record.get(numbers[0], '').removesuffix('.0') if numbers else number}: {record.get(names[0], '')}"
+                for number, record in enumerate(records)
+            ]
+    return []
 
 
 def _by_number(lines: Sequence[str]) -> dict[int, str]:

@@ -41,15 +41,16 @@ class ModelFile:
     rounding: Annotated[
         str, _loading(metavar="KIND", help="float, or fixed_point to round as LiteRT's reference kernels do.")
     ] = "float"
+    signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
 
     def describe(self) -> Interface:
         """What the file says of itself, even if weldnn cannot compile it."""
         from weldnn.formats.request import ReadRequest
 
-        return open_source(self.model).describe(ReadRequest(signature=self.settings().get("signature")))
+        return open_source(self.model).describe(ReadRequest(signature=self.signature))
 
     def settings(self) -> dict[str, Any]:
-        return {"precision": self.precision, "rounding": self.rounding}
+        return {"precision": self.precision, "rounding": self.rounding, "signature": self.signature}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """A shape without a name is for every input."""
@@ -81,11 +82,9 @@ class Loading(ModelFile):
     threads: Annotated[int | None, _loading(metavar="N", help="By default, every core that may be used.")] = (
         None
     )
-    signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
 
     def settings(self) -> dict[str, Any]:
-        chosen = {"backends": self.backends, "threads": self.threads, "signature": self.signature}
-        return super().settings() | chosen
+        return super().settings() | {"backends": self.backends, "threads": self.threads}
 
     def load(self, **changes: Any) -> "weldnn.Model":
         return weldnn.load(self.model, **self.keywords() | changes)

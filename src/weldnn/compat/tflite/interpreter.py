@@ -79,6 +79,11 @@ class Interpreter:
         if number in self._inputs:
             return self._feed[self._inputs[number].name].shape
         info = self._outputs.get(number)
+        if info and self._model and not self._results and info.shape != known_sizes(info.shape):
+            # Only a run can tell a free size.
+            state = self._model.state
+            self.invoke()
+            self._model.state, self._latest = state, None
         return info and (self._results[info.name].shape if info.name in self._results else info.shape)
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:

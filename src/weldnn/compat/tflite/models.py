@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from weldnn.runtime.sources import open_source
 
 if TYPE_CHECKING:
     from weldnn.formats.tflite.description import TensorDetails
+
+_MOST_PINNED_SIZES = 2
 
 
 class ArgumentError(weldnn.WeldError, ValueError):
@@ -32,15 +35,17 @@ class Models:
         self._source = open_source(file)
         self._options = vars(LoadOptions(**options))
         self._loaded: dict[object, weldnn.Model] = {}
+        self._sizes_seen: dict[object, set[int]] = collections.defaultdict(set)
 
     def get(
         self, signature: str | None, shapes: Mapping[str, tuple[int, ...]], extras: tuple[int, ...] = ()
     ) -> weldnn.Model:
         """`shapes` has only the inputs that differ from the file's."""
-        key = (signature, *sorted(shapes.items()), extras)
+        loosened = {name: self._loosened((signature, name), shape) for name, shape in shapes.items()}
+        key = (signature, *sorted(loosened.items()), extras)
         model = self._loaded.pop(key, None)
         if model is None:
-            chosen = {"signature": signature, "shapes": shapes, "extra_outputs": extras}
+            chosen = {"signature": signature, "shapes": loosened, "extra_outputs": extras}
             try:
                 model = load_source(self._source, LoadOptions(**self._options | chosen))
             except weldnn.WeldError as error:
@@ -49,6 +54,14 @@ class Models:
                 del self._loaded[oldest]
         self._loaded[key] = model
         return model
+
+    def _loosened(self, tensor: object, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        """An axis that keeps changing is left free, so that new sizes stop costing a compilation each."""
+        seen = [self._sizes_seen[tensor, len(shape), axis] for axis in range(len(shape))]
+        for sizes, size in zip(seen, shape):
+            if len(sizes) <= _MOST_PINNED_SIZES:
+                sizes.add(size)
+        return tuple(size if len(sizes) <= _MOST_PINNED_SIZES else None for sizes, size in zip(seen, shape))
 
     def interface(self, signature: str | None) -> Interface:
         """From the compiled model if there can be one, since a warm start then parses nothing."""
