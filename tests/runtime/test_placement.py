@@ -1,5 +1,7 @@
 """Several backends in one model, backends from other packages, the automatic choice, and checking kernels."""
 
+from pathlib import Path
+
 import pytest
 
 import weldnn
@@ -40,6 +42,17 @@ def test_each_node_goes_to_the_first_backend_that_takes_it():
     refusal = model.plan.refusals[0]
     assert (refusal.backend, refusal.operator, refusal.reason) == ("picky", "tanh", "it has no tanh")
     assert "picky did not take tanh (squash" in str(model.plan)
+
+
+def test_the_backend_in_the_manual_works_cold_and_from_the_cache(cache_folder, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "adding-a-backend.md").read_text()
+    example = {}
+    exec(manual.split("```python")[1].split("```")[0], example)
+    monkeypatch.setattr(plugin, "Picky", example["NegationBackend"])
+    for _ in range(2):
+        model = weldnn.load(sandwich(4), ["picky", "cpu"])
+        agrees_with_onnx_runtime(model, sandwich(4), {"x": noise(4, 4)})
+        assert [node for node, backend in owners(model).items() if backend == "picky"] == ["second"]
 
 
 def test_nothing_falls_back_to_a_backend_that_is_not_listed():
