@@ -106,7 +106,7 @@ def recurrent_layer(node: Node) -> list[Tensor]:
     for name, (tensor, rank) in stacked.items():
         if tensor:
             message = f"the {name.replace('_', ' ')} operand {tensor.type} does not fit a {direction} layer"
-            require(tensor.rank == rank and tensor.shape[0] == len(reversals), message)
+            require(tensor.rank == rank and int(tensor.shape[0]) == len(reversals), message)
             for given, part in zip(operands, unstack(node.graph, node.widened(tensor), 0)):
                 given[name] = part
     source = node.widened(time_first(node[0]))
