@@ -53,7 +53,21 @@ from weldnn.expr.dtypes import (
     UINT32,
     DType,
 )
-from weldnn.expr.functions import atan, copy_sign, cos, erf, exp, expm1, log, log1p, power, sigmoid, sin, tanh
+from weldnn.expr.functions import (
+    atan,
+    copy_sign,
+    cos,
+    erf,
+    exp,
+    expm1,
+    gelu,
+    log,
+    log1p,
+    power,
+    sigmoid,
+    sin,
+    tanh,
+)
 from weldnn.expr.rewrite import substitute, transform
 
 __all__ = [
@@ -91,6 +105,7 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "gelu",
     "guard",
     "is_dimension",
     "lane",

@@ -109,8 +109,6 @@ class Evaluator:
                 if np.any(~valid & self._mask):
                     raise InputError(f"an index in the data is out of range for an axis of size {args[1]}")
                 return np.where(valid, args[0], 0)
-            case "scale":
-                return np.ldexp(args[0], args[1].astype(np.int32))
         return PRIMITIVES[node.op](*args)
 
     def _under(self, condition: Any) -> Evaluator:

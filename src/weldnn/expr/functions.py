@@ -17,10 +17,10 @@ from weldnn.expr.arithmetic import (
     clamp,
     equal,
     floor,
+    maximum,
     minimum,
     multiply_add,
     round_even,
-    round_to_integer,
     select,
     sqrt,
 )
@@ -30,6 +30,8 @@ from weldnn.expr.node import Expr, constant
 # ln 2 in two parts. The first has few bits, so its product with an exponent is exact.
 _LOG_2_HIGH = 355 / 512
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
+# Adding this rounds to a whole number n and leaves n + 126 in the low bits: the exponent field of 2**(n - 1).
+_ROUNDER = 1.5 * 2**23 + 126
 
 
 def exp(value: Expr) -> Expr:
@@ -104,19 +106,39 @@ def _exp_rest(x: float) -> float:
     return math.expm1(x) / x if x else 1.0
 
 
-def scale_by_power_of_two(value: Expr, exponent: Expr) -> Expr:
-    """`value * 2**exponent` for a whole exponent, in two steps so that both ends of the range are reached."""
-    whole = round_to_integer(exponent)
-    half = whole >> 1
-    return value * bitcast(half + 127 << 23, FLOAT32) * bitcast(whole - half + 127 << 23, FLOAT32)
+def _exp_near_zero(rest: Expr, unit: float, shifted: Expr) -> Expr:
+    """exp(rest * unit) times the power of two in `shifted`, which is `_ROUNDER` plus its exponent."""
+    coefficients = [
+        2 * factor * unit**power for power, factor in enumerate([1.0, *_fit(_exp_rest, -0.35, 0.35, 4)])
+    ]
+    return _horner(rest, coefficients) * bitcast(bitcast(shifted, INT32) << 23, FLOAT32)
 
 
 def _exp(value: Expr) -> Expr:
-    value = clamp(value, -104.0, 89.0)
-    # Adding 1.5 * 2**23 rounds to a whole number.
-    exponent = multiply_add(value, 1 / math.log(2), 12582912.0) - 12582912.0
-    rest = multiply_add(exponent, -_LOG_2_LOW, multiply_add(exponent, -_LOG_2_HIGH, value))
-    return apply("scale", FLOAT32, _horner(rest, [1.0, *_fit(_exp_rest, -0.35, 0.35, 4)]), exponent)
+    # At these bounds the power of two becomes 0 and infinity.
+    value = clamp(value, -87.5, 89.5)
+    shifted = multiply_add(value, 1 / math.log(2), _ROUNDER)
+    exponent = shifted - _ROUNDER
+    return _exp_near_zero(
+        multiply_add(exponent, -_LOG_2_LOW, multiply_add(exponent, -_LOG_2_HIGH, value)), 1, shifted
+    )
+
+
+@functools.cache
+def _normal_tail() -> list[float]:
+    """log2 of the normal distribution's tail from 0 to 6, fitted most closely where the tail is largest."""
+    points = np.linspace(0, 6, 200)
+    tails = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in points])
+    return Polynomial.fit(points, np.log2(tails), 7, w=tails + 1e-7).convert().coef.tolist()
+
+
+def gelu(value: Expr) -> Expr:
+    """x times the normal distribution function, in half the instructions of going through `erf`."""
+    size = minimum(absolute(value), 6.0)
+    exponent = _horner(size, _normal_tail())
+    shifted = exponent + _ROUNDER
+    tail = _exp_near_zero(exponent - (shifted - _ROUNDER), math.log(2), shifted)
+    return maximum(value, 0.0) - size * tail
 
 
 def _log_rest(square: float) -> float:
@@ -209,7 +231,6 @@ def _floor(value: Expr) -> Expr:
 # A writer that has no instruction for one of these renders the expansion in its place.
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
-    "scale": scale_by_power_of_two,
     "log": _log,
     "tanh": _tanh,
     "sin": lambda value: _sine(value, 0.0),

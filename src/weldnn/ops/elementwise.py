@@ -176,7 +176,7 @@ FUNCTIONS: dict[str, Function] = {
     "softplus": Function(1, "float", _softplus),
     "softsign": Function(1, "float", lambda x: x / (expr.absolute(x) + 1.0)),
     "mish": Function(1, "float", lambda x: x * expr.tanh(_softplus(x))),
-    "gelu": Function(1, "float", lambda x: x * multiply_add(expr.erf(x * math.sqrt(0.5)), 0.5, 0.5)),
+    "gelu": Function(1, "float", expr.gelu),
     "gelu_tanh": Function(1, "float", _gelu_tanh),
 }
 

@@ -83,14 +83,18 @@ def whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | No
 
 @rule(Convolution, Pool)
 def add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
-    """One spatial axis becomes the width of an image with one row."""
-    window = op.window
-    if len(window.size) != 1:
+    """One spatial axis, or an image of one column, becomes an image of one row: kernels tile along rows."""
+    window, extent = op.window, node.inputs[0].shape[1:-1]
+    is_column = extent[0] != 1 and extent[1:] == window.size[1:] == (1,) and window.padding[1] == (0, 0)
+    if len(window.size) != 1 and not is_column:
         return None
     window = Window(
-        (1, *window.size), (1, *window.strides), (1, *window.dilations), ((0, 0), *window.padding)
+        (1, window.size[0]), (1, window.strides[0]), (1, window.dilations[0]), ((0, 0), window.padding[0])
     )
-    images = [reshape(graph, tensor, (tensor.shape[0], 1, *tensor.shape[1:])) for tensor in node.inputs[:2]]
+    images = [
+        reshape(graph, tensor, (tensor.shape[0], 1, tensor.shape[1], tensor.shape[-1]))
+        for tensor in node.inputs[:2]
+    ]
     return reshape(graph, graph.add(replace(op, window=window), *images, *node.inputs[2:]), node.output.shape)
 
 

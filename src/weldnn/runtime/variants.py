@@ -35,6 +35,7 @@ from weldnn.runtime.sources import Source
 
 if TYPE_CHECKING:
     from weldnn.formats.request import ReadRequest
+    from weldnn.graph import Graph
 
 Shapes: TypeAlias = Mapping[str, tuple[int | None, ...]]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
@@ -57,10 +58,8 @@ class Variant:
         self.needed_value: str | None = stored.get("needed_value")
         self.reason: str = stored.get("reason", "")
         self.program = Program(stored["program"], resources) if "program" in stored else None
-        # For each state: the names of its input and its output, and its first value.
-        self.states = [
-            (name, output, resources.array(first)) for name, output, first in stored.get("states", ())
-        ]
+        # The first value of each state.
+        self.states = [resources.array(first) for first in stored.get("states", ())]
 
 
 class Variants:
@@ -247,15 +246,25 @@ class Variants:
                 if self._external.setdefault(location, digest) != digest:
                     raise WeldError(f"{location!r} has changed since the model was loaded; load it again")
             graph = file.graph
-            stored["states"] = [
-                [state.input, state.output, compiler.array(state.initial)] for state in graph.states
-            ]
+            _put_states_last(graph)
+            stored["states"] = [compiler.array(state.initial) for state in graph.states]
             stored["program"] = compiler.program(graph)
             return cache.Entry(stored | {"interface": file.interface.to_json()}, compiler.artifacts)
         except (NeedsStaticShapes, NeedsInputValue) as error:
             _log.info("compiling must wait for the inputs: %s", error)
             needs = {"states": [], "reason": str(error), "needed_value": getattr(error, "name", None)}
         return cache.Entry(stored | needs | {"interface": source.describe(request).to_json()})
+
+
+def _put_states_last(graph: Graph) -> None:
+    for state in graph.states:
+        before, after = graph.inputs.pop(state.input), graph.outputs.pop(state.output)
+        graph.inputs[state.input], graph.outputs[state.output] = before, after
+        shapes = {tuple(map(int, shape)) for shape in (before.shape, after.shape, state.initial.shape)}
+        if before.dtype is not after.dtype or len(shapes) > 1:
+            raise UnsupportedModelError(
+                f"a run changes state {state.input!r} from {before.type} to {after.type}"
+            )
 
 
 def _free_graphs() -> None:

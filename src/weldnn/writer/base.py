@@ -72,7 +72,7 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        """One of `PRIMITIVES`, or cast, bitcast, scale, or the truncating quotient or remainder.
+        """One of `PRIMITIVES`, or cast, bitcast, or the truncating quotient or remainder.
 
         `dtype` is the result's. Integers wrap, a divisor is never 0 or -1, and minimum and maximum keep NaN.
         """

@@ -148,7 +148,7 @@ class KernelWriter(LlvmWriter):
         return super().lower(node)
 
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        if op in ("round_to_integer", "scale", "minimum", "maximum"):
+        if op in ("round_to_integer", "minimum", "maximum"):
             lanes = max(arg.lanes for arg in args)
             if special := self.isa.primitive(self, op, [self.splat(arg, lanes) for arg in args]):
                 return special

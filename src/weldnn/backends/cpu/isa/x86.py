@@ -26,8 +26,7 @@ class X86(InstructionSet):
         self.registers = 32 if self.lanes == 16 else 16
         self.smallest_masked = {16: 1, 8: 4, 4: 16}[self.lanes]
         self.has_funnel_shift = "avx512vbmi2" in features
-        native = ["round_to_integer"] + ["round", "floor", "float16"] * (self.lanes >= 8)
-        self.native = frozenset(native + ["scale"] * (self.lanes == 16))
+        self.native = frozenset(["round_to_integer"] + ["round", "floor", "float16"] * (self.lanes >= 8))
         if features & {"avx512vnni", "avxvnni"}:
             self.byte_dot = Dot(UINT8, INT8, INT32, 4, self._vnni_step)
             self.word_dot = Dot(INT16, INT16, INT32, 2, self._vnni_step)
@@ -72,15 +71,6 @@ class X86(InstructionSet):
         if op == "round_to_integer":
             name = f"lrint.{suffix(first._replace(dtype=INT32))}.{suffix(first)}"
             return writer.intrinsic(name, INT32, first.lanes, first)
-        if op == "scale":
-            options = Value("-1", INT16), Value("4", INT32)
-            return writer.by_register(
-                lambda a, b: writer.intrinsic(
-                    "x86.avx512.mask.scalef.ps.512", FLOAT32, 16, a, b, a, *options
-                ),
-                16,
-                args,
-            )
         return None
 
     def lookup(self, writer: LlvmWriter, table: Value, indices: Value, dtype: DType) -> Value | None:

@@ -14,17 +14,15 @@ NEAR, FAR, REMOTE = 0.008, 0.035, 0.06
 WEIGHTS = 0.015
 # The rate of main memory, which bounds a layer that does little with each weight.
 STREAMED = 0.13
-# Starting a kernel on one thread, and on several.
-CALL, HANDOVER = 60, 1200
 
 
-def image_bytes(tensors: Iterable[Tensor]) -> int:
-    """The bytes of one image of each tensor's batch."""
-    return sum(
-        typical(tensor.type.size) // max(typical(tensor.shape[0]), 1) * tensor.dtype.size
-        for tensor in tensors
-        if tensor.rank
-    )
+def start(threads: int) -> int:
+    """Starting a kernel and waiting for it to end."""
+    return 60 if threads == 1 else 1200
+
+
+def tensor_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(typical(tensor.type.size) * tensor.dtype.size for tensor in tensors)
 
 
 def traffic(isa: InstructionSet, size: float) -> float:

@@ -56,7 +56,7 @@ class DenseStage(Stage):
         )
         self.panels = Panels(product, segments, run, self.width, self.op.groups, multiple)
         self.vectors = self.panels.tile.vectors
-        self.row_cycles = self.panels.tile.cycles * self.op.groups
+        self.row_cycles = self.panels.tile.cycles * self.op.groups * typical(self.width)
         self.staging_cycles = (
             typical(input_width * input_channels) * product.dot.activation.size / product.isa.lanes / 3 + 20
         )

@@ -55,9 +55,7 @@ class MatrixProduct:
         is_batched = isinstance(product.node.op, MatMul) and self.weights.rank > 2
         self.batch_shape, self.row_shape = (shape[:-2], shape[-2:-1]) if is_batched else ((), shape[:-1])
         self.rows, self.depth = element_count(self.row_shape), product.source.shape[-1]
-        # Leave a free batch out of the estimates, as it is usually 1.
-        free_batch = len(self.row_shape) > 1 and not isinstance(self.row_shape[0], int)
-        self.usual_rows = typical(element_count(self.row_shape[free_batch:]))
+        self.usual_rows = typical(self.rows)
         self.steps = product.steps(self.depth)
         self.panels = None
         if product.is_packed:
@@ -72,7 +70,7 @@ class MatrixProduct:
             if self.panels
             else choose_tile(isa, product.dot, self.rows, product.channels, self.steps)
         )
-        self.row_cycles = self.tile.cycles / typical(self.rows) + self._division_cycles()
+        self.row_cycles = self.tile.cycles + self._division_cycles()
         self.direct = direct_source(product, self.depth)
         row_bytes = typical(self.depth) * product.dot.activation.size
         self.weight_bytes = typical(self.depth * product.channels) * product.dot.weight.size
@@ -86,14 +84,12 @@ class MatrixProduct:
         if isinstance(self.rows, int):
             tiles = math.ceil(self.rows / self.tile.pixels)
             self.block = math.ceil(tiles / math.ceil(tiles / self.block))
-        read, written = self.usual_rows * row_bytes, costs.image_bytes(product.group.outputs)
+        read, written = self.usual_rows * row_bytes, costs.tensor_bytes(product.group.outputs)
         staging = 0 if self.direct else read / isa.lanes / 3
         self.cost = (
             self.row_cycles * self.usual_rows + staging + self.weight_bytes * costs.WEIGHTS
         ) / threads
-        self.cost += costs.traffic(isa, (read + written) / threads) + (
-            costs.HANDOVER if threads > 1 else costs.CALL
-        )
+        self.cost += costs.traffic(isa, (read + written) / threads) + costs.start(threads)
         # The last tile may reach back into the block before.
         self.staged = Buffer(
             product.dot.activation,

@@ -30,7 +30,7 @@ _TILE_OVERHEAD = 16
 class Tile:
     pixels: int
     vectors: int
-    # For the whole width and all channels.
+    # For each pixel, over all channels.
     cycles: float
 
 
@@ -39,7 +39,9 @@ def choose_tile(
     isa: InstructionSet, dot: Dot, width: Dim, channels: Dim, steps: Dim, extra: int = 0, multiple: int = 1
 ) -> Tile:
     """The cheapest tile that fits the registers. Its pixels are a multiple of `multiple`, or the whole width."""
-    pixels, vectors, depth = typical(width), math.ceil(typical(channels) / isa.lanes), typical(steps)
+    vectors, depth = math.ceil(typical(channels) / isa.lanes), typical(steps)
+    # A free width may be far larger than is typical, and leaves half a tile over on average.
+    pixels = width if isinstance(width, int) else max(typical(width), 16)
 
     def cycles(rows: int, columns: int) -> float:
         if not rows or not columns:
@@ -65,16 +67,18 @@ def choose_tile(
         most -= most % 2 * dot.is_paired
         for rows in range(1, min(most, pixels, 16 if isinstance(width, int) else 8) + 1):
             if rows % multiple == 0 or rows == width:
-                across, down = (
-                    ((vectors // columns, columns), (1, vectors % columns)),
-                    ((pixels // rows, rows), (1, pixels % rows)),
+                across = (vectors // columns, columns), (1, vectors % columns)
+                down = (
+                    [(pixels // rows, rows), (1, pixels % rows)]
+                    if isinstance(width, int)
+                    else [(pixels / rows + 0.4, rows)]
                 )
                 total = sum(
                     times * other * cycles(high, wide) for times, wide in across for other, high in down
                 )
                 # Each tail is one more copy of the tile to compile.
                 tails = bool(vectors % columns) + bool(pixels % rows and isinstance(width, int))
-                tiles.append(Tile(rows, columns, total * (1 + 0.01 * tails)))
+                tiles.append(Tile(rows, columns, total / pixels * (1 + 0.01 * tails)))
     return min(tiles, key=lambda tile: tile.cycles)
 
 
@@ -125,7 +129,7 @@ def accumulate(
     """
     lanes, columns = writer.isa.lanes, len(totals[0])
     size = lanes * dot.depth
-    height = len(totals)
+    height, by_lane = len(totals), writer.isa.multiplies_by_lane
     if dot.is_paired:
         totals = _exchange_halves(writer, [*totals, *totals[-1:] * (height % 2)])
     cells = [[writer.cell(dot.total, lanes) for _ in row] for row in totals]
@@ -138,22 +142,18 @@ def accumulate(
         sums = [[writer.get(cell) for cell in row] for row in cells]
 
         @functools.cache
-        def words(pixel: int) -> Value:
+        def words(pixel: int, skipped: int = 0) -> Value:
             word = INT64 if dot.is_paired else INT32 if dot.depth > 1 else dot.activation
-            return writer.read(
-                writer.address(source, offsets[min(pixel, height - 1)] + first * dot.depth), word, count
-            )
+            offset = offsets[min(pixel, height - 1)] + (first + skipped) * dot.depth
+            return writer.read(writer.address(source, offset), word, count if by_lane else 1)
 
         def activations(pixel: int, number: int) -> Value:
             if dot.is_paired:
-                return writer.shuffle(
-                    [writer.splat(words(pixel // 2 * 2 + at), 2) for at in (0, 1)], [number, 2 + number]
-                )
-            return (
-                writer.splat(words(pixel), lanes)
-                if count == 1
-                else writer.shuffle([words(pixel)], [number] * lanes)
-            )
+                pair = [writer.splat(words(pixel // 2 * 2 + at), 2) for at in (0, 1)]
+                return writer.shuffle(pair, [number, 2 + number])
+            if by_lane and count > 1:
+                return writer.shuffle([words(pixel)], [number] * lanes)
+            return writer.splat(words(pixel, number), lanes)
 
         for number in range(count):
             place = (before + first + number) * (columns * size) + start
@@ -177,7 +177,9 @@ def accumulate(
         segment = [loops.enter_context(writer.loop(extent)) for extent in segments]
         offsets, before = pixels(*segment), flatten(segment, segments) * steps
         writer.hoist(offsets[:1])
-        together = 16 // (dot.depth * dot.activation.size) if writer.isa.multiplies_by_lane else 1
+        # With few registers a step is short, and the loop's own instructions would be a fifth of it.
+        is_short = writer.isa.registers < 32 and typical(steps) >= 16
+        together = 16 // (dot.depth * dot.activation.size) if by_lane else 4 if is_short else 1
         whole = as_expr(steps) // together
         if whole != 0:
             with writer.loop(whole) as step:

@@ -126,38 +126,31 @@ class Pipeline:
         return staging + sum(stage.row_cycles * count for stage, count in zip(self.stages, counts[1:]))
 
     def _cost(self) -> float:
-        """The cycles of the slowest thread, for one image."""
-        isa, threads, height = self.isa, self.threads, typical(self.stages[-1].height)
-        read, written = (
-            costs.image_bytes([self.stages[0].product.source]),
-            costs.image_bytes(self.stages[-1].group.outputs),
-        )
+        """The cycles of the slowest thread."""
+        isa, threads, first, last = self.isa, self.threads, self.stages[0], self.stages[-1]
+        images, rows = typical(first.product.source.shape[0]), typical(last.height)
+        read, written = costs.tensor_bytes([first.product.source]), costs.tensor_bytes(last.group.outputs)
+        passes, portion = 1, 1.0
         if self.by_channels:
-            units = math.ceil(self.all_vectors / self.unit)
-            rounds = math.ceil(units / threads)
-            rows, portion = height, min(rounds * self.unit / self.all_vectors, 1)
+            units = math.ceil(math.ceil(self.all_vectors / self.unit) / threads)
+            passes, portion = units if self.is_chunked else 1, min(units * self.unit / self.all_vectors, 1)
             # Each chunk passes over the images again, and other threads wrote most of the input.
             memory = costs.traffic(isa, read + written) * portion * (1.5 if self.is_chunked else 1)
-            if self.is_chunked and not self.stages[0].is_channelwise and read > isa.target.second_cache / 2:
-                memory += rounds * read * costs.FAR
+            if self.is_chunked and not first.is_channelwise and read / images > isa.target.second_cache / 2:
+                memory += passes * read * costs.FAR
             memory += (read + written * portion) * (1 - portion) * costs.REMOTE
         else:
-            rows, portion = math.ceil(height / threads), 1
+            mine = math.ceil(images * rows / threads)
+            images = math.ceil(mine / rows)
+            rows = math.ceil(mine / images)
             memory = costs.traffic(isa, (read + written) / threads)
-        weights = self.weight_bytes * portion
+        weights, bands = self.weight_bytes * portion, images * math.ceil(rows / self.band)
         working_set = self._line_bytes(self.band) + (0 if self.is_chunked else weights)
         if working_set > 0.6 * isa.target.second_cache:
-            memory += (math.ceil(rows / self.band) - 1) * working_set * costs.FAR
+            memory += (bands - 1) * working_set * costs.FAR
         elif working_set > isa.target.first_cache:
-            memory += (
-                math.ceil(rows / self.band) * working_set * costs.NEAR * (rounds if self.is_chunked else 1)
-            )
-        return (
-            self._cycles(rows) * portion
-            + memory
-            + weights * costs.WEIGHTS
-            + (costs.HANDOVER if threads > 1 else costs.CALL)
-        )
+            memory += bands * passes * working_set * costs.NEAR
+        return images * self._cycles(rows) * portion + memory + weights * costs.WEIGHTS + costs.start(threads)
 
     def kernel(self) -> Kernel:
         stages, last = self.stages, self.stages[-1]

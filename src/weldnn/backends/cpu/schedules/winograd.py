@@ -115,7 +115,7 @@ class Winograd:
         self.depth, self.channels = int(product.node.inputs[1].shape[-1]), int(product.channels)
         self.grid = (batches, ceil_divide(self.height, size), ceil_divide(self.width, size))
         self.squares = element_count(self.grid)
-        usual = typical(element_count(self.grid[1:]))
+        usual = typical(self.squares)
         self.tile = choose_tile(isa, isa.float_dot, self.squares, self.channels, self.depth)
         self.panel_width = self.tile.vectors * isa.lanes
         self.panels = math.ceil(self.channels / self.panel_width)
@@ -137,10 +137,14 @@ class Winograd:
         transforms = (
             points * (5 * math.ceil(self.depth / isa.lanes) + 4 * math.ceil(self.channels / isa.lanes)) + 100
         )
-        self.square_cycles = points * self.tile.cycles / typical(self.squares) + transforms
+        self.square_cycles = points * self.tile.cycles + transforms
         arithmetic, fetching = self.square_cycles * usual, self.weight_bytes * costs.STREAMED
-        self.cost = (max(arithmetic, fetching) + min(arithmetic, fetching) / 4) / threads
-        self.cost += costs.traffic(isa, costs.image_bytes([product.source, *product.group.outputs]) / threads)
+        self.cost = (max(arithmetic, fetching) + min(arithmetic, fetching) / 4) / threads + costs.start(
+            threads
+        )
+        self.cost += costs.traffic(
+            isa, costs.tensor_bytes([product.source, *product.group.outputs]) / threads
+        )
 
     def kernel(self) -> Kernel:
         name = f"winograd {self.size}x{self.size}"
