@@ -263,11 +263,11 @@ def test_a_closed_model_says_so():
 
 
 def test_a_profile_has_each_kernel_s_time_and_work(backend):
-    model = weldnn.load(dense(WEIGHTS, "batch"), [backend])
+    model = weldnn.load(dense(noise(300, 200), "batch"), [backend])
     assert model.plan.kernels[0].multiply_accumulates is None
-    profile = model.profile(noise(5, 4), runs=2)
+    profile = model.profile(noise(100, 300), runs=2)
     assert [timed.kernel.number for timed in profile] == [kernel.number for kernel in model.plan]
-    assert sum(timed.kernel.multiply_accumulates for timed in profile) == 5 * 4 * 4
+    assert sum(timed.kernel.multiply_accumulates for timed in profile) == 100 * 300 * 200
     assert profile.seconds > 0 and "product" in str(profile)
 
 

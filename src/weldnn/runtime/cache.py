@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import json
 import logging
 import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import xxhash
 
@@ -27,6 +28,7 @@ _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 16
 # A file that is still unfinished after this long was left by a writer that died.
 _ABANDONED_SECONDS = 3600
 _MOST_ENTRIES = 2000
+_PIECE_BYTES = 1 << 18
 
 
 @dataclass
@@ -83,7 +85,7 @@ def read(name: str) -> Entry | None:
     return entry
 
 
-def _parse(file: BinaryIO, name: str) -> Entry:
+def _parse(file: io.BufferedReader, name: str) -> Entry:
     status = os.fstat(file.fileno())
     if not system.is_trusted(status):
         raise ValueError("another user could have written it")
@@ -98,8 +100,10 @@ def _parse(file: BinaryIO, name: str) -> Entry:
     for description, blobs in header["artifacts"]:
         artifacts.append(Artifact(description, {key: system.allocate(size) for key, size in blobs.items()}))
         for blob in artifacts[-1].blobs.values():
-            file.readinto(blob)  # type: ignore[attr-defined]
-            digest.update(blob)
+            # Piece by piece, so that the checksum reads what is still in the processor's cache.
+            for piece in (blob[start : start + _PIECE_BYTES] for start in range(0, len(blob), _PIECE_BYTES)):
+                file.readinto(piece)
+                digest.update(piece)
     if file.read() != digest.digest():
         raise ValueError("its checksum is wrong")
     return Entry(header["description"], artifacts)

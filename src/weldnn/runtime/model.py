@@ -15,7 +15,8 @@ from weldnn.runtime import arrays
 from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.program import Program, Trace
-from weldnn.runtime.shortcut import DeviceShortcut, KeptState, Shortcut, shortcut_into
+from weldnn.runtime.shortcut import DeviceShortcut, Shortcut, shortcut_into
+from weldnn.runtime.state import KeptState
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -67,8 +68,7 @@ class Model:
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
-        with self._state.lock:
-            self._state.values = {}
+        self._state.reset()
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -178,19 +178,17 @@ class Model:
     ) -> dict[str, np.ndarray]:
         program = variant.program
         assert program is not None
-        with self._state.lock if variant.states else contextlib.nullcontext():
-            values = dict(given) if self._is_real else {n: arrays.as_real_pairs(a) for n, a in given.items()}
-            for name, _, first in variant.states:
-                # Inputs of another shape may need a state of another shape, which starts afresh.
-                kept = self._state.values.get(name, first)
-                values[name] = kept if kept.shape == first.shape else first
-            ordered = [values[name] for name in program.input_names]
+        hidden, state = len(variant.states), self._state
+        ordered = [arrays.as_real_pairs(given[name]) for name in program.input_names[: -hidden or None]]
+        with state.lock if hidden else contextlib.nullcontext():
+            ordered += state.values(variant.states) if hidden else ()
             sizes = program.bind([array.shape for array in ordered])
-            values = dict(zip(program.output_names, program.run(ordered, sizes, trace)))
+            found = program.run(ordered, sizes, trace)
+            values = dict(zip(program.output_names, found))
             results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
             arrays.check_targets(targets, results)
-            if variant.states and trace is None:
-                self._state.values = {name: values[output] for name, output, _ in variant.states}
+            if hidden and trace is None:
+                state.keep(variant.states, found[-hidden:])
         self._remember(variant, sizes)
         return results
 
@@ -210,7 +208,9 @@ class Model:
                 "tensors on a device need a model that runs wholly on that device; see model.plan"
             )
         tensors = [named[name] for name in program.input_names]
-        shortcut = DeviceShortcut(program, program.bind([tuple(tensor.shape) for tensor in tensors]))
+        shortcut = DeviceShortcut(
+            variant, program.bind([tuple(tensor.shape) for tensor in tensors]), self._state
+        )
         results = shortcut.call(tensors, targets)
         self._shortcut = shortcut
         if self._variants is None:

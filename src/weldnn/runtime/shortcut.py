@@ -5,37 +5,35 @@ Tiny models run in a microsecond or two, so every call and attribute look-up her
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from numpy import empty, may_share_memory, ndarray
 
-from weldnn import system
 from weldnn.runtime.arrays import PLAIN, is_on_device
 from weldnn.runtime.layouts import Sizes
-from weldnn.runtime.program import Program
+from weldnn.runtime.state import Execute, KeptState
 from weldnn.runtime.variants import Variant
-
-
-class KeptState:
-    """What a model carries from run to run, by the name of the hidden input. Runs that use it take turns."""
-
-    def __init__(self) -> None:
-        self.lock = system.Lock()
-        self.values: dict[str, ndarray] = {}
 
 
 class Shortcut:
     __slots__ = ("_arguments", "_execute", "_inputs", "_outputs", "_segment")
 
-    def __init__(self, program: Program, sizes: Sizes) -> None:
-        segment = program.lone_segment
-        assert segment is not None
-        self._segment = segment
-        self._execute: Callable[[tuple[ndarray, ...], tuple[int, ...]], None] = segment.executable.run
+    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
+        program = variant.program
+        assert program is not None and program.lone_segment is not None
+        segment = self._segment = program.lone_segment
+        visible = slice(-len(variant.states) or None)
+        self._inputs = tuple(zip(program.input_names, program.layout.dtypes, program.layout.shapes(sizes)))[
+            visible
+        ]
+        self._outputs = tuple(zip(program.output_names, segment.layout.dtypes, segment.layout.shapes(sizes)))[
+            visible
+        ]
         self._arguments = segment.arguments(sizes)
-        self._inputs = tuple(zip(program.input_names, program.layout.dtypes, program.layout.shapes(sizes)))
-        self._outputs = tuple(zip(program.output_names, segment.layout.dtypes, segment.layout.shapes(sizes)))
+        self._execute: Execute = segment.executable.run
+        if variant.states:
+            self._execute = state.hidden_in(self._execute, variant.states, len(self._inputs))
 
     def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
         """The outputs, or None if anything about the arguments needs a closer look."""
@@ -85,8 +83,8 @@ class OneToOneShortcut(Shortcut):
 
     __slots__ = ("_both",)
 
-    def __init__(self, program: Program, sizes: Sizes) -> None:
-        super().__init__(program, sizes)
+    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
+        super().__init__(variant, sizes, state)
         self._both = (*self._inputs[0], *self._outputs[0], self._execute, self._arguments)
 
     def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
@@ -111,36 +109,13 @@ class OneToOneShortcut(Shortcut):
         return super().run(inputs, out)
 
 
-class StatefulShortcut(Shortcut):
-    """Adds the hidden inputs and outputs of a model that keeps state."""
-
-    __slots__ = ("_first_input", "_links", "_state")
-
-    def __init__(self, program: Program, sizes: Sizes, variant: Variant, state: KeptState) -> None:
-        super().__init__(program, sizes)
-        self._state = state
-        self._links = [(name, output, first.shape, first.dtype) for name, output, first in variant.states]
-        hidden = {name for name, _, _ in variant.states}
-        self._first_input = next((name for name in program.input_names if name not in hidden), "")
-
-    def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
-        named = inputs if type(inputs) is dict else {self._first_input: inputs}
-        if type(out) is dict:
-            out = {output: empty(shape, dtype) for _, output, shape, dtype in self._links} | out
-        with self._state.lock:
-            results = super().run(self._state.values | named, out)
-            if results is not None:
-                self._state.values = {name: results.pop(output) for name, output, _, _ in self._links}
-        return results
-
-
 class ValueShortcut(Shortcut):
     """For a program that was compiled for the values of some inputs."""
 
     __slots__ = ("_values",)
 
-    def __init__(self, program: Program, sizes: Sizes, variant: Variant) -> None:
-        super().__init__(program, sizes)
+    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
+        super().__init__(variant, sizes, state)
         self._values = [(name, array.tobytes()) for name, array in variant.values.items()]
 
     def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
@@ -155,12 +130,10 @@ def shortcut_into(variant: Variant, sizes: Sizes, state: KeptState) -> Shortcut 
     program = variant.program
     if program is None or program.lone_segment is None or not variant.values.keys() <= {*program.input_names}:
         return None
-    if variant.states:
-        return None if variant.values else StatefulShortcut(program, sizes, variant, state)
     if variant.values:
-        return ValueShortcut(program, sizes, variant)
-    is_one_to_one = len(program.input_names) == len(program.output_names) == 1
-    return (OneToOneShortcut if is_one_to_one else Shortcut)(program, sizes)
+        return ValueShortcut(variant, sizes, state)
+    is_one_to_one = len(program.input_names) == len(program.output_names) == 1 + len(variant.states)
+    return (OneToOneShortcut if is_one_to_one else Shortcut)(variant, sizes, state)
 
 
 class DeviceShortcut(Shortcut):
@@ -168,8 +141,8 @@ class DeviceShortcut(Shortcut):
 
     __slots__ = ("_types",)
 
-    def __init__(self, program: Program, sizes: Sizes) -> None:
-        super().__init__(program, sizes)
+    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
+        super().__init__(variant, sizes, state)
         self._types = [(shape, dtype) for _, dtype, shape in (*self._inputs, *self._outputs)]
 
     def run(self, inputs: Any, out: Any) -> dict[str, Any] | None:
