@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
+from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.movement import Broadcast, Concat, Reshape, Tile
 from weldnn.ops.reduction import Reduce
 from weldnn.plan.groups import Accessors, Group
@@ -149,7 +150,7 @@ class _Fuser:
             return not isinstance(user.op, Broadcast | Tile) and (
                 typical(user.output.type.size) <= 2 * typical(tensor.type.size)
             )
-        return isinstance(user.op, Concat | Reduce) or self.reads_once(user, tensor)
+        return isinstance(user.op, Concat | Reduce | QuantizedSum) or self.reads_once(user, tensor)
 
     def _store_narrow(self, group: Group) -> None:
         """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor is stored."""
