@@ -82,7 +82,7 @@ class FixedPointMultiply(Saturating, Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class FixedPointAverage(Saturating, Pointwise):
-    """Inputs: sums of steps, and how many each has. Ties go away from the stored 0, `origin` steps below zero."""
+    """Inputs: sums of steps, and their counts. Ties go away from the stored 0, which is `-origin` steps."""
 
     origin: int
 

@@ -41,7 +41,7 @@ class Quantization:
 
 
 def saturate(value: Expr, zero_point: Expr | int, low: int, high: int, bounded: bool = False) -> Expr:
-    """Round a float with ties to even, add the zero point and clamp. `bounded` promises that it fits int32."""
+    """Round with ties to even, add the zero point and clamp. `bounded` promises that `value` fits int32."""
     if not bounded:
         # In this order NaN becomes the lower bound, on every device.
         value = select(value > -(2.0**30), value, -(2.0**30))
@@ -86,7 +86,7 @@ class Quantize(Pointwise):
 
 @dataclass(frozen=True)
 class Saturating(Operator):
-    """Base of the operators that give quantised values: steps from `zero_point`, kept within `low` and `high`.
+    """Base of the operators that give quantised values: steps from `zero_point`, from `low` to `high`.
 
     `bounded` says that no value can reach 2**30 steps, which saves two instructions for each vector.
     `input_zero_points` belong to the leading inputs. They are taken off first, in integers, so that a result
@@ -122,7 +122,7 @@ class Saturating(Operator):
 
 @dataclass(frozen=True)
 class Requantize(Saturating, Pointwise):
-    """Inputs: integers and float32 multipliers, which broadcast. Gives round(integer * multiplier) + zero point."""
+    """Inputs: integers and float32 multipliers, which broadcast. Gives their rounded product."""
 
     def formula(self, *values: Expr) -> Expr:
         (total,) = self.centred(*values)
@@ -131,7 +131,7 @@ class Requantize(Saturating, Pointwise):
 
 @dataclass(frozen=True)
 class Lookup(Operator):
-    """Inputs: 8-bit or 16-bit data, and a constant table with an entry for each value of that type, lowest first."""
+    """Inputs: 8-bit or 16-bit data, and a constant table with an entry for each value, lowest first."""
 
     pattern = Pattern.ELEMENTWISE
 

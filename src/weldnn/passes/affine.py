@@ -103,7 +103,7 @@ def fold_affine(graph: Graph) -> None:
 
 
 def _exact_tensors(graph: Graph) -> set[Tensor]:
-    """The floats that lead to a rounding or a comparison, where the last bit can change the result by a step."""
+    """The floats that lead to a rounding or a comparison, where the last bit can be worth a whole step."""
     exact: set[Tensor] = set()
     for node in reversed(graph.nodes()):
         op = node.op

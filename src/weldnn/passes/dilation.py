@@ -19,7 +19,7 @@ _LONGEST_CHAIN = 32
 
 @rule(Reshape)
 def restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
-    """From the last reshape of a batch-to-space. The padding before and the crop after are left to other rules."""
+    """Starts from the end of a batch-to-space. Other rules fold the padding before and the crop after."""
     outer = _rearrangement(node.output)
     if outer is None:
         return None

@@ -79,7 +79,7 @@ class Target:
         return Target(dtype, np.float32(scale), int(zero_point), dtype.low, dtype.high)
 
     def fields(self, *sources: Encoded, largest: Any = np.inf) -> dict[str, Any]:
-        """The fields of a `Saturating` operator on these sources, whose result has at most `largest` steps."""
+        """The fields of a `Saturating` operator on these sources, which gives at most `largest` steps."""
         return {
             "dtype": self.dtype,
             "zero_point": self.zero_point,

@@ -22,7 +22,7 @@ _INEXACT = {*EXPANSIONS, "divide", "sqrt", "multiply_add"} - {"round", "floor", 
 
 @dataclass(frozen=True)
 class _Chain:
-    """A tensor as a function of `source` alone. A `cost` of 1 is a single cheap operator; flips and clamps are free."""
+    """A tensor as a function of `source` alone. A `cost` of 1 is one cheap operator; clamps are free."""
 
     source: Tensor
     cost: int = 0
@@ -30,7 +30,7 @@ class _Chain:
     is_inexact: bool = False
 
     def is_worth_a_table(self, dtype: DType) -> bool:
-        """Bytes from bytes are looked up for speed; anything else only so that every device gives the same."""
+        """Bytes from bytes are looked up for speed; the rest only so that every device gives the same."""
         if dtype.size == self.source.dtype.size == 1 and dtype is not BOOL:
             return self.cost > 1
         return self.is_inexact

@@ -21,7 +21,7 @@ _COARSEST_BIAS_STEP = 1 / 16
 
 @dataclass(frozen=True)
 class Product:
-    """A layer that can run on integers. The weights' scales and zero points are single or one for each channel."""
+    """A layer that can run on integers. The weights have one scale and zero point, or one a channel."""
 
     node: Node
     source: Encoded
@@ -56,7 +56,7 @@ class Product:
         return as_expr(depth).high * self.source.reach * self.weights.reach
 
     def integer_bias(self, graph: Graph, step: float) -> list[Tensor] | None:
-        """The bias, if there is one, in the unit of the sums. None if it cannot be had to a fraction of `step`."""
+        """Any bias in the unit of the sums, or None if it cannot be had to a fraction of `step`."""
         if len(self.node.inputs) < 3:
             return []
         bias = self.node.inputs[2]

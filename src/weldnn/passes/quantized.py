@@ -250,7 +250,7 @@ def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tens
 
 @rule(Elementwise)
 def _invert_divisor(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    """Devices divide differently, so a divisor between quantised values is inverted on the host or by table."""
+    """Devices divide differently, so a quantised value's divisor is inverted on the host or by table."""
     dividend, divisor = node.inputs[0], node.inputs[-1]
     if (
         op.function != "divide"

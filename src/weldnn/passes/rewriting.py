@@ -27,7 +27,7 @@ CARRIERS = (
 
 @dataclass(frozen=True)
 class Rule:
-    """`apply(graph, op, node)` gives a tensor to use in place of the node's output, or None and adds nothing."""
+    """`apply(graph, op, node)` gives a tensor to replace the node's output, or None and adds nothing."""
 
     types: tuple[type, ...]
     apply: Callable[..., Tensor | None]

@@ -22,7 +22,7 @@ def _quotient(size: Dim, divisor: Dim) -> Dim | None:
 
 @dataclass(frozen=True)
 class View:
-    """`base`, read as having the shape `parts`. Each axis of the view runs over some parts, outermost first."""
+    """`base`, read as having the shape `parts`. Each axis runs over some parts, outermost first."""
 
     base: Tensor
     parts: Shape
