@@ -1,6 +1,8 @@
 """Real models agree with ONNX Runtime."""
 
+import huggingface_hub
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image, ImageDraw
 from support import relative_error
@@ -40,3 +42,33 @@ def test_voice_detector_with_its_branch_and_state(shared, backend, rate, length)
         expected = judge.run(None, feeds)
         assert max(map(relative_error, model.run(feeds).values(), expected)) <= 1e-4
         state = expected[1]
+
+
+def test_statically_quantised_classifier(shared):
+    path = str(shared / "models" / "mobilenetv2_100_qdq.onnx")
+    photo = np.float32(Image.open(shared / "samples" / "chelsea.png").convert("RGB").resize((224, 224))) / 255
+    feeds = {
+        "input": np.float32((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None]
+    }
+    (ours,) = weldnn.load(path).run(feeds).values()
+    plain, fused = (
+        judge.run(None, feeds)[0] for judge in (session(path), onnxruntime.InferenceSession(path))
+    )
+    allowed = max(2 * relative_error(fused, plain), 0.02)
+    assert min(relative_error(ours, plain), relative_error(ours, fused)) <= allowed
+    assert ours.argmax() in (281, 282, 285)
+
+
+@pytest.mark.parametrize(("file", "tolerance"), [("model.onnx", 1e-4), ("model_quantized.onnx", 0.02)])
+def test_sentence_encoder_at_two_sizes(file, tolerance):
+    try:
+        path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    model, judge = weldnn.load(path), session(path)
+    sentences = np.array(
+        [[101, 1996, 4937, 2938, 2006, 1996, 13523, 102], [101, 7592, 2088, 102, 0, 0, 0, 0]]
+    )
+    for tokens in (sentences, sentences[1:, :4]):
+        feeds = {"input_ids": tokens, "attention_mask": np.sign(tokens), "token_type_ids": tokens * 0}
+        assert relative_error(*model.run(feeds).values(), *judge.run(None, feeds)) <= tolerance

@@ -199,7 +199,7 @@ def test_einsum(backend, free):
 
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_recurrent_layers(backend, free, kind):
-    m, gates, units = Sketch(free=free), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], 19
+    m, gates, units = Sketch(free=free), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], 128 if free else 19
     x, lengths = m.input("4", "3", 5), m.input("3", dtype=np.int32, value=[4, 1, 3])
     extras = {
         "RNN": {"activations": ["ScaledTanh"], "activation_alpha": [0.5], "activation_beta": [2.0]},
@@ -207,7 +207,7 @@ def test_recurrent_layers(backend, free, kind):
         "LSTM": {"input_forget": 1, "activations": ["Sigmoid", "Softsign", "Relu"]},
     }[kind]
     for count, settings in [(2, {"direction": "bidirectional", "clip": 1.5}), (1, extras)]:
-        weights = [m.array(count, gates * units, 5), m.array(count, gates * units, units) / 4]
+        weights = [m.array(count, gates * units, 5), m.array(count, gates * units, units) / units]
         inputs = [*weights, m.array(count, 2 * gates * units), lengths, m.input(count, "3", units)]
         if kind == "LSTM":
             inputs += [m.input(count, "3", units), m.array(count, 3 * units)]

@@ -20,17 +20,20 @@ from weldnn.graph import (
     Step,
     Tensor,
     TensorType,
+    flatten,
     require,
     same_size,
 )
 from weldnn.ops.elementwise import Elementwise, Pointwise
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, transpose
+from weldnn.ops.movement import Broadcast, reshape, transpose
 
 # Functions applied in turn; none is the identity.
 Activation: TypeAlias = "tuple[Pointwise, ...]"
 SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
+# Weights are read in panels of this many columns, where those divide a gate. Long rows would thrash the cache.
+_PANEL = 64
 
 
 def _activate(activation: Activation, value: Expr) -> Expr:
@@ -60,17 +63,27 @@ class _Moment:
 
     def product(self, left: str, right: str, column: Dim) -> Expr:
         rows, weights = self[left], self[right]
-        return reduce("sum", weights.shape[:1], lambda at: rows[self.row, at] * weights[at, column])
 
-    def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0) -> Assign:
-        return Assign(self[name], (self.row, axis), (self.row, axis + start), value)
+        def term(at: Expr) -> Expr:
+            place = (at, column) if len(weights.shape) == 2 else (column // _PANEL, at, column % _PANEL)
+            return rows[self.row, at] * weights[place]
+
+        return reduce("sum", rows.shape[1:], term)
+
+    def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
+        # The rows go inside the panels, so that they all meet one panel while it is in the cache.
+        *panel, lane = sorted(axis.variables, key=lambda variable: variable.serial) or [axis]
+        return Assign(self[name], (*panel, self.row, lane), (*front, self.row, axis + start), value)
 
     def advance(self, name: str, axis: Expr, value: Expr) -> Assign:
         """Set a state, which keeps its value in the rows whose sequence has ended."""
         return self.assign(name, axis, select(self.is_running, value, self[name][self.row, axis]))
 
     def axis(self, size: Dim) -> Expr:
-        return expr.positions((size,))[0]
+        shape = (
+            (size // _PANEL, _PANEL) if len(self["weights"].shape) == 3 and size % _PANEL == 0 else (size,)
+        )
+        return flatten(expr.positions(shape), shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +92,9 @@ class Recurrence(Procedure):
 
     All have `driven` [T, B, gates * H], the input's share of the gates; `weights` [R, gates * H], which
     multiply the output; and `first_hidden` [B, R]. With `lengths` [B], each row stops early and then gives
-    zeros. The outputs are the sequence [T, B, R], the last value of each state, and working memory.
+    zeros. The weights may be cut into panels, [panels, R, columns].
+
+    The outputs are the sequence [T, B, R], the last value of each state, and working memory.
     """
 
     gates: ClassVar[int]
@@ -102,12 +117,13 @@ class Recurrence(Procedure):
     def infer(self, *inputs: Tensor) -> tuple[TensorType, ...]:
         given = dict(zip(self.operands, inputs, strict=True))
         driven, weights = given["driven"], given["weights"]
-        require(driven.rank == 3 and weights.rank == 2, f"{self.name} has inputs of the wrong rank")
-        (duration, batch, _), units = driven.shape, int(weights.shape[1]) // self.gate_count
-        width = int(weights.shape[0]) if "projection" in given else units
+        require(driven.rank == 3 and weights.rank in (2, 3), f"{self.name} has inputs of the wrong rank")
+        (duration, batch, _), units = driven.shape, int(driven.shape[2]) // self.gate_count
+        width = int(weights.shape[-2]) if "projection" in given else units
+        columns = self.gate_count * units
         shapes: dict[str, Shape] = {
-            "driven": (duration, batch, self.gate_count * units),
-            "weights": (width, self.gate_count * units),
+            "driven": (duration, batch, columns),
+            "weights": (width, columns) if weights.rank == 2 else (columns // _PANEL, width, _PANEL),
             "first_hidden": (batch, width),
             "lengths": (batch,),
         }
@@ -119,7 +135,7 @@ class Recurrence(Procedure):
             for size, wanted in zip(tensor.shape, shapes[name]):
                 same_size(size, wanted, message)
         results = [(duration, batch, width), *(shapes[f"first_{name}"] for name in self.states)]
-        results += [(batch, self.gate_count * units), (batch, units)]
+        results += [(batch, columns), (batch, units)]
         return tuple(TensorType(shape, FLOAT32) for shape in results)
 
     def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
@@ -131,7 +147,7 @@ class Recurrence(Procedure):
             start.append(Assign(now[name], index, index, now[f"first_{name}"][index]))
         unit = now.axis(now["hidden"].shape[1])
         value = select(now.is_running, now["hidden"][now.row, unit], 0.0)
-        record = Assign(now["sequence"], (now.row, unit), (now.time, now.row, unit), value)
+        record = now.assign("sequence", unit, value, front=(now.time,))
         return [*start, Repeat(now.counter, [*self.moment_steps(now, int(now["scratch"].shape[1])), record])]
 
 
@@ -275,8 +291,17 @@ def recurrent(
     require(source.rank == 3, f"{layer.name}'s input has shape {list(source.shape)}, wanted rank 3")
     require(input_weights.rank == recurrent_weights.rank == 2, f"{layer.name}'s weights are not matrices")
     driven = graph.add(MatMul(), source, transpose(graph, input_weights, (1, 0)), *filter(None, [bias]))
-    inputs = {"driven": driven, "weights": transpose(graph, recurrent_weights, (1, 0))}
-    sizes = {"hidden": recurrent_weights.shape[1], "cell": recurrent_weights.shape[0] // layer.gate_count}
+    sizes = {
+        "hidden": recurrent_weights.shape[1],
+        "cell": int(recurrent_weights.shape[0]) // layer.gate_count,
+    }
+    if sizes["cell"] and sizes["cell"] % _PANEL == 0:
+        weights = transpose(
+            graph, reshape(graph, recurrent_weights, (-1, _PANEL, sizes["hidden"])), (0, 2, 1)
+        )
+    else:
+        weights = transpose(graph, recurrent_weights, (1, 0))
+    inputs = {"driven": driven, "weights": weights}
     for name in layer.states:
         if others.get(f"first_{name}") is None:
             zero = graph.constant(0, FLOAT32)

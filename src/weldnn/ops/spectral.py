@@ -2,7 +2,7 @@
 
 A transform of length n = outer * inner takes two products, after Cooley and Tukey: one of length `outer` over
 samples `inner` apart, then one of length `inner` for each of its results, with the twiddles in the weights.
-The signals lie along the columns of both, so nothing moves in between.
+Both read runs of `inner` neighbours, so only the result has to be shuffled.
 """
 
 from __future__ import annotations
@@ -67,34 +67,36 @@ def fourier_transform(
     batch = tuple(signal.shape[other] for other in others)
     count, frequencies = element_count(batch), np.arange(length // 2 + 1 if one_sided else length)
 
-    columns = transpose(graph, graph.add(Cast(FLOAT32), signal), (axis, signal.rank - 1, *others))
+    samples = transpose(graph, graph.add(Cast(FLOAT32), signal), (*others, axis, signal.rank - 1))
     given = signal.shape[axis]
     # Whole rows of padding add nothing to the first product.
     rows = -(-(min(given, length) if isinstance(given, int) else length) // inner)
     if given != rows * inner:
-        columns = graph.add(Pad(((0, rows * inner - given), *[(0, 0)] * (signal.rank - 1))), columns)
-    columns = transpose(graph, reshape(graph, columns, (rows, inner, parts, count)), (0, 2, 1, 3))
-    columns = reshape(graph, columns, (rows * parts, inner * count))
+        samples = graph.add(Pad((*[(0, 0)] * len(batch), (0, rows * inner - given), (0, 0))), samples)
 
     turn, scale = (1j, 1 / length) if inverse else (-1j, 1.0)
     if inner == 1:
         weights = _real_form(_roots(frequencies, rows, length, turn) * scale, parts)
-        spectrum = graph.add(MatMul(), graph.constant(weights), columns)
+        spectrum = graph.add(
+            MatMul(), reshape(graph, samples, (count, rows * parts)), graph.constant(weights.T.copy())
+        )
     else:
         outer = length // inner
         # A real signal's first transform is symmetric, so its upper half is read from the lower, conjugated.
         mirrored = (frequencies % outer > outer // 2) & (parts == 1)
         groups = np.where(mirrored, -frequencies, frequencies) % outer
         first = _real_form(_roots(np.arange(groups.max() + 1), rows, outer, turn) * scale, parts)
-        partial = reshape(
-            graph, graph.add(MatMul(), graph.constant(first), columns), (len(first) // 2, 2 * inner, count)
-        )
         second, places = _second_weights(_roots(frequencies, inner, length, turn), groups, mirrored)
-        shuffled = graph.add(MatMul(), graph.constant(second), partial)
-        shuffled = reshape(graph, shuffled, (second.shape[0] * second.shape[1] // 2, 2, count))
-        spectrum = gather(graph, shuffled, graph.constant(places, INT32), 0)
-    spectrum = reshape(graph, spectrum, (len(frequencies), 2, *batch))
-    order = tuple(int(place) for place in np.argsort([axis, signal.rank - 1, *others]))
+        samples = transpose(graph, reshape(graph, samples, (count, rows, inner, parts)), (0, 1, 3, 2))
+        partial = graph.add(
+            MatMul(), graph.constant(first), reshape(graph, samples, (count, rows * parts, inner))
+        )
+        partial = transpose(graph, reshape(graph, partial, (count, len(second), 2 * inner)), (1, 0, 2))
+        shuffled = transpose(graph, graph.add(MatMul(), partial, graph.constant(second)), (1, 0, 2))
+        shuffled = reshape(graph, shuffled, (count, len(second) * second.shape[2] // 2, 2))
+        spectrum = gather(graph, shuffled, graph.constant(places, INT32), 1)
+    spectrum = reshape(graph, spectrum, (*batch, len(frequencies), 2))
+    order = tuple(int(place) for place in np.argsort([*others, axis, signal.rank - 1]))
     return graph.add(Cast(signal.dtype), transpose(graph, spectrum, order))
 
 
@@ -152,4 +154,4 @@ def _second_weights(
         places[groups == group] = group * counts.max() + np.arange(count)
     weights = np.zeros((len(counts) * counts.max(), 2 * roots.shape[1]), complex)
     weights[places] = np.concatenate([roots, np.where(mirrored, -1j, 1j)[:, None] * roots], axis=1)
-    return _real_form(weights, 1).reshape(len(counts), -1, weights.shape[1]), places
+    return _real_form(weights, 1).reshape(len(counts), -1, weights.shape[1]).swapaxes(1, 2).copy(), places
