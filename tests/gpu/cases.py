@@ -4,11 +4,13 @@ import contextlib
 import random
 import unittest.mock
 
+import numpy as np
 import pytest
 from layers import generators
 from layers.trial import Trial
-from support import missing_reason
+from support import assert_close, missing_reason
 
+import weldnn
 from weldnn.backends.gpu import schedules
 
 DEVICES = ("opencl:desktop", "opencl:mobile", "cuda:desktop", "cuda:mobile")
@@ -66,6 +68,25 @@ def attention(trial):
     trial.output(scores, trial.call("global_average_pool", trial.image((6, 7), 20), is_exact=False))
     if not trial.is_quantised:
         trial.output(trial.call("softmax", trial.input((5, pick([40, 300])), free=(1,))))
+
+
+def check_procedures(device):
+    """Copies side by side, loops whose steps wait for each other, and reductions of reductions."""
+    random, net = np.random.default_rng(0), weldnn.Network()
+    x = net.input("x", [3, 1, 100], "float32")
+    weights = [random.standard_normal((160, size), np.float32) / 8 for size in (100, 40)]
+    results = [
+        *net.split(x, [4, 33, 63], -1),
+        net.cumulative_sum(x, 0),
+        net.softmax(x),
+        net.lstm(x, *weights)[0],
+    ]
+    for number, result in enumerate(results):
+        net.output(f"y{number}", result)
+    array = random.standard_normal((3, 1, 100), np.float32)
+    actual, expected = (net.compile(backends=[backend]).run(array) for backend in (device, "reference"))
+    for name in expected:
+        assert_close(actual[name], expected[name])
 
 
 CASES = {case.__name__: case for case in (products, bottleneck, excitation, attention)}

@@ -5,7 +5,7 @@ import sys
 
 from support import seeds
 
-from gpu.cases import any_candidate, is_matrix, make_trial
+from gpu.cases import any_candidate, check_procedures, is_matrix, make_trial
 from weldnn.backends.gpu import compiler, opencl
 from weldnn.backends.gpu.schedules.base import dialect_for
 from weldnn.backends.gpu.target import Target
@@ -65,6 +65,8 @@ def main(part):
     elif part == "no-barriers":
         WideWriter.barrier = lambda *_: None
         cases = cases[1:2]
+    else:
+        check_procedures(f"opencl:{part}")
     for seed in seeds(1):
         for case, dtype in cases:
             trial = make_trial(case, dtype, seed + 1, is_small=True)

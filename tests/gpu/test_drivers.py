@@ -15,6 +15,7 @@ import weldnn
 from gpu.cases import require
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import devices, opencl, schedules, tuner
+from weldnn.backends.gpu.driver import Transfer
 from weldnn.backends.gpu.schedules import dense
 from weldnn.backends.registry import open_backend
 
@@ -79,6 +80,13 @@ def test_a_warm_start_builds_nothing_and_an_idle_model_does_not_spin(device, mon
     assert time.process_time() - start < 0.03
 
 
+@pytest.mark.parametrize("rows", [3, 150_001])
+def test_arrays_of_any_size_go_through_pinned_memory(rows, device, monkeypatch):
+    monkeypatch.setattr(_driver(device), "shares_memory", False, raising=False)
+    x = np.random.default_rng(0).standard_normal((rows, 8), np.float32)
+    assert_close(_layers("rows").compile(backends=[device], threads=2).run(x)["y"], x @ WEIGHTS[0].T)
+
+
 def test_a_bad_index_fails_only_its_own_run(device):
     net = weldnn.Network()
     net.output("y", net.gather(net.constant(WEIGHTS[0]), net.input("at", [2], "int64")))
@@ -103,12 +111,10 @@ def test_failures_of_the_device_say_what_they_are(device):
 def test_a_failed_enqueue_names_the_call():
     require("opencl")
     driver = _driver("opencl")
-    from weldnn.backends.gpu.driver import Transfer
-
     past_the_end = Transfer(driver.allocate(16), 8, 16)
     replay = driver.record(driver.build_launcher(), [], [], [past_the_end])
     with pytest.raises(weldnn.DeviceError, match="clEnqueueReadBuffer gave INVALID_VALUE"):
-        replay([], [np.zeros(16, np.uint8)])
+        replay([], [np.zeros(16, np.uint8)], 1)
 
 
 def test_a_forked_child_gets_a_clear_error_and_exits(device):
@@ -189,7 +195,7 @@ def test_the_tuner_passes_over_a_fast_but_wrong_candidate(device, monkeypatch, c
             kernel.writer._lines.clear()
         return [kernel]
 
-    monkeypatch.setattr(schedules, "TIERS", ((dense.DENSE._replace(emit=emit),),))
+    monkeypatch.setattr(schedules, "TUNED", (dense.DENSE._replace(emit=emit),))
     model, x = _layers().compile(backends=[device], tune="rapid"), np.ones((5, 8), np.float32)
     assert caplog.text.count("is wrong") == 2
     assert_close(model.run(x)["y"], x @ WEIGHTS[0].T)

@@ -6,7 +6,7 @@ import functools
 import pytest
 from support import seeds
 
-from gpu.cases import CASES, DEVICES, any_candidate, is_matrix, make_trial, require
+from gpu.cases import CASES, DEVICES, any_candidate, check_procedures, is_matrix, make_trial, require
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import opencl
 from weldnn.backends.registry import open_backend
@@ -35,6 +35,12 @@ def test_matrix_units(case, dtype, seed, device):
         pytest.skip("the device has no matrix units; test_checker simulates them")
     with any_candidate(seed, is_matrix):
         _trial(case, dtype, seed).check(backends=[device])
+
+
+@pytest.mark.parametrize("device", ["opencl:desktop", "cuda"])
+def test_procedures(device):
+    require(device)
+    check_procedures(device)
 
 
 def test_weights_in_images(monkeypatch, tmp_path):

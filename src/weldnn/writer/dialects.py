@@ -31,6 +31,7 @@ _PTX = {
     "widen_half": (30, "cvt.f32.f16"),
     "narrow_half": (30, "cvt.rn.f16.f32"),
     "dot": (61, "dp4a.s32.s32"),
+    "round_to_tf32": (80, "cvt.rna.tf32.f32"),
     "minimum_floats": (80, "min.NaN.f32"),
     "maximum_floats": (80, "max.NaN.f32"),
 }
@@ -80,7 +81,7 @@ OPENCL = Dialect(
         "thread": "(int)get_local_id(0)",
         "work_group": "(int)get_group_id(0)",
         "local_barrier": "barrier(CLK_LOCAL_MEM_FENCE)",
-        "global_barrier": "barrier(CLK_GLOBAL_MEM_FENCE)",
+        "global_barrier": "barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE)",
         "words": "(uint{0})({1})",
         "float_bits": "as_int({0})",
         "bits_float": "as_float((int){0})",

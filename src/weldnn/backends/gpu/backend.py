@@ -35,7 +35,11 @@ class GpuBackend(Backend):
                 raise InputError(f"the device is {part!r}, wanted its number, {' or '.join(FAMILIES)}")
         self.driver = open_driver(number)
         self.driver.check_process()
-        self.target = dataclasses.replace(self.driver.target, family=family or self.driver.target.family)
+        self.target = dataclasses.replace(
+            self.driver.target,
+            family=family or self.driver.target.family,
+            reduces_precision=options.precision != "float32",
+        )
 
     @property
     def device(self) -> str:
@@ -55,4 +59,4 @@ class GpuBackend(Backend):
         return compiler.compile_tasks(graph, symbols, tasks, self.target, results, self.driver)
 
     def load(self, artifact: Artifact) -> Executable:
-        return GpuExecutable(self.driver, artifact)
+        return GpuExecutable(self.driver, artifact, self.options.threads)

@@ -34,18 +34,8 @@ def _expected_sizes(graph: Graph) -> dict[Expr, int]:
 
 
 def plan_tasks(graph: Graph, target: Target) -> list[Task]:
-    """The graph's groups in order, with neighbours together where one schedule takes them all."""
-    groups, expected = fuse(graph, schedules.reads_once), _expected_sizes(graph)
-    layouts: dict[Any, Any] = {}
-    tasks: list[Task] = []
-    start = 0
-    while start < len(groups):
-        options = (
-            Task(tuple(groups[start : start + count]), target, layouts, expected) for count in schedules.SPANS
-        )
-        tasks.append(next(task for task in options if len(task.groups) == 1 or schedules.accepts(task)))
-        start += len(tasks[-1].groups)
-    return tasks
+    groups = fuse(graph, schedules.reads_once)
+    return schedules.cut_into_tasks(Task(tuple(groups), target, {}, _expected_sizes(graph)))
 
 
 def module_source(texts: Mapping[str, str], target: Target) -> str:
@@ -88,7 +78,8 @@ def _write_kernels(
         for start, stop in itertools.pairwise([*starts, None]):
             groups = task.groups[start:stop]
             nodes = [node for group in groups for node in group.nodes]
-            reports.append(KernelReport(str(choice), nodes, groups[-1].outputs, groups[-1].stopped))
+            outputs = [tensor for tensor in task.outputs if tensor.producer in nodes]
+            reports.append(KernelReport(str(choice), nodes, outputs, groups[-1].stopped))
     return kernels, reports
 
 

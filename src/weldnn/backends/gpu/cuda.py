@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import logging
 import os
 import weakref
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.backends.base import Artifact, Executable, Options
-from weldnn.backends.gpu import dlpack
+from weldnn.backends.gpu import dlpack, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.backends.gpu.executable import GpuExecutable
@@ -32,7 +31,6 @@ _log = logging.getLogger(__name__)
 # The default stream of DLPack and of most frameworks, whose pending work is then ordered before ours for free.
 _DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
 _REPEATS, _TIMED_RUNS = 20, 3
-_SMALLEST_PIECE, _MOST_PIECES = 192 << 10, 8
 _SPARE_RESULTS = 4
 # These leave the context unusable.
 _LOST = (
@@ -209,13 +207,6 @@ def _address(transfer: Transfer) -> int:
     return transfer.memory.handle.handle + transfer.start
 
 
-def _pieces(size: int) -> list[slice]:
-    """The parts of an upload: each crosses the bus while the host copies the next into pinned memory."""
-    count = min(max(size // _SMALLEST_PIECE, 1), _MOST_PIECES)
-    edges = [size * part // count // 64 * 64 for part in range(count)] + [size]
-    return [slice(start, stop) for start, stop in itertools.pairwise(edges) if stop > start]
-
-
 class _Result:
     """The memory of one output tensor. Once that is dropped it is spare, as allocating takes longer than a run."""
 
@@ -253,15 +244,11 @@ class _Recording:
         self._graph: Owned | None = None
         self._has_run = False
         stages = driver.stages([*uploads, *downloads])
-        self._uploads = [
-            (number, part, stage[part], _address(transfer) + part.start, stage[part].ctypes.data)
-            for number, (transfer, stage) in enumerate(zip(uploads, stages))
-            for part in _pieces(transfer.size)
-        ]
-        self._downloads = [
+        copies = [
             (stage, _address(transfer), stage.ctypes.data)
-            for transfer, stage in zip(downloads, stages[len(uploads) :])
+            for transfer, stage in zip([*uploads, *downloads], stages)
         ]
+        self._uploads, self._downloads = copies[: len(uploads)], copies[len(uploads) :]
 
     def launch(self, stream: Any) -> None:
         if self._graph is None and self._has_run and self._launches:
@@ -272,17 +259,23 @@ class _Recording:
         else:
             call(cuda.cuGraphLaunch, self._graph.handle, stream)
 
-    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], threads: int) -> None:
         stream = self._stream.handle
-        for number, part, stage, device, host in self._uploads:
-            stage[:] = inputs[number][part]
-            call(cuda.cuMemcpyHtoDAsync, device, host, stage.size, stream)
+        for array, (stage, device, host) in zip(inputs, self._uploads):
+            for piece in staging.copy_in_pieces(stage, array, threads):
+                call(
+                    cuda.cuMemcpyHtoDAsync,
+                    device + piece.start,
+                    host + piece.start,
+                    piece.stop - piece.start,
+                    stream,
+                )
         self.launch(stream)
         for stage, device, host in self._downloads:
             call(cuda.cuMemcpyDtoHAsync, host, device, stage.size, stream)
         call(cuda.cuStreamSynchronize, stream)
         for output, (stage, _, _) in zip(outputs, self._downloads):
-            output[:] = stage
+            staging.copy(output, stage, threads)
 
 
 class CudaExecutable(GpuExecutable):
@@ -378,4 +371,4 @@ class CudaBackend(GpuBackend):
         super().__init__(options, variant, open_driver)
 
     def load(self, artifact: Artifact) -> Executable:
-        return CudaExecutable(self.driver, artifact)
+        return CudaExecutable(self.driver, artifact, self.options.threads)

@@ -44,8 +44,8 @@ class Transfer(NamedTuple):
     size: int
 
 
-# Takes one array of bytes for each upload and each download, and returns when all is done.
-Replay = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], None]
+# Takes one array of bytes for each upload and each download, and the threads that may copy them.
+Replay = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], int], None]
 
 
 class Driver(abc.ABC):

@@ -30,8 +30,8 @@ os.register_at_fork(after_in_child=_abandon_all)
 class GpuExecutable(Executable):
     """Its transfers are the inputs, the outputs, and then the bad-index flag, if any kernel can set that."""
 
-    def __init__(self, driver: Driver, artifact: Artifact) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, artifact: Artifact, threads: int) -> None:
+        self._driver, self._threads = driver, threads
         self._description = description = artifact.description
         self._inputs: int = description["inputs"]
         self._flag: int = self._inputs + description["outputs"]
@@ -113,7 +113,7 @@ class GpuExecutable(Executable):
 
     def _exchange(self, arguments: list[np.ndarray]) -> None:
         flags = [np.zeros(4, np.uint8) for _ in self._transfers[self._flag :]]
-        self._recorded()(arguments[: self._inputs], arguments[self._inputs :] + flags)
+        self._recorded()(arguments[: self._inputs], arguments[self._inputs :] + flags, self._threads)
         self._check_flags(flags)
 
     def run(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ import pyopencl as cl
 
 from weldnn import system
 from weldnn.backends.base import Options
-from weldnn.backends.gpu import calls
+from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.backends.gpu.target import Target
@@ -271,21 +271,21 @@ class _Commands:
                 address = self._stages[number].ctypes.data if self._stages else 0
                 self._add(routine, memory.handle.int_ptr, False, start, size, address)
 
-    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    def __call__(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], threads: int) -> None:
         stages, count = self._stages, len(self._routines)
         if stages is None:
             arrays = [*inputs, *outputs]
             for number, row in self._copies.items():
                 self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
         for stage, array in zip(stages or (), inputs):
-            stage[:] = array
+            staging.copy(stage, array, threads)
         if failure := self._table.run(0, count):
             row, code = failure
             # Finish, since the queue may still hold the addresses of the caller's arrays.
             self._table.run(count - 1, count)
             raise self._driver.error(code, self._routines[row][0])
         for stage, array in zip((stages or ())[len(inputs) :], outputs):
-            array[:] = stage
+            staging.copy(array, stage, threads)
 
 
 @functools.cache

@@ -67,7 +67,7 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
     waiting = [
         task
         for key, task in distinct.items()
-        if (results.get(key) or Result("", 0)).tried < budget and len(task.derived(schedules.ranked)) > 1
+        if (results.get(key) or Result("", 0)).tried < budget and len(schedules.ranked(task)) > 1
     ]
     pool = ThreadPoolExecutor(system.usable_cores(), "weldnn-build")
     try:
@@ -90,7 +90,7 @@ def _distance(first: Choice, second: Choice) -> float:
 
 def search(task: Task, bench: Bench, budget: int) -> dict[Choice, float]:
     """The seconds of each candidate that was tried, the untuned choice first."""
-    ranked = task.derived(schedules.ranked)[: 12 * budget]
+    ranked = schedules.ranked(task)[: 12 * budget]
     # Near twins time alike, so the first round passes over them.
     first: list[Choice] = []
     for choice in ranked:
@@ -109,7 +109,7 @@ class Bench:
 
     def __init__(self, task: Task, driver: Driver, pool: Executor) -> None:
         # The layouts of candidates that lose must not stay in memory.
-        self._task = dataclasses.replace(task, layouts={})
+        self._task = dataclasses.replace(task, shared={})
         self._driver, self._pool = driver, pool
         views = task.groups[0].accessors.views
         self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))

@@ -27,11 +27,15 @@ class Task:
 
     groups: tuple[Group, ...]
     target: Target
-    # Packed constants by tensor and layout, shared by all the tasks of a graph.
-    layouts: dict[Any, Packed]
+    # What all the tasks of a graph share: packed constants by tensor and layout, and rankings by key.
+    shared: dict[Any, Any]
     # The size that each free dimension is expected to have, which is what schedules are chosen and tuned for.
     expected: Mapping[Expr, int]
     _derived: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def over(self, groups: Sequence[Group]) -> Task:
+        """A task for other groups of the same graph."""
+        return Task(tuple(groups), self.target, self.shared, self.expected)
 
     def typical(self, size: Dim) -> int:
         if isinstance(size, int):
@@ -46,13 +50,13 @@ class Task:
 
     @functools.cached_property
     def work(self) -> list[Work]:
-        return self.groups[0].work()
+        return [work for group in self.groups for work in group.work()]
 
     @functools.cached_property
     def key(self) -> str:
         """Equal for tasks that differ only in their weights and scales, in whatever model."""
         parts = [
-            (node.op.name, getattr(node.op, "window", None), getattr(node.op, "axes", None))
+            (node.op.name, *(getattr(node.op, name, None) for name in ("window", "axes", "axis")))
             + tuple((str(tensor.type), tensor.value is None) for tensor in (*node.inputs, *node.outputs))
             for group in self.groups
             for node in group.nodes
@@ -72,10 +76,10 @@ class Task:
         return bool(following) and not is_result and tensor.consumers == [following[0].anchor]
 
     def packed(self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False) -> Packed:
-        if key not in self.layouts:
+        if key not in self.shared:
             value = np.ascontiguousarray(pack(), dtype.numpy)
-            self.layouts[key] = Packed(value, dtype, image and value.nbytes <= 16 * self.target.image_pixels)
-        return self.layouts[key]
+            self.shared[key] = Packed(value, dtype, image and value.nbytes <= 16 * self.target.image_pixels)
+        return self.shared[key]
 
     def writer(self, threads: int) -> WideWriter:
         return WideWriter(dialect_for(self.target), threads)

@@ -32,7 +32,9 @@ def refuse_product(node: Node) -> str | None:
 def thread_shapes(product: Product) -> Iterator[Tile]:
     """The tiles worth trying, all but for their count of row threads, which here is the smallest allowed."""
     target = product.task.target
-    can_use_matrices = target.has_matrix_units and (product.uses_bytes or product.uses_halves)
+    can_use_matrices = target.has_matrix_units and (
+        product.uses_bytes or product.uses_halves or product.uses_tf32
+    )
     runs_in_all = math.ceil(product.typical_columns / 4)
     for matrix in (True, False) if can_use_matrices else (False,):
         step = Tile(1, 1, 1, 1, 1, matrix).step(product)
@@ -96,7 +98,7 @@ def prefetch_weights(
 ) -> None:
     """While the last kernel ends, all the threads together pull the weights into the device's shared cache."""
     if product.is_packed and product.task.target.overlaps_launches:
-        weights = product.packed_weights(tile.step(product), 1 if tile.matrix else tile.column_threads)
+        weights = product.packed_weights(tile.layout(product))
         line = _CACHE_LINE // weights.dtype.size
         first = (work_group * writer.threads + writer.thread) * line
         with writer.loop(weights.value.size, first, work_groups * writer.threads * line) as offset:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from weldnn.backends.gpu.schedules import dense, generic
+from weldnn.backends.gpu.schedules import dense, elements
 from weldnn.backends.gpu.schedules.base import Schedule, Task
 from weldnn.expr import load, positions
 from weldnn.graph import Index, Operand, flatten
@@ -63,9 +63,9 @@ def window_of(task: Task) -> Window:
 DEPTHWISE = Schedule(
     "depthwise",
     lambda task: "it is several groups" if len(task.groups) > 1 else refuse_depthwise(task),
-    lambda task: generic.block_candidates(task, task.derived(_nest), (1, 2, 4)),
-    lambda task, block: generic.block_cost(
+    lambda task: elements.block_candidates(task, task.derived(_nest), (1, 2, 4)),
+    lambda task, block: elements.block_cost(
         task, task.derived(_nest), block, loads_shared(window_of(task), block.height)
     ),
-    lambda task, block: [generic.element_kernel(task, task.derived(_nest), block)],
+    lambda task, block: [elements.element_kernel(task, task.derived(_nest), block)],
 )

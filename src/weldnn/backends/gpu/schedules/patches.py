@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.backends.gpu.schedules import dense, generic
+from weldnn.backends.gpu.schedules import dense
 from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, store_inside
 from weldnn.backends.gpu.schedules.costs import cycles
 from weldnn.backends.gpu.schedules.depthwise import (
@@ -20,6 +20,7 @@ from weldnn.backends.gpu.schedules.depthwise import (
     taps_first,
     window_of,
 )
+from weldnn.backends.gpu.schedules.nests import stores_at
 from weldnn.backends.gpu.schedules.product import Product
 from weldnn.backends.gpu.schedules.tiles import Region, Row, Tile, TileWriter, tile_usage
 from weldnn.expr import Expr, all_of, constant, element_count, load, maximum, positions
@@ -242,7 +243,7 @@ class PatchWriter:
         operands = Operand(self.middle, self._read_pixel), Operand(self.weights, self._read_tap)
         stores = depthwise_stores(self.task, index, *operands)
         return all_of([is_mine, *(place.is_inside for place in places)]), [
-            generic.stores_at(stores, {pixel: across, channel: within})
+            stores_at(stores, {pixel: across, channel: within})
             for across, within in itertools.product(range(patch.pixels), range(patch.channels))
         ]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from weldnn.expr import (
     Dim,
     Expr,
     as_expr,
+    bitcast,
     cast,
     constant,
     element_count,
@@ -27,6 +29,7 @@ from weldnn.expr import (
     load,
     select,
 )
+from weldnn.expr.arithmetic import apply
 from weldnn.graph import Index, Shape, Tensor, ceil_divide, flatten, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul, centred
@@ -34,6 +37,21 @@ from weldnn.writer.wide import Packed, word
 
 # The high bit of each byte of a word. Flipping it makes unsigned bytes signed, and 128 smaller.
 _SIGNS = 0x80808080
+
+
+class Layout(NamedTuple):
+    """An order of the weights in which each load of a warp is contiguous.
+
+    A block of columns is `threads` by `loads` by `pair`. A thread, or a pair of them, takes its columns one load at
+    a time, and `lanes` threads take neighbouring chunks of `step` elements. With `as_words` they stay raw.
+    """
+
+    step: int
+    as_words: bool
+    threads: int
+    loads: int = 4
+    pair: int = 1
+    lanes: int = 1
 
 
 class Product:
@@ -65,6 +83,13 @@ class Product:
         # Whether four products at a time go through the device's dot product of signed bytes.
         self.uses_bytes = self.is_packed and {source.dtype, weights.dtype} <= {INT8, UINT8}
         self.uses_halves = source.dtype is weights.dtype and source.dtype.is_float and source.dtype.size == 2
+        # Against 16-bit weights that the user asked for, float32 may be cut to TF32, which is no coarser than they are.
+        self.uses_tf32 = (
+            task.target.reduces_precision
+            and self.is_packed
+            and (source.dtype.size, weights.dtype.size) == (4, 2)
+            and source.dtype.is_float
+        )
         self._shift, self.needs_row_sums = self._weight_shift() if self.uses_bytes else (0, False)
         # The sizes that costs are reckoned for.
         self.typical_rows, self.typical_columns, self.typical_batches, self.typical_depth = (
@@ -92,7 +117,8 @@ class Product:
 
     # The two operands. Each gives one chunk: as values to multiply, or as words of raw elements.
 
-    def left(self, batch: Expr, position: Index, chunk: Place, step: int, as_words: bool) -> list[Expr]:
+    def left(self, batch: Expr, position: Index, chunk: Place, layout: Layout) -> list[Expr]:
+        step, as_words = layout[:2]
         *tap, part = unflatten(chunk.position, self.chunk_shape(step))
         source, op = self.source, self.op
         inside = constant(True, BOOL)
@@ -115,16 +141,18 @@ class Product:
             guard(chunk.is_inside & (depth < self.depth), value, op.input_zero_point)
             for depth, value in zip(depths, raw)
         ]
+        if as_words and self.uses_tf32:
+            return [
+                constant(0, INT32) if value == 0 else apply("round_to_tf32", INT32, value) for value in raw
+            ]
         return _words(raw) if as_words else [cast(value, self.dtype) - op.input_zero_point for value in raw]
 
-    def right(
-        self, batch: Expr, column: Expr, chunk: Place, step: int, as_words: bool, interleave: int
-    ) -> list[Expr]:
-        """Packed weights have the chunks of `interleave` neighbouring runs of four columns side by side."""
+    def right(self, batch: Expr, column: Expr, chunk: Place, layout: Layout) -> list[Expr]:
+        step, as_words, threads, loads, pair, lanes = layout
         if self.is_packed:
-            packed = self.packed_weights(step, interleave)
-            run = column // 4
-            index = (batch, run // interleave, column % 4, chunk.position, run % interleave, 0)
+            packed = self.packed_weights(layout)
+            block, thread, turn, side = unflatten(column, (packed.value.shape[1], threads, loads, pair))
+            index = (batch, block, turn, chunk.position // lanes, thread, side, chunk.position % lanes, 0)
             start = flatten(index, packed.value.shape)
             raw = [load(packed, start + offset) for offset in range(step)]
         else:
@@ -135,7 +163,7 @@ class Product:
                 for depth in depths
             ]
         if as_words:
-            return _words(raw)
+            return _words([cast(value, self.dtype) for value in raw] if self.uses_tf32 else raw)
         return [
             centred(value, self.op.weight_zero_points, self.channel(batch, column), self.dtype)
             for value in raw
@@ -172,17 +200,23 @@ class Product:
         )
         return np.where(fits, zero_points, self.weights.dtype.low + 128), not fits.all()
 
-    def packed_weights(self, step: int, interleave: int) -> Packed:
+    def packed_weights(self, layout: Layout) -> Packed:
+        step, _, threads, loads, pair, lanes = layout
+
         def pack() -> np.ndarray:
             matrix = self.matrix()
             if self.uses_bytes:
                 matrix = (matrix - self._shift[:, None, None].astype(np.int16)).astype(np.int8)
             batches, columns, depth = int(self.batches), int(self.columns), int(self.depth)
-            padding = [(0, 0), (0, -columns % (4 * interleave)), (0, 0), (0, -depth % step)]
-            padded = np.pad(matrix.reshape(batches, columns, -1, depth), padding)
-            return padded.reshape(batches, -1, interleave, 4, padded[0, 0].size // step, step).transpose(
-                0, 1, 3, 4, 2, 5
-            )
+            chunked = np.pad(matrix, [(0, 0), (0, 0), (0, -depth % step)]).reshape(batches, columns, -1)
+            padding = [
+                (0, 0),
+                (0, -columns % (threads * loads * pair)),
+                (0, -chunked.shape[2] % (lanes * step)),
+            ]
+            padded = np.pad(chunked, padding)
+            shape = (batches, -1, threads, loads, pair, padded.shape[2] // (lanes * step), lanes, step)
+            return padded.reshape(shape).transpose(0, 1, 3, 5, 2, 4, 6, 7)
 
         dtype = INT8 if self.uses_bytes else self.weights.dtype
         key = (
@@ -190,9 +224,9 @@ class Product:
             type(self.op),
             self.batches,
             self.op.weight_zero_points,
+            dtype,
             self.uses_bytes,
-            step,
-            interleave,
+            layout,
         )
         return self.task.packed(key, dtype, pack, image=step * dtype.size == 16)
 
@@ -231,4 +265,6 @@ def _broadcast(index: Sequence[Expr], shape: Shape) -> Index:
 
 def _words(elements: Sequence[Expr]) -> list[Expr]:
     count = 4 // elements[0].dtype.size
+    if count == 1:
+        return [bitcast(element, INT32) for element in elements]
     return [word(elements[start : start + count]) for start in range(0, len(elements), count)]

@@ -15,15 +15,19 @@ from typing import NamedTuple
 
 from weldnn.backends.gpu.schedules.base import Place, clamped, run_of, store_inside
 from weldnn.backends.gpu.schedules.costs import Usage
-from weldnn.backends.gpu.schedules.product import Product
-from weldnn.expr import BFLOAT16, FLOAT16, INT32, Expr, constant, element_count, load, placeholder
+from weldnn.backends.gpu.schedules.product import Layout, Product
+from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, Expr, constant, element_count, load, placeholder
 from weldnn.graph import Index, ceil_divide, unflatten
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer, Role
 from weldnn.writer.base import Value
 from weldnn.writer.wide import WideWriter
 
-_MATRIX_SHAPES = {FLOAT16: "m16n8k16.row.col.f32.f16.f16.f32", BFLOAT16: "m16n8k16.row.col.f32.bf16.bf16.f32"}
+_MATRIX_SHAPES = {
+    FLOAT32: "m16n8k8.row.col.f32.tf32.tf32.f32",
+    FLOAT16: "m16n8k16.row.col.f32.f16.f16.f32",
+    BFLOAT16: "m16n8k16.row.col.f32.bf16.bf16.f32",
+}
 _BYTE_MATRIX_SHAPE = "m16n8k32.row.col.s32.s8.s8.s32"
 # How many 16-byte loads a thread has in flight, at most.
 _LOADS_IN_FLIGHT = 24
@@ -73,6 +77,15 @@ class Tile:
     def step(self, product: Product) -> int:
         return product.step(8 if self.matrix and product.uses_bytes else 4)
 
+    def span(self, product: Product) -> int:
+        """How many of a thread's columns are neighbours: enough for a store of 16 bytes, where it has them."""
+        return 4 * min(self.runs, 4 // product.source.dtype.size) if self.matrix else 4
+
+    def layout(self, product: Product) -> Layout:
+        if self.matrix:
+            return Layout(self.step(product), True, 4, self.span(product) // 2, 2, 4)
+        return Layout(self.step(product), product.uses_bytes, self.column_threads)
+
     def loads(self) -> int:
         """The chunks that a thread loads on each trip."""
         return self.rows + self.runs * (2 if self.matrix else 4)
@@ -104,24 +117,21 @@ class Region(NamedTuple):
 class TileWriter:
     def __init__(self, writer: WideWriter, product: Product, tile: Tile, region: Region) -> None:
         self.writer, self.product, self.tile, self.region = writer, product, tile, region
-        self.step = tile.step(product)
-        self.as_words = tile.matrix or product.uses_bytes
-        self.chunks = element_count(product.chunk_shape(self.step))
-        self.first_run = region.column_block * (tile.width // 4)
+        self.layout, self.span = tile.layout(product), tile.span(product)
+        self.chunks = element_count(product.chunk_shape(self.layout.step))
+        # Runs of `span` columns: how many a thread has, and the first of the tile.
+        count, first = 4 * tile.runs // self.span, region.column_block * (tile.width // self.span)
         if tile.matrix:
             warps = (tile.row_threads // 8, tile.split, tile.column_threads // 4, 8, 4)
             row_warp, part, column_warp, eighth, quarter = map(writer.opaque, unflatten(writer.thread, warps))
             self.row_thread, self.column_thread = row_warp * 8 + eighth, column_warp * 4 + quarter
             self.part, self.lane = part, part * 4 + quarter
-            # The unit gives a thread the results of two neighbouring loaders of columns. Twice over, that is a run.
-            runs = [
-                self.first_run + run * tile.column_threads + column_warp * 4 + eighth // 2
-                for run in range(tile.runs)
-            ]
+            # Each product of the unit gives a thread two columns, which two neighbouring eighths have loaded.
+            runs = [first + run * tile.column_threads + column_warp * 4 + eighth // 2 for run in range(count)]
             self.loaded_columns = [
-                clamped(writer, writer.opaque(run * 4 + half * 2 + eighth % 2), product.columns).position
+                clamped(writer, run * self.span + offset + eighth % 2, product.columns).position
                 for run in runs
-                for half in range(2)
+                for offset in range(0, self.span, 2)
             ]
         else:
             threads = (tile.row_threads, tile.split, tile.column_threads)
@@ -130,11 +140,11 @@ class TileWriter:
             )
             self.lane = self.part
         self.rows = [row * tile.row_threads + self.row_thread for row in range(tile.rows)]
-        self.runs = [run * tile.column_threads + self.column_thread for run in range(tile.runs)]
+        self.runs = [run * tile.column_threads + self.column_thread for run in range(count)]
         self.columns = [
             place.position
             for run in self.runs
-            for place in run_of(writer, self.first_run + run, 4, product.columns)
+            for place in run_of(writer, first + run, self.span, product.columns)
         ]
         if not tile.matrix:
             self.loaded_columns = self.columns
@@ -198,7 +208,7 @@ class TileWriter:
     def _chunk_loop(self) -> Iterator[Place]:
         """Where each tap takes whole trips, taps get a loop of their own, and their bounds are tested once."""
         writer, tile, product = self.writer, self.tile, self.product
-        per_tap = product.chunk_shape(self.step)[-1]
+        per_tap = product.chunk_shape(self.layout.step)[-1]
         taps = product.tap_count if per_tap % tile.lanes == 0 else 1
         trips = ceil_divide(self.chunks // taps, tile.lanes)
         expected = max(product.task.typical(trips), 1)
@@ -210,9 +220,8 @@ class TileWriter:
             yield self._chunk(tap * per_tap + trip * tile.lanes)
 
     def _right(self, chunk: Place) -> list[list[Expr]]:
-        interleave = 1 if self.tile.matrix else self.tile.column_threads
         return [
-            self.product.right(self.region.batch, column, chunk, self.step, self.as_words, interleave)
+            self.product.right(self.region.batch, column, chunk, self.layout)
             for column in self.loaded_columns
         ]
 
@@ -226,7 +235,7 @@ class TileWriter:
         writer, product = self.writer, self.product
         operands = [
             (
-                [product.left(self.region.batch, at, chunk, self.step, self.as_words) for at in positions],
+                [product.left(self.region.batch, at, chunk, self.layout) for at in positions],
                 self._right(chunk),
             )
             for chunk in chunks
@@ -245,9 +254,9 @@ class TileWriter:
                 # A chunk that is longer than the depth ends in zeros.
                 for column, total in zip(right if row[depth] != 0 else (), totals):
                     pair = writer(row[depth]), writer(column[depth])
-                    if self.as_words or dtype.is_float:
+                    if self.layout.as_words or dtype.is_float:
                         result = writer.operation(
-                            "dot" if self.as_words else "multiply_add", dtype, *pair, total
+                            "dot" if self.layout.as_words else "multiply_add", dtype, *pair, total
                         )
                     else:
                         result = writer.primitive(
@@ -282,7 +291,7 @@ class TileWriter:
         writer, tile, product, region = self.writer, self.tile, self.product, self.region
         outputs = _Outputs([], [], [])
         if tile.split == 1:
-            width, owned = 4, [(row, run, True) for row in self.rows for run in self.runs]
+            width, owned = self.span, [(row, run, True) for row in self.rows for run in self.runs]
         else:
             width = 4 if 2 * tile.height * tile.width >= 4 * tile.threads else 1
             shape = tile.height, tile.width // width
@@ -312,7 +321,10 @@ class TileWriter:
             [
                 Store(
                     shared,
-                    self.part * tile.pitch + row * tile.width + self.runs[column // 4] * 4 + column % 4,
+                    self.part * tile.pitch
+                    + row * tile.width
+                    + self.runs[column // self.span] * self.span
+                    + column % self.span,
                     part,
                 )
                 for row, line in zip(self.rows, parts)

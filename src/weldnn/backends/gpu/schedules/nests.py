@@ -1,0 +1,86 @@
+"""What the generic schedules need to know of a group's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from weldnn.backends.gpu.schedules.base import Task
+from weldnn.expr import Dim, Expr, as_dim, element_count, substitute, walk
+from weldnn.graph import Shape, unflatten
+from weldnn.plan.groups import Nest, Store
+from weldnn.plan.memory import typical
+from weldnn.writer.wide import WideWriter
+
+# A reduction of no more terms than this is cheaper to repeat for each element than to share.
+_SHORT_REDUCTION = 8
+
+
+def variables_in(axes: Sequence[Expr]) -> list[Expr]:
+    return [axis for axis in axes if not axis.is_constant]
+
+
+def extents_of(axes: Sequence[Expr]) -> Shape:
+    return tuple(as_dim(axis.data.extent) for axis in axes)
+
+
+def term_count(reduction: Expr) -> Dim:
+    return element_count(extents_of(reduction.args[1:]))
+
+
+def stores_at(stores: Sequence[Store], position: Mapping[Expr, Dim]) -> list[Store]:
+    return [
+        Store(buffer, substitute(offset, position), substitute(value, position))
+        for buffer, offset, value in stores
+    ]
+
+
+def position_at(axes: Sequence[Expr], offset: Expr) -> dict[Expr, Expr]:
+    """The position at a row-major offset."""
+    return dict(zip(axes, unflatten(offset, extents_of(axes))))
+
+
+def define_position(writer: WideWriter, axes: Sequence[Expr], offset: Expr) -> None:
+    for axis, position in position_at(axes, offset).items():
+        writer.define(axis, writer(position))
+
+
+def work_per_element(nest: Nest) -> int:
+    """Roughly how many loads one position takes."""
+    nodes = list(walk(*(store.value for store in nest.stores)))
+    return sum(node.op == "load" for node in nodes) + sum(
+        typical(term_count(node)) for node in nodes if node.op == "reduce"
+    )
+
+
+def shared_reductions(nest: Nest) -> list[Expr]:
+    """The long reductions of one row, inner ones first. A row is the fewest axes that any of them depends on."""
+    nodes = walk(*(store.value for store in nest.stores))
+    summed = {axis for node in nodes if node.op == "reduce" for axis in node.args[1:]}
+    found: dict[Expr, frozenset[Expr]] = {}
+    seen: set[Expr] = set()
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            seen.add(node)
+            for arg in node.args[:1] if node.op == "guard" else node.args:
+                visit(arg)
+            is_long = node.op == "reduce" and typical(term_count(node)) > _SHORT_REDUCTION
+            if is_long and node.variables.isdisjoint(summed):
+                found[node] = node.variables.intersection(nest.axes)
+
+    for store in nest.stores:
+        visit(store.value)
+    row = min(found.values(), key=len, default=frozenset())
+    return [node for node, axes in found.items() if axes <= row]
+
+
+def split_axes(nest: Nest) -> tuple[list[Expr], list[Expr]]:
+    """The axes that tell rows apart, and those within a row."""
+    used = {axis for node in shared_reductions(nest) for axis in node.variables}
+    axes = variables_in(nest.axes)
+    return [axis for axis in axes if axis in used], [axis for axis in axes if axis not in used]
+
+
+def single_nest(task: Task) -> Nest | None:
+    is_single = len(task.groups) == 1 and len(task.work) == 1 and isinstance(task.work[0], Nest)
+    return task.work[0] if is_single else None  # type: ignore[return-value]
