@@ -87,7 +87,7 @@ class DenseStage(Stage):
             for x in pixels.positions
         ]
         if self.lines is not None:
-            return [self.lines.row(source_row) + self.lines.column(x, group * self.depth) for x in columns]
+            return [self.line(y, row) + self.lines.column(x, group * self.depth) for x in columns]
         assert self.direct is not None
         return [self.direct[1](batch, source_row, x) + group * self.depth for x in columns]
 
@@ -110,7 +110,7 @@ class DenseStage(Stage):
                 )
                 self.write(writer, batch, y, pixels, channel, counts, values)
 
-            with writer.loop(rows[1], rows[0]) as y:
+            with self.row_loop(writer, batch, rows) as y:
                 for_pixels(writer, self.width, tile.pixels, functools.partial(emit_tile, y), self.multiple)
 
         span = (

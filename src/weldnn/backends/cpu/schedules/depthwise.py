@@ -17,7 +17,7 @@ from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.stages import Span, Stage
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
 from weldnn.backends.cpu.writer import KernelWriter, Packed
-from weldnn.expr import INT32, Dim, Expr, constant, lane, load
+from weldnn.expr import INT32, Dim, Expr, constant, lane, load, variable
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import typical
 from weldnn.writer.base import Value
@@ -145,11 +145,17 @@ class DepthwiseStage(Stage):
             )
 
         with writer.loop(rows[1], rows[0]) as y:
+            x, channel = variable(lines.width), variable(self.channels)
+            writer.hoist(
+                [lines.offset((batch, y, x, channel)), read(self.product.source, (batch, y, x, channel))]
+            )
             for_pixels(writer, lines.width, 4, functools.partial(copy, y), self.interleave)
 
     def emit(
         self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
     ) -> None:
+        is_unrolled = math.prod(self.window.size) <= _UNROLLED_TAPS
+
         def emit_vector(vector: Expr, channel: Expr, counts: list[Dim]) -> None:
             def emit_tile(y: Expr, pixels: Pixels) -> None:
                 self.write(
@@ -157,9 +163,11 @@ class DepthwiseStage(Stage):
                 )
 
             if self.window.size[0] * len(self.patterns) * self.planes + self.size + 4 <= writer.isa.registers:
-                for row in range(self.window.size[0] * (math.prod(self.window.size) <= _UNROLLED_TAPS)):
+                for row in range(self.window.size[0] * is_unrolled):
                     self._weights(writer, vector, constant(row))
-            with writer.loop(rows[1], rows[0]) as y:
+            with self.row_loop(writer, batch, rows) as y:
+                if is_unrolled:
+                    writer.hoist(self.line(y, row) for row in range(self.window.size[0]))
                 for_pixels(writer, self.width, self.size, functools.partial(emit_tile, y), self.multiple)
 
         for_channels(writer, self.channels, 1, emit_vector, vectors)
@@ -180,7 +188,7 @@ class DepthwiseStage(Stage):
         )
 
         def add_row(row: Expr) -> None:
-            start, weights = lines.row(self.input_row(y, row)) + column, self._weights(writer, vector, row)
+            start, weights = self.line(y, row) + column, self._weights(writer, vector, row)
             totals = [writer.get(cell) for cell in cells]
 
             @functools.cache

@@ -148,7 +148,7 @@ class _Loops:
             write_stores(writer, stores, 1 if self.vector_axis is None else self.lanes)
             return
         with writer.first_lanes(stores[-1][1], self.lanes):
-            writer.hoist(store.value for store, _ in stores)
+            writer.hoist(part for store, _ in stores for part in store[1:])
         axis, lanes = axes[0], self.lanes
         if axis is not self.vector_axis:
             with writer.loop_over(axis):

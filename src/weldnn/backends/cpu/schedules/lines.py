@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Dim, Expr, as_dim, as_expr, lane, maximum, select
+from weldnn.expr import Dim, Expr, as_dim, as_expr, lane, select
 from weldnn.graph import ceil_divide
 from weldnn.ops.window import Window
 from weldnn.plan.memory import Buffer, Role
@@ -52,17 +52,25 @@ class Lines:
             + strip * self._strip
         )
 
+    def _slot(self, y: Expr) -> Expr:
+        return y if self.rows == self.height else y % self.rows
+
     def offset(self, index: Sequence[Dim]) -> Expr:
         """Where a producer stores an element."""
         _, y, x, channel = index
-        return as_expr(y) % self.rows * self.row_size + self.column(x, channel)
+        return self._slot(as_expr(y)) * self.row_size + self.column(x, channel)
 
-    def row(self, y: Expr) -> Expr:
-        """Where a row starts. `y` may lie in the padding above or below."""
-        slot = maximum(y, 0) % self.rows
-        return (
-            select((y >= 0) & (y < self.height), slot, self.rows) if self.is_padded_vertically else slot
-        ) * self.row_size
+    def row(self, top: Expr, step: Dim) -> Expr:
+        """Where the row `step` below a window's `top` starts. It may lie in the padding above or below.
+
+        Only `top` is divided, so that a loop over the window's rows needs no division.
+        """
+        slot = self._slot(top) + step
+        if self.rows != self.height:
+            slot = select(slot < self.rows, slot, slot - self.rows)
+        if self.is_padded_vertically:
+            slot = select((top + step >= 0) & (top + step < self.height), slot, self.rows)
+        return slot * self.row_size
 
     def write_padding(self, writer: KernelWriter) -> None:
         lanes = writer.isa.lanes * 4 // self.buffer.dtype.size

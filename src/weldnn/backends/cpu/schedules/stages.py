@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+from collections.abc import Iterator
 
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.tiles import Pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Dim, Expr
+from weldnn.expr import Dim, Expr, placeholder, variable
 from weldnn.ops.convolution import Convolution
 from weldnn.plan.groups import Store
 
@@ -64,6 +66,22 @@ class Stage(abc.ABC):
 
     def input_row(self, y: Expr, tap: Dim) -> Expr:
         return y * self.window.strides[0] + tap * self.window.dilations[0] - self.window.padding[0][0]
+
+    def line(self, y: Expr, tap: Dim) -> Expr:
+        """Where the row of the lines under a tap starts."""
+        assert self.lines is not None
+        return self.lines.row(self.input_row(y, 0), tap * self.window.dilations[0])
+
+    @contextlib.contextmanager
+    def row_loop(self, writer: KernelWriter, batch: Expr, rows: Span) -> Iterator[Expr]:
+        """A loop over rows that works out once what the tiles of a row share: LLVM will not move a division."""
+        with writer.loop(rows[1], rows[0]) as y:
+            index = batch, y, variable(self.width), variable(self.channels)
+            stores = self.group.stores(index, placeholder(self.product.node.output.dtype))
+            writer.hoist(part for store in stores for part in store[1:])
+            if self.lines is not None:
+                writer.hoist([self.line(y, variable(self.window.size[0]))])
+            yield y
 
     def write(
         self,
