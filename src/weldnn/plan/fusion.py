@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
 from weldnn.ops.integer import QuantizedSum
-from weldnn.ops.movement import Broadcast, Concat, Reshape, Tile
+from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile
 from weldnn.ops.reduction import Reduce
 from weldnn.plan.groups import Accessors, Group
 from weldnn.plan.memory import Buffer, Role, View, typical
@@ -61,6 +61,19 @@ def _only_widens(node: Node) -> bool:
     )
 
 
+def _with_splits_joined(groups: list[Group]) -> list[Group]:
+    """Groups that only cut parts from one tensor all run with the first of them."""
+    firsts: dict[Tensor | Group, Group] = {}
+    for group in groups:
+        is_cut = _pattern(group.anchor) is not Pattern.REDUCTION and len(group.inputs) == 1
+        is_cut = is_cut and any(isinstance(node.op, Slice) for node in group.nodes)
+        first = firsts.setdefault(group.inputs[0] if is_cut else group, group)
+        if first is not group:
+            first.siblings.append(group)
+            first.outputs += group.outputs
+    return list(firsts.values())
+
+
 class _Fuser:
     def __init__(self, graph: Graph, reads_once: Callable[[Node, Tensor], bool]) -> None:
         self.graph = graph
@@ -104,7 +117,7 @@ class _Fuser:
         for group in self.groups:
             self._finish(group)
         self._place()
-        return [group for group in self.groups if self._has_work(group)]
+        return _with_splits_joined([group for group in self.groups if self._has_work(group)])
 
     def _joins(self, node: Node, latest: int) -> bool:
         group, pattern = self.groups[latest], _pattern(node)

@@ -103,10 +103,12 @@ class Group:
     stopped: str = ""
     # For a concat: the parts that their producers could not write in place, each with its place.
     copies: list[tuple[Tensor, View]] = field(default_factory=list)
+    # For a split: the groups that cut other parts from the same tensor. `work` and `outputs` cover them too.
+    siblings: list[Group] = field(default_factory=list)
 
     @property
     def nodes(self) -> list[Node]:
-        own = [self.anchor, *self.epilogue]
+        own = [node for group in (self, *self.siblings) for node in (group.anchor, *group.epilogue)]
         return self.accessors.inlined_nodes(tensor for node in own for tensor in node.inputs) + own
 
     @property
@@ -141,7 +143,7 @@ class Group:
             else:
                 position = (constant(0),) * (node.output.rank - source.rank) + known[source][0]
             known[node.output] = position, compute(node, position, map(operand, node.inputs))
-        return [accessors.store(tensor, *known[tensor]) for tensor in self.outputs]
+        return [accessors.store(tensor, *known[tensor]) for tensor in self.outputs if tensor in known]
 
     def work(self) -> list[Work]:
         """The whole group as loops, for generic kernels. Only a procedure's parts depend on each other."""
@@ -156,7 +158,7 @@ class Group:
                 for at, part, view in pieces
             ]
         index = positions(self.anchor.output.shape)
-        return [Nest(index, self.stores(index))]
+        return [Nest(index, self.stores(index)), *(work for group in self.siblings for work in group.work())]
 
     def _work_of(self, steps: Sequence[Step]) -> list[Work]:
         return [
