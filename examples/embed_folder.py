@@ -9,6 +9,7 @@ import argparse
 import os
 
 import embed
+import pyarrow
 import ray
 
 from weldnn.ray import Predictor
@@ -21,7 +22,8 @@ class Embedder(Predictor):
 
     def __call__(self, batch):
         texts = [content.decode("utf-8-sig", errors="replace") for content in batch["bytes"]]
-        return {"path": batch["path"], "embedding": embed.embed(self.model, self.tokenizer, texts).tolist()}
+        vectors = embed.embed(self.model, self.tokenizer, texts)
+        return pyarrow.table({"path": list(batch["path"]), "embedding": list(vectors)})
 
 
 def main():

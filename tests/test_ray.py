@@ -43,6 +43,8 @@ def test_rows_of_different_shapes():
 @pytest.fixture
 def local_ray(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Ray's workers would otherwise give way to the other tests, and starve.
+    monkeypatch.setenv("RAY_worker_niceness", "0")
     # Even with statistics off, Ray asks the clouds' metadata services where it is, unless this file tells it.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     monkeypatch.setenv("HOME", str(tmp_path))
