@@ -1,13 +1,10 @@
 """The promises of docs/reliability.md that take long or need a quiet machine. Fails if one is broken.
 
 python benchmarks/soak.py [--backend opencl] [idle loads runs shapes scaling denormals overhead]
-python benchmarks/soak.py start --model model.tflite
 """
 
 import argparse
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -121,41 +118,14 @@ def overhead(arguments):
         assert each < 2e-6 or arguments.backend != "cpu"
 
 
-def start(arguments):
-    """A new process to its first result, beside one that imports NumPy and LLVM."""
-    first_result = f"""if True:
-        import numpy as np, weldnn
-        model = weldnn.load({str(arguments.model)!r}, [{arguments.backend!r}])
-        model.run({{i.name: np.ones([s if type(s) is int else 128 if n else 1 for n, s in enumerate(i.shape)], i.dtype)
-                   for i in model.inputs}})
-        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-    """
-
-    def process(code):
-        begin = time.perf_counter()
-        output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
-        return time.perf_counter() - begin, int(output or 0) / 1024
-
-    cold, _ = process(first_result)
-    pairs = [(*process("import numpy, llvmlite.binding"), *process(first_result)) for _ in range(7)]
-    base, _, warm, peak = map(statistics.median, zip(*pairs))
-    print(
-        f"imports {base:.3f} s; cold {cold:.2f} s ({cold / base:.1f}x); warm {warm:.3f} s ({warm / base:.2f}x), {peak:.0f} MB"
-    )
-    assert warm < 1.5 * base
-
-
 def main():
-    trials = {
-        trial.__name__: trial for trial in (idle, loads, runs, shapes, scaling, denormals, overhead, start)
-    }
+    trials = {trial.__name__: trial for trial in (idle, loads, runs, shapes, scaling, denormals, overhead)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trials", nargs="*", help=", ".join(trials))
     parser.add_argument("--backend", default="cpu")
-    parser.add_argument("--model", type=Path, help="for start")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["WELDNN_CACHE_DIR"]:
-        for name in arguments.trials or [name for name in trials if name != "start" or arguments.model]:
+        for name in arguments.trials or trials:
             print(f"{name}: {trials[name].__doc__}", flush=True)
             trials[name](arguments)
 

@@ -30,11 +30,11 @@ class DeviceError(WeldError):
 
 
 class ShapeMismatch(InputError):
-    """Compiled code assumed something of the sizes that does not hold. Code for these very shapes may still do."""
+    """The sizes break an assumption of the compiled code. Code for these very shapes may still do."""
 
 
 class NeedsStaticShapes(UnsupportedModelError):
-    """Compilation depends on the size of a free dimension, so the runtime compiles for each shape it meets."""
+    """Compilation depends on a free dimension's size, so the runtime compiles for each shape it meets."""
 
 
 class NeedsInputValue(UnsupportedModelError):

@@ -32,7 +32,7 @@ class TensorInfo:
     """An input or an output.
 
     A free dimension is its name in the file, or None if it has no name. `shape` is None if even the rank is
-    free. TFLite also gives the tensor's `number` and its `shape_signature`, with -1 for sizes meant to change.
+    free. TFLite also gives the tensor's `number` and its `shape_signature`, with -1 for sizes that may vary.
     """
 
     name: str

@@ -38,7 +38,7 @@ def allocate(size: int) -> memoryview:
 
 
 def return_freed_memory() -> None:
-    """Ask the C library to give free pages back, which glibc does not do for those in the middle of its heap."""
+    """Ask the C library to give free pages back, which glibc keeps if they lie in the middle of its heap."""
     with contextlib.suppress(AttributeError):
         _library().malloc_trim(0)
 
@@ -182,7 +182,7 @@ def cache_sizes() -> tuple[int, int]:
 
 
 class Code:
-    """Machine code, mapped so that it is never writable and executable at once, until its last reference goes."""
+    """Machine code, never writable and executable at once, and mapped until its last reference goes."""
 
     def __init__(self, image: memoryview | bytes) -> None:
         self._block = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)

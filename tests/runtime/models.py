@@ -89,7 +89,7 @@ def counting_compilations():
 
 
 def in_new_process(code, *arguments, prefix=(), **environment):
-    """What a script prints. It must succeed, and write nothing to stderr. A variable set to None is removed."""
+    """What a script prints. It must succeed, and write nothing to stderr. A variable of None is unset."""
     folders = (Path(weldnn.__file__).parents[1], Path(__file__).parents[1])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
     done = subprocess.run(

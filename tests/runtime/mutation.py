@@ -92,7 +92,8 @@ def originals():
         f = GlobalAveragePool(e) h = Flatten(f) y = Gemm<transB = 1>(h, m, b) }"""
     attending = """g (int64[1, t] ids) => (float[1, t, 2] y) {
         a = Gather(m, ids) c = LayerNormalization(a, b, b) d = Transpose<perm = [0, 2, 1]>(c) e = MatMul(c, d)
-        f = Softmax<axis = -1>(e) h = MatMul(f, a) s = Shape(h) i = Reshape(h, s) j = Slice(i, z, o, o) y = Add(i, j) }"""
+        f = Softmax<axis = -1>(e) h = MatMul(f, a) s = Shape(h)
+        i = Reshape(h, s) j = Slice(i, z, o, o) y = Add(i, j) }"""
     quantised = """g (uint8[1, 2, 3, 3] x) => (uint8[1, 2, 2, 2] y) {
         a = DequantizeLinear(x, s, z) c = DequantizeLinear<axis = 0>(w, t) d = Conv(a, c) e = Relu(d)
         y = QuantizeLinear(e, s, z) }"""

@@ -22,7 +22,8 @@ BRANCHING = onnx_bytes(
 )
 LOOPING = onnx_bytes(
     """g (int64 trips, bool go, float[2] x) => (float[?] grown, float[?, 2] steps) {
-        grown, steps = Loop(trips, go, x) <body = b (int64 i, bool again, float[?] v) => (bool on, float[?] longer, float[2] step) {
+        grown, steps = Loop(trips, go, x) <body = b (int64 i, bool again, float[?] v)
+                => (bool on, float[?] longer, float[2] step) {
             on = Identity(again)
             number = Cast<to = 1>(i)
             step = Mul(x, number)
@@ -80,7 +81,8 @@ def test_a_size_that_only_a_host_operator_knows(backend):
 
 def test_a_shape_computed_from_data(backend):
     data = onnx_bytes(
-        """g (float[5] x) => (int64[?] y) { largest = ArgMax<keepdims = 0>(x) y = Range(zero, largest, one) }""",
+        """g (float[5] x) => (int64[?] y) {
+            largest = ArgMax<keepdims = 0>(x) y = Range(zero, largest, one) }""",
         zero=np.int64(0),
         one=np.int64(1),
     )

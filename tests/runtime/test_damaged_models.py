@@ -11,7 +11,7 @@ from .models import dense, dense_result, in_new_process, noise
 
 
 def test_mutated_and_truncated_models():
-    code = "import json, runtime.mutation; print(json.dumps(runtime.mutation.survey(range(420), once_each=True)))"
+    code = "import json, runtime.mutation as m; print(json.dumps(m.survey(range(420), once_each=True)))"
     found = json.loads(in_new_process(code))
     assert not {outcome: cases for outcome, cases in found.items() if outcome.startswith("FAULT")}
     assert len(found["ran"]) > 10 and len(found["refused by the reader"]) > 100

@@ -27,7 +27,8 @@ def _installed_plugin(tmp_path, monkeypatch):
 def sandwich(size):
     """A product of this size, then two small pieces of work, with a tanh after the first and the second."""
     text = f"""g (float[{size}, {size}] x) => (float[{size}, {size}] y) {{
-        [first] a = MatMul(x, w) [squash] b = Tanh(a) [second] c = Neg(b) [again] d = Tanh(c) [last] y = Abs(d) }}"""
+        [first] a = MatMul(x, w) [squash] b = Tanh(a) [second] c = Neg(b)
+        [again] d = Tanh(c) [last] y = Abs(d) }}"""
     return onnx_bytes(text, w=noise(size, size) / size)
 
 

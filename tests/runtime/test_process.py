@@ -338,7 +338,7 @@ def test_the_caller_s_floating_point_mode_is_left_as_found(wide_model):
 
 
 def test_a_cache_from_a_newer_processor_is_not_used_on_one_without_avx(wide_model):
-    """The emulator shows the real machine's /proc/cpuinfo, so this also holds us to what the processor itself says."""
+    """The emulator shows the real machine's /proc/cpuinfo, which must not be believed."""
     emulator = shutil.which("qemu-x86_64")
     if emulator is None or platform.machine() != "x86_64":
         pytest.skip("this needs qemu-x86_64 on an x86 machine")

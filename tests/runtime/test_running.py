@@ -199,7 +199,10 @@ def test_state_is_kept_until_reset_and_a_failed_run_or_a_profile_leaves_it(backe
     model.profile(x, runs=1)
     with pytest.raises(weldnn.InputError):
         model.run(x, out=np.zeros(3, np.float32))
-    assert model.run(x)["y"].tolist() == [12, 24]
+    earlier = model.state
+    for _ in range(2):
+        model.state = earlier
+        assert model.run(x)["y"].tolist() == [12, 24]
     model.reset()
     assert model.run(x)["y"].tolist() == [11, 22]
 

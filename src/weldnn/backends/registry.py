@@ -28,7 +28,7 @@ def backend_names() -> list[str]:
 
 
 def open_backend(name: str, options: Options) -> Backend:
-    """The backend for a name such as "cpu" or "opencl:1". One whose device is missing raises `DeviceError`."""
+    """The backend for a name such as "cpu" or "opencl:1". A missing device raises `DeviceError`."""
     family, _, variant = name.partition(":")
     try:
         if family in _BUILT_IN:

@@ -28,7 +28,7 @@ _trips: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("trips")
 
 
 def new_size_name() -> str:
-    """A name that no other free dimension has. `data_size` of it is a size that a host operator's result sets."""
+    """A name that no other free dimension has. `data_size` of it is set by a host operator's result."""
     return f"size#{next(_serials)}"
 
 
@@ -78,7 +78,7 @@ class ControlFlow(HostOperator):
         raise NotImplementedError
 
     def _result_type(self, place: int, choices: Sequence[TensorType], local: set[Expr]) -> TensorType:
-        """A type that covers all `choices`: a size is kept if they agree on it and it means the same outside."""
+        """A type that covers all `choices`: a size stays if they agree on it and it is not `local`."""
         first = choices[0]
         require(
             all(choice.dtype is first.dtype for choice in choices),
@@ -121,9 +121,9 @@ class If(ControlFlow):
 class Loop(ControlFlow):
     """Inputs: the most trips (an integer), a condition, `carried` values, then operands that stay the same.
 
-    The body takes the trip's number (int64, rank 0), the condition, the carried values and the operands. It gives
-    the next condition, the carried values, then any more. The results are the last carried values, then each of
-    those others stacked over the trips.
+    The body takes the trip's number (int64, rank 0), the condition, the carried values and the operands.
+    It gives the next condition, the carried values, then any more. The results are the last carried values,
+    then each of those others stacked over the trips.
     """
 
     body: Graph = field(repr=False)

@@ -1,4 +1,4 @@
-"""Turns whatever callers pass into the plain arrays that compiled code needs, or says what is wrong with it."""
+"""Turns whatever callers pass into the plain arrays that compiled code needs, or says what is wrong."""
 
 from __future__ import annotations
 
@@ -88,7 +88,8 @@ def check_targets(targets: Mapping[str, Any], results: Mapping[str, np.ndarray])
             raise InputError(f"out[{name!r}] is not a writeable NumPy array")
         if target.shape != result.shape or target.dtype.name != result.dtype.name:
             raise InputError(
-                f"out[{name!r}] is {target.dtype.name}{list(target.shape)}, wanted {result.dtype}{list(result.shape)}"
+                f"out[{name!r}] is {target.dtype.name}{list(target.shape)},"
+                f" wanted {result.dtype}{list(result.shape)}"
             )
         for other in list(targets)[:place]:
             if np.shares_memory(target, targets[other]):

@@ -62,7 +62,7 @@ def accelerators() -> list[str]:
 
 
 def typical_seconds(model: Model) -> float:
-    """On inputs of zeros. A free dimension counts as a batch of 1 if it comes first, or else as a middling size."""
+    """On inputs of zeros. A free first axis counts as a batch of 1, and any other as a middling size."""
     inputs = {}
     for info in model.inputs:
         shape = [

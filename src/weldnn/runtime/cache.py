@@ -1,7 +1,7 @@
 """The disk cache of compiled models. It holds native code, so it trusts no file that it cannot vouch for.
 
-An entry is one file: the length of a JSON header, the header, the blobs, and a checksum of all that and of the
-entry's name. No fault here reaches the caller: a bad entry is a miss, and a failed write is logged.
+An entry is one file: the length of a JSON header, the header, the blobs, and a checksum of all that and
+of the entry's name. No fault here reaches the caller: a bad entry is a miss, and a failed write is logged.
 """
 
 from __future__ import annotations
@@ -176,6 +176,6 @@ def info() -> CacheInfo:
 
 
 def clear() -> None:
-    """Remove every entry. Models that are loaded go on working. A folder that is read-only raises `OSError`."""
+    """Remove every entry. Loaded models go on working. A read-only folder raises `OSError`."""
     for path, _ in _files(settings.cache_path(), _ENTRY) + _files(settings.cache_path(), _UNFINISHED):
         path.unlink(missing_ok=True)

@@ -91,7 +91,7 @@ def _findings(model: Model, inputs: Any) -> Check:
 
 
 class _CheckedBackend(Backend):
-    """Makes every tensor that a kernel stores an output. Those are in memory anyway, so fusion stays as it is."""
+    """Makes every tensor that a kernel stores an output. They are in memory anyway, so fusion stays."""
 
     cached = False
 

@@ -39,7 +39,7 @@ class Compiler:
         placement = self._prepare(graph, depth)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         slots = {tensor: slot for slot, tensor in enumerate(inputs)}
-        known = {*outer, *(size for tensor in inputs for size in tensor.shape if _is_symbol(size))}
+        known = {*outer, *_plain_symbols(inputs)}
         if not known.issuperset(symbols_in([tensor.shape for tensor in inputs])):
             raise NeedsStaticShapes("an input has a size that is computed from free dimensions")
         conditions = _assumptions(graph)
@@ -56,7 +56,7 @@ class Compiler:
                 kernels = [KernelReport("numpy", part.nodes, given, "it runs on the host")]
                 step: dict[str, Any] = {"report": self._journal.report(part, kernels, placement)}
                 step["op"] = self._attribute(part.nodes[0].op, known, depth)
-                known.update(size for tensor in given for size in tensor.shape if _is_symbol(size))
+                known.update(_plain_symbols(given))
                 step["conditions"] = _take_conditions(conditions, known)
             else:
                 taken, given = _border(part, outputs)
@@ -154,8 +154,9 @@ def _own_memory(blob: memoryview) -> memoryview:
     return copy
 
 
-def _is_symbol(size: object) -> bool:
-    return isinstance(size, Expr) and size.op == "symbol"
+def _plain_symbols(tensors: Sequence[Tensor]) -> list[Expr]:
+    """The free dimensions that can be read off these tensors' shapes."""
+    return [size for t in tensors for size in t.shape if isinstance(size, Expr) and size.op == "symbol"]
 
 
 def _border(part: Part, outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -16,7 +16,7 @@ from weldnn.runtime.layouts import encode_numbers
 
 
 class Journal:
-    """Numbers the kernels of one model, and follows tensors from the kernel that stores them to their readers."""
+    """Numbers the kernels of one model, and follows tensors from their writer to their readers."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -61,7 +61,7 @@ class Journal:
         }
 
     def _sources(self, read: Sequence[Tensor]) -> set[int]:
-        """A tensor that no kernel stores is a view of others, as a reshape or a concat written in place is."""
+        """A tensor that no kernel stores is a view of others, like a reshape or a concat written in place."""
         found, seen, stack = set(), set(read), list(read)
         while stack:
             tensor = stack.pop()

@@ -37,7 +37,7 @@ def load(
 
     Args:
         model: A path, the file's bytes, or "hf://owner/repo/path/model.onnx".
-        backends: In order of preference: "cpu" (the default), "opencl", "opencl:1", "cuda", "reference" or "auto".
+        backends: In order of preference: "cpu" (the default), "opencl", "cuda:1", "reference" or "auto".
         threads: By default, the cores that this process may really use.
         shapes: Pins the free dimensions of inputs by name, or resizes those of a TFLite model. None is free.
         precision: "float32", or "float16" or "bfloat16" for faster, less exact arithmetic.

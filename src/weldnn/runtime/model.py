@@ -16,7 +16,7 @@ from weldnn.runtime.layouts import Sizes
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.program import Program, Trace
 from weldnn.runtime.shortcut import DeviceShortcut, Shortcut, shortcut_into
-from weldnn.runtime.state import KeptState
+from weldnn.runtime.state import KeptState, Snapshot
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -60,25 +60,24 @@ class Model:
     def run(self, inputs: Any = None, out: Any = None) -> dict[str, np.ndarray]:
         """The outputs by name, in the file's order.
 
-        `inputs` is a dict of arrays by name; a lone input needs no name. The results are fresh arrays, except for
-        those that `out` supplies in the same way.
+        `inputs` is a dict of arrays by name; a lone input needs no name. The results are fresh arrays,
+        except for those that `out` supplies in the same way.
         """
         shortcut = self._shortcut
         return (shortcut is not None and shortcut.run(inputs, out)) or self._run(inputs, out)
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
-        self._state.reset()
+        self._state.restore()
 
     @property
-    def state(self) -> dict[str, np.ndarray]:
-        """What the next run carries over from earlier ones. Runs never change it in place: assign it to go back."""
-        return self._state.values
+    def state(self) -> Snapshot:
+        """An opaque record of what the next run carries over. Assign it later to go back to this point."""
+        return self._state.snapshot
 
     @state.setter
-    def state(self, state: dict[str, np.ndarray]) -> None:
-        with self._state.lock:
-            self._state.values = state
+    def state(self, snapshot: Snapshot) -> None:
+        self._state.restore(snapshot)
 
     @property
     def plan(self) -> Plan:
@@ -188,7 +187,7 @@ class Model:
             results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
             arrays.check_targets(targets, results)
             if hidden and trace is None:
-                state.keep(variant.states, found[-hidden:])
+                state.snapshot = variant.states, found[-hidden:]
         self._remember(variant, sizes)
         return results
 

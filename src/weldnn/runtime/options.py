@@ -20,7 +20,7 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """As the caller gave them: what is left to the machine stays open, so that a pickled model suits its new one."""
+    """What the caller left to the machine stays open, so that a pickled model suits its new one."""
 
     backends: Sequence[str] | str | None = None
     threads: int | None = None
@@ -44,7 +44,7 @@ class LoadOptions:
         for name, shape in (self.shapes or {}).items():
             if not hasattr(shape, "__len__") or not all(size is None or _is_count(size) for size in shape):
                 raise InputError(
-                    f"the shape given for {name!r} is {shape!r}, wanted whole numbers, or None for a free axis"
+                    f"the shape for {name!r} is {shape!r}, wanted whole numbers, or None for a free axis"
                 )
         object.__setattr__(self, "shapes", self.pinned_shapes())
         extras = [self.extra_outputs] if isinstance(self.extra_outputs, str) else self.extra_outputs

@@ -152,7 +152,7 @@ class Program:
             self.lone_segment = step
 
     def bind(self, shapes: Sequence[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
-        """The free dimensions for inputs of these shapes. Shapes that this code cannot take raise `ShapeMismatch`."""
+        """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""
         sizes = dict(outer or ())
         self.layout.bind(shapes, sizes)
         self._conditions.check(sizes)

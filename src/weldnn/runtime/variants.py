@@ -1,6 +1,6 @@
 """Finds the compiled form of a model for given inputs: in memory, in the disk cache, or by compiling it.
 
-Most models have one, whose free dimensions are run-time arguments. The others get one for each shape or value.
+Most models have one, whose free dimensions are run-time arguments. Others get one for each shape or value.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ class Variants:
         return variant if is_usable else None
 
     def _select(self, arrays: Arrays, pin_shapes: bool = False) -> Variant:
-        """The variant for these inputs, which has a program. `pin_shapes` asks for one made for their shapes."""
+        """The variant for these inputs, which has a program. `pin_shapes` asks for one made for them."""
         optional = [info.name for info in self.general.interface.optional_inputs if info.name in arrays]
         while True:
             pin_shapes = pin_shapes or self._needs_shapes
@@ -222,7 +222,7 @@ class Variants:
     def _external_digest(self, source: Source, location: str) -> str | None:
         """As it was when this model first used the file."""
         if self._external.get(location) is None:
-            self._external[location] = source.folder and source.external_digest(location)
+            self._external[location] = source.external_digest(location) if source.folder else None
         return self._external[location]
 
     def _request(self, shapes: Shapes, values: Arrays) -> ReadRequest:
@@ -252,7 +252,11 @@ class Variants:
             return cache.Entry(stored | {"interface": file.interface.to_json()}, compiler.artifacts)
         except (NeedsStaticShapes, NeedsInputValue) as error:
             _log.info("compiling must wait for the inputs: %s", error)
-            needs = {"states": [], "reason": str(error), "needed_value": getattr(error, "name", None)}
+            needs: dict[str, Any] = {
+                "states": [],
+                "reason": str(error),
+                "needed_value": getattr(error, "name", None),
+            }
         return cache.Entry(stored | needs | {"interface": source.describe(request).to_json()})
 
 
