@@ -39,6 +39,8 @@ def refusal(node: Node) -> str | None:
 
 def can_follow(first: Product, second: Product) -> bool:
     """Whether `first` can write the lines of `second`, and nothing else needs its result."""
+    if refusal(first.node) or refusal(second.node):
+        return False
     source = second.source
     if (
         first.group.outputs != [source]
