@@ -356,6 +356,7 @@ def _next_layer(trial, x, earlier):
         (2, lambda: pool(trial, x)),
         (1, lambda: cut(trial, x, (*spatial, axis % 4))),
         (1, swapped),
+        (2 * (axis == -1), lambda: dense(trial, x)),
         (1, lambda: trial.call("reverse", x, random.randrange(4))),
         (not trial.has_free_sizes, refolded),
         (trial.channels(x) > 1, shuffled),
@@ -446,6 +447,17 @@ def _tensor_chains(trial):
     trial.output(_grow(trial, _tensor(trial, trial.random.randint(2, 4)), _next_rearrangement))
 
 
+def _residuals(trial):
+    """Dense 3x3 layers, wide enough for Winograd and for weights that outgrow the first cache."""
+    random = trial.random
+    x = _image(trial, 2, random.choice([16, 32, 48, 64, 67, 96, 130]), smallest=4)
+    stride, widths = random.choice([1, 1, 2]), [32, 40, 64, 96, 130]
+    y = convolution(trial, x, (3, 3), random.choice(widths), padding=random.choice([1, "valid", [(2, 0), 1]]))
+    z = convolution(trial, y, (3, 3), trial.channels(y), padding="same", stride=stride)
+    z = trial.call("add", z, y if stride == 1 else convolution(trial, y, (1, 1), trial.channels(y), stride=2))
+    trial.output(pool(trial, z) if trial.chance(0.3) else unary(trial, z))
+
+
 def _attention(trial):
     """A transformer's block. Its normalisation adds floats, so a quantised one goes without."""
     random = trial.random
@@ -479,6 +491,7 @@ FAMILIES = {
     "normalization": _normalizations,
     "elementwise": _elementwise,
     "inverted_residual": _inverted_residuals,
+    "residual": _residuals,
     "chain": _chains,
     "tensor_chain": _tensor_chains,
     "attention": _attention,

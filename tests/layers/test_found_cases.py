@@ -30,6 +30,16 @@ def test_padding_a_free_axis_that_is_shorter_than_the_pad(backend, mode):
     check(backend, lambda net, x: [net.pad(x, [(3, 4), 0], mode)], ("rows", 5), (1, 5), (2, 5), (6, 5))
 
 
+def test_a_matrix_product_on_either_side_of_a_depthwise_layer(backend):
+    random = np.random.default_rng(0)
+    matrix, taps = random_array(random, (16, 16)), random_array(random, (1, 3, 3, 16))
+
+    def build(net, x):
+        return [net.fully_connected(net.depthwise_conv2d(net.fully_connected(x, matrix), taps), matrix)]
+
+    check(backend, build, (1, "height", 9, 16), (1, 8, 9, 16))
+
+
 def test_resizing_a_long_axis_does_not_overflow_32_bit_indices(backend):
     """Position times length passes 2**32 here, as it does for a few seconds of sound."""
     net = weldnn.Network()

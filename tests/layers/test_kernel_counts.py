@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, random_array
+from support import BACKENDS, assert_close, missing_reason, random_array
 
 import weldnn
 from weldnn import Quantization
@@ -46,7 +46,7 @@ class Layers:
         """The plan, after a check of the results against the reference backend."""
         for number, value in enumerate(outputs):
             self.net.output(f"y{number}", value)
-        model = self.net.compile(backends=[backend])
+        model = self.net.compile(backends=[backend], threads=1)
         expected = self.net.compile(backends=["reference"]).run(self.feed)
         for name, actual in model.run(self.feed).items():
             assert_close(actual, expected[name])
@@ -58,11 +58,11 @@ def layers(request):
     return Layers(request.param)
 
 
-@pytest.fixture
-def fusing(backend):
-    if backend == "reference":
-        pytest.skip("the reference backend does not fuse")
-    return backend
+@pytest.fixture(params=[name for name in BACKENDS if name != "reference"])
+def fusing(request):
+    if reason := missing_reason(request.param):
+        pytest.skip(reason)
+    return request.param
 
 
 def test_convolution_batch_norm_silu_and_residual_add(layers, fusing):
@@ -86,9 +86,10 @@ def test_depthwise_and_pointwise_on_the_cpu(layers):
 
 
 def test_inverted_residual_on_the_cpu(layers):
-    x = layers.input(1, 56, 56, 32)
-    y = layers.depthwise(layers.conv(x, 1, 192, activation="relu6"), 192)
-    y = layers.net.conv2d(y, layers.weights(32, 1, 1, 192), **layers.scaled())
+    """The image is large, since the cost model may cut a block in two when its tensors stay in cache."""
+    x = layers.input(1, 112, 112, 32)
+    y = layers.depthwise(layers.conv(x, 1, 96, activation="relu6"), 96)
+    y = layers.net.conv2d(y, layers.weights(32, 1, 1, 96), **layers.scaled())
     plan = layers.kernels("cpu", layers.apply("add", x, y))
     assert len(plan) == 1, plan
 
