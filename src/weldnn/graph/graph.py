@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,8 +146,8 @@ class Graph:
         roots = (*self.outputs.values(), *self.measured.values())
         return len(tensor.consumers) + sum(root is tensor for root in roots)
 
-    def nodes(self) -> list[Node]:
-        """The nodes that the outputs need, each after its producers."""
+    def nodes(self, urgency: Callable[[Tensor], Any] = lambda _: 0) -> list[Node]:
+        """The nodes that the outputs need, each after its producers. A node's most urgent input is made first."""
         order: list[Node] = []
         seen: set[Node] = set()
         stack = [
@@ -160,7 +160,7 @@ class Graph:
             elif node is not None and node not in seen:
                 seen.add(node)
                 stack.append((node, True))
-                stack.extend((tensor.producer, False) for tensor in reversed(node.inputs))
+                stack.extend((tensor.producer, False) for tensor in sorted(node.inputs[::-1], key=urgency))
         return order
 
     def prune(self) -> list[Node]:

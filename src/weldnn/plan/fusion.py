@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from weldnn.expr import Dim
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
 from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile
@@ -74,6 +75,21 @@ def _with_splits_joined(groups: list[Group]) -> list[Group]:
     return list(firsts.values())
 
 
+def _fusing_order(graph: Graph) -> list[Node]:
+    """Where branches join, the deepest one that can take the join into its epilogue comes last."""
+    depths: dict[Tensor, int] = {}
+    is_open: set[Tensor] = set()
+    for node in graph.prune():
+        depths |= dict.fromkeys(
+            node.outputs, 1 + max((depths.get(tensor, 0) for tensor in node.inputs), default=0)
+        )
+        pattern = _pattern(node)
+        continues = pattern in (Pattern.ELEMENTWISE, Pattern.RESHAPE) and not is_open.isdisjoint(node.inputs)
+        if (continues or pattern is Pattern.REDUCTION) and len(node.output.consumers) == 1:
+            is_open.add(node.output)
+    return graph.nodes(lambda tensor: (tensor not in is_open, -depths.get(tensor, 0)))
+
+
 class _Fuser:
     def __init__(self, graph: Graph, reads_once: Callable[[Node, Tensor], bool]) -> None:
         self.graph = graph
@@ -99,7 +115,7 @@ class _Fuser:
         return results
 
     def run(self) -> list[Group]:
-        for node in self.graph.prune():
+        for node in _fusing_order(self.graph):
             latest = max((self.ready.get(tensor, -1) for tensor in node.inputs), default=-1)
             if latest >= 0 and self._joins(node, latest):
                 self.groups[latest].epilogue.append(node)
@@ -200,7 +216,7 @@ class _Fuser:
 
     def _place(self) -> None:
         """Give each stored tensor its view, last first, so that a concat has its place before its parts."""
-        views = self.accessors.views
+        views: dict[Tensor, View] = {}
         arguments = {tensor: slot for slot, tensor in enumerate(self.graph.inputs.values())} | self.results
         for tensor, slot in arguments.items():
             buffer = Buffer(tensor.dtype, tensor.type.size, Role.ARGUMENT, slot)
@@ -213,14 +229,15 @@ class _Fuser:
                     )
             if isinstance(op := group.anchor.op, Concat):
                 whole, corner = views[group.anchor.output], (0,) * group.anchor.output.rank
-                start = 0
+                start: Dim = 0
                 for part in group.anchor.inputs:
                     view = View(whole.buffer, whole.offset(replaced(corner, op.axis, start)), whole.strides)
                     if part in self.group_of and part not in views:
                         views[part] = view
                     elif part.type.size != 0:
                         group.copies.append((part, view))
-                    start += part.shape[op.axis]  # type: ignore[assignment]
+                    start += part.shape[op.axis]
+        self.accessors.views |= views
 
     @staticmethod
     def _has_work(group: Group) -> bool:

@@ -12,53 +12,67 @@ from typing import NamedTuple
 
 from weldnn.backends.cpu.axes import split_lanes
 from weldnn.backends.cpu.writer import KernelWriter, is_byte_lookup
-from weldnn.expr import BOOL, INT8, INT32, UINT8, Dim, DType, Expr, cast, lane, polynomial
+from weldnn.expr import (
+    BOOL,
+    INT8,
+    INT32,
+    UINT8,
+    Dim,
+    DType,
+    Expr,
+    as_expr,
+    cast,
+    lane,
+    polynomial,
+    substitute,
+)
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer
 from weldnn.writer.base import Value
 
 _LARGEST_INTERLEAVE = 16
+# How many elements of each lane a transposing store moves together.
+TRANSPOSED = 4
 
 
 class _Item(NamedTuple):
-    """A store of `count` lanes, from `step` elements past `base`."""
+    """A store of `real` lanes, from `step` elements past `base`."""
 
     base: Expr
     step: int
-    count: int
+    real: int
     store: Store
 
 
 def write_stores(writer: KernelWriter, stores: Sequence[tuple[Store, Dim]], lanes: int) -> None:
     """Each store comes with the number of its lanes that are real."""
-    kinds: dict[tuple[Buffer, int], list[_Item]] = {}
+    kinds: dict[tuple[Buffer, Expr], list[_Item]] = {}
     for store, count in stores:
         start, varying = split_lanes(store.offset)
-        stride = polynomial.split(varying)[1].get(lane(lanes), 0)
-        is_regular = (
-            0 < stride <= _LARGEST_INTERLEAVE
-            and varying is lane(lanes) * stride
-            and store.value.dtype is not BOOL
-        )
-        if is_regular and (isinstance(count, int) or count.is_constant):
+        if varying.lanes > 1 and store.value.dtype is not BOOL and as_expr(count).is_constant:
             step = polynomial.split(start)[0]
-            kinds.setdefault((store.buffer, stride), []).append(_Item(start - step, step, int(count), store))
+            kinds.setdefault((store.buffer, varying), []).append(_Item(start - step, step, int(count), store))
         else:
             _write_one(writer, store, count, lanes)
-    for (buffer, stride), items in kinds.items():
+    for (buffer, varying), items in kinds.items():
         bases = {base: number for number, base in enumerate(dict.fromkeys(item.base for item in items))}
         items.sort(key=lambda item: (bases[item.base], item.step))
-        if stride == 1 and not (buffer.dtype.is_integer and buffer.dtype.size <= 2):
-            sets = []
+        stride = (
+            varying.data[1][0]
+            if varying.args == (lane(lanes),) and varying.op == "sum"
+            else int(varying is lane(lanes))
+        )
+        is_narrow = buffer.dtype.is_integer and buffer.dtype.size <= 2
+        if (2 - is_narrow) <= stride <= _LARGEST_INTERLEAVE and (sets := _sets(items, stride)):
+            together = max(4 // stride, 1) if is_narrow else 1
+            for first in range(0, len(sets), together):
+                _write_sets(writer, buffer, sets[first : first + together], lanes)
+        elif stride != 1 and (sets := _sets(items, TRANSPOSED)):
+            for members in sets:
+                _write_transposed(writer, members, varying, lanes)
         else:
-            sets = [items[start : start + stride] for start in range(0, len(items), stride)]
-        if not sets or not all(_is_complete(members, stride) for members in sets):
             for item in items:
-                _write_one(writer, item.store, item.count, lanes)
-            continue
-        together = max(4 // stride, 1) if buffer.dtype.size <= 2 else 1
-        for start in range(0, len(sets), together):
-            _write_sets(writer, buffer, sets[start : start + together], lanes)
+                _write_one(writer, item.store, item.real, lanes)
 
 
 def _write_one(writer: KernelWriter, store: Store, count: Dim, lanes: int) -> None:
@@ -66,18 +80,35 @@ def _write_one(writer: KernelWriter, store: Store, count: Dim, lanes: int) -> No
         writer.store(*store)
 
 
-def _is_complete(members: list[_Item], stride: int) -> bool:
-    first = members[0]
-    return [item[:3] for item in members] == [
-        (first.base, first.step + at, first.count) for at in range(stride)
-    ]
+def _sets(items: list[_Item], size: int) -> list[list[_Item]] | None:
+    """The items in sets that store `size` neighbouring elements for each lane, if all fall into such sets."""
+    sets = [items[start : start + size] for start in range(0, len(items), size)]
+    for members in sets:
+        base, step, count, _ = members[0]
+        if [item[:3] for item in members] != [(base, step + at, count) for at in range(size)]:
+            return None
+    return sets
+
+
+def _write_transposed(writer: KernelWriter, members: list[_Item], varying: Expr, lanes: int) -> None:
+    """Lanes lie far apart, but each has a short run of its own, which beats a scatter of single elements."""
+    base, step, count, store = members[0]
+    values = _each(writer, [item.store.value for item in members], [count] * TRANSPOSED, lanes)
+    for first in range(0, count, lanes // TRANSPOSED):
+        picked = range(first, first + lanes // TRANSPOSED)
+        runs = writer.sealed(
+            writer.shuffle(values, [member * lanes + at for at in picked for member in range(TRANSPOSED)])
+        )
+        for at in picked[: count - first]:
+            address = writer.address(store.buffer, base + step + substitute(varying, {lane(lanes): at}))
+            writer.write(address, writer.resize(runs, TRANSPOSED, (at - first) * TRANSPOSED))
 
 
 def _write_sets(writer: KernelWriter, buffer: Buffer, sets: list[list[_Item]], lanes: int) -> None:
     """Each set fills a run of memory, its members taking turns."""
     items = list(itertools.chain(*sets))
     values, places = _evaluate(
-        writer, [item.store.value for item in items], [item.count for item in items], lanes
+        writer, [item.store.value for item in items], [item.real for item in items], lanes
     )
     stride = len(sets[0])
     order = [
@@ -90,7 +121,7 @@ def _write_sets(writer: KernelWriter, buffer: Buffer, sets: list[list[_Item]], l
     ordered = writer.sealed(writer.shuffle(values, order))
     runs: list[tuple[_Item, int, int]] = []
     for number, (first, *_) in enumerate(sets):
-        start, length = number * stride * lanes, first.count * stride
+        start, length = number * stride * lanes, first.real * stride
         if (
             runs
             and runs[-1][0].base is first.base

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Dim, Expr, as_expr
+from weldnn.expr import Dim, Expr, as_expr, select
 from weldnn.plan.groups import Group
 
 
@@ -21,10 +21,12 @@ class Kernel:
     is_parallel: bool = True
 
 
-def share(writer: KernelWriter, count: Dim, part: Expr, parts: Expr) -> tuple[Expr, Expr]:
-    """This part's even share of `count` things, as a start and a stop."""
+def share(
+    writer: KernelWriter, count: Dim, part: Expr, parts: Expr, is_shared: Expr | bool = True
+) -> tuple[Expr, Expr]:
+    """This part's even share of `count` things, as a start and a stop; or all, unless `is_shared`."""
     total = as_expr(count)
     if parts == 1:
         return as_expr(0), total
     start, stop = (writer.bind(writer(total * at // parts), (0, total.high)) for at in (part, part + 1))
-    return start, stop
+    return select(is_shared, start, 0), select(is_shared, stop, total)

@@ -70,13 +70,11 @@ class DenseStage(Stage):
         return PlainLines(self.product, self.window, rows, self.pitch)
 
     def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
-        assert self.lines is not None
-        axes = positions((self.lines.width, self.pitch))
+        lines = self.own_lines
+        axes = positions((lines.width, self.pitch))
         with writer.loop(rows[1], rows[0]) as y:
             value = self.product.convert(self.group.accessors.read(self.product.source, (batch, y, *axes)))
-            emit_nest(
-                writer, Nest(axes, [Store(self.lines.buffer, self.lines.offset((batch, y, *axes)), value)])
-            )
+            emit_nest(writer, Nest(axes, [Store(lines.buffer, lines.offset((batch, y, *axes)), value)]))
 
     def _offsets(
         self, batch: Expr, y: Expr, pixels: Pixels, group: Expr, row: Expr, column: Expr
@@ -95,7 +93,7 @@ class DenseStage(Stage):
         self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
     ) -> None:
         panels, tile = self.panels, self.panels.tile
-        source = self.lines.buffer if self.lines is not None else self.direct[0]  # type: ignore[index]
+        source = self.direct[0] if self.direct else self.own_lines.buffer
         across = math.ceil(typical(self.width) / tile.pixels)
 
         def emit_panel(group: Expr, panel: Expr, start: Expr, counts: list[Dim]) -> None:

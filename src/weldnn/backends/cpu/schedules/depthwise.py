@@ -80,7 +80,7 @@ class DepthwiseStage(Stage):
                 math.ceil(self.width / size) * max(size, 8) + 3 * bool(self.width % size),
                 size,
             ),
-        )  # type: ignore[operator]
+        )
 
     def _steps(self, count: int) -> list[_Step]:
         depth, window = self.interleave, self.window
@@ -128,8 +128,7 @@ class DepthwiseStage(Stage):
         return Lines(self.product, self.window, rows, self.product.isa.lanes, vectors, self.interleave)
 
     def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
-        lines, read = self.lines, self.group.accessors.read
-        assert lines is not None
+        lines, read = self.own_lines, self.group.accessors.read
 
         def copy(y: Expr, pixels: Pixels) -> None:
             def stores_at(x: Expr, channel: Expr, *_: int) -> list[Store]:
@@ -178,8 +177,7 @@ class DepthwiseStage(Stage):
         return [writer(load(self._packed, (first + at) * size + lane(size))) for at in range(count)]
 
     def _multiply(self, writer: KernelWriter, y: Expr, pixels: Pixels, vector: Expr) -> list[list[Expr]]:
-        product, lines, lanes, depth = self.product, self.lines, writer.isa.lanes, self.interleave
-        assert lines is not None
+        product, lines, lanes, depth = self.product, self.own_lines, writer.isa.lanes, self.interleave
         channels = vector * lanes + lane(lanes)
         initial = load(product.initial, channels) if product.initial else constant(0, product.dot.total)
         cells = [writer.new_cell(initial, lanes) for _ in range(pixels.count)]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from weldnn.backends.cpu.axes import best_vector_axis, element_cost, extent_of, merge_axes
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Kernel, share
-from weldnn.backends.cpu.stores import write_stores
+from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import BOOL, INDEX, Dim, Expr, constant, element_count, lane, substitute, walk
+from weldnn.expr import BOOL, INDEX, Dim, Expr, constant, element_count, lane, substitute, variable, walk
 from weldnn.graph import Procedure, ceil_divide, unflatten
 from weldnn.plan.groups import Group, Nest, Serial, Store, Work
 from weldnn.plan.memory import typical
@@ -21,7 +21,7 @@ _SHORT_AXIS = 4
 
 
 def generic_kernel(group: Group, isa: InstructionSet) -> Kernel:
-    loops = [_plan(work, isa) for work in group.work()]
+    loops = _plan(group.work(), isa)
 
     def emit(writer: KernelWriter, part: Expr, parts: Expr) -> None:
         for loop in loops:
@@ -32,11 +32,45 @@ def generic_kernel(group: Group, isa: InstructionSet) -> Kernel:
 
 
 def emit_nest(writer: KernelWriter, nest: Nest) -> None:
-    _Loops(nest, writer.isa).emit(writer, constant(0), constant(1))
+    for loop in _plan([nest], writer.isa):
+        loop.emit(writer, constant(0), constant(1))
 
 
-def _plan(work: Work, isa: InstructionSet) -> _Loops | _SerialLoop:
-    return _Loops(work, isa) if isinstance(work, Nest) else _SerialLoop(work, isa)
+def _plan(work: Sequence[Work], isa: InstructionSet) -> list[_Loops | _SerialLoop]:
+    loops: list[_Loops | _SerialLoop] = []
+    for part in work:
+        if isinstance(part, Serial):
+            loops.append(_SerialLoop(part, isa))
+            continue
+        axes, roots = merge_axes(part.axes, [root for store in part.stores for root in store[1:]])
+        stores = [Store(store.buffer, *roots[2 * at : 2 * at + 2]) for at, store in enumerate(part.stores)]
+        plain = _Loops(axes, stores, isa)
+        loops += _transposing(axes, stores, isa, plain.cost) or [plain]
+    return loops
+
+
+def _transposing(axes: list[Expr], stores: list[Store], isa: InstructionSet, cost: float) -> list[_Loops]:
+    """Where loads run along one axis and stores along another, loops over small tiles, if those cost less."""
+    values = [store.value for store in stores]
+    if (
+        len(axes) < 2
+        or len(stores) > 1
+        or axes[-1].high < _SHORT_AXIS
+        or any(node.op == "reduce" for node in walk(*values))
+    ):
+        return []
+    *others, last = axes
+    along = min(others, key=lambda axis: element_cost(values, [], axis, isa.lanes))
+    if (
+        last in (stores[0].offset - last).variables
+        or element_cost(values, [], along, isa.lanes) + 2 / TRANSPOSED >= cost
+    ):
+        return []
+    tile, rest = variable(extent_of(last) // TRANSPOSED), variable(extent_of(last) % TRANSPOSED)
+    tiled = [store for at in range(TRANSPOSED) for store in _moved(stores, {last: tile * TRANSPOSED + at})]
+    others = [*(axis for axis in others if axis is not along), along]
+    left_over = _moved(stores, {last: extent_of(tile) * TRANSPOSED + rest})
+    return [_Loops([*others, tile], tiled, isa, along), _Loops([rest, *others], left_over, isa, along)]
 
 
 class _SerialLoop:
@@ -44,7 +78,7 @@ class _SerialLoop:
 
     def __init__(self, work: Serial, isa: InstructionSet) -> None:
         self.counter = work.counter
-        self.body = [_plan(inner, isa) for inner in work.work]
+        self.body = _plan(work.work, isa)
 
     def emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
         with writer.loop_over(self.counter):
@@ -60,26 +94,35 @@ def _moved(stores: Sequence[Store], positions: dict[Expr, Expr]) -> list[Store]:
 
 
 class _Loops:
-    def __init__(self, nest: Nest, isa: InstructionSet) -> None:
-        axes, roots = merge_axes(nest.axes, [root for store in nest.stores for root in store[1:]])
-        stores = [Store(store.buffer, *roots[2 * at : 2 * at + 2]) for at, store in enumerate(nest.stores)]
+    """One nest of loops. Given `along`, the axis for the lanes, the loops stay in the order of `axes`."""
+
+    def __init__(
+        self, axes: list[Expr], stores: list[Store], isa: InstructionSet, along: Expr | None = None
+    ) -> None:
         nodes = list(walk(*(store.value for store in stores)))
         reductions = [node for node in nodes if node.op == "reduce"]
-        if len(axes) > 1 and axes[-1].high < _SHORT_AXIS and not reductions and len(nodes) < 200:
-            short = axes.pop()
+        if (
+            along is None
+            and len(axes) > 1
+            and axes[-1].high < _SHORT_AXIS
+            and not reductions
+            and len(nodes) < 200
+        ):
+            *axes, short = axes
             stores = [
                 store for at in range(short.high + 1) for store in _moved(stores, {short: constant(at)})
             ]
         values, offsets = [store.value for store in stores], [store.offset for store in stores]
-        self.stores = stores
-        self.vector_axis = best_vector_axis(axes, values, isa.lanes, offsets)
-        cost = element_cost(values, offsets, self.vector_axis, isa.lanes)
-        # A reduction that some axes do not change is computed outside their loops, so those go inside.
-        shared = {axis for node in reductions for axis in node.variables}
-        self.axes = sorted(axes, key=lambda axis: (axis not in shared, axis is self.vector_axis))
-        self.cycles = element_count(tuple(map(extent_of, axes))) * math.ceil(32 * cost) // 32
+        self.axes, self.stores, self.vector_axis = axes, stores, along
+        if along is None:
+            self.vector_axis = best_vector_axis(axes, values, isa.lanes, offsets)
+            # A reduction that some axes do not change is computed outside their loops, so those go inside.
+            shared = {axis for node in reductions for axis in node.variables}
+            self.axes = sorted(axes, key=lambda axis: (axis not in shared, axis is self.vector_axis))
+        self.cost = element_cost(values, offsets if along is None else [], self.vector_axis, isa.lanes)
+        self.cycles = element_count(tuple(map(extent_of, axes))) * math.ceil(32 * self.cost) // 32
         self.lanes, self.vectors = isa.lanes, 1
-        if self.vector_axis is not None:
+        if self.vector_axis is not None and along is None:
             self._widen(self.vector_axis, nodes, bool(reductions))
 
     def _widen(self, axis: Expr, nodes: list[Expr], reduces: bool) -> None:

@@ -25,7 +25,6 @@ from weldnn.expr import (
     minimum,
     placeholder,
     positions,
-    select,
     walk,
 )
 from weldnn.graph import Index, Node, ceil_divide, unflatten
@@ -119,13 +118,8 @@ class MatrixProduct:
             counts[1] < self.threads
         )
         by_panels = ~by_batches & (few_rows & is_even | (counts[1] < self.threads))
-        spans = [
-            [
-                select(is_shared, mine, whole)
-                for mine, whole in zip(share(writer, count, part, parts), (0, count))
-            ]
-            for count, is_shared in zip(counts, (by_batches, ~by_batches & ~by_panels, by_panels))
-        ]
+        choices = by_batches, ~by_batches & ~by_panels, by_panels
+        spans = [share(writer, count, part, parts, is_shared) for count, is_shared in zip(counts, choices)]
         with (
             writer.loop(spans[0][1], spans[0][0]) as batch,
             writer.loop(spans[1][1], spans[1][0], self.block) as first,
@@ -206,8 +200,7 @@ class MatrixProduct:
 
     def _pack_panel(self, writer: KernelWriter, batch: Index, channel: Expr, counts: list[Dim]) -> None:
         product, dot = self.product, self.product.dot
-        op, weights = product.node.op, product.group.accessors.operand(self.weights)
-        assert isinstance(op, Convolution | MatMul)
+        op, weights = product.op, product.group.accessors.operand(self.weights)
         width = len(counts) * writer.isa.lanes
         step, column = axes = positions((self.steps, sum(counts)))
         stores = []

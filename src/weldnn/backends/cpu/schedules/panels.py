@@ -131,7 +131,7 @@ def accumulate(
     size = lanes * dot.depth
     height, by_lane = len(totals), writer.isa.multiplies_by_lane
     if dot.is_paired:
-        totals = _exchange_halves(writer, [*totals, *totals[-1:] * (height % 2)])
+        totals = _exchange_halves(writer, [*totals, *[totals[-1]] * (height % 2)])
     cells = [[writer.cell(dot.total, lanes) for _ in row] for row in totals]
 
     def keep(values: Sequence[Sequence[Value]]) -> None:
@@ -236,8 +236,8 @@ class Panels:
         """What each channel's weights have over the ones that are stored."""
         middle = 128 if self.product.node.inputs[1].dtype is UINT8 else 0
         return np.broadcast_to(
-            middle - np.array(self.product.node.op.weight_zero_points), (self.product.channels,)
-        )  # type: ignore[attr-defined]
+            middle - np.array(self.product.op.weight_zero_points), int(self.product.channels)
+        )
 
     @functools.cached_property
     def _packed_excess(self) -> Packed:

@@ -54,7 +54,7 @@ def can_follow(first: Product, second: Product) -> bool:
     if view.buffer.slot >= 0 or view.buffer.size != source.type.size:
         return False
     if is_depthwise(second.node):
-        return getattr(first.node.op, "groups") == 1 and source.shape[-1] == second.channels  # noqa: B009
+        return first.convolution.groups == 1 and source.shape[-1] == second.channels
     # Two dense layers in a row each have enough arithmetic to hide their memory traffic.
     return is_depthwise(first.node)
 
@@ -87,10 +87,9 @@ class Pipeline:
 
     @staticmethod
     def can_share_channels(products: Sequence[Product]) -> bool:
-        first = products[0].node
-        return all(is_depthwise(product.node) for product in products[1:]) and (
-            is_depthwise(first) or first.op.groups == 1
-        )
+        first, *others = products
+        mixes_all = first.convolution.groups == 1
+        return (mixes_all or is_depthwise(first.node)) and all(is_depthwise(other.node) for other in others)
 
     def _rows(self, band: int) -> list[int]:
         """The rows that one band needs of each stage's input, then its own."""
@@ -160,7 +159,7 @@ class Pipeline:
             if number or self.is_staged:
                 stage.lines = stage.make_lines(rows, self._line_vectors(stage))
             if number:
-                stages[number - 1].sink = stage.group.accessors.views[stage.product.source] = stage.lines  # type: ignore[assignment]
+                stages[number - 1].sink = stage.group.accessors.views[stage.product.source] = stage.lines
         pixels = last.product.node.output.shape[0] * last.height * last.width
         cycles = pixels * math.ceil(self._cycles(typical(last.height)) / typical(last.height * last.width))
         schedule = " + ".join(stage.name for stage in stages)

@@ -9,8 +9,8 @@ import numpy as np
 from weldnn.backends.cpu.isa import Dot, InstructionSet
 from weldnn.backends.cpu.writer import Packed
 from weldnn.expr import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Expr, cast, constant
-from weldnn.graph import Node, ceil_divide
-from weldnn.ops.convolution import Convolution
+from weldnn.graph import Node, Tensor, ceil_divide
+from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
 from weldnn.plan.groups import Group
 
@@ -39,7 +39,7 @@ def _centred(node: Node) -> np.ndarray:
 
 def refusal(node: Node) -> str | None:
     """Why the dot step cannot compute this node's sum, or None if it can."""
-    if type(node.op) not in (Convolution, MatMul):
+    if not isinstance(node.op, Convolution | MatMul) or isinstance(node.op, TransposedConvolution):
         return "it is not a convolution or a matrix product"
     source, weights = node.inputs[:2]
     if 0 in source.shape or 0 in weights.shape:
@@ -49,7 +49,7 @@ def refusal(node: Node) -> str | None:
     if source.dtype not in (UINT8, INT8, INT16) or weights.dtype.size > 1:
         return f"no dot step multiplies {source.dtype} by {weights.dtype}"
     if source.dtype is INT16:
-        if not has_packed_weights(node) or getattr(node.op, "input_zero_point", 0):
+        if not has_packed_weights(node) or node.op.input_zero_point:
             return "16-bit data needs constant weights and no zero point"
         if np.abs(_centred(node)).reshape(node.output.shape[-1], -1).sum(1).max() >= 2**16:
             return "its sums may not fit 32 bits"
@@ -62,8 +62,10 @@ class Product:
     def __init__(self, group: Group, isa: InstructionSet) -> None:
         self.group = group
         self.isa = isa
-        node = self.node = group.anchor
+        node = group.anchor
         assert isinstance(node.op, Convolution | MatMul)
+        self.node: Node = node
+        self.op: Convolution | MatMul = node.op
         self.source = node.inputs[0]
         self.channels = node.output.shape[-1]
         self.is_packed = has_packed_weights(node)
@@ -82,7 +84,13 @@ class Product:
             and bias.dtype.computed is self.dot.total
             and self.is_packed
         )
-        self._folded_bias, self._late_bias = (bias, None) if folds else (None, bias)
+        self._folded_bias: Tensor | None = bias if folds else None
+        self._late_bias: Tensor | None = None if folds else bias
+
+    @property
+    def convolution(self) -> Convolution:
+        assert isinstance(self.op, Convolution)
+        return self.op
 
     def _choose_dot(self) -> Dot:
         isa, weights = self.isa, self.node.inputs[1]

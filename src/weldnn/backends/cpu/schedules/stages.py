@@ -11,7 +11,6 @@ from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.tiles import Pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, placeholder, variable
-from weldnn.ops.convolution import Convolution
 from weldnn.plan.groups import Store
 
 Span = tuple[Expr, Expr]
@@ -33,13 +32,18 @@ class Stage(abc.ABC):
 
     def __init__(self, product: Product) -> None:
         self.product, self.group = product, product.group
-        assert isinstance(product.node.op, Convolution)
-        self.op = product.node.op
+        self.op = product.convolution
         self.window = self.op.window
         _, self.height, self.width, channels = product.node.output.shape
         self.channels = int(channels)
         self.lines: Lines | None = None
         self.sink: Lines | None = None
+
+    @property
+    def own_lines(self) -> Lines:
+        """`lines`, for code that runs only when there are some."""
+        assert self.lines is not None
+        return self.lines
 
     @property
     def reads_memory(self) -> bool:
@@ -69,8 +73,7 @@ class Stage(abc.ABC):
 
     def line(self, y: Expr, tap: Dim) -> Expr:
         """Where the row of the lines under a tap starts."""
-        assert self.lines is not None
-        return self.lines.row(self.input_row(y, 0), tap * self.window.dilations[0])
+        return self.own_lines.row(self.input_row(y, 0), tap * self.window.dilations[0])
 
     @contextlib.contextmanager
     def row_loop(self, writer: KernelWriter, batch: Expr, rows: Span) -> Iterator[Expr]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from weldnn.backends.cpu.axes import split_lanes
 from weldnn.backends.cpu.schedules.lines import Lines
@@ -19,7 +19,8 @@ _OVERLAP = 0.025
 _Row = list[tuple[Store, Dim]]
 
 
-class Pixels(NamedTuple):
+@dataclass(frozen=True)
+class Pixels:
     """`count` pixels from `start`, in tile `number`. With a `limit`, some may lie at or past it."""
 
     number: Expr

@@ -34,7 +34,6 @@ from weldnn.expr import (
     minimum,
     multiply_add,
     positions,
-    select,
 )
 from weldnn.graph import Node, ceil_divide, unflatten
 from weldnn.ops.convolution import Convolution
@@ -168,13 +167,10 @@ class Winograd:
         tiles = as_expr(ceil_divide(self.squares, self.tile.pixels))
         # With few squares, each thread transforms them all and fetches only its share of the weights.
         by_panels = (tiles < self.threads * self.block) & (self.panels >= self.threads)
-        spans = [
-            [
-                select(is_shared, mine, whole)
-                for mine, whole in zip(share(writer, count, part, parts), (0, count))
-            ]
-            for count, is_shared in ((tiles, ~by_panels), (as_expr(self.panels), by_panels))
-        ]
+        spans = (
+            share(writer, tiles, part, parts, ~by_panels),
+            share(writer, self.panels, part, parts, by_panels),
+        )
         with writer.loop(spans[0][1], spans[0][0], self.block) as first:
             last = minimum(first + self.block, spans[0][1])
             top = maximum(minimum(first * self.tile.pixels, self.squares - self.tile.pixels), 0)
@@ -189,7 +185,7 @@ class Winograd:
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
         product, span, depth = self.product, self.span, self.depth
         _, height, width, _ = product.source.shape
-        (above, _), (left, _) = product.node.op.window.padding  # type: ignore[attr-defined]
+        (above, _), (left, _) = product.convolution.window.padding
         with writer.loop(stop, top) as square:
             batch, down, across = map(writer.opaque, unflatten(square, self.grid))
             at, channel = axes = positions((span, depth))
