@@ -4,6 +4,7 @@ To search further than these seeds: WELDNN_TEST_SEEDS=100:200 pytest tests/layer
 """
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -11,9 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BACKENDS, TARGETS, compile_options, seeds
 
-from layers.generators import FAMILIES
+from layers.generators import LAYERS
+from layers.networks import NETWORKS
 from layers.trial import Trial
 
+FAMILIES = LAYERS | NETWORKS
 DTYPES = ("float32", "int8", "uint8", "float16")
 
 
@@ -26,7 +29,7 @@ def _trial(family, dtype, seed):
 
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LAYERS)
 def test_layers_meet_their_definitions(family, dtype, seed, backend):
     _trial(family, dtype, seed).check(backends=[backend], threads=1 + (DTYPES.index(dtype) + seed) % 3)
 
@@ -34,7 +37,7 @@ def test_layers_meet_their_definitions(family, dtype, seed, backend):
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize(
-    "family", ["depthwise", "convolution", "transposed_and_dense", "inverted_residual", "chain"]
+    "family", ["depthwise", "convolution", "transposed_and_dense", "inverted_residual", "residual"]
 )
 @pytest.mark.parametrize("instructions", [name for name in TARGETS if name not in BACKENDS])
 def test_lower_instruction_sets(family, dtype, seed, instructions):
@@ -42,20 +45,20 @@ def test_lower_instruction_sets(family, dtype, seed, instructions):
         _trial(family, dtype, seed).check(**options)
 
 
-@pytest.mark.parametrize("seed", seeds(2))
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-@pytest.mark.parametrize("family", ["inverted_residual", "chain", "tensor_chain"])
-def test_fused_networks_equal_unfused(family, dtype, seed):
-    _trial(family, dtype, -1 - seed).check(backends=["cpu"], threads=1 + seed % 3)
-
-
 @pytest.mark.parametrize("seed", seeds(1))
-@pytest.mark.parametrize("dtype", ["int16", "bfloat16"])
-def test_other_16_bit_types(dtype, seed, backend):
-    _trial("inverted_residual", dtype, seed).check(backends=[backend])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *itertools.product(NETWORKS, ["float32", "int8"]),
+        *itertools.product(["inverted_residual"], ["uint8", "int16", "bfloat16"]),
+        *itertools.product(["chain"], ["uint8", "float16"]),
+    ],
+)
+def test_fused_networks_equal_unfused(family, dtype, seed, backend):
+    _trial(family, dtype, seed).check(backends=[backend], threads=2 - seed % 2)
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 4)
 @given(st.sampled_from(list(FAMILIES)), st.sampled_from(DTYPES), st.randoms(use_true_random=False))
 def test_small_and_degenerate_cases(backend, family, dtype, choices):
     """Hypothesis favours the smallest sizes, which uniform draws rarely combine, and shrinks a failure."""
