@@ -19,6 +19,8 @@ _CHEAPER_THAN_A_LAUNCH = 2**26
 
 # How many neighbouring groups a schedule may take together.
 _SPANS = (5, 2)
+# What each compute unit gets of the device's memory.
+_BYTES_A_CYCLE = 12
 # The cycles that one more launch costs.
 _LAUNCH = {"cuda": 2500, "opencl": 6000}
 TUNED = (excitation.EXCITATION, patches.EXPAND_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE)
@@ -75,6 +77,9 @@ def _pays(together: Task) -> bool:
     if all(schedule.validate(together) for schedule in TUNED) or not (choices := ranked(together)):
         return False
     apart = sum(ranked(together.over([group]))[0].cost for group in together.groups[:2])
+    middle = together.groups[0].outputs[0]
+    traffic = 2 * together.typical(middle.type.size) * middle.dtype.size / together.target.compute_units
+    apart += traffic / _BYTES_A_CYCLE
     saved_launches = 1 if len(together.groups) == 2 else 3
     return choices[0].cost <= apart + saved_launches * _LAUNCH[together.target.language]
 
