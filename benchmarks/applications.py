@@ -1,11 +1,12 @@
-"""Runs two programs from PyPI, unchanged, on ONNX Runtime and on weldnn, and compares their answers and times.
+"""Runs two programs from PyPI, unchanged, on ONNX Runtime and on weldnn, and compares answers and times.
 
     pip install rapidocr-onnxruntime && pip install --no-deps silero-vad
     python benchmarks/applications.py [ocr] [vad] [--threads 1] [--speech FILE.wav]
 
-`ocr` has RapidOCR read a rendered page. `vad` feeds silero-vad's model a stream, 32 ms at a time, with the calls that
-its own wrapper makes (the wrapper needs PyTorch). Without --speech, a 16 kHz mono file, espeak-ng speaks the stream.
-The one difference between the two runs is `weldnn.compat.install()`. Each has a process, and they take turns.
+`ocr` has RapidOCR read a rendered page. `vad` feeds silero-vad's model a stream, 32 ms at a time, with the
+calls that its own wrapper makes (the wrapper needs PyTorch). Without --speech, a 16-bit mono file, espeak-ng
+speaks the stream. The one difference between the two runs is `weldnn.compat.install()`. Each has a process,
+and they take turns.
 """
 
 import argparse
@@ -135,11 +136,13 @@ def main():
         gap = np.abs(np.subtract(scores, expected_scores)).max() if answers == expected else np.inf
         all_agree &= gap < 1e-3
         print(
-            f"{name}: {len(expected)} answers, {'the same' if answers == expected else 'DIFFERENT'}; scores within {gap:.1g}"
+            f"{name}: {len(expected)} answers, {'the same' if answers == expected else 'DIFFERENT'};"
+            f" scores within {gap:.1g}"
         )
         print(f"  to the first answer: ONNX Runtime {their_start:.2f} s, weldnn {our_start:.2f} s")
         print(
-            f"  warm: ONNX Runtime {their_time * 1e3:.1f} ms, weldnn {our_time * 1e3:.1f} ms, {their_time / our_time:.2f}x"
+            f"  warm: ONNX Runtime {their_time * 1e3:.1f} ms, weldnn {our_time * 1e3:.1f} ms,"
+            f" {their_time / our_time:.2f}x"
         )
     sys.exit(not all_agree)
 

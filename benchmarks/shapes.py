@@ -2,8 +2,8 @@
 
     python benchmarks/shapes.py [--only ppocr minilm] [--threads 1] [--more 460]
 
-Each engine loads the model in a new process and then runs every size once. With --more, weldnn goes on through
-that many further sizes, and its peak memory and its cache are shown before and after.
+Each engine loads the model in a new process and then runs every size once. With --more, weldnn goes on
+through that many further sizes, and its peak memory and its cache are shown before and after.
 """
 
 import argparse
@@ -99,7 +99,8 @@ def main():
         ours, actual, before, after = in_new_process(on_weldnn, name, path, chosen.threads, chosen.more)
         error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
         print(
-            f"{name}: ONNX Runtime {theirs:.2f} s, weldnn {ours:.2f} s, {theirs / ours:.2f}x; relative error {error:.1g}"
+            f"{name}: ONNX Runtime {theirs:.2f} s, weldnn {ours:.2f} s, {theirs / ours:.2f}x;"
+            f" relative error {error:.1g}"
         )
         print(
             f"  after {COMPARED} sizes: {before}"

@@ -2,7 +2,7 @@
 
     python benchmarks/startup.py [MODEL ...] [--repeats 7]
 
-The yardstick is `python -c "import numpy, llvmlite.binding"`. Times are medians; the cold one is a single run.
+The yardstick is `python -c "import numpy, llvmlite.binding"`. Times are medians, but for the cold one.
 """
 
 import argparse

@@ -3,8 +3,9 @@
     python benchmarks/suite.py [--only mobilenet tiny] [--threads 1 2] [--avx2] [--write docs]
 
 It measures as `weldnn bench` does: the median of whole Python calls, a process for each engine, taking turns.
-Images are examples/chelsea.png, and other inputs are noise. `--write` saves the chart as suite.svg, and puts the
-table between the marks <!-- suite --> and <!-- /suite --> of performance.md. With `--avx2` both are suite-avx2.
+Images are examples/chelsea.png, and other inputs are noise. Free dimensions are pinned. `--write` saves the
+chart as suite.svg, and puts the table between the marks <!-- suite --> and <!-- /suite --> of performance.md.
+With `--avx2` both are named suite-avx2.
 """
 
 import argparse

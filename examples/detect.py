@@ -3,7 +3,8 @@
     python examples/detect.py MODEL.tflite LABELS.txt [PHOTO] [--output boxes.png]
 
 MODEL is a uint8 detector that ends in TFLite's detection post-processing, such as TensorFlow's
-coco_ssd_mobilenet_v1_1.0_quant or the CPU models of github.com/google-coral/test_data. LABELS has a class a line.
+coco_ssd_mobilenet_v1_1.0_quant or the CPU models of github.com/google-coral/test_data.
+LABELS has a class on each line.
 """
 
 import argparse

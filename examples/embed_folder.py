@@ -2,7 +2,8 @@
 
     python examples/embed_folder.py TEXTS_FOLDER OUTPUT_FOLDER
 
-It needs the extras `examples` and `ray`. Each file gives a row of `path` and `embedding`, from its first 256 tokens.
+It needs the extras `examples` and `ray`. Each file gives a row of `path` and `embedding`, from its first
+256 tokens.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from weldnn.runtime.sources import ModelSource
 
 
 class Predictor:
-    """For `Dataset.map_batches`. Each worker loads the model once, with a thread for each CPU that Ray gave it.
+    """For `Dataset.map_batches`. Each worker loads the model once, with a thread for each of its CPUs.
 
         dataset.map_batches(Predictor, fn_constructor_args=["model.onnx"], batch_size=32, num_cpus=2)
 

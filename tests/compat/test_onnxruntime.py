@@ -15,7 +15,8 @@ from weldnn.compat import onnxruntime as stand_in
 from weldnn.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 MODEL = """
-<ir_version: 9, opset_import: ["": 18], producer_name: "test", model_version: 3, metadata_props: ["character": "abc"]>
+<ir_version: 9, opset_import: ["": 18], producer_name: "test", model_version: 3,
+ metadata_props: ["character": "abc"]>
 scaled (float[batch, 3] x, int64 times) => (float[batch, 3] product, bool[batch, 3] positive) {
     factor = Cast<to = 1>(times)
     product = Mul(x, factor)

@@ -30,7 +30,8 @@ _SETTINGS: dict[str, Any] = {
 
 def _as_command(function: Callable[..., Report]) -> Callable[..., None]:
     """A parameter that is a dataclass stands for its fields, so that commands can share groups of options."""
-    groups, parameters = {}, []
+    groups: dict[str, inspect.Signature] = {}
+    parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(function).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = inspect.signature(parameter.annotation)  # type: ignore[arg-type]
@@ -93,5 +94,5 @@ for _group, _name, _function in (
     (_cache, "info", machine.cache_info),
     (_cache, "clear", machine.cache_clear),
 ):
-    _group.command(_name)(_as_command(_function))  # type: ignore[arg-type]
+    _group.command(_name)(_as_command(_function))
 app.add_typer(_cache, name="cache")

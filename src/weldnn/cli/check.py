@@ -1,11 +1,15 @@
 """`weldnn check`."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import weldnn
 from weldnn.cli.options import Feeding, Loading
 from weldnn.cli.terminal import Report, Table
 from weldnn.runtime.reports import few
+
+if TYPE_CHECKING:
+    from weldnn.runtime.checking import KernelCheck
 
 
 def check(loading: Loading, feeding: Feeding) -> Report:
@@ -33,16 +37,12 @@ def check(loading: Loading, feeding: Feeding) -> Report:
     devices = [f"{name}: {device}" for name, device in model.devices.items()]
     if found.agrees:
         return Report(data, [*devices, str(found)])
-    rows = [
-        [
-            k["number"],
-            f"{k['error']:.3g}",
-            f"{k['tolerance']:.3g}",
-            f"{k['backend']} {k['schedule']}",
-            few(k["nodes"]),
-        ]
-        for k in wrong
-    ]
+    rows = [_row(checked) for checked in found.kernels if not checked.agrees]
     return Report(
         data, [*devices, Table([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)], str(found)
     )
+
+
+def _row(checked: "KernelCheck") -> list[object]:
+    kernel, errors = checked.kernel, (f"{checked.error:.3g}", f"{checked.tolerance:.3g}")
+    return [kernel.number, *errors, f"{kernel.backend} {kernel.schedule}", few(kernel.nodes)]

@@ -1,6 +1,6 @@
 """Times engines on one model and compares their results, for `weldnn bench` and the benchmark suite.
 
-Each engine has a process of its own. They take short turns, so a change in the machine's speed reaches them all.
+Each engine has a process of its own. They take short turns, so a change in the machine's speed reaches all.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Result:
     p90: float = 0.0
     p99: float = 0.0
     peak_memory: int = 0
-    # For a peer: its median time over weldnn's, and the relative L2 distance of the furthest output from weldnn's.
+    # For a peer: its median time over weldnn's, and the relative L2 distance of its furthest output.
     speedup: float | None = None
     distance: float | None = None
     tolerance: float | None = None

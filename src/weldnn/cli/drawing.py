@@ -1,4 +1,4 @@
-"""The fused graph as one HTML page. It has no script and fetches nothing: a click follows a link in the page."""
+"""The fused graph as one HTML page. It has no script and fetches nothing."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _markup(part: str | Table) -> str:
 
 
 class _Layout:
-    """Rows follow the order of running. A result that is read further down keeps a lane through the rows between."""
+    """Rows follow the order of running. A result that is read further down has a lane of its own."""
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.rows: dict[int, int] = {}
@@ -66,8 +66,8 @@ class _Layout:
             self.rows[kernel.number] = len(self.feeds) - 1
             self.feeds[-1][kernel.number] = kernel.sources
             for source in kernel.sources:
-                for row in self.feeds[self.rows[source] + 1 : -1]:
-                    row[source] = (source,)
+                for between in self.feeds[self.rows[source] + 1 : -1]:
+                    between[source] = (source,)
         self.centers: list[dict[int, float]] = []
         self.width = 0.0
         for row in range(len(self.feeds)):
@@ -160,7 +160,7 @@ def draw_page(title: str, plan: Plan, facts: Sequence[str | Table]) -> str:
 </svg></main>
 <aside>{"".join(map(_details, plan))}
 <h1>{_text(title)}</h1>{legend}
-<p>Each box is a kernel, and its bar is its arithmetic. Click one for its nodes and why fusion stopped.</p><br>
+<p>Each box is a kernel, with a bar for its arithmetic. Click one for its details.</p><br>
 {"".join(map(_markup, facts))}
 </aside>
 </html>

@@ -24,7 +24,7 @@ _POLL_SECONDS, _MOST_POLLS = 0.004, 250
 
 @dataclass(frozen=True)
 class Job:
-    """`options` are those of `weldnn.load`. Peers take the shapes, the threads and the precision from them."""
+    """`options` are those of `weldnn.load`. Peers take their shapes, threads and precision from them."""
 
     path: str
     inputs: dict[str, np.ndarray]
@@ -158,7 +158,8 @@ def start(name: str, job: Job, reference: bool = False) -> Start:
 
 def take_turn(seconds: float) -> np.ndarray:
     """The time of each call in about this long, after one that warms the caches and wakes the threads."""
-    call, clock, times = _call, time.perf_counter, []
+    call, clock = _call, time.perf_counter
+    times: list[float] = []
     end = clock() + seconds
     call()
     while (began := clock()) < end or not times:

@@ -76,8 +76,8 @@ def read_image(path: Path, info: TensorInfo, normalization: Normalization | None
         # What is under a transparent pixel is arbitrary, and viewers show white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     size = fixed.get("W", image.width), fixed.get("H", image.height)
-    pixels = np.atleast_3d(image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR))
-    values = _as_stored(pixels, info, normalization)
+    image = image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
+    values = _as_stored(np.atleast_3d(np.asarray(image)), info, normalization)
     if "C" not in layout:
         values = values[..., 0]
     elif not layout.endswith("C"):

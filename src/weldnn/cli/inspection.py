@@ -23,7 +23,7 @@ def inspect(
         typer.Option(metavar="FILE.html", help="Draw the fused graph in one self-contained page."),
     ] = None,
 ) -> Report:
-    """Show a model's inputs, outputs and operators, all that is unsupported, and each kernel with its reasons.
+    """Show a model's inputs, outputs and operators, what is unsupported, and each kernel with its reasons.
 
     A model that compiles only when it runs has kernels once it is given `--input`.
 

@@ -101,7 +101,8 @@ def _table_lines(text: str) -> list[str]:
         if names:
             records = (dict(zip(headings, row)) for row in rows[place + 1 :])
             return [
-                f"{record.get(numbers[0], '').removesuffix('.0') if numbers else number}: {record.get(names[0], '')}"
+                f"{record.get(numbers[0], '').removesuffix('.0') if numbers else number}: "
+                + record.get(names[0], "")
                 for number, record in enumerate(records)
             ]
     return []

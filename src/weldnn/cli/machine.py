@@ -24,7 +24,7 @@ def devices() -> Report:
 
 
 def cache_info() -> Report:
-    """Show where the cache is and how full it is. `WELDNN_CACHE_DIR` moves it; `WELDNN_CACHE_MB` limits it."""
+    """Show the cache's folder and size. `WELDNN_CACHE_DIR` moves it, and `WELDNN_CACHE_MB` limits it."""
     info = cache.info()
     data = vars(info) | {"folder": info.folder and str(info.folder)}
     return Report(

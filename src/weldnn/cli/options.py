@@ -54,7 +54,7 @@ class ModelFile:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """A shape without a name is for every input."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for text in self.shape or ():
             name, _, sizes = text.rpartition("=")
             if not re.fullmatch(r"[\[(]?([0-9]+([x, ]+[0-9]+)*)?[\])]?", sizes):
@@ -76,7 +76,7 @@ class Loading(ModelFile):
             "--backend",
             "-b",
             metavar="NAMES",
-            help="In order of preference, with commas: cpu (the default), opencl, opencl:1, cuda, reference; or auto.",
+            help="By preference, with commas: cpu (the default), opencl, opencl:1, cuda, reference; or auto.",
         ),
     ] = None
     threads: Annotated[int | None, _loading(metavar="N", help="By default, every core that may be used.")] = (

@@ -26,8 +26,8 @@ def profile(
         typer.Option(
             min=0.001,
             metavar="GMAC/s",
-            help="The device's peak rate for this model's type. Adds each kernel's time over its arithmetic floor, "
-            "by which --top then sorts.",
+            help="The device's peak rate for this model's type. "
+            "Adds each kernel's time over its arithmetic floor, by which --top then sorts.",
         ),
     ] = None,
     trace: Annotated[

@@ -39,8 +39,8 @@ def run(
 ) -> Report:
     """Run a model on an input, or on every file in a folder.
 
-    An image is resized, laid out and quantised for the model. In a folder, a bad file is reported and the rest
-    are kept.
+    An image is resized, laid out and quantised for the model. In a folder, a bad file is reported and the
+    rest are kept.
 
     `weldnn run mobilenet.tflite --input cat.jpg --labels labels.txt`
     """
@@ -101,7 +101,7 @@ def _run_folder(
 
 @contextlib.contextmanager
 def _archive(path: Path | None) -> Iterator[Callable[[Arrays], None]]:
-    """Gives a function that adds arrays to a .npz file. An older file stays until there is something to save."""
+    """Gives a function that adds arrays to a .npz file. An older file stays unless something is saved."""
     if path is None:
         yield lambda arrays: None
         return

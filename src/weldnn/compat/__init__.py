@@ -15,7 +15,7 @@ _STAND_INS = {
 
 
 def install() -> None:
-    """Make `tflite_runtime`, `ai_edge_litert` and `onnxruntime` import as weldnn, whether or not they are installed.
+    """Make `tflite_runtime`, `ai_edge_litert` and `onnxruntime` import as weldnn, installed or not.
 
     Call it before importing the library that uses them: one that has the real engine already keeps it.
     """

@@ -1,4 +1,4 @@
-"""Options as ONNX Runtime has them. Only the thread count and the sizes of free dimensions change anything."""
+"""ONNX Runtime's options. Only the thread count and the sizes of free dimensions change anything."""
 
 from __future__ import annotations
 

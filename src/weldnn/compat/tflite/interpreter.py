@@ -49,8 +49,8 @@ class Interpreter:
         # None until `allocate_tensors`, and again after a resize.
         self._model: weldnn.Model | None = None
         self._results: dict[str, np.ndarray] = {}
-        # The inputs of the latest run and the state before it, from which an intermediate can be computed later.
-        self._latest: tuple[dict[str, np.ndarray], dict[str, np.ndarray]] | None = None
+        # The latest run's inputs and the state before it, from which to compute an intermediate later.
+        self._latest: tuple[dict[str, np.ndarray], Any] | None = None
 
     @property
     def weldnn_model(self) -> weldnn.Model:
@@ -79,12 +79,14 @@ class Interpreter:
         if number in self._inputs:
             return self._feed[self._inputs[number].name].shape
         info = self._outputs.get(number)
-        if info and self._model and not self._results and info.shape != known_sizes(info.shape):
+        if info is None:
+            return None
+        if self._model and not self._results and info.shape != known_sizes(info.shape):
             # Only a run can tell a free size.
             state = self._model.state
             self.invoke()
             self._model.state, self._latest = state, None
-        return info and (self._results[info.name].shape if info.name in self._results else info.shape)
+        return self._results[info.name].shape if info.name in self._results else info.shape
 
     def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int], strict: bool = False) -> None:
         info = self._inputs.get(input_index) or self._refuse_input(input_index)
@@ -163,7 +165,7 @@ class Interpreter:
         return self._results[info.name]
 
     def _expose(self, number: int) -> None:
-        """Fused kernels keep no intermediates, so compile a model that gives this one, and run it as the last."""
+        """Fused kernels keep no intermediates, so compile a model that gives this one, and repeat the run."""
         used = self._models.readable_tensors()
         if number not in used:
             raise ArgumentError(f"the model has no tensor {number} that holds numbers")

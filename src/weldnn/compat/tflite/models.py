@@ -45,7 +45,7 @@ class Models:
         key = (signature, *sorted(loosened.items()), extras)
         model = self._loaded.pop(key, None)
         if model is None:
-            chosen = {"signature": signature, "shapes": loosened, "extra_outputs": extras}
+            chosen: dict[str, Any] = {"signature": signature, "shapes": loosened, "extra_outputs": extras}
             try:
                 model = load_source(self._source, LoadOptions(**self._options | chosen))
             except weldnn.WeldError as error:

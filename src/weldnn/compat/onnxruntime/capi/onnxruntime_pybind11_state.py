@@ -1,6 +1,6 @@
 """ONNX Runtime's errors, each of which is also weldnn's error of that kind.
 
-Applications delete their model on `NoSuchFile` and `InvalidProtobuf`, so nothing but the file itself raises those.
+Applications delete their model on `NoSuchFile` and `InvalidProtobuf`, so only a bad file raises those.
 """
 
 from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
