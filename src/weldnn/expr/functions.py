@@ -214,8 +214,9 @@ def _atan(value: Expr) -> Expr:
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     size = select(equal(absolute(base), 1.0), 1.0, exp(exponent * log(absolute(base))))
-    negative = select(equal(floor(exponent), exponent), select(_is_odd(exponent), -size, size), math.nan)
-    return select(equal(exponent, 0.0), 1.0, select(base < 0.0, negative, size))
+    whole = select(_is_odd(exponent), copy_sign(size, base), size)
+    fractional = select((base < 0.0) & (base > -math.inf), math.nan, size)
+    return select(equal(exponent, 0.0), 1.0, select(equal(floor(exponent), exponent), whole, fractional))
 
 
 def _round(value: Expr) -> Expr:

@@ -8,7 +8,21 @@ from dataclasses import dataclass
 
 from weldnn import expr
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import BOOL, FLOAT32, DType, Expr, cast, clamp, equal, maximum, minimum, multiply_add, select
+from weldnn.expr import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    Expr,
+    cast,
+    clamp,
+    equal,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from weldnn.graph import (
     Graph,
     Index,
@@ -50,9 +64,20 @@ def _truncating_modulo(left: Expr, right: Expr) -> Expr:
     if not left.dtype.is_float:
         return select(equal(right, 0), 0, left - _truncating_divide(left, right) * right)
     size, step = expr.absolute(left), expr.absolute(right)
-    rest = multiply_add(-expr.floor(size / step), step, size)
-    rest = select(rest < 0.0, rest + step, rest)
-    return expr.copy_sign(expr.absolute(select(size < step, size, rest)), left)
+    (digits, exponent), (divisor, step_exponent) = _float_parts(size), _float_parts(step)
+    # Long division, since a quotient in float32 loses the remainder. An int64 has room for 39 bits at a time.
+    for done in range(0, 254, 39):
+        digits = (digits << cast(clamp(exponent - step_exponent - done, 0, 39), INT64)) % divisor
+    rest = cast(cast(digits, INT32), FLOAT32) * 2.0**-23 * expr.bitcast(step_exponent << 23, FLOAT32)
+    rest = select((size < math.inf) & (step > 0.0), select(size < step, size, rest), math.nan)
+    return expr.copy_sign(rest, left)
+
+
+def _float_parts(size: Expr) -> tuple[Expr, Expr]:
+    """The digits of a float that is not negative, as an int64, and its biased exponent."""
+    bits = expr.bitcast(size, INT32)
+    exponent = maximum(bits >> 23, 1)
+    return cast(bits - (exponent - 1 << 23), INT64), exponent
 
 
 def _floor_modulo(left: Expr, right: Expr) -> Expr:
@@ -90,8 +115,10 @@ def _sign(value: Expr) -> Expr:
 
 
 def _angle(y: Expr, x: Expr) -> Expr:
-    slope = select(equal(y, 0.0), 0.0, expr.absolute(y / x))
-    return expr.copy_sign(select(x < 0.0, math.pi - expr.atan(slope), expr.atan(slope)), y)
+    rise, run = expr.absolute(y), expr.absolute(x)
+    # Two zeros or two infinities have no ratio, but they have an angle.
+    angle = expr.atan(select(equal(rise, run), cast(rise > 0.0, FLOAT32), rise / run))
+    return expr.copy_sign(select(expr.bitcast(x, INT32) < 0, math.pi - angle, angle), y)
 
 
 def _softplus(value: Expr) -> Expr:
@@ -254,7 +281,7 @@ class Cast(Pointwise):
     def formula(self, *values: Expr) -> Expr:
         if values[0].dtype is FLOAT32 and self.dtype.is_integer and self.dtype.size < 4:
             # Through int32, so that a value out of range wraps alike on every device.
-            return cast(values[0], expr.INT32)
+            return cast(values[0], INT32)
         return values[0]
 
 
