@@ -295,7 +295,7 @@ class Trial:
                 assert steps <= allowed, f"{traced} is {steps} steps from its definition"
 
     def check(self, **options):
-        """Compile with these options. Quantised outputs must equal the unfused run's, and floats be close."""
+        """The model for these options. Quantised outputs must equal the unfused run's, and floats be close."""
         try:
             pairs = self.expectations
             model = self.fused.compile(rounding=self.rounding, **options)
@@ -306,6 +306,7 @@ class Trial:
         except Exception as error:
             error.add_note(repr(self))
             raise
+        return model
 
     def _check_output(self, traced, actual, expected):
         assert actual.dtype == expected.dtype
