@@ -129,7 +129,9 @@ def _normal_tail() -> list[float]:
     """log2 of the normal distribution's tail from 0 to 6, fitted most closely where the tail is largest."""
     points = np.linspace(0, 6, 200)
     tails = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in points])
-    return Polynomial.fit(points, np.log2(tails), 7, w=tails + 1e-7).convert().coef.tolist()
+    return [
+        float(value) for value in Polynomial.fit(points, np.log2(tails), 7, w=tails + 1e-7).convert().coef
+    ]
 
 
 def gelu(value: Expr) -> Expr:

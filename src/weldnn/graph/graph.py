@@ -160,7 +160,10 @@ class Graph:
             elif node is not None and node not in seen:
                 seen.add(node)
                 stack.append((node, True))
-                stack.extend((tensor.producer, False) for tensor in sorted(node.inputs[::-1], key=urgency))
+                stack.extend(
+                    (tensor.producer, False)
+                    for tensor in sorted(node.inputs, key=urgency, reverse=True)[::-1]
+                )
         return order
 
     def prune(self) -> list[Node]:

@@ -53,7 +53,7 @@ class View:
 
     def offset(self, index: Sequence[Dim]) -> Expr:
         terms = (position * stride for position, stride in zip(index, self.strides, strict=True))
-        return sum(terms, as_expr(self.start))
+        return as_expr(sum(terms, self.start))
 
 
 @contextlib.contextmanager

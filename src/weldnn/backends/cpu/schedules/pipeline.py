@@ -159,7 +159,7 @@ class Pipeline:
             if number or self.is_staged:
                 stage.lines = stage.make_lines(rows, self._line_vectors(stage))
             if number:
-                stages[number - 1].sink = stage.group.accessors.views[stage.product.source] = stage.lines
+                stages[number - 1].sink = stage.group.accessors.views[stage.product.source] = stage.own_lines
         pixels = last.product.node.output.shape[0] * last.height * last.width
         cycles = pixels * math.ceil(self._cycles(typical(last.height)) / typical(last.height * last.width))
         schedule = " + ".join(stage.name for stage in stages)
