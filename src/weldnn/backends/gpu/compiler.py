@@ -52,7 +52,9 @@ def build_kernels(
     texts = list(dict.fromkeys(kernels))
     if not texts:
         return [], []
-    count = max(min(system.usable_cores(), len(texts) // _SMALLEST_MODULE), 1) if target.architecture else 1
+    count = (
+        max(min(system.usable_cores(), len(texts) // _SMALLEST_MODULE), 1) if target.builds_in_parallel else 1
+    )
     places = {text: (number % count, f"kernel_{number}") for number, text in enumerate(texts)}
     sources = [
         module_source({places[text][1]: text for text in texts[module::count]}, target)

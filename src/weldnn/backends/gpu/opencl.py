@@ -114,8 +114,8 @@ class OpenclDriver(Driver):
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)
             exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        # Only NVIDIA's compiler is known to bear several threads, and some others crash.
-        self._one_at_a_time = contextlib.nullcontext() if self.target.architecture else system.Lock()
+        # Some drivers' compilers crash on two threads, and the others take turns anyway.
+        self._one_at_a_time = system.Lock()
         # Some compilers print to the terminal unless their warnings are off.
         self._options = b"-w" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
 

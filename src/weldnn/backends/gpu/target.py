@@ -40,5 +40,9 @@ class Target:
         return self.language == "cuda" and self.architecture >= 90
 
     @property
+    def builds_in_parallel(self) -> bool:
+        return self.language == "cuda"
+
+    @property
     def has_matrix_units(self) -> bool:
         return self.is_desktop and self.architecture >= 80

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +33,7 @@ from weldnn.writer.c import is_image
 _log = logging.getLogger(__name__)
 
 # How many candidates each level tries for a kernel.
-BUDGETS = {"rapid": 6, "normal": 24, "exhaustive": 160}
+BUDGETS = {"rapid": 6, "normal": 16, "exhaustive": 160}
 # Sums in another order differ by this much, relative to the whole result, in float32 and through 16 bits.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
@@ -104,6 +105,15 @@ def search(task: Task, bench: Bench, budget: int) -> dict[Choice, float]:
     return seconds | bench.measure(rest[: budget - len(first)])
 
 
+class _Written(NamedTuple):
+    """A kernel with its name, its text, and the storages that it takes, each as a pool by itself."""
+
+    kernel: Kernel
+    name: str
+    text: str
+    storages: list[Any]
+
+
 class Bench:
     """Runs one task's candidates on random data. Each must give what the first, the untuned choice, gave."""
 
@@ -117,50 +127,62 @@ class Bench:
         self._tolerance = _HALF_TOLERANCE if dtypes & {FLOAT16, BFLOAT16} else _TOLERANCE
         self._memory: dict[Any, Memory] = {}
         self._expected: list[np.ndarray] | None = None
+        self._names = (f"candidate_{number}" for number in itertools.count())
         self._random = np.random.default_rng(0)
 
     def measure(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        """Where builds take turns, one module for all the candidates is the cheapest."""
+        size = 1 if self._task.target.builds_in_parallel else max(len(choices), 1)
         builds = []
-        for choice in choices:
-            kernels = choice.schedule.emit(self._task, choice.parameters)
-            # Each storage is a pool by itself.
-            rendered = [kernel.writer.source(lambda storage: storage) for kernel in kernels]
-            source = module_source(
-                {f"k{number}": text for number, (text, _) in enumerate(rendered)}, self._task.target
+        for start in range(0, len(choices), size):
+            batch = {choice: self._write(choice) for choice in choices[start : start + size]}
+            texts = {part.name: part.text for parts in batch.values() for part in parts}
+            builds.append(
+                (batch, self._pool.submit(self._driver.build, module_source(texts, self._task.target)))
             )
-            builds.append((choice, kernels, rendered, self._pool.submit(self._driver.build, source)))
         seconds = {}
-        for choice, kernels, rendered, build in builds:
+        for batch, build in builds:
             try:
                 binary = build.result()
                 with self._driver.active():
-                    seconds[choice] = self._time(choice, self._launches(kernels, rendered, binary))
+                    module = self._driver.load_module(binary)
+                    for choice, parts in batch.items():
+                        seconds[choice] = self._time(choice, self._launches(parts, module))
             except DeviceError as error:
-                if self._expected is None:
+                # A large tile may be more than this device can fit, which must not end the search.
+                if len(batch) > 1:
+                    for choice in [choice for choice in batch if choice not in seconds]:
+                        seconds |= self.measure([choice])
+                elif self._expected is None:
                     raise
-                # A large tile may be more than this device's compiler can fit.
-                _log.info("passing over %s: %s", choice, error)
-                seconds[choice] = math.inf
+                else:
+                    _log.info("passing over %s: %s", *batch, error)
+                    seconds |= dict.fromkeys(batch, math.inf)
         return seconds
 
-    def _launches(
-        self, kernels: Sequence[Kernel], rendered: Sequence[tuple[str, list[Any]]], binary: bytes
-    ) -> list[Launch]:
+    def _write(self, choice: Choice) -> list[_Written]:
+        kernels = choice.schedule.emit(self._task, choice.parameters)
+        return [
+            _Written(kernel, next(self._names), *kernel.writer.source(lambda storage: storage))
+            for kernel in kernels
+        ]
+
+    def _launches(self, parts: Sequence[_Written], module: Any) -> list[Launch]:
         for buffer in self._results:
             self._memory[buffer] = self._driver.filled(
                 np.full(self._count(buffer) * buffer.dtype.size, 0x7B, np.uint8)
             )
-        module, typical = self._driver.load_module(binary), self._task.typical
+        typical = self._task.typical
         return [
             Launch(
                 module,
-                f"k{number}",
+                name,
                 max(typical(kernel.work_groups), 1),
                 kernel.writer.threads,
                 [self._memory_of(storage) for storage in storages],
                 [typical(key) if isinstance(key, Expr) else 0 for key in kernel.writer.parameters],
             )
-            for number, (kernel, (_, storages)) in enumerate(zip(kernels, rendered))
+            for kernel, name, _, storages in parts
         ]
 
     def _time(self, choice: Choice, launches: Sequence[Launch]) -> float:
