@@ -29,7 +29,7 @@ def window(size, stride=1, dilation=1, padding=0, rank=2):
 
 
 class Draft:
-    """`draft.sigmoid(x)` adds an elementwise function. Numbers and arrays become constants of the first tensor's type."""
+    """`draft.sigmoid(x)` adds an elementwise function. Numbers and arrays become constants."""
 
     def __init__(self, seed=0, free=False):
         self.graph, self.free = Graph(), free

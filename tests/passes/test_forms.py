@@ -1,4 +1,4 @@
-"""Float graphs reach the forms that schedules are tuned for, and stay as they are where that would be wrong."""
+"""Float graphs reach the forms that schedules are tuned for, except where that would be wrong."""
 
 import math
 import time
@@ -122,6 +122,20 @@ def test_space_to_batch_around_a_convolution_is_a_dilation(quantised):
     assert set(left) == ({"Quantize", "Convolution", "Requantize"} if quantised else {"Convolution"})
     geometry = operators(draft.optimized(), Convolution)[0].op.window
     assert (geometry.dilations, geometry.padding) == ((2, 3), ((2, 2), (3, 3)))
+
+
+@pytest.mark.parametrize(
+    ("extent", "geometry", "wanted"),
+    [
+        ((1, 5), window(3, padding=1), (1, 3)),
+        ((2, 5), window(3, 2, padding=1), (2, 3)),
+        ((4, 7), window(3, 1, 6, padding=6), (1, 3)),
+        ((2, 3), window(7, padding=3), (3, 5)),
+    ],
+)
+def test_taps_that_meet_only_padding_go(draft, extent, geometry, wanted):
+    draft.output(draft.convolve(draft.input("2", *extent, 4), 3, geometry)).check()
+    assert operators(draft.optimized(), Convolution)[0].op.window.size == wanted
 
 
 def test_windows_over_the_whole_image():

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from onnx_format.sketch import Sketch, session
-from support import TARGETS, compile_options, largest_step, missing_reason, random_array
+from support import BACKENDS, TARGETS, compile_options, largest_step, missing_reason, random_array
 from tflite_writer import RELU6, SAME, ModelWriter, Type, run_litert
 
 import weldnn
@@ -70,6 +70,14 @@ def test_a_diamond_is_one_lookup_that_keeps_each_rounding(draft):
 
 def test_a_clamp_is_no_lookup(draft):
     assert draft.output(draft.stored(draft.clip(image(draft), 0, 6), 1 / 16, 17)).check() == {"clip": 1}
+
+
+def test_a_separate_relu_joins_the_layer_before_it(draft):
+    x = draft.clip(draft.rounded(draft.dense(image(draft), 5, unit=1 / 16), 1 / 8, 140, UINT8))
+    assert draft.output(draft.stored(x, 1 / 8, 140, UINT8)).check(signed_activations=True) == {
+        "MatMul": 1,
+        "Requantize": 1,
+    }
 
 
 def test_raw_pixels_are_scaled_without_a_table(draft):
@@ -147,13 +155,14 @@ def test_each_formula_is_within_a_step_of_real_arithmetic_with_either_sign(dtype
     assert list(map(largest_step, unsigned, signed)) == [0] * len(signed)
 
 
-@pytest.mark.parametrize("target", TARGETS[1:])
-@pytest.mark.parametrize(("dtype", "free"), [(np.int8, False), (np.uint8, True), (np.int16, False)])
+@pytest.mark.parametrize(
+    ("target", "dtype", "free"),
+    [(target, np.int8, False) for target in TARGETS[1:]]
+    + [(target, *case) for target in BACKENDS[1:] for case in ((np.uint8, True), (np.int16, False))],
+)
 def test_each_formula_gives_the_same_bits_everywhere(target, dtype, free):
     if reason := missing_reason(target.partition("-")[0]):
         pytest.skip(reason)
-    if dtype is not np.int8 and "-" in target:
-        pytest.skip("one type is enough for the lower instruction sets")
     draft = every_formula(dtype, free)
     with compile_options(target) as options:
         outputs = draft.run(**options)

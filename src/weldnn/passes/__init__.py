@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from weldnn import settings
 from weldnn.errors import WeldError
 from weldnn.graph import Graph
@@ -33,7 +35,7 @@ def optimize(
         ("layout", sink_transposes),
         ("quantization", partial(fold_quantization, rounding=rounding)),
         ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
-        ("windows", lambda graph: rewrite(graph, windows.whole_image, windows.add_height)),
+        ("windows", lambda graph: rewrite(graph, windows.trim_taps, windows.whole_image, windows.add_height)),
         ("epilogues", gather_epilogues),
         ("affine", fold_affine),
         ("transposed convolution", windows.expand_transposed_convolutions),
@@ -44,7 +46,9 @@ def optimize(
     _dump(graph, 0, "as read")
     for number, (name, run) in enumerate(passes, 1):
         try:
-            run(graph)
+            # Rules test the constants that they compute, so an overflow needs no warning.
+            with np.errstate(all="ignore"):
+                run(graph)
         except Exception as error:
             if not isinstance(error, WeldError):
                 error.add_note(

@@ -96,10 +96,8 @@ def _fits(*arrays: Any) -> bool:
 
 
 def fold_affine(graph: Graph) -> None:
-    exact = _exact_tensors(graph)
-    with np.errstate(all="ignore"):
-        rewrite(graph, _merge.given(exact=exact), _fold_before)
-        rewrite(graph, _contract.given(exact=_exact_tensors(graph)))
+    rewrite(graph, _merge.given(exact=_exact_tensors(graph)), _fold_before)
+    rewrite(graph, _contract.given(exact=_exact_tensors(graph)))
 
 
 def _exact_tensors(graph: Graph) -> set[Tensor]:
@@ -147,12 +145,14 @@ def _fold_after(graph: Graph, affine: Affine) -> Tensor | None:
     layer = affine.source
     source, weights, *bias = operands(layer)
     scale = affine.scale.astype(np.float32)
-    offset = np.broadcast_to(affine.offset + (bias[0].value * affine.scale if bias else 0), layer.shape[-1:])
+    total = affine.offset + (bias[0].value * affine.scale if bias else 0)
+    offset = np.broadcast_to(total, int(layer.shape[-1]))
     if np.any(scale != 1):
         spread = scale if isinstance(layer.op, MatMul) else scale.reshape((-1,) + (1,) * (weights.rank - 1))
-        weights = graph.constant(weights.value * spread, FLOAT32)
-        if not np.isfinite(weights.value).all():
+        scaled = np.asarray(weights.value) * spread
+        if not np.isfinite(scaled).all():
             return None
+        weights = graph.constant(scaled, FLOAT32)
     offsets = [graph.constant(offset, FLOAT32)] if bias or offset.any() else []
     return graph.add(layer.op, source, weights, *offsets)
 
@@ -164,7 +164,8 @@ def _fold_before(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor |
     if affine is None or not affine.is_per_channel or not affine.has_small_offset:
         return None
     values: Any = weights.value
-    scale, offset = (np.broadcast_to(array, source.shape[-1:]) for array in (affine.scale, affine.offset))
+    depth = values.shape[-2] if isinstance(op, MatMul) else values.shape[-1] * op.groups
+    scale, offset = (np.broadcast_to(array, depth) for array in (affine.scale, affine.offset))
     if isinstance(op, MatMul):
         if weights.rank != 2:
             return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
-from weldnn.ops.elementwise import Pointwise
+from weldnn.ops.elementwise import Elementwise, Pointwise
+from weldnn.ops.fixed_point import QuantizeByThresholds
 from weldnn.ops.movement import Concat, Reshape, reshape
-from weldnn.ops.quantization import Lookup
+from weldnn.ops.quantization import Lookup, Saturating
 from weldnn.passes.rewriting import carry, channelwise_source, compact, is_private, operands, rewrite, rule
 from weldnn.passes.simplify import merge_reshapes
 
@@ -14,7 +17,7 @@ _MOST_PARTS = 32
 
 
 def gather_epilogues(graph: Graph) -> None:
-    rewrite(graph, merge_reshapes, _before_reshape, _before_concat)
+    rewrite(graph, merge_reshapes, _before_reshape, _before_concat, _narrow_range)
 
 
 @rule(Pointwise, Lookup)
@@ -72,3 +75,17 @@ def _before_concat(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
             ]
         parts.append(graph.add(op, part, *constants))
     return carry(graph, whole.producer, parts)
+
+
+@rule(Elementwise)
+def _narrow_range(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+    """A quantised operator clamps its result anyway."""
+    source = node.inputs[0]
+    if op.function != "clip" or not isinstance(source.op, Saturating) or not is_private(graph, source):
+        return None
+    # The table of thresholds is laid out for the range that it has.
+    if isinstance(source.op, QuantizeByThresholds):
+        return None
+    least, most = op.parameters
+    low, high = (int(min(max(bound, least), most)) for bound in (source.op.low, source.op.high))
+    return graph.add(replace(source.op, low=low, high=high), *operands(source))

@@ -193,7 +193,7 @@ def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
         return None
     left, right = node.inputs
     is_logarithm = op.function == "subtract"
-    total = (arguments(right, "log") or [None])[0] if is_logarithm else right
+    total = next(iter(arguments(right, "log")), None) if is_logarithm else right
     powers = total and _reduced(total, "sum")
     if total is None or powers is None or not is_function(powers, "exp") or len(total.op.axes) != 1:
         return None

@@ -35,6 +35,7 @@ from weldnn.passes.rewriting import (
     carried,
     carry,
     compact,
+    folded,
     is_function,
     is_private,
     operands,
@@ -43,7 +44,6 @@ from weldnn.passes.rewriting import (
     rule,
 )
 from weldnn.passes.scaling import SCALINGS, FloatScaling
-from weldnn.passes.simplify import fold_constants
 
 # The sum of a row of at most this many entries of a softmax table fits int32 with 20 bits to each.
 _LONGEST_NARROW_ROW = 2047
@@ -51,13 +51,13 @@ _LONGEST_NARROW_ROW = 2047
 
 def fold_quantization(graph: Graph, rounding: str) -> None:
     scaling = SCALINGS[rounding]
-    # A multiplier that overflows or has no value fails the tests that follow it.
-    with np.errstate(all="ignore"):
-        rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
-        rewrite(graph, products.float_result, _invert_divisor, _sum_of_squares)
-        rewrite(graph, _dequantize_constant, fold_constants)
-        tabulate(graph)
-        rewrite(graph, _quantize_reals.given(scaling=scaling))
+    if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
+        return
+    rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
+    rewrite(graph, products.float_result, _invert_divisor, _sum_of_squares)
+    rewrite(graph, _fold_leftovers)
+    tabulate(graph)
+    rewrite(graph, _quantize_reals.given(scaling=scaling))
 
 
 @rule(Reshape, Transpose, Slice)
@@ -73,7 +73,8 @@ def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
         array = np.broadcast_to(array, tuple(map(int, node.inputs[0].shape)))
         if isinstance(op, Slice):
             picks = (
-                start + np.arange(count) * step for start, count, step in zip(op.starts, op.shape, op.steps)
+                int(start) + np.arange(int(count)) * step
+                for start, count, step in zip(op.starts, op.shape, op.steps)
             )
             return array[np.ix_(*picks)]
         return (
@@ -231,7 +232,7 @@ def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
         return scaling.average(source, sums, graph.constant(math.prod(op.window.size), INT32))
     counts = graph.add(PoolCounts(op, extent))
     assert counts.producer is not None
-    return scaling.average(source, sums, (graph.folded(counts.producer) or [counts])[0])
+    return scaling.average(source, sums, folded(graph, counts.producer) or counts)
 
 
 def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tensor:
@@ -280,11 +281,10 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
     return apply(graph, "multiply", total, graph.constant(source.scales**2))
 
 
-@rule(Dequantize)
-def _dequantize_constant(graph: Graph, op: Dequantize, node: Node) -> Tensor | None:
-    if any(tensor.value is None for tensor in node.inputs):
-        return None
-    return (graph.folded(node) or [None])[0]
+@rule(BaseOperator)
+def _fold_leftovers(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+    """The quantised constants that no integer operator took become floats."""
+    return folded(graph, node)
 
 
 @rule(Quantize)

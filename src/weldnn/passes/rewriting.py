@@ -45,7 +45,9 @@ def rewrite(graph: Graph, *rules: Rule) -> None:
     """Offer each node to the rules, producers first. The nodes that a rule adds are offered too."""
     pending = graph.prune()[::-1]
     known = set(pending)
-    rules_for = functools.cache(lambda kind: [each for each in rules if issubclass(kind, each.types)])
+    rules_for: Callable[[type], list[Rule]] = functools.cache(
+        lambda kind: [each for each in rules if issubclass(kind, each.types)]
+    )
     while pending:
         node = pending.pop()
         # A node that an earlier rewrite dropped has no inputs.
@@ -90,6 +92,12 @@ def arguments(tensor: Tensor, name: str) -> list[Tensor]:
 
 def apply(graph: Graph, function: str, *inputs: Tensor) -> Tensor:
     return graph.add(Elementwise(function), *inputs)
+
+
+def folded(graph: Graph, node: Node) -> Tensor | None:
+    """The node's result as a constant, if all its inputs are constants and it is small enough to store."""
+    results = graph.folded(node) if all(tensor.value is not None for tensor in node.inputs) else None
+    return results[0] if results else None
 
 
 def is_private(graph: Graph, tensor: Tensor) -> bool:

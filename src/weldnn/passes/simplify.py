@@ -13,7 +13,7 @@ from weldnn.ops.elementwise import Cast, Elementwise, Where
 from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape, transpose
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import Reduce
-from weldnn.passes.rewriting import apply, arguments, operands, rewrite, rule, scalar
+from weldnn.passes.rewriting import apply, arguments, folded, operands, rewrite, rule, scalar
 
 # Larger constants are weights, which count as equal only when they are one tensor.
 _LARGEST_COMPARED = 4096
@@ -38,9 +38,7 @@ def simplify(graph: Graph) -> None:
 @rule(BaseOperator)
 def fold_constants(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     # Quantised weights stay as they are until the integer operators have taken them.
-    if isinstance(op, Dequantize) or any(tensor.value is None for tensor in node.inputs):
-        return None
-    return (graph.folded(node) or [None])[0]
+    return None if isinstance(op, Dequantize) else folded(graph, node)
 
 
 @rule(Slice, Pad, Broadcast, Tile, Concat, Reduce)

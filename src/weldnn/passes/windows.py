@@ -59,6 +59,33 @@ def fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | N
     return graph.add(replace(op, window=replace(op.window, padding=padding)), source, *node.inputs[1:])
 
 
+@rule(Convolution)
+def trim_taps(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
+    """On an image smaller than the window, the outer taps meet only padding."""
+    source, weights, *bias = node.inputs
+    window, extent, counts = op.window, source.shape[1:-1], node.output.shape[1:-1]
+    if isinstance(op, TransposedConvolution) or weights.value is None:
+        return None
+    kept, padding = [], []
+    for axis, (before, after) in enumerate(window.padding):
+        size, dilation, first, dropped = window.size[axis], window.dilations[axis], 0, 0
+        if all(isinstance(value, int) for value in (extent[axis], before, after)):
+            # How far the first tap of the last window, and the last tap of the first, lie outside.
+            early = before - (counts[axis] - 1) * window.strides[axis]
+            late = window.spans[axis] - before - extent[axis]
+            first, dropped = (
+                min(max(int(ceil_divide(gap, dilation)), 0), int(width) // dilation)
+                for gap, width in ((early, before), (late, after))
+            )
+        kept.append(slice(first, size - dropped))
+        padding.append((before - first * dilation, after - dropped * dilation))
+    values = weights.value[:, *kept]
+    if values.size in (0, weights.value.size):
+        return None
+    window = replace(window, size=values.shape[1:-1], padding=tuple(padding))
+    return graph.add(replace(op, window=window), source, graph.constant(values), *bias)
+
+
 @rule(Convolution, Pool)
 def whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
     """A window that covers its input exactly is a reduction, or a matrix product."""
@@ -128,7 +155,7 @@ def _expand(graph: Graph, op: TransposedConvolution, node: Node) -> None:
     phases = math.prod(window.strides)
 
     def spread(values: Any) -> np.ndarray:
-        """Values for each channel, in the new order of channels: group, position within the stride, channel."""
+        """Values for each channel, in the new order: group, position within the stride, channel."""
         values = np.reshape(values, -1)
         return (
             values if values.size == 1 else np.repeat(values.reshape(op.groups, 1, -1), phases, 1).reshape(-1)
