@@ -6,8 +6,8 @@ It needs an NVIDIA GPU, torch and timm. Weights are random, with batch norms cal
 ordinary. The peer has freezing, channels-last, pinned copies and a CUDA graph; it may use TF32, except on
 resnet50. Each contestant has its own process. They get ready together, and are then timed in turns.
 
-For minilm_l6:float32, put minilm_l6.onnx in --folder. The peer is then transformers' BERT of the same size, with
-random weights, and both take 128 tokens.
+For minilm_l6:float32, put minilm_l6.onnx in --folder. The peer is then transformers' BERT of the
+same size, with random weights, and both take 128 tokens.
 """
 
 import argparse
@@ -67,7 +67,7 @@ def inputs_of(name, batch):
 
 
 def export(name, batch, folder):
-    """The model's file, and a file with its result in float32 on the CPU. They are written unless they are there."""
+    """The files of the model and of its float32 result on the CPU, written unless they are there."""
     path = Path(folder, f"{name}.onnx" if name == MINILM else f"{name}-{batch}.onnx")
     expected, inputs = Path(folder, f"{name}-{batch}.npy"), inputs_of(name, batch)
     if name == MINILM and not expected.exists():
@@ -230,12 +230,11 @@ def main():
                 mobile.setdefault((who, way), []).append(peer / seconds)
             figures = f"{seconds * 1e6:.0f} | {peer * 1e6:.0f} | {peer / seconds:.2f}"
             print(
-                f"| {item} | {way} | {who} | {figures} | {errors[item, who]:.0e} | {errors[item, 'torch']:.0e} |"
+                f"| {item} | {way} | {who} | {figures}",
+                f"| {errors[item, who]:.0e} | {errors[item, 'torch']:.0e} |",
             )
     for (who, way), ratios in mobile.items():
-        print(
-            f"{len(ratios)} mobile networks, {way}, {who}: {math.prod(ratios) ** (1 / len(ratios)):.2f} times as fast"
-        )
+        print(f"{len(ratios)} mobile networks, {way}, {who}: {statistics.geometric_mean(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def is_matrix(choice):
 
 @contextlib.contextmanager
 def any_candidate(seed, prefer=lambda choice: True):
-    """Inside, each kernel gets a random candidate, as the tuner might choose. Gives the list of the choices."""
+    """Inside, each kernel gets a random candidate, as the tuner might choose. Gives the choices."""
     generator, made = random.Random(seed), []
 
     def choose(task, stored):

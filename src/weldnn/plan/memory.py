@@ -88,7 +88,7 @@ def typical(size: Dim) -> int:
     return value if value > 0 else _TYPICAL_SIZE
 
 
-def plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
+def _plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
     """Lists of buffers whose lives do not overlap, given the buffers that each kernel touches, in order."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     slots: list[_Slot] = []
@@ -113,7 +113,7 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[d
     """The byte offset of each buffer and the total. Only the slots' sizes depend on free dimensions."""
     offsets: dict[Buffer, Dim] = {}
     total: Dim = 0
-    for slot in plan_slots(uses):
+    for slot in _plan_slots(uses):
         offsets |= dict.fromkeys(slot, total)
         sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
         total = as_dim(total + ceil_divide(functools.reduce(maximum, sizes), alignment) * alignment)

@@ -1,11 +1,11 @@
-"""Renders one GPU kernel in a dialect of C. Every value is a scalar; see `writer.wide` for vector accesses."""
+"""Renders one GPU kernel in a dialect of C. Every value is a scalar: `writer.wide` has vector accesses."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from weldnn.expr import (
@@ -86,17 +86,17 @@ class CWriter(Writer):
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
-        # Where the outermost statement now being written starts, and the first that touches other kernels' data.
+        # The lines of this outermost statement, and of the first that touches other kernels' data.
         self._statement = 0
         self._first_dependent: int | None = None
         self.thread = self.bind(self.declare(INDEX, self.spell("thread")), (0, threads - 1))
 
-    def source(self, pool_of: Callable[[Storage], Hashable]) -> tuple[str, list[Hashable]]:
+    def source(self, pool_of: Callable[[Storage], Any]) -> tuple[str, list[Any]]:
         """The text, and the pools of device memory that the kernel takes.
 
-        After those it takes an int for each of `parameters`: a size, or a start within a pool in `POOL_UNIT`s.
+        Then it takes an int for each of `parameters`: a size, or a start within a pool, in `POOL_UNIT`s.
         """
-        pools: dict[Hashable, str] = {}
+        pools: dict[Any, str] = {}
         declarations, lines = [], []
         for key, name in self.parameters.items():
             if isinstance(key, Expr):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Dialect:
-    """`spellings` are format strings over an operation's arguments. `assembly` has PTX, which takes their place."""
+    """`spellings` are format strings over an operation's arguments. PTX in `assembly` overrides them."""
 
     prelude: str
     spellings: Mapping[str, str]

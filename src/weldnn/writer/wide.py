@@ -1,6 +1,6 @@
 """Emits many scalar expressions at once, so that neighbours in memory share one access and one loop.
 
-GPUs compute on scalars but want 16 bytes from each access. A schedule therefore builds one expression for each
+GPUs compute on scalars but want 16 bytes from each access. A schedule builds one expression for each
 element that a thread owns, through any accessors, and the runs that turn out aligned become vectors here.
 Every buffer starts on a 16-byte boundary.
 """
@@ -39,7 +39,7 @@ from weldnn.writer.base import Value, combine_terms
 from weldnn.writer.c import CWriter, is_constant, is_image, is_local
 
 _WORD_TYPES = {1: "uint", 2: "uint2", 4: "uint4"}
-# The innermost axis of a reduction is written out up to this length, so that neighbouring windows share loads.
+# The innermost axis of a reduction is written out up to this length, so that windows share loads.
 _WIDEST_WINDOW = 7
 _MOST_UNROLLED_TERMS = 49
 
@@ -172,7 +172,8 @@ class WideWriter(CWriter):
     def _vector(self, storage: Storage, offset: Expr, words: int, writes: bool = False) -> str:
         """The text of `words` words of memory."""
         if isinstance(storage, Words):
-            storage, offset = storage.storage, offset * (4 // storage.storage.dtype.size)
+            storage = storage.storage
+            offset *= 4 // storage.dtype.size
         if is_image(storage):
             assert words == 4
             return f"read_imageui({self.pointer(storage)}, {self(offset // (16 // storage.dtype.size)).text})"
@@ -221,7 +222,7 @@ class WideWriter(CWriter):
         return self(node)
 
     def _guards(self, nodes: list[Expr]) -> None:
-        """Guards of one condition. Short ones mask their loads, since a branch would keep loads from overlapping."""
+        """Guards of one condition. Short ones mask their loads, as a branch would keep those apart."""
         condition = nodes[0].args[0]
         if any(part.op == "reduce" for part in walk(*nodes)):
             for node in nodes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes
 
 @functools.cache
 def build_loop() -> bytes:
-    """`loop(table, start, stop)`. It stops at a call that gives a status, which it returns above the row's number."""
+    """`loop(table, start, stop)`. It stops at a failure, and returns its status above its row's number."""
     from weldnn.backends.cpu.jit import compile_object
     from weldnn.backends.cpu.link import link
     from weldnn.backends.cpu.target import TARGETS
@@ -52,7 +52,7 @@ def build_loop() -> bytes:
 
 
 @functools.cache
-def _mapped(launcher: bytes) -> tuple[system.Code, ctypes._CFuncPtr]:
+def _mapped(launcher: bytes) -> tuple[system.Code, Callable[[int, int, int], int]]:
     code = system.Code(memoryview(launcher)[8:])
     return code, _LOOP(code.address + int.from_bytes(launcher[:8], "little"))
 

@@ -28,7 +28,7 @@ except ImportError as error:
 
 _log = logging.getLogger(__name__)
 
-# The default stream of DLPack and of most frameworks, whose pending work is then ordered before ours for free.
+# The default stream of DLPack and of most frameworks, whose pending work then comes before ours.
 _DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
 _REPEATS, _TIMED_RUNS = 20, 3
 _SPARE_RESULTS = 4
@@ -106,7 +106,7 @@ class CudaDriver(Driver):
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.target = target_for(10 * major + minor, units)
-        # The primary context is the one that other libraries in the process use, so their tensors are valid here.
+        # Other libraries use the primary context too, so their tensors are valid here.
         self._context = call(cuda.cuDevicePrimaryCtxRetain, device)
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -185,7 +185,7 @@ class CudaDriver(Driver):
         return _Recording(self, uploads, launches, downloads)
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
-        """Each kernel is timed back to back with itself in a graph, as an event would cost more than it does."""
+        """Each kernel is repeated in a graph, as an event would cost more than the kernel does."""
         stream = self.new_stream()
         start, stop = (Owned(self, call(cuda.cuEventCreate, 0), cuda.cuEventDestroy) for _ in range(2))
         seconds = []
@@ -208,7 +208,7 @@ def _address(transfer: Transfer) -> int:
 
 
 class _Result:
-    """The memory of one output tensor. Once that is dropped it is spare, as allocating takes longer than a run."""
+    """An output tensor's memory. It is used again afterwards, as allocating takes longer than a run."""
 
     __slots__ = ("_driver", "_spares", "memory")
 
@@ -219,7 +219,7 @@ class _Result:
         self._driver, self._spares = driver, spares
 
     def leave_stream(self) -> None:
-        """Another stream may still be reading it when it is dropped, so it is then freed, which waits for that."""
+        """Another stream may still read it when it is dropped, so it is then freed, which waits."""
         self._spares = None
         with self._driver:
             call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
@@ -230,7 +230,7 @@ class _Result:
 
 
 class _Recording:
-    """The kernels for one shape. A graph pays only when it is replayed, so a shape's first run goes without."""
+    """The kernels for one shape. A graph pays only when replayed, so the first run goes without."""
 
     def __init__(
         self,
@@ -288,11 +288,10 @@ class CudaExecutable(GpuExecutable):
     def _spares(self) -> list[collections.deque[Memory]]:
         return [collections.deque(maxlen=_SPARE_RESULTS) for _ in range(self._flag - self._inputs)]
 
-    def _bind(self, sizes: tuple[int, ...]) -> None:
+    def _settle(self) -> None:
         if self._is_running:
             call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
             self._is_running = False
-        super()._bind(sizes)
 
     def close(self) -> None:
         if self._is_running:
@@ -314,17 +313,17 @@ class CudaExecutable(GpuExecutable):
             for tensor, kind in zip(outputs, types[count:])
         ]
         with self._lock, driver:
-            if sizes != self._sizes:
-                self._bind(sizes)
-            recording = self._recorded()
+            if sizes not in self._bindings:
+                self._settle()
+            _, transfers, recording = self._bind(sizes)
             assert isinstance(recording, _Recording)
             self._is_running = True
-            for source, transfer in zip(sources, self._transfers):
+            for source, transfer in zip(sources, transfers):
                 call(
                     cuda.cuMemcpyDtoDAsync, _address(transfer), source.address, transfer.size, _DEFAULT_STREAM
                 )
             recording.launch(_DEFAULT_STREAM)
-            for number, (target, transfer) in enumerate(zip(targets, self._transfers[count:])):
+            for number, (target, transfer) in enumerate(zip(targets, transfers[count:])):
                 if target is None:
                     result = _Result(driver, self._spares[number], transfer.size)
                     results[number] = dlpack.DeviceTensor(
@@ -337,7 +336,7 @@ class CudaExecutable(GpuExecutable):
                 call(cuda.cuMemcpyDtoDAsync, address, _address(transfer), transfer.size, _DEFAULT_STREAM)
             if not all(tensor.is_in_order for tensor in (*sources, *targets) if tensor):
                 call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
-            self._check_flags([driver.read(transfer.memory) for transfer in self._transfers[self._flag :]])
+            self._check_flags([driver.read(transfer.memory) for transfer in transfers[self._flag :]])
         return results
 
 

@@ -10,7 +10,7 @@ from weldnn.errors import DeviceError
 
 
 class Listing(NamedTuple):
-    """`backend` is the name to put in `backends=`. Where `device` is None, `details` says why there is none."""
+    """`backend` is the name for `backends=`. Where `device` is None, `details` says why."""
 
     backend: str
     device: str | None

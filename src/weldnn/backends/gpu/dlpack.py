@@ -103,7 +103,7 @@ class DeviceTensor:
 
 
 class Borrowed(NamedTuple):
-    """Another library's tensor. If that library is at work on the default stream, a run need not wait for its end."""
+    """Another library's tensor. If it works on the default stream, a run may return before its end."""
 
     address: int
     is_in_order: bool
@@ -119,7 +119,7 @@ def _exchange_of(kind: type) -> _Exchange | None:
 
 def _describe(tensor: Any, device: int) -> tuple[_Tensor | None, bool, object]:
     """The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`."""
-    if exchange := _exchange_of(type(tensor)):
+    if exchange := _exchange_of(type(tensor)):  # type: ignore[arg-type]
         content, stream = _Tensor(), ctypes.c_void_p()
         exchange.describe(tensor, content)
         if (content.device_type, content.device_number) != (_CUDA, device):
@@ -135,7 +135,7 @@ def _describe(tensor: Any, device: int) -> tuple[_Tensor | None, bool, object]:
 
 
 def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Borrowed:
-    """Check a tensor against what the model wants, and order the default stream after the work that fills it."""
+    """Check a tensor's type, and order the default stream after the work that fills it."""
     try:
         content, is_in_order, holder = _describe(tensor, device)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:

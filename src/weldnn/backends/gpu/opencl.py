@@ -34,6 +34,7 @@ _KERNELS_PER_FLUSH = 16
 _TIMED_RUNS = 7
 # The column of the table that has a copy's host address.
 _HOST_ADDRESS = 6
+_status_name: Any = cl.status_code.to_string
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
@@ -91,7 +92,7 @@ def _target_of(device: cl.Device) -> Target:
         "opencl",
         "desktop" if is_desktop else "mobile",
         device.max_compute_units,
-        # NVIDIA's compiler fits a kernel to its work-group. Others promise their limit for small kernels only.
+        # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
         min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
         min(device.local_mem_size - 1024, 47 * 1024),
         10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0,
@@ -135,18 +136,16 @@ class OpenclDriver(Driver):
             if code in _LOST
             else "failed"
         )
-        return DeviceError(
-            f"{self.name} {problem}: {routine} gave {cl.status_code.to_string(code, 'error %d')}"
-        )
+        return DeviceError(f"{self.name} {problem}: {routine} gave {_status_name(code, 'error %d')}")
 
     def _built(self, *content: Any) -> Any:
-        # pyopencl's public class would keep a second cache, in pickles, and turn the build log into a warning.
+        # pyopencl's public class would keep a cache of pickles, and turn the build log into a warning.
         program = cl._cl._Program(self.context, *content)
         try:
             with self._one_at_a_time:
                 program._build(options=self._options, devices=None)
         except cl.Error:
-            log = program.get_build_info(self._device, cl.program_build_info.LOG).strip()
+            log = str(program.get_build_info(self._device, cl.program_build_info.LOG)).strip()
             _log.debug("the build log of %s:\n%s", self.name, log)
             first = next((line for line in log.splitlines() if "error" in line), log.partition("\n")[0])
             raise DeviceError(
@@ -180,8 +179,8 @@ class OpenclDriver(Driver):
 
     def pin(self, size: int) -> np.ndarray:
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        return cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.uint8)[0]
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        return cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
 
     def read(self, memory: Memory) -> np.ndarray:
         content = np.empty(memory.size, np.uint8)

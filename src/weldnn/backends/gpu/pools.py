@@ -31,7 +31,7 @@ def _padded(size: Dim) -> Dim:
 
 
 class Pools:
-    """Block 0 is the bad-index flag. Block 1 has the arguments and then the arena, unless each has its own."""
+    """Block 0 is the bad-index flag. Block 1 has the arguments and the arena, unless each has its own."""
 
     def __init__(self, arguments: Sequence[Tensor], uses: Sequence[Sequence[Any]], pool_bytes: int) -> None:
         self._is_shared = pool_bytes > 0
@@ -39,7 +39,7 @@ class Pools:
         self._spots: dict[Any, Spot] = {BAD_INDEX_FLAG: Spot(("block", 0), 0)}
         storages = dict.fromkeys(itertools.chain(*uses))
         sizes = [tensor.type.size * tensor.dtype.size for tensor in arguments]
-        # What crosses to or from the host, with its size: the arguments, and the flag if any kernel can set it.
+        # What crosses to or from the host, with its size: the arguments, and the flag if it is used.
         self.transfers = [(self._reserve(size), size) for size in sizes]
         if BAD_INDEX_FLAG in storages:
             self.transfers.append((self._spots[BAD_INDEX_FLAG], 4))

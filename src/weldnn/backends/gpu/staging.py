@@ -21,7 +21,7 @@ def _pieces(size: int) -> list[slice]:
 
 
 def copy_in_pieces(target: np.ndarray, source: np.ndarray, threads: int) -> Iterator[slice]:
-    """Copy bytes, and give each piece once it is there, so that it can cross the bus while the next is copied."""
+    """Copy bytes, and give each piece once it is there, to cross the bus while the next is copied."""
 
     def copy_piece(piece: slice) -> slice:
         target[piece] = source[piece]

@@ -9,7 +9,7 @@ FAMILIES = ("desktop", "mobile")
 
 @dataclass(frozen=True)
 class Target:
-    """`family` chooses the schedules: "desktop" ones share work through local memory, "mobile" ones never do."""
+    """`family` chooses the schedules: "desktop" ones use local memory, "mobile" ones never do."""
 
     language: str
     family: str
@@ -22,7 +22,7 @@ class Target:
     extensions: frozenset[str] = frozenset()
     # How many 16-byte pixels of weights may go in an image, where images are faster than buffers.
     image_pixels: int = 0
-    # Each buffer that a kernel takes makes its launch slower, so tensors share a few pools of at most this size.
+    # Each buffer that a kernel takes slows its launch, so tensors share pools of at most this size.
     # With 0 each has its own, which is what lets a checker see an access past its end.
     pool_bytes: int = 1 << 30
     # A CPU behind OpenCL, for which unrolled loops would only cost compile time.

@@ -57,7 +57,7 @@ def _rank(task: Task, schedules: Sequence[Schedule]) -> list[Choice]:
 
 
 def ranked(task: Task) -> list[Choice]:
-    """Every way to write a task's kernel, the most promising first. Generic schedules take what no tuned one does."""
+    """Every way to write a task, the most promising first. Generic schedules take what tuned ones refuse."""
     if tuned := tuple(schedule for schedule in TUNED if schedule.validate(task) is None):
         # These have hundreds of candidates, and networks repeat their layers.
         if (task.key, tuned) not in task.shared:
@@ -73,7 +73,7 @@ def choose(task: Task, stored: Result | None = None) -> Choice:
 
 
 def _pays(together: Task) -> bool:
-    """Whether a schedule takes these groups together, and the work that it repeats costs less than it saves."""
+    """Whether a schedule takes these groups together, and repeats less work than it saves."""
     if all(schedule.validate(together) for schedule in TUNED) or not (choices := ranked(together)):
         return False
     apart = sum(ranked(together.over([group]))[0].cost for group in together.groups[:2])

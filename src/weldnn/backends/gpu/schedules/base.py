@@ -19,6 +19,8 @@ from weldnn.writer.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
 from weldnn.writer.wide import Packed, WideWriter
 
 _Result = TypeVar("_Result")
+# Wait for the last kernel's end, and then let the next one start.
+_AWAIT_INPUTS = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,7 +115,7 @@ def dialect_for(target: Target) -> Dialect:
         dialect = dialect.extended(unroll="#pragma unroll {0}")
     if target.overlaps_launches:
         dialect = dialect.extended(
-            await_inputs='asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")',
+            await_inputs=_AWAIT_INPUTS,
             prefetch='asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
         )
     return dialect.with_ptx(target.architecture)

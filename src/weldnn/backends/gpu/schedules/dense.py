@@ -96,7 +96,7 @@ def _cost(task: Task, tile: Tile) -> float:
 def prefetch_weights(
     writer: WideWriter, product: Product, tile: Tile, work_group: Expr, work_groups: int
 ) -> None:
-    """While the last kernel ends, all the threads together pull the weights into the device's shared cache."""
+    """While the last kernel ends, the threads together pull the weights into the device's shared cache."""
     if product.is_packed and product.task.target.overlaps_launches:
         weights = product.packed_weights(tile.layout(product))
         line = _CACHE_LINE // weights.dtype.size

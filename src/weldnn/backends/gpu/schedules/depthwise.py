@@ -49,7 +49,7 @@ def _nest(task: Task) -> Nest:
 
 
 def loads_shared(window: Window, pixels: int) -> float:
-    """The share of their loads that neighbouring pixels still make, once they share the weights and the overlap."""
+    """The share of loads that is left once neighbouring pixels share the weights and their overlap."""
     size = window.size[-1]
     return (size + min((pixels - 1) * window.strides[-1] + window.spans[-1], pixels * size)) / (size * pixels)
 

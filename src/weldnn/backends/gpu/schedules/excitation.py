@@ -1,7 +1,7 @@
 """Squeeze-and-excitation after a depthwise convolution: five groups in two kernels.
 
-The mean over the image and the product after it are both linear, so each patch's work-group sums its own pixels
-and multiplies them by its own rows of the weights. The second kernel adds those shares up and does the rest.
+The mean over the image and the product after it are both linear, so each patch's work-group sums its own
+pixels and multiplies them by its own rows of the weights. The second kernel adds those up and does the rest.
 """
 
 from __future__ import annotations

@@ -53,7 +53,7 @@ def work_per_element(nest: Nest) -> int:
 
 
 def shared_reductions(nest: Nest) -> list[Expr]:
-    """The long reductions of one row, inner ones first. A row is the fewest axes that any of them depends on."""
+    """The long reductions of one row, inner ones first. A row is the fewest axes that one depends on."""
     nodes = walk(*(store.value for store in nest.stores))
     summed = {axis for node in nodes if node.op == "reduce" for axis in node.args[1:]}
     found: dict[Expr, frozenset[Expr]] = {}

@@ -1,4 +1,4 @@
-"""A convolution and the depthwise one that it feeds, as one kernel. What lies between stays in local memory."""
+"""A convolution and the depthwise one that it feeds, as one kernel, through local memory."""
 
 from __future__ import annotations
 
@@ -194,7 +194,7 @@ class PatchWriter:
         return Kernel(writer, element_count(self.grid))
 
     def _fetch_taps(self) -> list[Store]:
-        """Start loading this work-group's depthwise weights, and give the stores that put them in local memory."""
+        """Start loading the depthwise weights, and give the stores that put them in local memory."""
         writer, packed, size = self.writer, taps_first(self.task), int(self.taps.size)
         channels, stores = packed.value.shape[-1], []
         for start in range(0, size, writer.threads):

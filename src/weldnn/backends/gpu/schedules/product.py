@@ -1,6 +1,6 @@
 """Convolutions and matrix products as one problem: rows by columns, summed over taps and depth.
 
-The sum is cut into chunks, each a few neighbours along the depth of one tap, which is what a thread loads at once.
+The sum is cut into chunks, which a thread loads at once: each a few neighbours in one tap's depth.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ _SIGNS = 0x80808080
 class Layout(NamedTuple):
     """An order of the weights in which each load of a warp is contiguous.
 
-    A block of columns is `threads` by `loads` by `pair`. A thread, or a pair of them, takes its columns one load at
-    a time, and `lanes` threads take neighbouring chunks of `step` elements. With `as_words` they stay raw.
+    A block of columns is `threads` by `loads` by `pair`. A thread, or a pair of them, loads one column
+    at a time, and `lanes` threads take neighbouring chunks of `step` elements. `as_words` keeps them raw.
     """
 
     step: int
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
 
 class Product:
-    """The anchor of one of a task's groups. A convolution's groups, and a stack of matrices, are `batches`."""
+    """The anchor of a task's group. A convolution's groups, and a stack of matrices, are `batches`."""
 
     def __init__(self, task: Task, place: int = 0) -> None:
         self.task, self.group = task, task.groups[place]
@@ -83,14 +83,14 @@ class Product:
         # Whether four products at a time go through the device's dot product of signed bytes.
         self.uses_bytes = self.is_packed and {source.dtype, weights.dtype} <= {INT8, UINT8}
         self.uses_halves = source.dtype is weights.dtype and source.dtype.is_float and source.dtype.size == 2
-        # Against 16-bit weights that the user asked for, float32 may be cut to TF32, which is no coarser than they are.
+        # TF32 is no coarser than the 16-bit weights that the user asked for, and keeps float32's range.
         self.uses_tf32 = (
             task.target.reduces_precision
             and self.is_packed
             and (source.dtype.size, weights.dtype.size) == (4, 2)
             and source.dtype.is_float
         )
-        self._shift, self.needs_row_sums = self._weight_shift() if self.uses_bytes else (0, False)
+        self._shift, self.needs_row_sums = self._weight_shift() if self.uses_bytes else (np.zeros(0), False)
         # The sizes that costs are reckoned for.
         self.typical_rows, self.typical_columns, self.typical_batches, self.typical_depth = (
             max(task.typical(size), 1) for size in (self.rows, self.columns, self.batches, self.depth)
@@ -193,7 +193,7 @@ class Product:
         return np.broadcast_to(self.op.weight_zero_points, len(self.matrix()))
 
     def _weight_shift(self) -> tuple[np.ndarray, bool]:
-        """What comes off each channel's weights to make them signed bytes, and whether a zero point is left."""
+        """What comes off each channel's weights to make signed bytes, and whether a zero point is left."""
         matrix, zero_points = self.matrix(), self._zero_points()
         fits = (matrix.min((1, 2)) - zero_points >= INT8.low) & (
             matrix.max((1, 2)) - zero_points <= INT8.high
@@ -231,7 +231,7 @@ class Product:
         return self.task.packed(key, dtype, pack, image=step * dtype.size == 16)
 
     def residual_zero_point(self, channel: Expr) -> Expr:
-        """What is left of a channel's zero point. The sum of the row, that many times, comes off the result."""
+        """What is left of a channel's zero point. That many row sums come off the result."""
         residuals = self._zero_points() - self._shift
         if np.ptp(residuals) == 0:
             return constant(residuals[0], INT32)

@@ -1,4 +1,4 @@
-"""Groups with long reductions: a team of threads computes each row's once, then shares out the row's elements."""
+"""Groups with long reductions: a team of threads computes a row's once, then shares out its elements."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _RADIX = 16
 
 @dataclass(frozen=True)
 class Team:
-    """`members` threads share each row, and take `width` neighbours at a time. A work-group has `rows` rows."""
+    """`members` threads share each row, `width` neighbours at a time. A work-group has `rows` rows."""
 
     members: int
     rows: int

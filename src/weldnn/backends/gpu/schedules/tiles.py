@@ -78,7 +78,7 @@ class Tile:
         return product.step(8 if self.matrix and product.uses_bytes else 4)
 
     def span(self, product: Product) -> int:
-        """How many of a thread's columns are neighbours: enough for a store of 16 bytes, where it has them."""
+        """How many of a thread's columns are neighbours: enough for a store of 16 bytes, if it has them."""
         return 4 * min(self.runs, 4 // product.source.dtype.size) if self.matrix else 4
 
     def layout(self, product: Product) -> Layout:
@@ -96,7 +96,7 @@ class Tile:
 
 
 class Row(NamedTuple):
-    """The output's index for a row of the tile, without its last axis, and whether the row is to be stored."""
+    """The output's index for a row of the tile, without its last axis, and whether to store the row."""
 
     position: Index
     is_inside: Expr
@@ -206,7 +206,7 @@ class TileWriter:
 
     @contextlib.contextmanager
     def _chunk_loop(self) -> Iterator[Place]:
-        """Where each tap takes whole trips, taps get a loop of their own, and their bounds are tested once."""
+        """Where each tap takes whole trips, taps get their own loop, and their bounds are tested once."""
         writer, tile, product = self.writer, self.tile, self.product
         per_tap = product.chunk_shape(self.layout.step)[-1]
         taps = product.tap_count if per_tap % tile.lanes == 0 else 1
@@ -287,7 +287,7 @@ class TileWriter:
     # The results.
 
     def _outputs(self) -> _Outputs:
-        """What this thread stores. After a split, the tile's elements are dealt out again among all the threads."""
+        """What this thread stores. After a split, the tile is dealt out again among all the threads."""
         writer, tile, product, region = self.writer, self.tile, self.product, self.region
         outputs = _Outputs([], [], [])
         if tile.split == 1:
