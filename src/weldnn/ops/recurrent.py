@@ -32,7 +32,7 @@ from weldnn.ops.movement import Broadcast, reshape, transpose
 Activation: TypeAlias = "tuple[Pointwise, ...]"
 SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
-# Weights are read in panels of this many columns, where those divide a gate. Long rows would thrash the cache.
+# Weights are read in panels of this many columns, if those divide a gate. Long rows would thrash the cache.
 _PANEL = 64
 
 
