@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from support import relative_error
+from support import assert_close, relative_error
 
 from passes.drafts import Draft, operators, window
 from weldnn import passes
@@ -136,6 +136,20 @@ def test_space_to_batch_around_a_convolution_is_a_dilation(quantised):
 def test_taps_that_meet_only_padding_go(draft, extent, geometry, wanted):
     draft.output(draft.convolve(draft.input("2", *extent, 4), 3, geometry)).check()
     assert operators(draft.optimized(), Convolution)[0].op.window.size == wanted
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.parametrize(
+    ("geometry", "groups"), [(window(3, padding=1, rank=3), 1), (window(2, 2, 3, (2, 1), 3), 4)]
+)
+def test_a_volume_is_convolved_plane_by_plane(draft, backend, geometry, groups, quantised):
+    x = draft.input("2", "5", "7", 6, 4)
+    x = draft.rounded(x, 1 / 16, 9) if quantised else x
+    x = draft.clip(draft.convolve(x, 8, geometry, groups, unit=1 / 16 if quantised else None))
+    draft.output(draft.stored(x, 1 / 16, -90) if quantised else x).check()
+    layers = operators(draft.optimized(), Convolution)
+    assert [node.op.window.size for node in layers] == [geometry.size[1:]] * geometry.size[0]
+    assert_close(*draft.run(backends=[backend]), *draft.results())
 
 
 def test_windows_over_the_whole_image():

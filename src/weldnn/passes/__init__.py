@@ -20,6 +20,7 @@ from weldnn.passes.quantized import fold_quantization
 from weldnn.passes.rewriting import rewrite
 from weldnn.passes.signs import unify_signs
 from weldnn.passes.simplify import simplify
+from weldnn.passes.volumes import flatten_volumes
 
 __all__ = ["optimize"]
 
@@ -39,6 +40,7 @@ def optimize(
         ("epilogues", gather_epilogues),
         ("affine", fold_affine),
         ("transposed convolution", windows.expand_transposed_convolutions),
+        ("volumes", flatten_volumes),
         ("signs", partial(unify_signs, signed=signed_activations)),
         ("precision", partial(reduce_precision, precision=precision)),
         ("simplify", simplify),

@@ -17,11 +17,11 @@ _MOST_PARTS = 32
 
 
 def gather_epilogues(graph: Graph) -> None:
-    rewrite(graph, merge_reshapes, _before_reshape, _before_concat, _narrow_range)
+    rewrite(graph, merge_reshapes, before_reshape, _before_concat, _narrow_range)
 
 
 @rule(Pointwise, Lookup)
-def _before_reshape(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+def before_reshape(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     """Elementwise work moves before a reshape, next to the layer that it follows."""
     data = [tensor for tensor in node.inputs if tensor.value is None]
     if not all(isinstance(tensor.op, Reshape) and tensor.shape == node.output.shape for tensor in data):

@@ -1,0 +1,46 @@
+"""A convolution over three spatial axes as a sum of those over two, which have tuned schedules."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from weldnn.graph import Graph, Node, Tensor
+from weldnn.ops.convolution import Convolution
+from weldnn.ops.movement import Pad, reshape, slice_axis
+from weldnn.ops.window import Window
+from weldnn.passes.epilogues import before_reshape
+from weldnn.passes.rewriting import apply, rewrite, rule
+from weldnn.passes.simplify import merge_reshapes
+
+# Each tap of the depth is a kernel of its own.
+_MOST_TAPS = 16
+
+
+def flatten_volumes(graph: Graph) -> None:
+    rewrite(graph, _split_depth, merge_reshapes, before_reshape)
+
+
+@rule(Convolution)
+def _split_depth(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
+    """For each tap of the depth, the planes under it are a batch of images."""
+    source, weights, *bias = node.inputs
+    window = op.window
+    if type(op) is not Convolution or len(window.size) != 3 or window.size[0] > _MOST_TAPS:
+        return None
+    # Partial sums would be rounded to a 16-bit type.
+    if weights.value is None or node.output.dtype.size < 4 or 0 in source.shape:
+        return None
+    if window.padding[0] != (0, 0):
+        widths = ((0, 0), window.padding[0], (0, 0), (0, 0), (0, 0))
+        source = graph.add(Pad(widths), source, graph.constant(op.input_zero_point, source.dtype))
+    plane = replace(
+        op, window=Window(window.size[1:], window.strides[1:], window.dilations[1:], window.padding[1:])
+    )
+    batch, depth = node.output.shape[:2]
+    terms = []
+    for tap in range(window.size[0]):
+        planes = slice_axis(graph, source, 1, tap * window.dilations[0], depth, window.strides[0])
+        images = reshape(graph, planes, (batch * depth, *source.shape[2:]))
+        terms.append(graph.add(plane, images, graph.constant(weights.value[:, tap]), *(() if tap else bias)))
+    return reshape(graph, functools.reduce(functools.partial(apply, graph, "add"), terms), node.output.shape)
