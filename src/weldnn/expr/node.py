@@ -168,7 +168,7 @@ class Expr:
     def __invert__(self) -> Expr:
         return self ^ (True if self.dtype is BOOL else -1)
 
-    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
 
 @dataclass(frozen=True)
