@@ -1,0 +1,179 @@
+"""Each tuned schedule and its tails, whether or not the cost model would choose it, against the reference.
+
+To search further than these seeds: WELDNN_TEST_SEEDS=100:120 pytest tests/cpu/test_schedules.py
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from layers.generators import binary, convolution, dense, depthwise
+from support import seeds
+
+from cpu.forcing import INSTRUCTION_SETS, Case
+from weldnn.backends.cpu.schedules.matmul import MatrixProduct
+from weldnn.backends.cpu.schedules.pipeline import Pipeline
+from weldnn.backends.cpu.schedules.winograd import Winograd
+
+pytestmark = pytest.mark.parametrize("seed", seeds(1))
+fixed_and_free = pytest.mark.parametrize("has_free_sizes", [False, True], ids=["fixed", "free"])
+
+_CHANNELS = (2, 3, 5, 8, 9, 16, 17, 24, 33, 40, 67)
+
+
+def by_rows(candidate):
+    return isinstance(candidate, Pipeline) and not candidate.by_channels
+
+
+def by_channels(candidate):
+    return isinstance(candidate, Pipeline) and candidate.by_channels
+
+
+def as_matrices(candidate):
+    return isinstance(candidate, MatrixProduct)
+
+
+def in_squares(size):
+    return lambda candidate: isinstance(candidate, Winograd) and candidate.size == size
+
+
+def _image(case, channels=None):
+    """Three different sizes, so that each is free on its own."""
+    batch, extent = case.random.randint(1, 3), case.random.sample(range(4, 24), 2)
+    channels = channels or case.random.choice(_CHANNELS)
+    if case.layout == "NCHW":
+        return case.input([batch, channels, *extent], (0, 2, 3))
+    return case.input([batch, *extent, channels], (0, 1, 2))
+
+
+def _window(case):
+    """A size and options under which every window has a pixel of the image, however small that is."""
+    random = case.random
+    size = [random.choice([3, 3, 5, 2]) for _ in range(2)] if case.chance(0.5) else [3, 3]
+    stride, dilation = random.choice([1, 1, 2, [1, 3], [3, 2]]), random.choice([1, 1, 1, 2])
+    spans = [(taps - 1) * dilation + 1 for taps in size]
+    widths = [[before := random.randrange(span), span - 1 - before] for span in spans]
+    # With a stride, the "same" padding of a free size is free too, which the integer stages refuse.
+    padding = widths if case.chance(0.5) or (case.has_free_sizes and case.is_quantised) else "same"
+    return {"size": size, "stride": stride, "dilation": dilation, "padding": padding}
+
+
+def _block(case, sharing=by_rows):
+    """Dense and depthwise layers in turn, as many as one pipeline can hold. Gives their count."""
+    x, first = _image(case), case.random.choice([0, 0, 1])
+    stop = case.random.choice([3, 3, 3, 4, 5]) if sharing is by_rows else 2
+    for number in range(first, stop):
+        if number % 2:
+            x = depthwise(case, x, multiplier=1 if number > first else None, **_window(case))
+        else:
+            window = _window(case) if case.chance(0.3) else {"size": (1, 1)}
+            x = convolution(case, x, channels=case.random.choice(_CHANNELS), **window)
+    case.output(x)
+    return stop - first
+
+
+def _longest_chain(schedules):
+    return max(schedule.count(" + ") + 1 for schedule in schedules)
+
+
+def _three_by_three(case):
+    x = _image(case, case.random.choice(_CHANNELS[3:]))
+    padding = case.random.choice(["same", "valid", [[2, 0], [1, 3]], [[0, 1], [0, 2]]])
+    y = convolution(case, x, (3, 3), case.channels(x) if case.chance(0.3) else None, padding=padding)
+    case.output(binary(case, x, y) if x.shape == y.shape else y)
+
+
+def _run_time_product(case):
+    rows, depth, columns = case.random.sample([4, 5, 7, 16, 17, 31, 33, 48, 70], 3)
+    batches = case.random.choice(
+        [([], []), ([2], []), ([3], [3]), ([], [2]), ([2, 1], [3]), ([2, 3], [2, 1])]
+    )
+    free = {size for size in (2, 3, rows, depth, columns) if case.chance(0.7)}
+
+    def operand(shape):
+        is_transposed = case.chance(0.3)
+        order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        shape = [shape[axis] for axis in order] if is_transposed else shape
+        x = case.input(shape, [axis for axis, size in enumerate(shape) if size in free])
+        return case.call("transpose", x, order) if is_transposed else x
+
+    left, right = operand([*batches[0], rows, depth]), operand([*batches[1], depth, columns])
+    case.output(case.call("matmul", left, right))
+
+
+@fixed_and_free
+@pytest.mark.parametrize("size", [2, 4])
+def test_winograd(size, has_free_sizes, seed):
+    case = Case(f"winograd {size} {seed}", "float32", has_free_sizes)
+    _three_by_three(case)
+    _three_by_three(case)
+    assert case.force(in_squares(size))[1].count(f"winograd {size}x{size}") == 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("sharing", [by_rows, by_channels])
+def test_pipelines_give_the_same_bits_on_any_number_of_threads(sharing, dtype, seed):
+    case = Case(
+        f"{sharing.__name__} {seed}", dtype, (seed + (dtype == "int8") + (sharing is by_rows)) % 2 == 1
+    )
+    layers, results = _block(case, sharing), []
+    for threads in (1, 2, 3, 7):
+        model, schedules = case.force(sharing, threads)
+        assert _longest_chain(schedules) == layers
+        results.append(
+            [array.tobytes() for feed, _ in case.expectations for array in model.run(feed).values()]
+        )
+    assert results[1:] == results[:-1]
+
+
+@fixed_and_free
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_matrix_products(dtype, has_free_sizes, seed):
+    case = Case(f"matrices {seed}", dtype, has_free_sizes)
+    _run_time_product(case)
+    _run_time_product(case)
+    case.output(dense(case, case.input([case.random.randint(1, 70), case.random.choice(_CHANNELS)], [0])))
+    assert case.force(as_matrices)[1].count("matmul") == 3
+
+
+@fixed_and_free
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_thin_outputs(dtype, has_free_sizes, seed):
+    """Several pixels share a vector on their way out."""
+    case = Case(f"thin {seed}", dtype, has_free_sizes)
+    x, (first, second, third) = _image(case), case.random.sample(range(1, 9), 3)
+    case.output(convolution(case, x, channels=first, **_window(case)), convolution(case, x, (1, 1), second))
+    case.output(depthwise(case, _image(case, max(third, 2)), multiplier=1, **_window(case)))
+    schedules = case.force(lambda candidate: as_matrices(candidate) or by_rows(candidate))[1]
+    assert {"direct", "pointwise", "depthwise"} <= {schedule.split()[0] for schedule in schedules}
+
+
+@pytest.mark.parametrize("zero_points", [(0,), (255,), (0, 255, 128)], ids=str)
+def test_unsigned_weights_that_need_nine_bits(zero_points, seed):
+    case = Case(seed, "uint8", seed % 2 == 1, zero_points)
+    layers = _block(case)
+    case.output(dense(case, case.input([5, 67], [0])))
+    schedules = case.force(by_rows)[1]
+    assert _longest_chain(schedules) == layers and "matmul" in schedules
+
+
+@pytest.mark.parametrize("dtype", [np.int16, ml_dtypes.bfloat16, np.float16])
+def test_16_bit_types(dtype, seed):
+    case = Case(seed, dtype, seed % 2 == 1)
+    _block(case)
+    case.output(dense(case, case.input([9, case.random.choice(_CHANNELS)], [0])))
+    schedules = case.force(by_rows)[1]
+    assert _longest_chain(schedules) > 1 and "matmul" in schedules
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("instructions", INSTRUCTION_SETS[1:])
+def test_lower_instruction_sets(instructions, dtype, seed):
+    case = Case(f"{instructions} {seed}", dtype, (seed + INSTRUCTION_SETS.index(instructions)) % 2 == 1)
+    sharing, size = case.random.choice([by_rows, by_channels]), case.random.choice([2, 4])
+    layers = _block(case, sharing)
+    _run_time_product(case)
+    _three_by_three(case)
+    model, schedules = case.force(lambda each: sharing(each) or in_squares(size)(each), None, instructions)
+    assert model.devices["cpu"].endswith(f"({instructions})")
+    assert _longest_chain(schedules) == layers and "matmul" in schedules
+    assert case.dtype != np.float32 or any(name.startswith(("winograd", "direct")) for name in schedules)
