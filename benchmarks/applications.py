@@ -44,6 +44,11 @@ def rendered_page():
     return page
 
 
+def page_tensor():
+    """As the text detector takes it. On anything without text, its output is all but zero."""
+    return np.asarray(rendered_page(), np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
+
+
 def read_page(chosen):
     """A function that gives the text of each line, and its box and score."""
     from rapidocr_onnxruntime import RapidOCR

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from applications import rendered_page
+from applications import page_tensor
 from suite import add_models_option, model_path
 
 import weldnn
@@ -25,8 +25,7 @@ COMPARED = 40
 
 
 def pages(random):
-    """Corners of a page of text, since on noise the detector gives nothing but zeros."""
-    page = np.asarray(rendered_page(), np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
+    page = page_tensor()
     for height, width in random.permutation([(h, w) for h in range(32, 737, 32) for w in range(32, 737, 32)]):
         yield {"x": np.ascontiguousarray(page[:, :, :height, :width])}
 

@@ -3,7 +3,7 @@
     python benchmarks/suite.py [--only mobilenet tiny] [--threads 1 2] [--avx2] [--write docs]
 
 It measures as `weldnn bench` does: the median of whole Python calls, a process for each engine, taking turns.
-Images are examples/chelsea.png, and other inputs are noise. Free dimensions are pinned. `--write` saves the
+Inputs are examples/chelsea.png, a page of text, or noise. Free dimensions are pinned. `--write` saves the
 chart as suite.svg, and puts the table between the marks <!-- suite --> and <!-- /suite --> of performance.md.
 With `--avx2` both are named suite-avx2.
 """
@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from applications import page_tensor
 
 from weldnn import WeldError, system
 from weldnn.cli.contest import hold_contest, verdict
@@ -87,6 +88,8 @@ def measure(name, half, threads, chosen):
         info.name: sample_input(dataclasses.replace(info, shape=shapes.get(info.name, info.shape)))
         for info in interface.inputs
     }
+    if name == "ppocr_v4_det.onnx":
+        inputs = {"x": np.ascontiguousarray(page_tensor()[:, :, :320, :320])}
     options = {"backends": ["cpu"], "threads": threads, "shapes": shapes, "precision": chosen.precision}
     job = Job(str(path), inputs, [info.name for info in interface.outputs], options)
     peers = ["openvino"] if chosen.avx2 else PEERS

@@ -81,6 +81,13 @@ def test_distance_between_engines(actual, distance):
     assert contest._distance(ours, theirs, interface) == pytest.approx(distance)
 
 
+def test_a_faint_output_is_not_held_to_the_peers_rounding():
+    interface = Interface("onnx", (), (TensorInfo("y", (2,), np.dtype(np.float32)),))
+    theirs, close, wrong = (Start(0, [np.float32([size, 6e-8])], "", "") for size in (0, 3e-8, 6e-6))
+    assert contest._distance(close, theirs, interface) == 0
+    assert contest._distance(wrong, theirs, interface) == pytest.approx(100)
+
+
 def test_inspect(weldnn, layers):
     report = weldnn.json("inspect", layers)
     assert report["operator_counts"] == {"Conv": 2, "Relu": 1, "Softmax": 1, "Add": 1}

@@ -27,6 +27,8 @@ Answer = TypeVar("Answer")
 _TURN_SECONDS = 0.1
 _TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.05}
 _QUANTIZED_TOLERANCE = 0.02
+# ONNX Runtime's sigmoid is off by this much near 0, which is most of a faint output such as an empty mask.
+_FAINT, _SIGMOID_ERROR = 1e-3, 2e-7
 # The engine that defines each format's results.
 _JUDGES = {"tflite": "litert", "onnx": "onnxruntime"}
 
@@ -138,6 +140,8 @@ def _distance(first: Start, second: Start, interface: Interface) -> float:
         if actual.size != expected.size:
             return np.inf
         actual, expected = (real_values(array, info).ravel() for array in (actual, expected))
+        if np.all(np.abs(expected) < _FAINT) and np.all(np.abs(actual - expected) <= _SIGMOID_ERROR):
+            continue
         differs = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
         with np.errstate(all="ignore"):
             size = np.linalg.norm(expected[np.isfinite(expected)])
