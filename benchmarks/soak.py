@@ -4,6 +4,7 @@ python benchmarks/soak.py [--backend opencl] [idle loads runs shapes scaling den
 """
 
 import argparse
+import functools
 import os
 import sys
 import tempfile
@@ -30,8 +31,11 @@ def seconds(work):
 
 def idle(arguments):
     """A model of about 1 ms, at 5 Hz for 10 s."""
-    model, x = weldnn.load(dense(noise(1024, 1024), 128), [arguments.backend]), noise(128, 1024)
-    call = min(seconds(lambda: model.run(x)) for _ in range(10))
+    model = weldnn.load(dense(noise(256, 256), "batch"), [arguments.backend])
+    for x in (noise(int(1.4**power), 256) for power in range(40)):
+        call = min(timeit.repeat(functools.partial(model.run, x), number=1, repeat=10))
+        if call > 0.8e-3:
+            break
     used = processor_seconds(lambda: [(model.run(x), time.sleep(0.2)) for _ in range(50)])
     print(f"a model of {call * 1e3:.2f} ms used {used:.3f} s of processor time in 10 s")
     assert used < 0.3
@@ -68,7 +72,7 @@ def shapes(arguments):
     model.run(noise(1, 3, 48, 520))
     before, entries = holdings(), cache.info().entries
     inputs = (noise(1, 3, 48, width) for width in range(16, 516))
-    worst = max(seconds(lambda: model.run(x)) for x in inputs)  # noqa: B023
+    worst = max(seconds(functools.partial(model.run, x)) for x in inputs)
     print(f"the worst run took {worst * 1e3:.2f} ms; {before} -> {holdings()}")
     assert_flat(before, holdings())
     assert worst < 0.05 and cache.info().entries == entries
@@ -101,7 +105,7 @@ def denormals(arguments):
     """The same model on ordinary inputs and on denormal ones."""
     model = weldnn.load(layer_chain(8, 4096), [arguments.backend])
     ordinary, tiny = (
-        min(timeit.repeat(lambda: model.run(x), number=1, repeat=50))  # noqa: B023
+        min(timeit.repeat(functools.partial(model.run, x), number=1, repeat=50))
         for x in (noise(4096, 16), noise(4096, 16) * np.float32(1e-39))
     )
     print(f"{ordinary * 1e6:.0f} us against {tiny * 1e6:.0f} us")

@@ -9,6 +9,9 @@ LOOP_TRIPS = 100_000
 TENSOR_ELEMENTS = 2**31 - 1
 # A larger result than this, and than its inputs, is computed at run time and not stored.
 FOLDED_ELEMENTS = 2**22
+# All folding in a graph may create this many elements, plus so many for each element of its own constants.
+FOLDED_IN_ALL = 2**25
+FOLDS_OF_A_CONSTANT = 32
 # Programs compiled for one shape or one input value: how many a model holds in memory, and how many on disk.
 LOADED_VARIANTS = 8
 CACHED_VARIANTS = 32

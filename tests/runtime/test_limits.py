@@ -1,11 +1,13 @@
 """A model past a limit is refused quickly and in little memory, and long work answers Ctrl-C."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 
+import weldnn
 from weldnn import limits
 
 from .models import in_new_process, layer_chain, onnx_bytes, onnx_model
@@ -85,6 +87,19 @@ def test_a_model_past_a_limit_is_refused_quickly(outcomes, name):
     assert ("DeviceError: out of memory" if name == "memory" else "limit") in message
     # The promise is one second on an idle machine. A busy one slows even processor time down.
     assert seconds < 3
+
+
+def test_a_small_file_cannot_fold_its_way_to_gigabytes():
+    steps = " ".join(f"v{number + 1} = Add(v{number}, one)" for number in range(200))
+    text = f"g (float[1] x) => (float[?] y) {{ v0 = ConstantOfShape(shape) {steps} y = Add(v200, x) }}"
+    data = onnx_bytes(text, shape=np.int64([limits.FOLDED_ELEMENTS]), one=np.float32(1))
+    tracemalloc.start()
+    try:
+        result = weldnn.load(data).run(np.float32([0.5]))["y"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.min() == result.max() == 200.5 and peak < 400 << 20
 
 
 def test_a_long_compile_and_a_long_loop_answer_an_interrupt(tmp_path):

@@ -346,6 +346,7 @@ def test_a_cache_from_a_newer_processor_is_not_used_on_one_without_avx(wide_mode
         import sys, numpy as np, weldnn
         print(int(weldnn.load(sys.argv[1], threads=1).run(np.ones((64, 512), "f"))["y"].sum() / 100))
     """
-    assert in_new_process(code, wide_model) == in_new_process(
-        code, wide_model, prefix=(emulator, "-cpu", "Nehalem"), OPENBLAS_CORETYPE=None
-    )
+    # The second of these leaves the entry that the old processor can use, as compiling there is slow.
+    results = {in_new_process(code, wide_model, WELDNN_CPU=level) for level in (None, "generic")}
+    old = {"prefix": (emulator, "-cpu", "Nehalem"), "OPENBLAS_CORETYPE": None}
+    assert results == {in_new_process(code, wide_model, **old)}

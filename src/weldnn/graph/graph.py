@@ -17,6 +17,9 @@ from weldnn.graph.operator import BaseOperator, HostOperator, Literal
 from weldnn.graph.shapes import Shape, collecting, require
 from weldnn.graph.tensor import Node, Tensor, TensorType
 
+# Readers need small results, such as shapes, as constants.
+_ALWAYS_FOLDED = 256
+
 
 @dataclass(frozen=True)
 class State:
@@ -39,6 +42,7 @@ class Graph:
         # For each size that data decides, the host result that sets it. These count as needed, and come first.
         self.measured: dict[Expr, Tensor] = {}
         self._origins: tuple[str, ...] = ()
+        self._folding_room = limits.FOLDED_IN_ALL
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         require(name not in self.inputs, f"two inputs are named {name!r}")
@@ -47,6 +51,7 @@ class Graph:
 
     def constant(self, value: Any, dtype: DType | None = None, name: str = "") -> Tensor:
         array = np.asarray(value, dtype.numpy if dtype else None)
+        self._folding_room += limits.FOLDS_OF_A_CONSTANT * array.size
         return Tensor(TensorType(array.shape, DType.of(array.dtype)), name, array)
 
     def literal(self, sizes: Sequence[Dim], dtype: DType = INT64) -> Tensor:
@@ -97,10 +102,15 @@ class Graph:
         arrays = [tensor.value for tensor in node.inputs if tensor.value is not None]
         sizes = [tensor.type.size for tensor in node.outputs]
         if len(arrays) == len(node.inputs) and all(isinstance(size, int) for size in sizes):
-            if sum(map(int, sizes)) > max(limits.FOLDED_ELEMENTS, sum(array.size for array in arrays)):
+            count = sum(map(int, sizes))
+            if count > max(limits.FOLDED_ELEMENTS, sum(array.size for array in arrays)):
+                return None
+            if count > max(self._folding_room, _ALWAYS_FOLDED):
                 return None
             try:
-                return [self.constant(array) for array in evaluate_node(node, arrays)]
+                results = evaluate_node(node, arrays)
+                self._folding_room -= count
+                return [Tensor(tensor.type, value=array) for tensor, array in zip(node.outputs, results)]
             except InputError as error:
                 raise InvalidModelError(str(error)) from None
             except KeyError:

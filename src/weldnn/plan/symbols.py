@@ -55,7 +55,7 @@ def pinned_copy(graph: Graph, sizes: Mapping[Expr, int]) -> Graph:
 
     def find(tensor: Tensor) -> Tensor:
         if tensor not in tensors:
-            tensors[tensor] = Tensor(tensor.type, tensor.name, tensor.value)
+            tensors[tensor] = copy.constant(tensor.value, name=tensor.name)
         return tensors[tensor]
 
     for node in graph.nodes():
