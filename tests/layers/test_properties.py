@@ -8,7 +8,7 @@ import itertools
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import BACKENDS, TARGETS, compile_options, seeds
 
@@ -58,7 +58,11 @@ def test_fused_networks_equal_unfused(family, dtype, seed, backend):
     _trial(family, dtype, seed).check(backends=[backend], threads=2 - seed % 2)
 
 
-@settings(max_examples=settings.default.max_examples // 4)
+# Shrinking compiles for minutes, so only the explore profile does it.
+@settings(
+    max_examples=settings.default.max_examples // 4,
+    phases=[Phase.generate] if settings.default.derandomize else settings.default.phases,
+)
 @given(st.sampled_from(list(FAMILIES)), st.sampled_from(DTYPES), st.randoms(use_true_random=False))
 def test_small_and_degenerate_cases(backend, family, dtype, choices):
     """Hypothesis favours the smallest sizes, which uniform draws rarely combine, and shrinks a failure."""
