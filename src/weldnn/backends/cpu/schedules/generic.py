@@ -104,6 +104,7 @@ class _Loops:
         if (
             along is None
             and len(axes) > 1
+            and axes[-1].data.extent.is_constant
             and axes[-1].high < _SHORT_AXIS
             and not reductions
             and len(nodes) < 200
