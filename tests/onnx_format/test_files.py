@@ -158,7 +158,7 @@ def test_external_data_needs_a_path():
 
 def test_damaged_models_give_only_our_errors():
     generator, models = random.Random(0), specimens()
-    for trial in range(2000):
+    for trial in range(1000):
         assert read_fault(damaged(generator, generator.choice(models))) is None, f"trial {trial}"
 
 

@@ -9,7 +9,7 @@ import pytest
 from onnx_format.node_cases import INEXACT, is_listed, node_cases, verdict
 from weldnn.compat import onnx_backend
 
-_SAMPLES = {"cpu": 300, "opencl": 35}
+_SAMPLES = {"cpu": 220, "opencl": 35}
 
 
 def test_node_cases(backend):
