@@ -43,6 +43,14 @@ def test_procedures(device):
     check_procedures(device)
 
 
+def test_a_compiler_without_the_packed_dot_product_that_its_device_lists(monkeypatch):
+    require("opencl")
+    driver = opencl.open_driver(0)
+    extensions = driver.target.extensions | {"cl_khr_integer_dot_product"}
+    monkeypatch.setattr(driver, "target", dataclasses.replace(driver.target, extensions=extensions))
+    _trial("bottleneck", "int8", 0).check(backends=["opencl:mobile"])
+
+
 def test_weights_in_images(monkeypatch, tmp_path):
     """Adreno reads weights faster from images. Any device with images can check that path."""
     require("opencl")

@@ -83,6 +83,8 @@ class CWriter(Writer):
         # The name of each buffer, constant and free dimension that the kernel takes, in order.
         self.parameters: dict[Any, str] = {}
         self._locals: dict[Buffer, str] = {}
+        self._exchanges: dict[tuple[DType, bool], Buffer] = {}
+        self._turns = itertools.cycle((False, True))
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
@@ -186,6 +188,14 @@ class CWriter(Writer):
 
     def barrier(self, memory: str = "local") -> None:
         self.line(self.spell(f"{memory}_barrier") + ";")
+
+    def exchange_buffer(self, dtype: DType) -> Buffer:
+        """Local memory with an element for each thread, to write, and to read after one barrier.
+
+        Two take turns, so the next round's barrier is what keeps the round after from overwriting this one.
+        """
+        key = dtype, next(self._turns)
+        return self._exchanges.setdefault(key, Buffer(dtype, self.threads, Role.SCRATCH))
 
     @contextlib.contextmanager
     def unrolled_loop(self, stop: Dim, times: int, counter: Expr | None = None) -> Iterator[Expr]:

@@ -105,16 +105,16 @@ OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
         "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n",
         {"widen_half": "(float)as_half({0})", "narrow_half": "as_ushort(convert_half_rte({0}))"},
     ),
-    "cl_arm_integer_dot_product_accumulate_int8": (
-        "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable\n",
-        {"dot": "arm_dot_acc(as_char4({0}), as_char4({1}), {2})"},
-    ),
     "cl_khr_integer_dot_product": (
         # Compilers declare the packed form only in the language versions that they offer it in.
         "#ifndef __opencl_c_integer_dot_product_input_4x8bit_packed\n"
         "#define dot_4x8packed_ss_int(a, b) dot_bytes(as_char4(a), as_char4(b))\n"
         "#endif\n",
         {"dot": "{2} + dot_4x8packed_ss_int((uint){0}, (uint){1})"},
+    ),
+    "cl_arm_integer_dot_product_accumulate_int8": (
+        "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable\n",
+        {"dot": "arm_dot_acc(as_char4({0}), as_char4({1}), {2})"},
     ),
 }
 

@@ -32,8 +32,9 @@ from weldnn.writer.c import is_image
 
 _log = logging.getLogger(__name__)
 
-# How many candidates each level tries for a kernel.
+# How many candidates each level tries for a kernel. Where builds take turns, it has time for fewer.
 BUDGETS = {"rapid": 6, "normal": 16, "exhaustive": 160}
+_FEWEST = 3
 # Sums in another order differ by this much, relative to the whole result, in float32 and through 16 bits.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
@@ -73,7 +74,8 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
     pool = ThreadPoolExecutor(system.usable_cores(), "weldnn-build")
     try:
         for done, task in enumerate(waiting, 1):
-            seconds = search(task, Bench(task, driver, pool), budget)
+            count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)
+            seconds = search(task, Bench(task, driver, pool), count)
             best = min(seconds, key=seconds.__getitem__)
             results.put(task.key, Result(str(best), budget))
             progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])

@@ -62,7 +62,8 @@ def ranked(task: Task) -> list[Choice]:
         # These have hundreds of candidates, and networks repeat their layers.
         if (task.key, tuned) not in task.shared:
             task.shared[task.key, tuned] = _rank(task, tuned)
-        return task.shared[task.key, tuned]
+        if task.shared[task.key, tuned] or len(task.groups) > 1:
+            return task.shared[task.key, tuned]
     return _rank(task, [schedule for schedule in GENERIC if schedule.validate(task) is None])
 
 

@@ -24,7 +24,6 @@ from weldnn.expr import Expr, element_count, load, select, substitute, walk
 from weldnn.expr.arithmetic import REDUCERS, binary, neutral
 from weldnn.graph import ceil_divide, unflatten
 from weldnn.plan.groups import Nest
-from weldnn.plan.memory import Buffer, Role
 from weldnn.writer.base import combine_terms
 from weldnn.writer.wide import WideWriter
 
@@ -101,12 +100,14 @@ def _combine(writer: WideWriter, node: Expr, partial: Expr, member: Expr, member
     span = 1
     while span < members:
         count = min(members // span, _RADIX)
-        exchange = Buffer(node.dtype, writer.threads, Role.SCRATCH)
+        exchange = writer.exchange_buffer(node.dtype)
         writer.store(exchange, writer.thread, partial)
         writer.barrier()
         first = writer.opaque(writer.thread - member // span % count * (span * stride))
         parts = (load(exchange, first + step * span * stride) for step in range(count))
-        partial = writer.bind(writer(functools.reduce(functools.partial(binary, REDUCERS[node.data]), parts)))
+        with writer.scope():
+            total = writer(functools.reduce(functools.partial(binary, REDUCERS[node.data]), parts))
+        partial = writer.bind(total)
         span *= count
     return partial
 
