@@ -17,7 +17,24 @@ _MOST_PARTS = 32
 
 
 def gather_epilogues(graph: Graph) -> None:
+    rewrite(graph, _extend_concat)
     rewrite(graph, merge_reshapes, before_reshape, _before_concat, _narrow_range)
+
+
+@rule(Concat)
+def _extend_concat(graph: Graph, op: Concat, node: Node) -> Tensor | None:
+    """A concat that only adds parts to another, as in DenseNet, holds that one in place and so copies nothing."""
+    starts = [
+        other
+        for other in node.inputs[0].consumers
+        if other.op == op
+        and 1 < len(other.inputs) < len(node.inputs)
+        and other.inputs == node.inputs[: len(other.inputs)]
+    ]
+    if not starts:
+        return None
+    longest = max(starts, key=lambda other: len(other.inputs))
+    return graph.add(op, longest.output, *node.inputs[len(longest.inputs) :])
 
 
 @rule(Pointwise, Lookup)

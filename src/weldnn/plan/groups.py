@@ -21,7 +21,7 @@ from weldnn.graph import (
     reshape_index,
 )
 from weldnn.ops.movement import Concat
-from weldnn.plan.memory import Buffer, Place, View
+from weldnn.plan.memory import Buffer, Place, Role, View
 
 
 class Store(NamedTuple):
@@ -119,6 +119,16 @@ class Group:
         return [
             tensor for node in nodes for tensor in node.inputs if tensor not in own and tensor.value is None
         ]
+
+    def feeds_only(self, other: Group) -> bool:
+        """Whether all that this group stores is the first input of the other's anchor, in its own anchor's shape,
+        and nothing else needs it. A schedule may then keep that tensor out of memory.
+        """
+        tensor = other.anchor.inputs[0]
+        if self.outputs != [tensor] or len(tensor.consumers) > 1:
+            return False
+        keeps_shape = all(node.output.shape == self.anchor.output.shape for node in self.epilogue)
+        return keeps_shape and self.accessors.views[tensor].buffer.role is Role.ARENA
 
     def stores(self, index: Sequence[Dim], anchor_value: Expr | None = None) -> list[Store]:
         """One store for each output, at a position of the anchor's output.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules import matmul, pipeline, products, winograd
+from weldnn.backends.cpu.schedules.attention import attention_kernel, is_attention
 from weldnn.backends.cpu.schedules.base import Kernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
 from weldnn.backends.cpu.schedules.products import Product
@@ -66,13 +69,18 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
 def choose_kernels(graph: Graph, isa: InstructionSet, threads: int) -> list[Kernel]:
     kernels: list[Kernel] = []
     run: list[Product] = []
-    for group in fuse(graph, _reads_once):
-        product = Product(group, isa) if _is_tuned(group.anchor) else None
+    groups = collections.deque(fuse(graph, _reads_once))
+    while groups:
+        is_fused = is_attention(list(itertools.islice(groups, 3)), threads)
+        group = groups.popleft()
+        product = Product(group, isa) if _is_tuned(group.anchor) and not is_fused else None
         if run and not (product and pipeline.can_follow(run[-1], product)):
             kernels += _cheapest_cut(run, threads)
             run = []
         if product:
             run.append(product)
+        elif is_fused:
+            kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa, threads))
         else:
             kernels.append(generic_kernel(group, isa))
     return kernels + _cheapest_cut(run, threads)

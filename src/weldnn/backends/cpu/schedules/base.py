@@ -9,6 +9,9 @@ from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, as_expr, select
 from weldnn.plan.groups import Group
 
+# A start and a stop.
+Span = tuple[Expr, Expr]
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -21,9 +24,7 @@ class Kernel:
     is_parallel: bool = True
 
 
-def share(
-    writer: KernelWriter, count: Dim, part: Expr, parts: Expr, is_shared: Expr | bool = True
-) -> tuple[Expr, Expr]:
+def share(writer: KernelWriter, count: Dim, part: Expr, parts: Expr, is_shared: Expr | bool = True) -> Span:
     """This part's even share of `count` things, as a start and a stop; or all, unless `is_shared`."""
     total = as_expr(count)
     if parts == 1:

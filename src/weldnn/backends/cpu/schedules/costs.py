@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from weldnn.backends.cpu.isa import InstructionSet
+from weldnn.expr import Dim, DType
 from weldnn.graph import Tensor
 from weldnn.plan.memory import typical
 
@@ -28,3 +29,13 @@ def tensor_bytes(tensors: Iterable[Tensor]) -> int:
 def traffic(isa: InstructionSet, size: float) -> float:
     """What one thread pays to read and write so many bytes of activations."""
     return size * (NEAR if size < isa.target.second_cache / 2 else FAR)
+
+
+def crowds_cache(step_bytes: Dim) -> bool:
+    """Whether the rows of a tile, this far apart, fall into the same one or two sets of the first cache."""
+    return step_bytes != 0 and step_bytes % 2048 == 0
+
+
+def uncrowded(pitch: Dim, dtype: DType) -> Dim:
+    """The pitch, with one cache line more if it needs that."""
+    return pitch + 64 // dtype.size * crowds_cache(pitch * dtype.size)

@@ -6,11 +6,13 @@ import functools
 import math
 from collections.abc import Callable
 
+from weldnn.backends.cpu.schedules import costs
+from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.lines import Lines, PlainLines
 from weldnn.backends.cpu.schedules.panels import Panels
 from weldnn.backends.cpu.schedules.products import Product
-from weldnn.backends.cpu.schedules.stages import Span, Stage
+from weldnn.backends.cpu.schedules.stages import Stage
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, positions, substitute
@@ -20,7 +22,7 @@ from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Role, typical
 
 
-def direct_source(product: Product, run: Dim) -> tuple[Storage, Callable[..., Expr]] | None:
+def direct_source(product: Product, run: Dim, stride: int = 1) -> tuple[Storage, Callable[..., Expr]] | None:
     """The input's memory and the offset of a pixel in it, if the dot step can read it as it lies."""
     *axes, channel = index = positions(product.source.shape)
     value = product.convert(product.group.accessors.read(product.source, index))
@@ -29,6 +31,10 @@ def direct_source(product: Product, run: Dim) -> tuple[Storage, Callable[..., Ex
     # A last step that is not full reads past the run, and only the caller's arrays have no room for that.
     if run % product.dot.depth != 0 and getattr(value.data, "role", None) is Role.ARGUMENT:
         return None
+    if axes and typical(product.channels) >= 8 * product.isa.lanes:
+        step = substitute(value.args[0], {axes[-1]: axes[-1] + stride}) - value.args[0]
+        if costs.crowds_cache(step * value.dtype.size):
+            return None
     return value.data, lambda *pixel: substitute(value.args[0] - channel, dict(zip(axes, pixel)))
 
 
@@ -39,15 +45,21 @@ class DenseStage(Stage):
         super().__init__(product)
         self.name = "pointwise" if self.window.size == (1, 1) else "direct"
         self.multiple = multiple
-        _, _, input_width, input_channels = product.source.shape
+        input_width = product.source.shape[2]
         self.depth = int(product.node.inputs[1].shape[-1])
-        self.pitch = self.depth * self.op.groups
+        self.input_channels = self.depth * self.op.groups
+        stride = self.window.strides[1]
+        self.pitch = (
+            self.input_channels
+            + int(costs.uncrowded(self.input_channels * stride, product.dot.activation))
+            - self.input_channels * stride
+        )
         rows, columns = self.window.size
-        self.joins_taps = self.window.dilations[1] == 1 and self.op.groups == 1
+        self.joins_taps = self.window.dilations[1] == 1 and self.pitch == self.depth
         self.direct = None
         if is_first and all(widths == (0, 0) for widths in self.window.padding):
-            self.direct = direct_source(product, self.depth * (columns if self.joins_taps else 1))
-        if self.direct and columns > 1:
+            self.direct = direct_source(product, self.depth * (columns if self.joins_taps else 1), stride)
+        if self.direct and columns > 1 and self.joins_taps:
             pixel = positions(product.source.shape[:-1])
             if self.direct[1](*pixel[:2], pixel[2] + 1) - self.direct[1](*pixel) != self.pitch:
                 self.direct = None
@@ -58,7 +70,8 @@ class DenseStage(Stage):
         self.vectors = self.panels.tile.vectors
         self.row_cycles = self.panels.tile.cycles * self.op.groups * typical(self.width)
         self.staging_cycles = (
-            typical(input_width * input_channels) * product.dot.activation.size / product.isa.lanes / 3 + 20
+            typical(input_width * self.input_channels) * product.dot.activation.size / product.isa.lanes / 3
+            + 20
         )
         self.weight_bytes = self.panels.bytes
 
@@ -71,7 +84,7 @@ class DenseStage(Stage):
 
     def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
         lines = self.own_lines
-        axes = positions((lines.width, self.pitch))
+        axes = positions((lines.width, self.input_channels))
         with writer.loop(rows[1], rows[0]) as y:
             value = self.product.convert(self.group.accessors.read(self.product.source, (batch, y, *axes)))
             emit_nest(writer, Nest(axes, [Store(lines.buffer, lines.offset((batch, y, *axes)), value)]))

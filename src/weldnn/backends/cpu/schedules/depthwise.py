@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.schedules.products import Product
-from weldnn.backends.cpu.schedules.stages import Span, Stage
+from weldnn.backends.cpu.schedules.stages import Stage
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
 from weldnn.backends.cpu.writer import KernelWriter, Packed
 from weldnn.expr import INT32, Dim, Expr, constant, lane, load, variable

@@ -11,10 +11,23 @@ from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Kernel, share
 from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import BOOL, INDEX, Dim, Expr, constant, element_count, lane, substitute, variable, walk
+from weldnn.expr import (
+    BOOL,
+    INDEX,
+    Dim,
+    Expr,
+    constant,
+    element_count,
+    lane,
+    load,
+    substitute,
+    transform,
+    variable,
+    walk,
+)
 from weldnn.graph import Procedure, ceil_divide, unflatten
 from weldnn.plan.groups import Group, Nest, Serial, Store, Work
-from weldnn.plan.memory import typical
+from weldnn.plan.memory import Buffer, Role, typical
 
 # A last axis this short is written out, so that the one before it can take the lanes.
 _SHORT_AXIS = 4
@@ -125,6 +138,30 @@ class _Loops:
         self.lanes, self.vectors = isa.lanes, 1
         if self.vector_axis is not None and along is None:
             self._widen(self.vector_axis, nodes, bool(reductions))
+        self.row_first: _Loops | None = None
+        if reductions and self.axes and self.axes[-1] is self.vector_axis:
+            self._keep_row(self.axes[-1], reductions, nodes, isa)
+
+    def _keep_row(self, axis: Expr, reductions: list[Expr], nodes: list[Expr], isa: InstructionSet) -> None:
+        """Where a row's sum and its results need the same costly terms, as in softmax, compute those once."""
+        for total in reductions:
+            term, *inner = total.args
+            if (
+                term.op != "exp"
+                or axis in total.variables
+                or list(map(extent_of, inner)) != [extent_of(axis)]
+            ):
+                continue
+            own = substitute(term, {inner[0]: axis})
+            if any(node is own for node in nodes):
+                row = Buffer(term.dtype, extent_of(axis), Role.SCRATCH)
+                kept = {term: load(row, inner[0]), own: load(row, axis)}
+                self.stores = [
+                    store._replace(value=transform(store.value, lambda node: kept.get(node, node)))
+                    for store in self.stores
+                ]  # noqa: B023
+                self.row_first = _Loops([axis], [Store(row, axis, own)], isa)
+                return
 
     def _widen(self, axis: Expr, nodes: list[Expr], reduces: bool) -> None:
         """Fill registers with narrow data, and give sums enough independent work to hide their latency."""
@@ -191,8 +228,12 @@ class _Loops:
         if not axes:
             write_stores(writer, stores, 1 if self.vector_axis is None else self.lanes)
             return
-        with writer.first_lanes(stores[-1][1], self.lanes):
-            writer.hoist(part for store, _ in stores for part in store[1:])
+        if self.row_first and len(axes) == 1:
+            self.row_first.emit(writer, constant(0), constant(1))
+        # What depends on the kept row must wait for it.
+        if not self.row_first or len(axes) == 1:
+            with writer.first_lanes(stores[-1][1], self.lanes):
+                writer.hoist(part for store, _ in stores for part in store[1:])
         axis, lanes = axes[0], self.lanes
         if axis is not self.vector_axis:
             with writer.loop_over(axis):

@@ -6,7 +6,7 @@ import functools
 import math
 
 from weldnn.backends.cpu.schedules import costs
-from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.schedules.base import Kernel, Span, share
 from weldnn.backends.cpu.schedules.dense import direct_source
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.panels import Panels, accumulate, choose_tile
@@ -69,21 +69,21 @@ class MatrixProduct:
             if self.panels
             else choose_tile(isa, product.dot, self.rows, product.channels, self.steps)
         )
+        self.tile_count = ceil_divide(self.rows, self.tile.pixels)
+        self.panel_count = ceil_divide(product.channels, self.tile.vectors * isa.lanes)
         self.row_cycles = self.tile.cycles + self._division_cycles()
         self.direct = direct_source(product, self.depth)
+        self.pitch = costs.uncrowded(self.steps * product.dot.depth, product.dot.activation)
         row_bytes = typical(self.depth) * product.dot.activation.size
         self.weight_bytes = typical(self.depth * product.channels) * product.dot.weight.size
-        # Small weights stay cached for many small blocks; large ones should be fetched for few large blocks.
-        room = (
-            isa.target.first_cache / 3
-            if self.weight_bytes < isa.target.first_cache / 2
-            else isa.target.second_cache / 3
-        )
-        self.block = max(int(room / row_bytes / self.tile.pixels), 8 if self.weight_bytes > room else 2)
-        if isinstance(self.rows, int):
-            tiles = math.ceil(self.rows / self.tile.pixels)
-            self.block = math.ceil(tiles / math.ceil(tiles / self.block))
         read, written = self.usual_rows * row_bytes, costs.tensor_bytes(product.group.outputs)
+        # Small weights stay cached for many small blocks; large ones should be fetched for few large blocks.
+        is_small = self.weight_bytes < isa.target.first_cache / 2
+        room = (isa.target.first_cache if is_small else isa.target.second_cache) / 3
+        self.block = max(int(room / row_bytes / self.tile.pixels), 2 if is_small else 8)
+        if isinstance(self.rows, int):
+            tiles = int(self.tile_count)
+            self.block = math.ceil(tiles / math.ceil(tiles / self.block))
         staging = 0 if self.direct else read / isa.lanes / 3
         self.cost = (
             self.row_cycles * self.usual_rows + staging + self.weight_bytes * costs.WEIGHTS
@@ -92,7 +92,7 @@ class MatrixProduct:
         # The last tile may reach back into the block before.
         self.staged = Buffer(
             product.dot.activation,
-            (self.block + 1) * self.tile.pixels * self.steps * product.dot.depth,
+            (self.block + 1) * self.tile.pixels * self.pitch,
             Role.SCRATCH,
         )
         self.panel = Buffer(
@@ -107,9 +107,9 @@ class MatrixProduct:
         return Kernel(name, [self.product.group], cycles, self._emit, self.threads > 1)
 
     def _emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
-        batches, tiles = element_count(self.batch_shape), ceil_divide(self.rows, self.tile.pixels)
-        panels = ceil_divide(self.product.channels, self.tile.vectors * writer.isa.lanes)
-        counts = [as_expr(count) for count in (batches, tiles, panels)]
+        counts = [
+            as_expr(count) for count in (element_count(self.batch_shape), self.tile_count, self.panel_count)
+        ]
         # Threads share matrices if there are enough. Else sharing panels spares each from reading all weights,
         # but makes it read all rows, half of them from another core.
         by_batches = counts[0] >= parts
@@ -120,12 +120,19 @@ class MatrixProduct:
         by_panels = ~by_batches & (few_rows & is_even | (counts[1] < self.threads))
         choices = by_batches, ~by_batches & ~by_panels, by_panels
         spans = [share(writer, count, part, parts, is_shared) for count, is_shared in zip(counts, choices)]
-        with (
-            writer.loop(spans[0][1], spans[0][0]) as batch,
-            writer.loop(spans[1][1], spans[1][0], self.block) as first,
-        ):
-            last = minimum(first + self.block, spans[1][1])
-            writer.subroutine("block", self._emit_block, batch, first, last, *spans[2])
+        with writer.loop(spans[0][1], spans[0][0]) as batch:
+            self.emit_matrix(writer, batch, spans[1], spans[2])
+
+    def emit_matrix(
+        self, writer: KernelWriter, batch: Expr, tiles: Span | None = None, panels: Span | None = None
+    ) -> None:
+        """One matrix of the batch, or some of its tiles of rows and panels of columns."""
+        start, stop = tiles or (0, self.tile_count)
+        with writer.loop(stop, start, self.block) as first:
+            last = minimum(first + self.block, stop)
+            writer.subroutine(
+                "block", self._emit_block, batch, first, last, *(panels or (0, self.panel_count))
+            )
 
     def _source_index(self, batch: Index, row: Expr) -> Index:
         index = (*batch, *unflatten(row, self.row_shape))
@@ -151,7 +158,7 @@ class MatrixProduct:
 
     def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, last: Expr, *span: Expr) -> None:
         product, size = self.product, self.tile.pixels
-        batch, pitch = unflatten(number, self.batch_shape), self.steps * product.dot.depth
+        batch, pitch = unflatten(number, self.batch_shape), self.pitch
         top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
         if self.direct is None:
             (inner,) = positions((self.depth,))

@@ -14,7 +14,20 @@ import numpy as np
 from weldnn.backends.cpu.isa import Dot, InstructionSet
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter, Packed
-from weldnn.expr import INT32, INT64, UINT8, Dim, Expr, as_expr, constant, element_count, lane, load, minimum
+from weldnn.expr import (
+    INT32,
+    INT64,
+    UINT8,
+    Dim,
+    Expr,
+    as_expr,
+    constant,
+    element_count,
+    lane,
+    load,
+    minimum,
+    polynomial,
+)
 from weldnn.expr.arithmetic import Storage
 from weldnn.expr.node import memoised
 from weldnn.graph import flatten
@@ -176,7 +189,7 @@ def accumulate(
     with contextlib.ExitStack() as loops:
         segment = [loops.enter_context(writer.loop(extent)) for extent in segments]
         offsets, before = pixels(*segment), flatten(segment, segments) * steps
-        writer.hoist(offsets[:1])
+        writer.hoist(offset - polynomial.split(offset)[0] for offset in offsets)
         # With few registers a step is short, and the loop's own instructions would be a fifth of it.
         is_short = writer.isa.registers < 32 and typical(steps) >= 16
         together = 16 // (dot.depth * dot.activation.size) if by_lane else 4 if is_short else 1

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 
 from weldnn.backends.cpu.schedules import costs
-from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.schedules.base import Kernel, Span, share
 from weldnn.backends.cpu.schedules.dense import DenseStage
 from weldnn.backends.cpu.schedules.depthwise import DepthwiseStage
 from weldnn.backends.cpu.schedules.products import Product, is_depthwise
-from weldnn.backends.cpu.schedules.stages import Span, Stage
+from weldnn.backends.cpu.schedules.stages import Stage
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, as_expr, clamp, constant, maximum, minimum
 from weldnn.graph import Node, ceil_divide
@@ -41,20 +41,10 @@ def can_follow(first: Product, second: Product) -> bool:
     """Whether `first` can write the lines of `second`, and nothing else needs its result."""
     if refusal(first.node) or refusal(second.node):
         return False
-    source = second.source
-    if (
-        first.group.outputs != [source]
-        or len(source.consumers) != 1
-        or source.shape != first.node.output.shape
-    ):
-        return False
-    if any(node.output.shape != source.shape for node in first.group.epilogue):
-        return False
-    view = first.group.accessors.views[source]
-    if view.buffer.slot >= 0 or view.buffer.size != source.type.size:
+    if not first.group.feeds_only(second.group):
         return False
     if is_depthwise(second.node):
-        return first.convolution.groups == 1 and source.shape[-1] == second.channels
+        return first.convolution.groups == 1 and first.channels == second.channels
     # Two dense layers in a row each have enough arithmetic to hide their memory traffic.
     return is_depthwise(first.node)
 

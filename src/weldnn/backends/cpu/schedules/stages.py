@@ -6,14 +6,13 @@ import abc
 import contextlib
 from collections.abc import Iterator
 
+from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.tiles import Pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, placeholder, variable
 from weldnn.plan.groups import Store
-
-Span = tuple[Expr, Expr]
 
 
 class Stage(abc.ABC):

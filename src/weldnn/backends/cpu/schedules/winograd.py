@@ -126,9 +126,10 @@ class Winograd:
             math.ceil(typical(self.squares) / self.tile.pixels),
         )
         # The last tile may reach back into the block before. An odd count of lines spreads points over the cache.
+        self.row_pitch = int(costs.uncrowded(self.depth, FLOAT32))
         room = (self.block + 1) * self.tile.pixels
         self.input_pitch, self.result_pitch = (
-            math.ceil(room * width / 32) * 32 + 16 for width in (self.depth, self.panel_width)
+            math.ceil(room * width / 32) * 32 + 16 for width in (self.row_pitch, self.panel_width)
         )
         self.inputs = Buffer(FLOAT32, points * self.input_pitch, Role.SCRATCH)
         self.results = Buffer(FLOAT32, points * self.result_pitch, Role.SCRATCH)
@@ -209,7 +210,7 @@ class Winograd:
                 self.size,
                 [load(self.halfway, (at * span + column) * depth + channel) for column in range(span)],
             )
-            place = at * span * self.input_pitch + (square - top) * depth + channel
+            place = at * span * self.input_pitch + (square - top) * self.row_pitch + channel
             emit_nest(
                 writer,
                 Nest(
@@ -236,7 +237,7 @@ class Winograd:
                 )
                 zeros = [[writer(constant(0, FLOAT32))] * len(counts)] * pixels.count
                 offsets = [
-                    point * self.input_pitch + (square - top) * self.depth for square in pixels.positions
+                    point * self.input_pitch + (square - top) * self.row_pitch for square in pixels.positions
                 ]
                 totals = accumulate(
                     writer,
