@@ -97,6 +97,14 @@ def test_none_in_shapes_leaves_an_axis_free():
         pinned.run(noise(1, 3, 9, 5))
 
 
+def test_a_tflite_input_that_declares_a_size_of_minus_one_is_free():
+    writer = ModelWriter()
+    writer.output(writer.add("NEG", [writer.input((1, -1, 3))]))
+    model = weldnn.load(writer.to_bytes())
+    assert model.inputs[0].shape == (1, None, 3)
+    assert_close(*model.run(noise(1, 5, 3)).values(), -noise(1, 5, 3))
+
+
 def test_a_failed_resize_leaves_the_model_working(backend):
     model, x = weldnn.load(reshaping_tflite(1), [backend]), noise(3, 2, 3)
     (before,) = model.run(x[:1]).values()

@@ -70,7 +70,8 @@ def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
     if record.scales.size:
         scales, zero_points = tuple(record.scales.tolist()), tuple(record.zero_points.tolist())
         quantization = QuantizationInfo(scales, zero_points or (0,), record.quantized_axis)
-    return TensorInfo(name, record.shape, dtype, quantization, number, record.shape_signature)
+    shape = tuple(None if size < 0 else size for size in record.shape)
+    return TensorInfo(name, shape, dtype, quantization, number, record.shape_signature)
 
 
 def interface_of(file: File, entry: Signature) -> Interface:
