@@ -7,9 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from layers.generators import binary, convolution, dense, depthwise
+from layers.networks import NETWORKS
 from support import seeds
 
-from cpu.forcing import INSTRUCTION_SETS, Case
+from cpu.forcing import INSTRUCTION_SETS, Case, forcing
 from weldnn.backends.cpu.schedules.matmul import MatrixProduct
 from weldnn.backends.cpu.schedules.pipeline import Pipeline
 from weldnn.backends.cpu.schedules.winograd import Winograd
@@ -177,3 +178,13 @@ def test_lower_instruction_sets(instructions, dtype, seed):
     assert model.devices["cpu"].endswith(f"({instructions})")
     assert _longest_chain(schedules) == layers and "matmul" in schedules
     assert case.dtype != np.float32 or any(name.startswith(("winograd", "direct")) for name in schedules)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("family", ["inverted_residual", "chain", "attention"])
+def test_networks_with_free_sizes_under_any_choice_of_schedules(family, dtype, seed):
+    """Here tiles read and write the workspace, with other layers fused before and after them."""
+    case = Case(f"{family} {seed}", dtype, has_free_sizes=True)
+    NETWORKS[family](case)
+    with forcing(lambda _: case.chance(0.4), case.random.choice(INSTRUCTION_SETS), case.has_small_caches):
+        case.check(backends=["cpu"], threads=case.random.choice([2, 3, 7]))
