@@ -184,6 +184,14 @@ def test_tuning_survives_an_interrupt_and_its_results_are_used(device, monkeypat
     assert seen[0].choice in str(_layers().compile(backends=[device]).plan)
 
 
+def test_the_tuner_never_runs_a_shape_that_the_model_refuses(device, caplog):
+    net = weldnn.Network()
+    net.output("y", net.add(net.input("x", ["size"], "float32"), np.arange(300, dtype=np.float32)))
+    model = net.compile(backends=[device], tune="rapid")
+    assert "pin them with shapes=" in caplog.text
+    assert_close(model.run(np.ones(300, np.float32))["y"], np.arange(1.0, 301))
+
+
 def test_the_tuner_passes_over_a_fast_but_wrong_candidate(device, monkeypatch, caplog):
     monkeypatch.setitem(tuner.BUDGETS, "rapid", 3)
     tried = []

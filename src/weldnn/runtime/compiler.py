@@ -62,7 +62,7 @@ class Compiler:
                 taken, given = _border(part, outputs)
                 # A program of one segment can then be called without any shuffling of arrays.
                 taken = inputs if len(placement.parts) == 1 else taken
-                step = self._segment(part, taken, given, known, placement)
+                step = self._segment(part, taken, given, known, placement, graph.assumptions)
             step["inputs"], step["outputs"] = (
                 [slots.setdefault(tensor, len(slots)) for tensor in tensors] for tensors in (taken, given)
             )
@@ -103,11 +103,15 @@ class Compiler:
         outputs: Sequence[Tensor],
         known: set[Expr],
         placement: Placement,
+        assumptions: Mapping[Expr, str],
     ) -> dict[str, Any]:
         symbols = symbols_in([[tensor.shape for tensor in inputs], node_symbols(part.nodes)])
         if not known.issuperset(symbols):
             raise NeedsStaticShapes("a free dimension belongs to no input")
         graph = segment_graph(part.nodes, inputs, outputs)
+        graph.assumptions = {
+            test: text for test, text in assumptions.items() if {*symbols_in(test)} <= {*symbols}
+        }
         self._journal.equate(list(graph.inputs.values()), inputs)
         artifact, kernels = self._backends[part.backend].compile(graph, symbols)
         report = self._journal.report(part, kernels, placement)

@@ -54,7 +54,7 @@ class GpuBackend(Backend):
         from weldnn.backends.gpu.results import TuningResults
 
         tasks, results = compiler.plan_tasks(graph, self.target), TuningResults(self.identity)
-        if self.options.tune != "none":
+        if self.options.tune != "none" and tasks and tuner.can_run(graph, symbols, tasks[0]):
             tuner.tune_tasks(tasks, self.driver, results, self.options.tune)
         return compiler.compile_tasks(graph, symbols, tasks, self.target, results, self.driver)
 

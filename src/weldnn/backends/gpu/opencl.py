@@ -103,6 +103,26 @@ def _target_of(device: cl.Device) -> Target:
     )
 
 
+class _Module:
+    """All of an executable's kernels. Making kernel objects and queues is slow, so all its shapes share them."""
+
+    def __init__(self, program: Any, context: cl.Context) -> None:
+        self.program, self._context = program, context
+        self._kernels: dict[tuple[str, int], cl.Kernel] = {}
+        # Stands for the shape whose arguments the kernels now hold.
+        self.bound_for: object = None
+
+    @functools.cached_property
+    def queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context)
+
+    def kernel(self, name: str, place: int) -> cl.Kernel:
+        """Each launch of a run has an object of its own, which keeps that launch's arguments."""
+        if (name, place) not in self._kernels:
+            self._kernels[name, place] = cl.Kernel(self.program, name)
+        return self._kernels[name, place]
+
+
 class OpenclDriver(Driver):
     def __init__(self, device: cl.Device) -> None:
         super().__init__()
@@ -157,8 +177,8 @@ class OpenclDriver(Driver):
         with self.active():
             return bytes(self._built(source).get_info(cl.program_info.BINARIES)[0])
 
-    def load_module(self, binary: memoryview | bytes) -> Any:
-        return self._built([self._device], [bytes(binary)])
+    def load_module(self, binary: memoryview | bytes) -> _Module:
+        return _Module(self._built([self._device], [bytes(binary)]), self.context)
 
     def allocate(self, size: int) -> Memory:
         shared = cl.mem_flags.ALLOC_HOST_PTR if self.shares_memory else 0
@@ -203,7 +223,7 @@ class OpenclDriver(Driver):
         queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         seconds = []
         for launch in launches:
-            kernel, sizes = bound_kernel(launch), ((launch.work_groups * launch.threads,), (launch.threads,))
+            kernel, sizes = _bound_kernel(launch), ((launch.work_groups * launch.threads,), (launch.threads,))
             events = [cl.enqueue_nd_range_kernel(queue, kernel, *sizes) for _ in range(_TIMED_RUNS)]
             queue.finish()
             seconds.append(
@@ -212,8 +232,8 @@ class OpenclDriver(Driver):
         return seconds
 
 
-def bound_kernel(launch: Launch) -> cl.Kernel:
-    kernel = cl.Kernel(launch.module, launch.name)
+def _bound_kernel(launch: Launch) -> cl.Kernel:
+    kernel = cl.Kernel(launch.module.program, launch.name)
     for place, argument in enumerate(
         [*(pool.handle for pool in launch.pools), *map(np.int32, launch.values)]
     ):
@@ -239,13 +259,29 @@ class _Commands:
         downloads: Sequence[Transfer],
     ) -> None:
         self._driver = driver
-        self._queue = cl.CommandQueue(driver.context)
+        self._module = launches[0].module if launches else _Module(None, driver.context)
+        self._token = object()
         self._held = [*uploads, *launches, *downloads]
-        self._kernels = [bound_kernel(launch) for launch in launches]
+        self._kernels = [self._module.kernel(launch.name, place) for place, launch in enumerate(launches)]
         self._grids = np.array(
             [(launch.work_groups * launch.threads, launch.threads) for launch in launches], np.uint64
         )
         self._routines: list[tuple[str, tuple[int, ...]]] = []
+        # The rows that set the kernels' arguments come first, and run only after a change of shape.
+        self._arguments = [
+            np.array([*(pool.handle.int_ptr for pool in launch.pools), *launch.values], np.uint64)
+            for launch in launches
+        ]
+        for kernel, launch, values in zip(self._kernels, launches, self._arguments):
+            handle, first, sizes = (
+                kernel.int_ptr,
+                values.ctypes.data,
+                [8] * len(launch.pools) + [4] * len(launch.values),
+            )
+            self._routines += [
+                ("clSetKernelArg", (handle, at, size, first + 8 * at)) for at, size in enumerate(sizes)
+            ]
+        self._settings = len(self._routines)
         # Where the device shares the host's memory, it copies straight from and to the caller's arrays.
         self._stages = None if driver.shares_memory else driver.stages([*uploads, *downloads])
         # The row of each array's copy, inputs first.
@@ -261,7 +297,7 @@ class _Commands:
         self._table = calls.Table(launcher, [(_address(routine), *args) for routine, args in self._routines])
 
     def _add(self, routine: str, *args: int) -> None:
-        self._routines.append((routine, (self._queue.int_ptr, *args)))
+        self._routines.append((routine, (self._module.queue.int_ptr, *args)))
 
     def _add_copies(self, routine: str, transfers: Sequence[Transfer], first: int) -> None:
         for number, (memory, start, size) in enumerate(transfers, first):
@@ -278,8 +314,10 @@ class _Commands:
                 self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
         for stage, array in zip(stages or (), inputs):
             staging.copy(stage, array, threads)
-        if failure := self._table.run(0, count):
-            row, code = failure
+        start = self._settings if self._module.bound_for is self._token else 0
+        self._module.bound_for = self._token
+        if failure := self._table.run(start, count):
+            (row, code), self._module.bound_for = failure, None
             # Finish, since the queue may still hold the addresses of the caller's arrays.
             self._table.run(count - 1, count)
             raise self._driver.error(code, self._routines[row][0])

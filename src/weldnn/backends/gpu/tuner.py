@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn import system
+from weldnn import formulas, system
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.compiler import module_source
 from weldnn.backends.gpu.driver import Driver, Launch, Memory
@@ -27,6 +27,7 @@ from weldnn.backends.gpu.schedules import Choice
 from weldnn.backends.gpu.schedules.base import Kernel, Task
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
+from weldnn.graph import Graph
 from weldnn.plan.memory import Buffer
 from weldnn.writer.c import is_image
 
@@ -60,6 +61,17 @@ def reporting(listener: Callable[[Progress], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+def can_run(graph: Graph, symbols: Sequence[Expr], task: Task) -> bool:
+    """Whether the model takes the sizes that free dimensions are tuned for. Kernels are in bounds only then."""
+    tests = formulas.encode(list(graph.assumptions), symbols)
+    if all(formulas.evaluate(tests, [task.typical(symbol) for symbol in symbols])):
+        return True
+    _log.warning(
+        "the model does not take the usual sizes for its free dimensions; pin them with shapes= to tune it"
+    )
+    return False
 
 
 def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, level: str) -> None:
