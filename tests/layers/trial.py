@@ -5,6 +5,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 from support import assert_close, largest_step, random_array, run_guarded
 
