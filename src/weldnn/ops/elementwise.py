@@ -290,3 +290,12 @@ def apply(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
     dtype = next(value.dtype for value in inputs if isinstance(value, Tensor))
     tensors = (value if isinstance(value, Tensor) else graph.constant(value, dtype) for value in inputs)
     return graph.add(Elementwise(function), *tensors)
+
+
+def clip(graph: Graph, source: Tensor, low: float, high: float) -> Tensor:
+    return graph.add(Elementwise("clip", (low, high)), source)
+
+
+def as_type(graph: Graph, source: Tensor, dtype: DType) -> Tensor:
+    """A `Cast`, if the type differs."""
+    return source if source.dtype is dtype else graph.add(Cast(dtype), source)

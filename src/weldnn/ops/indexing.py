@@ -28,7 +28,7 @@ from weldnn.graph import (
     same_size,
     unflatten,
 )
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
 from weldnn.ops.movement import reshape, slice_axis
 
 
@@ -283,8 +283,8 @@ def one_hot(
         graph, graph.add(Cast(INT64), indices), (*indices.shape[:axis], 1, *indices.shape[axis:])
     )
     classes = reshape(graph, counting(graph, depth), (depth, *[1] * (indices.rank - axis)))
-    chosen = graph.add(Elementwise("equal"), column, classes)
+    chosen = apply(graph, "equal", column, classes)
     if from_end:
-        behind = graph.add(Elementwise("subtract"), classes, graph.literal([depth]))
-        chosen = graph.add(Elementwise("or"), chosen, graph.add(Elementwise("equal"), column, behind))
+        behind = apply(graph, "subtract", classes, graph.literal([depth]))
+        chosen = apply(graph, "or", chosen, apply(graph, "equal", column, behind))
     return graph.add(Where(), chosen, reshape(graph, on, ()), reshape(graph, off, ()))

@@ -24,8 +24,8 @@ from weldnn.expr import (
     element_count,
     load,
 )
-from weldnn.graph import Index, Operand, Operator, Shape, Tensor, TensorType, require
-from weldnn.ops.elementwise import Pointwise
+from weldnn.graph import Graph, Index, Operand, Operator, Shape, Tensor, TensorType, require
+from weldnn.ops.elementwise import Pointwise, clip
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Saturating
 from weldnn.ops.reduction import Reduce, check_axes, reduce_axes
@@ -156,3 +156,9 @@ class QuantizedSoftmax(Saturating):
             real = cast(distance(source[index]), FLOAT32) * -self.step - _logarithm(total * (1 / self.unit))
             return self.rounded(real * self.inverse_scale)
         return self.rounded(cast(power(source[index]), FLOAT32) * (reciprocal(total) * self.inverse_scale))
+
+
+def flip_and_clip(graph: Graph, source: Tensor, dtype: DType, low: int, high: int) -> Tensor:
+    """The same steps from the lowest value, as `dtype` and held between `low` and `high`."""
+    result = source if source.dtype is dtype else graph.add(FlipSign(), source)
+    return result if (low, high) == (dtype.low, dtype.high) else clip(graph, result, low, high)

@@ -18,7 +18,7 @@ from weldnn.graph import (
     require,
     same_size,
 )
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.movement import reshape
 from weldnn.ops.reduction import Normalize, Reduce, check_axes
 
@@ -66,25 +66,25 @@ def _check_float(source: Tensor) -> None:
     require(source.dtype.is_float, f"normalisation has an input of type {source.dtype}, wanted a float")
 
 
-def _as_type(graph: Graph, source: Tensor, dtype: DType = FLOAT32) -> Tensor:
+def _as_float(graph: Graph, source: Tensor, dtype: DType = FLOAT32) -> Tensor:
     _check_float(source)
-    return source if source.dtype is dtype else graph.add(Cast(dtype), source)
+    return as_type(graph, source, dtype)
 
 
-def _apply(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
-    tensors = (value if isinstance(value, Tensor) else graph.constant(value, FLOAT32) for value in inputs)
-    return graph.add(Elementwise(function), *(_as_type(graph, tensor) for tensor in tensors))
+def _apply_widened(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
+    widened = (_as_float(graph, value) if isinstance(value, Tensor) else value for value in inputs)
+    return apply(graph, function, *widened)
 
 
 def _affine(graph: Graph, value: Tensor, scale: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor:
     for function, name, operand in (("multiply", "scale", scale), ("add", "bias", bias)):
         if operand is not None:
-            value = _apply(graph, function, value, operand)
+            value = _apply_widened(graph, function, value, operand)
             message = f"the {name} has shape {list(operand.shape)}, wanted one that fits {list(like.shape)}"
             require(value.rank == like.rank, message)
             for size, wanted in zip(value.shape, like.shape):
                 same_size(size, wanted, message)
-    return _as_type(graph, value, like.dtype)
+    return _as_float(graph, value, like.dtype)
 
 
 def _along(graph: Graph, name: str, vector: Tensor, source: Tensor, axis: int) -> Tensor:
@@ -114,12 +114,18 @@ def batch_norm(
 ) -> Tensor:
     """Normalise by stored statistics, each a vector along `axis`: one multiply and one add, once folded."""
     axis = normal_axis(axis, source.rank)
-    deviation = _apply(
-        graph, "sqrt", _apply(graph, "add", _along(graph, "variance", variance, source, axis), epsilon)
+    deviation = _apply_widened(
+        graph,
+        "sqrt",
+        _apply_widened(graph, "add", _along(graph, "variance", variance, source, axis), epsilon),
     )
-    factor = _apply(graph, "divide", _along(graph, "scale", scale, source, axis) if scale else 1.0, deviation)
-    shift = _apply(graph, "multiply", _along(graph, "mean", mean, source, axis), factor)
-    offset = _apply(graph, "subtract", _along(graph, "bias", bias, source, axis) if bias else 0.0, shift)
+    factor = _apply_widened(
+        graph, "divide", _along(graph, "scale", scale, source, axis) if scale else 1.0, deviation
+    )
+    shift = _apply_widened(graph, "multiply", _along(graph, "mean", mean, source, axis), factor)
+    offset = _apply_widened(
+        graph, "subtract", _along(graph, "bias", bias, source, axis) if bias else 0.0, shift
+    )
     return _affine(graph, source, factor, offset, source)
 
 
@@ -134,7 +140,7 @@ def layer_norm(
 ) -> Tensor:
     """Normalise over `axes`; `scale` and `bias` broadcast. Without `centre` this is RMS normalisation."""
     return _affine(
-        graph, graph.add(Normalize(axes, epsilon, centre), _as_type(graph, source)), scale, bias, source
+        graph, graph.add(Normalize(axes, epsilon, centre), _as_float(graph, source)), scale, bias, source
     )
 
 
@@ -144,7 +150,7 @@ def instance_norm(
     """Normalise each channel of each image. The channels, `scale` and `bias` lie along `axis`."""
     axis = _channel_axis(source, axis)
     axes = tuple(other for other in range(1, source.rank) if other != axis)
-    normal = graph.add(Normalize(axes, epsilon), _as_type(graph, source))
+    normal = graph.add(Normalize(axes, epsilon), _as_float(graph, source))
     return _channel_affine(graph, normal, scale, bias, source, axis)
 
 
@@ -163,7 +169,7 @@ def group_norm(
     message = f"groups is {groups}, wanted a divisor of the {channels} channels"
     require(groups > 0 and equal(channels % groups, 0), message)
     shape = (*source.shape[:axis], groups, as_dim(channels // groups), *source.shape[axis + 1 :])
-    normal = instance_norm(graph, reshape(graph, _as_type(graph, source), shape), None, None, epsilon, axis)
+    normal = instance_norm(graph, reshape(graph, _as_float(graph, source), shape), None, None, epsilon, axis)
     return _channel_affine(graph, reshape(graph, normal, source.shape), scale, bias, source, axis)
 
 
@@ -178,6 +184,10 @@ def lp_norm(
 ) -> Tensor:
     """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger, so that zeros stay zeros."""
     require(power in (1, 2), f"the power of the norm is {power}, wanted 1 or 2")
-    norm = graph.add(Reduce("sum", axes), _apply(graph, "square" if power == 2 else "absolute", source))
-    norm = _apply(graph, "maximum", _apply(graph, "sqrt", norm) if power == 2 else norm, epsilon)
-    return _as_type(graph, _apply(graph, "divide", source, norm), source.dtype)
+    norm = graph.add(
+        Reduce("sum", axes), _apply_widened(graph, "square" if power == 2 else "absolute", source)
+    )
+    norm = _apply_widened(
+        graph, "maximum", _apply_widened(graph, "sqrt", norm) if power == 2 else norm, epsilon
+    )
+    return _as_float(graph, _apply_widened(graph, "divide", source, norm), source.dtype)

@@ -84,7 +84,7 @@ class _Position:
 
     def rounded(self, rounding: str) -> Expr:
         unit = self.denominator
-        shifts = {
+        shifts: dict[str, Dim] = {
             "floor": 0,
             "ceil": unit - 1,
             "round_prefer_ceil": unit // 2,

@@ -11,7 +11,7 @@ from weldnn import expr
 from weldnn.expr import FLOAT32, INDEX, INT32, Dim, Expr, cast, checked, clamp, select
 from weldnn.graph import Graph, Index, Operand, Operator, Tensor, TensorType, require, same_size
 from weldnn.ops.control import sizes_from_data
-from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.elementwise import Cast, Where, apply
 from weldnn.ops.movement import Pad, slice_axis
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.resize import cubic_weight
@@ -162,17 +162,15 @@ def roi_align(graph: Graph, layer: RoiAlign, source: Tensor, boxes: Tensor, imag
     if not layer.samples:
         layer.infer(source, boxes, images)
 
-        def apply(function: str, value: Tensor, other: Tensor | Sequence[float]) -> Tensor:
-            operand = other if isinstance(other, Tensor) else graph.constant(other, FLOAT32)
-            return graph.add(Elementwise(function), value, operand)
-
-        sides = apply("subtract", *(slice_axis(graph, boxes, 1, start, 2) for start in (2, 0)))
-        widths = apply("divide", apply("multiply", sides, [layer.scale]), layer.bins[::-1])
+        sides = apply(graph, "subtract", *(slice_axis(graph, boxes, 1, start, 2) for start in (2, 0)))
+        bins = graph.constant(layer.bins[::-1], FLOAT32)
+        widths = apply(graph, "divide", apply(graph, "multiply", sides, layer.scale), bins)
         # The margin covers rounding; the padding, a list of no boxes.
         widest = graph.add(Reduce("maximum", (0, 1)), graph.add(Pad(((0, 1), (0, 0))), widths))
-        most = apply("add", widest, [1.001])
+        most = apply(graph, "add", widest, 1.001)
         # A negative size ends the run with an error, where an absurd box would never finish.
-        most = graph.add(Where(), apply("less", most, [_MOST_SAMPLES]), most, graph.constant(-1, FLOAT32))
+        is_modest = apply(graph, "less", most, _MOST_SAMPLES)
+        most = graph.add(Where(), is_modest, most, graph.constant(-1, FLOAT32))
         layer = dataclasses.replace(
             layer, most_samples=sizes_from_data(graph, graph.add(Cast(INT32), most))[0]
         )

@@ -16,7 +16,7 @@ from weldnn import limits
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, INT32, Expr, element_count
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.indexing import gather
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Pad, reshape, slice_axis, transpose
@@ -121,7 +121,7 @@ def inverse_real_fourier_transform(graph: Graph, spectrum: Tensor, axis: int, le
     frequencies = np.arange(min(int(spectrum.shape[axis]), length // 2 + 1))
     copies = np.where(2 * frequencies % length, 2, 1).reshape(-1, *[1] * (spectrum.rank - 1 - axis))
     half = slice_axis(graph, spectrum, axis, 0, len(frequencies))
-    doubled = graph.add(Elementwise("multiply"), half, graph.constant(copies, spectrum.dtype))
+    doubled = apply(graph, "multiply", half, graph.constant(copies, spectrum.dtype))
     return slice_axis(graph, fourier_transform(graph, doubled, axis, length, inverse=True), -1, 0, 1)
 
 

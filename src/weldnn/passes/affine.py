@@ -10,12 +10,11 @@ import numpy as np
 from weldnn.expr import FLOAT32
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor
 from weldnn.ops.convolution import Convolution, TransposedConvolution
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, apply
 from weldnn.ops.fixed_point import QuantizeByThresholds
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.quantization import Quantize
 from weldnn.passes.rewriting import (
-    apply,
     arguments,
     compact,
     is_per_channel,

@@ -11,10 +11,10 @@ from numpy.polynomial import polynomial
 
 from weldnn.expr import as_dim
 from weldnn.graph import Graph, Node, Tensor
-from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.movement import Reshape, reshape
 from weldnn.ops.reduction import Normalize, Reduce, Softmax
-from weldnn.passes.rewriting import apply, arguments, is_function, operands, rewrite, rule, scalar
+from weldnn.passes.rewriting import arguments, is_function, operands, rewrite, rule, scalar
 
 # Models write these constants with five or six digits.
 _TOLERANCE = 2e-5
@@ -118,7 +118,7 @@ def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | Non
                     result = apply(graph, name, source)
                     if math.isclose(factor * multiple, 1, rel_tol=1e-6):
                         return result
-                    return apply(graph, "multiply", result, graph.constant(factor * multiple, result.dtype))
+                    return apply(graph, "multiply", result, factor * multiple)
     return None
 
 

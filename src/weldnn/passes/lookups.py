@@ -12,7 +12,7 @@ from weldnn.graph import Graph, Node, Tensor, TensorType
 from weldnn.graph.evaluation import evaluate_node
 from weldnn.ops.elementwise import Elementwise, Pointwise
 from weldnn.ops.fixed_point import FixedPointRequantize
-from weldnn.ops.integer import FlipSign
+from weldnn.ops.integer import FlipSign, flip_and_clip
 from weldnn.ops.quantization import Dequantize, Lookup, Requantize
 from weldnn.passes.rewriting import compact, is_function
 
@@ -119,7 +119,5 @@ def _looked_up(graph: Graph, source: Tensor, entries: np.ndarray) -> Tensor:
         dtype = DType.of(entries.dtype)
         low, high = int(entries[0]), int(entries[-1])
         if np.array_equal(entries, np.arange(dtype.low, dtype.high + 1).clip(low, high)):
-            result = source if source.dtype is dtype else graph.add(FlipSign(), source)
-            is_whole = (low, high) == (dtype.low, dtype.high)
-            return result if is_whole else graph.add(Elementwise("clip", (low, high)), result)
+            return flip_and_clip(graph, source, dtype, low, high)
     return graph.add(Lookup(), source, graph.constant(entries))

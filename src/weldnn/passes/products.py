@@ -10,10 +10,10 @@ import numpy as np
 from weldnn.expr import FLOAT32, INT8, UINT8, DType, as_expr, element_count
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.elementwise import Cast
+from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.matmul import MatMul, sum_type
 from weldnn.passes.encoded import Encoded, activation, encoded
-from weldnn.passes.rewriting import apply, rule
+from weldnn.passes.rewriting import rule
 
 # A bias is rounded to the unit of the sums only if that unit is this small beside the result's step.
 _COARSEST_BIAS_STEP = 1 / 16

@@ -15,9 +15,9 @@ import numpy as np
 from weldnn.expr import FLOAT32, INT32, INT64, as_expr, element_count
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import Cast, Elementwise, apply
 from weldnn.ops.indexing import Gather, GatherElements, GatherND
-from weldnn.ops.integer import FlipSign, PoolCounts, QuantizedSoftmax, QuantizedSum
+from weldnn.ops.integer import PoolCounts, QuantizedSoftmax, QuantizedSum, flip_and_clip
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
@@ -30,7 +30,6 @@ from weldnn.passes.lookups import tabulate
 from weldnn.passes.products import Product
 from weldnn.passes.rewriting import (
     CARRIERS,
-    apply,
     arguments,
     carried,
     carry,
@@ -62,9 +61,11 @@ def fold_quantization(graph: Graph, rounding: str) -> None:
 
 @rule(Reshape, Transpose, Slice)
 def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
-    """Quantised constants move as integers, with their scales."""
+    """Quantised weights move as integers, with their scales. Those given at run time do too."""
     weights = encoded(node.inputs[0])
-    if weights is None or weights.tensor.value is None:
+    if weights is None or not isinstance(weights.tensor.type.size, int):
+        return None
+    if weights.tensor.value is None and weights.is_uniform:
         return None
     if isinstance(op, Slice) and not all(isinstance(size, int) for size in (*op.starts, *op.shape)):
         return None
@@ -86,7 +87,9 @@ def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     parameters = (
         compact(moved(array)) if array.ndim else array for array in (weights.scales, weights.zero_points)
     )
-    return graph.add(Dequantize(), *map(graph.constant, (moved(weights.tensor.value), *parameters)))
+    value = weights.tensor.value
+    stored = graph.add(op, weights.tensor) if value is None else graph.constant(moved(value))
+    return graph.add(Dequantize(), stored, *map(graph.constant, parameters))
 
 
 @rule(*CARRIERS)
@@ -207,11 +210,7 @@ def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:
     is_alike = tensor.dtype is target.dtype or tensor.dtype.size == target.dtype.size == 1
     if source.scales != target.scale or not keeps_steps or not is_alike:
         return scaling.requantize(source)
-    if tensor.dtype is not target.dtype:
-        tensor = graph.add(FlipSign(), tensor)
-    if (target.low, target.high) == (target.dtype.low, target.dtype.high):
-        return tensor
-    return graph.add(Elementwise("clip", (target.low, target.high)), tensor)
+    return flip_and_clip(graph, tensor, target.dtype, target.low, target.high)
 
 
 def _total(scaling: FloatScaling, op: Reduce, source: Encoded) -> Tensor:
@@ -274,9 +273,7 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
         return None
     count = as_expr(element_count(tuple(source.tensor.shape[axis] for axis in op.axes))).high
     dtype = INT32 if count * source.reach**2 <= INT32.high else INT64
-    steps = apply(
-        graph, "subtract", graph.add(Cast(dtype), source.tensor), graph.constant(source.zero_point, dtype)
-    )
+    steps = apply(graph, "subtract", graph.add(Cast(dtype), source.tensor), source.zero_point)
     total = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))
     return apply(graph, "multiply", total, graph.constant(source.scales**2))
 

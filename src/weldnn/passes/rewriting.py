@@ -90,10 +90,6 @@ def arguments(tensor: Tensor, name: str) -> list[Tensor]:
     return operands(tensor) if is_function(tensor, name) else []
 
 
-def apply(graph: Graph, function: str, *inputs: Tensor) -> Tensor:
-    return graph.add(Elementwise(function), *inputs)
-
-
 def folded(graph: Graph, node: Node) -> Tensor | None:
     """The node's result as a constant, if all its inputs are constants and it is small enough to store."""
     results = graph.folded(node) if all(tensor.value is not None for tensor in node.inputs) else None

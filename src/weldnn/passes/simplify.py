@@ -9,11 +9,11 @@ import numpy as np
 
 from weldnn.expr import FLOAT32
 from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor
-from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.elementwise import Cast, Elementwise, Where, apply, clip
 from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape, transpose
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import Reduce
-from weldnn.passes.rewriting import apply, arguments, folded, operands, rewrite, rule, scalar
+from weldnn.passes.rewriting import arguments, folded, operands, rewrite, rule, scalar
 
 # Larger constants are weights, which count as equal only when they are one tensor.
 _LARGEST_COMPARED = 4096
@@ -119,7 +119,7 @@ def arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
         return apply(graph, _POWERS[scalar(right)], left)
     if function in ("maximum", "minimum") and keeps_shape and math.isfinite(scalar(right) or 0.0):
         bounds = (scalar(right), math.inf) if function == "maximum" else (-math.inf, scalar(right))
-        return None if None in bounds else graph.add(Elementwise("clip", bounds), left)
+        return None if None in bounds else clip(graph, left, *bounds)
     if function == "divide" and scalar(left) == 1 and right.shape == node.output.shape:
         return apply(graph, "reciprocal", right)
     if function == "reciprocal" and (inner := arguments(left, "sqrt")):
@@ -132,8 +132,7 @@ def _clip(graph: Graph, op: Elementwise, source: Tensor) -> Tensor | None:
     if low <= source.dtype.low and high >= source.dtype.high:
         return source
     if inner := arguments(source, "clip"):
-        bounds = tuple(min(max(bound, low), high) for bound in source.op.parameters)
-        return graph.add(Elementwise("clip", bounds), *inner)
+        return clip(graph, inner[0], *(min(max(bound, low), high) for bound in source.op.parameters))
     return None
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
+from weldnn.ops.elementwise import apply
 from weldnn.ops.movement import Pad, reshape, slice_axis
 from weldnn.ops.window import Window
 from weldnn.passes.epilogues import before_reshape
-from weldnn.passes.rewriting import apply, rewrite, rule
+from weldnn.passes.rewriting import rewrite, rule
 from weldnn.passes.simplify import merge_reshapes
 
 # Each tap of the depth is a kernel of its own.

@@ -8,7 +8,7 @@ from weldnn.expr import FLOAT32, INT64, element_count
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
+from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply, as_type
 from weldnn.ops.movement import Broadcast, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
 
@@ -84,12 +84,12 @@ def _leaky_relu(operation: Operation) -> Tensor:
 @converts("GELU")
 def _gelu(operation: Operation) -> Tensor:
     function = "gelu_tanh" if operation.option("Approximate") else "gelu"
-    return operation.graph.add(Elementwise(function), operation.real(0))
+    return apply(operation.graph, function, operation.real(0))
 
 
 @converts("ADD_N")
 def _add_n(operation: Operation) -> Tensor:
-    add = functools.partial(operation.graph.add, Elementwise("add"))
+    add = functools.partial(apply, operation.graph, "add")
     return functools.reduce(add, map(operation.real, operation.positions[1:]), operation.real(0))
 
 
@@ -125,7 +125,7 @@ def _cast(operation: Operation) -> Tensor:
     )
     if from_complex and not to_complex:
         source = unstack(graph, source, -1)[0]
-    result = source if source.dtype is dtype else graph.add(Cast(dtype), source)
+    result = as_type(graph, source, dtype)
     if to_complex and not from_complex:
         return stack(graph, [result, graph.add(Broadcast(result.shape), operation.zero())], -1)
     return result

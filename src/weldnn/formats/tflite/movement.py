@@ -8,7 +8,7 @@ from weldnn.expr import INT64, Dim, as_dim, as_expr, clamp, maximum, select
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, known_sizes, normal_axis, require
-from weldnn.ops.elementwise import Cast, Elementwise, Where, apply
+from weldnn.ops.elementwise import Cast, Where, apply, clip
 from weldnn.ops.indexing import Gather, Range, counting
 from weldnn.ops.movement import (
     Broadcast,
@@ -151,7 +151,7 @@ def _dynamic_update_slice(operation: Operation) -> Tensor:
 
     def clamped(value: Tensor, high: Dim) -> Tensor:
         value = apply(graph, "minimum", graph.add(Cast(INT64), value), graph.literal([high]))
-        return graph.add(Elementwise("clip", (0, np.inf)), value)
+        return clip(graph, value, 0, np.inf)
 
     inside = graph.constant(True)
     for axis, start in enumerate(_starts(operation, 2)):

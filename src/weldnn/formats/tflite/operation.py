@@ -182,14 +182,16 @@ class Operation:
             require(name in found or not isinstance(kind, type), f"the option {name} is missing")
         return kinds | found
 
-    def activated(self, tensor: Tensor, activation: int | None = None) -> Tensor:
+    def activation(self) -> Elementwise | None:
+        number = self.option("FusedActivationFunction")
+        if number and number not in ACTIVATIONS:
+            raise UnsupportedModelError(f"fused activation number {number}")
+        return ACTIVATIONS.get(number)
+
+    def activated(self, tensor: Tensor) -> Tensor:
         """The result after the operator's fused activation."""
-        activation = self.option("FusedActivationFunction") if activation is None else activation
-        if activation == 0:
-            return tensor
-        if activation not in ACTIVATIONS:
-            raise UnsupportedModelError(f"fused activation number {activation}")
-        return self.graph.add(ACTIVATIONS[activation], tensor)
+        activation = self.activation()
+        return self.graph.add(activation, tensor) if activation else tensor
 
     def as_declared(self, value: Tensor, position: int = 0) -> Tensor:
         """A converter's result in the type of an output."""

@@ -10,7 +10,7 @@ import numpy as np
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT8, INT16, Dim, DType
 from weldnn.formats.tflite.hybrid import float_weights, rounded_rows
-from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
+from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import quantization_of
 from weldnn.graph import Tensor, require
 from weldnn.ops.elementwise import apply
@@ -29,10 +29,8 @@ _GATE_SUMS, _UNPROJECTED = (3, 1, 2, 0), 4
 
 
 def _activation(operation: Operation) -> Activation:
-    number = operation.option("FusedActivationFunction")
-    if number and number not in ACTIVATIONS:
-        raise UnsupportedModelError(f"fused activation number {number}")
-    return (ACTIVATIONS[number],) if number else ()
+    function = operation.activation()
+    return (function,) if function else ()
 
 
 def _is_batch_major(operation: Operation) -> bool:
@@ -196,14 +194,14 @@ def _basic_lstm(operation: Operation) -> list[Tensor]:
     joined = graph.add(Concat(source.rank - 1), source, operation.real(1))
     sums = graph.add(MatMul(), joined, operation.real(2, (1, 0)), operation.real(3))
     admit, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)
-    kept = apply(graph, "multiply", apply(graph, "sigmoid", forget), operation.real(4))
+
+    def gated(gate: Tensor, value: Tensor) -> Tensor:
+        return apply(graph, "multiply", apply(graph, "sigmoid", gate), value)
+
     cell = apply(
-        graph,
-        "add",
-        kept,
-        apply(graph, "multiply", apply(graph, "sigmoid", admit), apply(graph, "tanh", candidate)),
+        graph, "add", gated(forget, operation.real(4)), gated(admit, apply(graph, "tanh", candidate))
     )
-    hidden = apply(graph, "multiply", apply(graph, "sigmoid", output), apply(graph, "tanh", cell))
+    hidden = gated(output, apply(graph, "tanh", cell))
     results = [operation.as_declared(hidden, 0), operation.as_declared(cell, 1)]
     for position, result in zip((1, 4), results):
         _keep(operation, position, result)
