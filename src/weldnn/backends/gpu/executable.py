@@ -74,7 +74,8 @@ class GpuExecutable(Executable):
         self._blocks[0] = self._driver.filled(np.zeros(4, np.uint8))
 
     def _bind(self, sizes: tuple[int, ...]) -> Binding:
-        binding = self._bindings[sizes] = self._bindings.pop(sizes, None) or self._new_binding(sizes)
+        binding = self._bindings.pop(sizes) if sizes in self._bindings else self._new_binding(sizes)
+        self._bindings[sizes] = binding
         if len(self._bindings) > _BOUND_SHAPES:
             del self._bindings[next(iter(self._bindings))]
         return binding

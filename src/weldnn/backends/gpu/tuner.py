@@ -64,13 +64,11 @@ def reporting(listener: Callable[[Progress], None]) -> Iterator[None]:
 
 
 def can_run(graph: Graph, symbols: Sequence[Expr], task: Task) -> bool:
-    """Whether the model takes the sizes that free dimensions are tuned for. Kernels are in bounds only then."""
+    """Whether the model takes the sizes that are tuned for. Kernels are in bounds only then."""
     tests = formulas.encode(list(graph.assumptions), symbols)
     if all(formulas.evaluate(tests, [task.typical(symbol) for symbol in symbols])):
         return True
-    _log.warning(
-        "the model does not take the usual sizes for its free dimensions; pin them with shapes= to tune it"
-    )
+    _log.warning("the model refuses the usual sizes of free dimensions; pin them with shapes= to tune it")
     return False
 
 

@@ -90,6 +90,7 @@ class Product:
             and (source.dtype.size, weights.dtype.size) == (4, 2)
             and source.dtype.is_float
         )
+        self._shift: np.ndarray
         self._shift, self.needs_row_sums = self._weight_shift() if self.uses_bytes else (np.zeros(0), False)
         # The sizes that costs are reckoned for.
         self.typical_rows, self.typical_columns, self.typical_batches, self.typical_depth = (
