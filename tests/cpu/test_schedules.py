@@ -137,6 +137,34 @@ def test_matrix_products(dtype, has_free_sizes, seed):
 
 
 @fixed_and_free
+def test_attention_and_its_near_misses(has_free_sizes, seed):
+    """Heads, rows and columns are equally many, so that work between the three layers can mix them up."""
+    case = Case(f"attention {seed}", "float32", has_free_sizes)
+    random, size = case.random, case.random.choice([3, 5, 17])
+
+    def cube():
+        return case.input([size] * 3, range(3))
+
+    def disturbed(x):
+        changes = [
+            lambda: case.call("transpose", x, random.choice([(1, 0, 2), (0, 2, 1), (2, 1, 0)])),
+            lambda: case.call("reverse", x, random.randrange(3)),
+            lambda: binary(case, x, cube()),
+            lambda: case.output(x) or x,
+        ]
+        return random.choice(changes)() if case.chance(0.5) else x
+
+    scores = case.call("matmul", cube(), cube())
+    weights = disturbed(case.call("softmax", disturbed(scores)))
+    mixed = case.call("matmul", *random.choice([(weights, cube()), (cube(), weights), (weights, weights)]))
+    case.output(
+        binary(case, mixed, random.choice([scores, weights])) if case.chance(0.3) else disturbed(mixed)
+    )
+    case.output(case.call("matmul", case.call("softmax", case.call("matmul", cube(), cube())), cube()))
+    assert "attention" in case.force(as_matrices, 1 if has_free_sizes else 3)[1]
+
+
+@fixed_and_free
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_thin_outputs(dtype, has_free_sizes, seed):
     """Several pixels share a vector on their way out."""
