@@ -40,6 +40,27 @@ def test_a_matrix_product_on_either_side_of_a_depthwise_layer(backend):
     check(backend, build, (1, "height", 9, 16), (1, 8, 9, 16))
 
 
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_per_channel_weights_given_at_run_time_sum_in_integers(layout):
+    """In floats the result is off by a step about once in a million values, so the plan is what shows it."""
+    net = weldnn.Network(layout)
+    x = net.input("x", (1, 6, 6, 6), "int8", weldnn.Quantization(0.02, 3))
+    is_last = layout == "NHWC"
+    layers = [
+        (net.conv2d, (4, 1, 1, 6) if is_last else (4, 6, 1, 1), 0),
+        (net.conv2d, (4, 3, 3, 6) if is_last else (4, 6, 3, 3), 0),
+        (net.depthwise_conv2d, (1, 3, 3, 6) if is_last else (6, 1, 3, 3), 3 * is_last),
+        (net.conv2d_transpose, (4, 2, 2, 6) if is_last else (6, 4, 2, 2), 1 - is_last),
+        (net.fully_connected, (4, 6), 0),
+    ]
+    for number, (layer, shape, axis) in enumerate(layers):
+        scales = weldnn.Quantization(np.linspace(0.001, 0.002, shape[axis]), axis=axis)
+        weights = net.input(f"w{number}", shape, "int8", scales)
+        net.output(f"y{number}", layer(x, weights, quantization=weldnn.Quantization(0.05)))
+    plan = net.compile(backends=["reference"]).plan
+    assert not any("Dequantize" in kernel.operators for kernel in plan), plan
+
+
 def test_resizing_a_long_axis_does_not_overflow_32_bit_indices(backend):
     """Position times length passes 2**32 here, as it does for a few seconds of sound."""
     net = weldnn.Network()

@@ -296,7 +296,7 @@ class Trial:
                 assert steps <= allowed, f"{traced} is {steps} steps from its definition"
 
     def check(self, **options):
-        """The model for these options. Quantised outputs must equal the unfused run's, and floats be close."""
+        """The model for these options. Quantised outputs must equal the unfused run, floats be close."""
         try:
             pairs = self.expectations
             model = self.fused.compile(rounding=self.rounding, **options)
