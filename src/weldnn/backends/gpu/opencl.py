@@ -104,7 +104,7 @@ def _target_of(device: cl.Device) -> Target:
 
 
 class _Module:
-    """All of an executable's kernels. Kernel objects and queues are slow to make, so its shapes share them."""
+    """An executable's kernels. Kernel objects and queues are slow to make, so its shapes share them."""
 
     def __init__(self, program: Any, context: cl.Context) -> None:
         self.program, self._context = program, context
