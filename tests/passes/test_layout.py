@@ -144,3 +144,11 @@ def test_a_sequence_network_has_no_moves_between_its_layers(draft):
     left = draft.output(x).check()
     assert (left["Transpose"], left["Reshape"]) == (2, 2)
     assert {node.op.window.size for node in operators(draft.optimized(), Convolution)} == {(1, 3)}
+
+
+def test_a_layer_that_grows_its_input_stays_channels_last(draft):
+    """The transposes that a reader puts around it cancel against those of the next layer, past a concat."""
+    x = draft.channels_last(image(draft))
+    larger = draft.add(Resize((1, 2), (x.shape[1] * 2, x.shape[2] * 2), "linear"), x)
+    both = draft.add(Concat(1), *[draft.transpose(larger, 0, 3, 1, 2)] * 2)
+    assert classified(draft, both).check()["Transpose"] == 1

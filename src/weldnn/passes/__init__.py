@@ -13,6 +13,7 @@ from weldnn.graph import Graph
 from weldnn.passes import dilation, windows
 from weldnn.passes.affine import fold_affine
 from weldnn.passes.epilogues import gather_epilogues
+from weldnn.passes.group_norm import split_group_norm
 from weldnn.passes.idioms import restore_idioms
 from weldnn.passes.layout import sink_transposes
 from weldnn.passes.precision import reduce_precision
@@ -37,6 +38,7 @@ def optimize(
         ("quantization", partial(fold_quantization, rounding=rounding)),
         ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
         ("windows", lambda graph: rewrite(graph, windows.trim_taps, windows.whole_image, windows.add_height)),
+        ("group norm", lambda graph: rewrite(graph, split_group_norm)),
         ("epilogues", gather_epilogues),
         ("affine", fold_affine),
         ("transposed convolution", windows.expand_transposed_convolutions),

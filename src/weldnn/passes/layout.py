@@ -98,7 +98,8 @@ class _Layout:
             follows = bool(_reordered_inputs(node))
             for tensor in node.inputs:
                 if isinstance(node.op, Transpose):
-                    wanted[tensor][node.op.permutation] = None
+                    for order in wanted[node.output] or [tuple(range(tensor.rank))]:
+                        wanted[tensor][tuple(node.op.permutation[axis] for axis in order)] = None
                 elif not follows and not isinstance(node.op, Reshape):
                     wanted[tensor][tuple(range(tensor.rank))] = None
                 elif (

@@ -47,40 +47,54 @@ def _access_cost(offset: Expr, axis: Expr, lanes: int) -> float:
 
 
 def element_cost(roots: Sequence[Expr], offsets: Sequence[Expr], axis: Expr | None, lanes: int) -> float:
-    """Roughly the instructions for each element, with `axis` along the lanes. `offsets` are those of stores."""
+    """Roughly the instructions for each element, reductions aside, with `axis` along the lanes.
 
-    def cost(nodes: Sequence[Expr]) -> float:
-        total, seen, stack = 0.0, set(), list(nodes)
-        while stack:
-            node = stack.pop()
-            if node in seen or not node.args or (axis is not None and axis not in node.variables):
-                continue
-            seen.add(node)
-            if node.op == "reduce":
-                terms = math.prod(typical(extent_of(inner)) for inner in node.args[1:])
-                # With no vector outside it, a reduction takes the lanes for itself.
-                total += min(
-                    terms * cost(node.args[:1]) + 1,
-                    *(
-                        terms * element_cost(node.args[:1], [], inner, lanes) + 12
-                        for inner in node.args[1:]
-                        if axis is None
-                    ),
-                    math.inf,
-                )
-            elif node.op == "load":
-                total += 1 if axis is None else _access_cost(node.args[0], axis, lanes)
-            else:
-                total += 12 if node.op in ("exp", "log", "tanh", "sin", "cos", "atan", "power") else 0.5
-                stack += node.args
-        return total
-
+    `offsets` are those of stores.
+    """
+    total, seen, stack = 0.0, set(), list(roots)
+    while stack:
+        node = stack.pop()
+        if (
+            node in seen
+            or not node.args
+            or node.op == "reduce"
+            or (axis is not None and axis not in node.variables)
+        ):
+            continue
+        seen.add(node)
+        if node.op == "load":
+            total += 1 if axis is None else _access_cost(node.args[0], axis, lanes)
+        else:
+            total += 12 if node.op in ("exp", "log", "tanh", "sin", "cos", "atan", "power") else 0.5
+            stack += node.args
     if axis is None:
-        return cost(roots) + len(offsets)
+        return total + len(offsets) + 1
     size = typical(extent_of(axis))
     stores = sum(_access_cost(offset, axis, lanes) for offset in offsets)
     # A shorter axis wastes lanes, and a short loop costs as much to start as to run.
-    return ((cost(roots) + stores + 1) * math.ceil(size / lanes) + 2) / max(size, 1)
+    return ((total + stores + 1) * math.ceil(size / lanes) + 2) / max(size, 1)
+
+
+def nest_cost(
+    axes: Sequence[Expr], roots: Sequence[Expr], offsets: Sequence[Expr], axis: Expr | None, lanes: int
+) -> float:
+    """`element_cost`, plus each element's share of the reductions."""
+    total = element_cost(roots, offsets, axis, lanes)
+    for node in walk(*roots):
+        if node.op == "reduce":
+            body, *inner = node.args
+            terms = math.prod(typical(extent_of(each)) for each in inner)
+            sharers = math.prod(typical(extent_of(each)) for each in axes if each not in node.variables)
+            if axis in node.variables:
+                cost = terms * element_cost([body], [], axis, lanes)
+            else:
+                # With no vector outside it, a reduction may take the lanes for itself.
+                cost = min(
+                    terms * element_cost([body], [], each, lanes) + 12 * (each is not None)
+                    for each in (*inner, None)
+                )
+            total += cost / max(sharers, 1)
+    return total
 
 
 def best_vector_axis(
@@ -88,4 +102,4 @@ def best_vector_axis(
 ) -> Expr | None:
     """The axis that is cheapest along the lanes, the last among equals, or None if scalars are cheaper."""
     candidates: list[Expr | None] = [*reversed(axes), None]
-    return min(candidates, key=lambda axis: element_cost(roots, offsets, axis, lanes))
+    return min(candidates, key=lambda axis: nest_cost(axes, roots, offsets, axis, lanes))

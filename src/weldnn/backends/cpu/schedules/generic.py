@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from weldnn.backends.cpu.axes import best_vector_axis, element_cost, extent_of, merge_axes
+from weldnn.backends.cpu.axes import best_vector_axis, element_cost, extent_of, merge_axes, nest_cost
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Kernel, share
 from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
@@ -133,7 +133,7 @@ class _Loops:
             # A reduction that some axes do not change is computed outside their loops, so those go inside.
             shared = {axis for node in reductions for axis in node.variables}
             self.axes = sorted(axes, key=lambda axis: (axis not in shared, axis is self.vector_axis))
-        self.cost = element_cost(values, offsets if along is None else [], self.vector_axis, isa.lanes)
+        self.cost = nest_cost(axes, values, offsets if along is None else [], self.vector_axis, isa.lanes)
         self.cycles = element_count(tuple(map(extent_of, axes))) * math.ceil(32 * self.cost) // 32
         self.lanes, self.vectors = isa.lanes, 1
         if self.vector_axis is not None and along is None:
@@ -159,7 +159,7 @@ class _Loops:
                 self.stores = [
                     store._replace(value=transform(store.value, lambda node: kept.get(node, node)))
                     for store in self.stores
-                ]  # noqa: B023
+                ]
                 self.row_first = _Loops([axis], [Store(row, axis, own)], isa)
                 return
 

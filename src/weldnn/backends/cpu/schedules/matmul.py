@@ -161,12 +161,11 @@ class MatrixProduct:
         batch, pitch = unflatten(number, self.batch_shape), self.pitch
         top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
         if self.direct is None:
-            (inner,) = positions((self.depth,))
-            with writer.loop(minimum(last * size, self.rows), top) as row:
-                value = product.convert(
-                    product.group.accessors.read(product.source, (*self._source_index(batch, row), inner))
-                )
-                emit_nest(writer, Nest((inner,), [Store(self.staged, (row - top) * pitch + inner, value)]))
+            row, inner = axes = positions((writer.opaque(minimum(last * size, self.rows) - top), self.depth))
+            value = product.group.accessors.read(
+                product.source, (*self._source_index(batch, top + row), inner)
+            )
+            emit_nest(writer, Nest(axes, [Store(self.staged, row * pitch + inner, product.convert(value))]))
 
         def offsets(pixels: Pixels) -> list[Expr]:
             if self.direct is None:
