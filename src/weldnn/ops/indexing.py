@@ -29,7 +29,7 @@ from weldnn.graph import (
     unflatten,
 )
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
-from weldnn.ops.movement import reshape, slice_axis
+from weldnn.ops.movement import copy_step, insert_axis, reshape, slice_axis
 
 
 def _position(index: Expr, size: Dim, from_end: bool) -> Expr:
@@ -174,11 +174,7 @@ class _Scatter(Procedure):
         """Updates that may meet at one place differ in `counter`, so they take turns."""
         if self.combine:
             update = FUNCTIONS[self.combine].formula(result[place], update)
-        whole = expr.positions(source.shape)
-        return [
-            Assign(result, whole, whole, source[whole]),
-            Repeat(counter, [Assign(result, axes, place, update)]),
-        ]
+        return [copy_step(result, source), Repeat(counter, [Assign(result, axes, place, update)])]
 
 
 @dataclass(frozen=True)
@@ -279,9 +275,7 @@ def one_hot(
 ) -> Tensor:
     """A new `axis` of size `depth` that holds `on` at each index. An index out of range gives all `off`."""
     axis = normal_axis(axis, indices.rank + 1)
-    column = reshape(
-        graph, graph.add(Cast(INT64), indices), (*indices.shape[:axis], 1, *indices.shape[axis:])
-    )
+    column = insert_axis(graph, graph.add(Cast(INT64), indices), axis)
     classes = reshape(graph, counting(graph, depth), (depth, *[1] * (indices.rank - axis)))
     chosen = apply(graph, "equal", column, classes)
     if from_end:

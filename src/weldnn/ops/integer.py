@@ -21,14 +21,13 @@ from weldnn.expr import (
     cast,
     clamp,
     constant,
-    element_count,
     load,
 )
 from weldnn.graph import Graph, Index, Operand, Operator, Shape, Tensor, TensorType, require
 from weldnn.ops.elementwise import Pointwise, clip
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Saturating
-from weldnn.ops.reduction import Reduce, check_axes, reduce_axes
+from weldnn.ops.reduction import Reduce, check_axes, count_over, reduce_axes
 
 
 def reciprocal(value: Expr) -> Expr:
@@ -95,7 +94,7 @@ class QuantizedSum(Operator):
         return TensorType(Reduce("sum", self.axes).infer(source).shape, self.dtype)
 
     def compute(self, index: Index, source: Operand) -> Expr:
-        count = element_count(tuple(source.shape[axis] for axis in self.axes))
+        count = count_over(source.shape, self.axes)
         total = reduce_axes("sum", source, index, self.axes, lambda value: cast(value, self.dtype))
         return total - cast(count, self.dtype) * self.zero_point
 

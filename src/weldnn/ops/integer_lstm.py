@@ -11,7 +11,7 @@ from weldnn.graph import Assign, Graph, Operand, Procedure, Repeat, Step, Tensor
 from weldnn.ops.fixed_point import fixed_multiplier, rescale
 from weldnn.ops.gate_tables import sigmoid_table, tanh_table
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import transpose
+from weldnn.ops.movement import copy_step, transpose
 
 _OUTPUT, _FORGET, _CANDIDATE, _ADMIT = range(4)
 
@@ -99,10 +99,7 @@ class IntegerLSTM(Procedure):
     def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
         names = (*self.operands, "sequence", "hidden", "cell", "sums", "unprojected")
         named = dict(zip(names, (*inputs, *outputs)))
-        start = []
-        for state in ("hidden", "cell"):
-            index = expr.positions(named[state].shape)
-            start.append(Assign(named[state], index, index, named[f"first_{state}"][index]))
+        start = [copy_step(named[state], named[f"first_{state}"]) for state in ("hidden", "cell")]
         time = expr.variable(named["sequence"].shape[0])
         return [*start, Repeat(time, _Moment(self, named, time).steps())]
 

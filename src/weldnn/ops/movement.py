@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from weldnn.expr import Dim, Expr, absolute, all_of, as_dim, clamp, element_count, guard, maximum, select
+from weldnn.expr import (
+    Dim,
+    Expr,
+    absolute,
+    all_of,
+    as_dim,
+    clamp,
+    element_count,
+    guard,
+    maximum,
+    positions,
+    select,
+)
 from weldnn.graph import (
+    Assign,
     Graph,
     Index,
     Operand,
@@ -224,12 +238,40 @@ def stack(graph: Graph, parts: list[Tensor], axis: int) -> Tensor:
     axis = normal_axis(axis, parts[0].rank + 1)
     for part in parts:
         require(part.rank == parts[0].rank, f"cannot stack {parts[0].type} and {part.type}")
-    return graph.add(Concat(axis), *(reshape(graph, p, (*p.shape[:axis], 1, *p.shape[axis:])) for p in parts))
+    return graph.add(Concat(axis), *(insert_axis(graph, part, axis) for part in parts))
 
 
 def unstack(graph: Graph, source: Tensor, axis: int) -> list[Tensor]:
     axis = normal_axis(axis, source.rank)
-    shape = source.shape[:axis] + source.shape[axis + 1 :]
-    return [
-        reshape(graph, part, shape) for part in split(graph, source, axis, (1,) * int(source.shape[axis]))
-    ]
+    parts = split(graph, source, axis, (1,) * int(source.shape[axis]))
+    return [drop_axes(graph, part, (axis,)) for part in parts]
+
+
+def insert_axis(graph: Graph, source: Tensor, axis: int) -> Tensor:
+    """A new axis of size 1, counted from the front."""
+    return reshape(graph, source, (*source.shape[:axis], 1, *source.shape[axis:]))
+
+
+def drop_axes(graph: Graph, source: Tensor, axes: Collection[int]) -> Tensor:
+    """Without these axes of size 1, counted from the front."""
+    return reshape(graph, source, tuple(size for axis, size in enumerate(source.shape) if axis not in axes))
+
+
+def reverse_axis(graph: Graph, source: Tensor, axis: int) -> Tensor:
+    length = source.shape[normal_axis(axis, source.rank)]
+    return slice_axis(graph, source, axis, length - 1, length, -1)
+
+
+def channels_last(graph: Graph, source: Tensor) -> Tensor:
+    """[N, C, *spatial] as [N, *spatial, C]."""
+    return transpose(graph, source, (0, *range(2, source.rank), 1))
+
+
+def channels_first(graph: Graph, source: Tensor) -> Tensor:
+    return transpose(graph, source, (0, source.rank - 1, *range(1, source.rank - 1)))
+
+
+def copy_step(target: Operand, source: Operand) -> Assign:
+    """The step of a procedure that fills `target` from `source`."""
+    whole = positions(target.shape)
+    return Assign(target, whole, whole, source[whole])

@@ -12,7 +12,8 @@ import numpy as np
 
 from weldnn.expr import FLOAT32, INDEX, INT32, DType, Expr, cast, clamp, load, round_to_integer, select
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
-from weldnn.ops.elementwise import Pointwise
+from weldnn.ops.elementwise import Pointwise, apply
+from weldnn.ops.reduction import Reduce
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,14 @@ def quantize(graph: Graph, source: Tensor, quantization: Quantization, dtype: DT
     constants = quantization.constants(graph, source.rank, dtype)
     _check_count(source, quantization)
     return graph.add(Quantize(), source, *constants)
+
+
+def range_with_zero(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The bounds that dynamic quantisation covers: those of the values over `axes`, and of zero."""
+    low, high = (
+        apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
+    )
+    return low, high
 
 
 def _check_count(source: Tensor, quantization: Quantization) -> None:

@@ -26,7 +26,7 @@ from weldnn.graph import (
 )
 from weldnn.ops.elementwise import Elementwise, Pointwise
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, reshape, transpose
+from weldnn.ops.movement import Broadcast, copy_step, reshape, transpose
 
 # Functions applied in turn; none is the identity.
 Activation: TypeAlias = "tuple[Pointwise, ...]"
@@ -141,10 +141,7 @@ class Recurrence(Procedure):
     def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
         names = (*self.operands, "sequence", *self.states, "gates", "scratch")
         now = _Moment(dict(zip(names, (*inputs, *outputs))), self.reverse)
-        start = []
-        for name in self.states:
-            index = expr.positions(now[name].shape)
-            start.append(Assign(now[name], index, index, now[f"first_{name}"][index]))
+        start = [copy_step(now[name], now[f"first_{name}"]) for name in self.states]
         unit = now.axis(now["hidden"].shape[1])
         value = select(now.is_running, now["hidden"][now.row, unit], 0.0)
         record = now.assign("sequence", unit, value, front=(now.time,))

@@ -22,17 +22,21 @@ from weldnn.expr import (
 )
 from weldnn.graph import (
     Assign,
+    Graph,
     Index,
     Operand,
     Operator,
     Procedure,
     Repeat,
+    Shape,
     Step,
     Tensor,
     TensorType,
     replaced,
     require,
 )
+from weldnn.ops.elementwise import apply
+from weldnn.ops.movement import reshape
 
 
 def check_axes(axes: tuple[int, ...], source: Tensor) -> None:
@@ -57,9 +61,15 @@ def reduce_axes(
     return reduce(kind, (source.shape[axis] for axis in axes), body)
 
 
-def mean_of(total: Expr, source: Operand, axes: tuple[int, ...]) -> Expr:
-    count = element_count(tuple(source.shape[axis] for axis in axes))
-    return total / cast(count, FLOAT32)
+def count_over(shape: Shape, axes: tuple[int, ...]) -> Dim:
+    """How many elements each result of a reduction combines."""
+    return element_count(tuple(shape[axis] for axis in axes))
+
+
+def _mean(
+    source: Operand, index: Index, axes: tuple[int, ...], term: Callable[[Expr], Expr] | None = None
+) -> Expr:
+    return reduce_axes("sum", source, index, axes, term) / cast(count_over(source.shape, axes), FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,7 @@ class Reduce(Operator):
 
     def compute(self, index: Index, source: Operand) -> Expr:
         if self.kind == "mean":
-            return mean_of(reduce_axes("sum", source, index, self.axes), source, self.axes)
+            return _mean(source, index, self.axes)
         return reduce_axes(self.kind, source, index, self.axes)
 
 
@@ -168,11 +178,9 @@ class Normalize(Operator):
         return source.type
 
     def compute(self, index: Index, source: Operand) -> Expr:
-        mean = (
-            mean_of(reduce_axes("sum", source, index, self.axes), source, self.axes) if self.centre else 0.0
-        )
-        squares = reduce_axes("sum", source, index, self.axes, lambda value: (value - mean) * (value - mean))
-        return (source[index] - mean) * (1.0 / expr.sqrt(mean_of(squares, source, self.axes) + self.epsilon))
+        mean = _mean(source, index, self.axes) if self.centre else 0.0
+        variance = _mean(source, index, self.axes, lambda value: (value - mean) * (value - mean))
+        return (source[index] - mean) * (1.0 / expr.sqrt(variance + self.epsilon))
 
 
 @dataclass(frozen=True)
@@ -198,3 +206,9 @@ class CumulativeSum(Procedure):
         else:
             value = guard(step > 0, result[before], 0) + source[here]
         return [Repeat(step, [Assign(result, axes, here, value)])]
+
+
+def integer_mean(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The mean in the type of `source`, rounded towards zero. Reduced axes stay, with size 1."""
+    count = reshape(graph, graph.literal([count_over(source.shape, axes)], source.dtype), ())
+    return apply(graph, "divide", graph.add(Reduce("sum", axes), source), count)

@@ -11,12 +11,21 @@ from weldnn.graph import Graph, Shape, Tensor, require
 from weldnn.ops.movement import Pad, Slice, reshape, transpose
 
 
-def _interleaved(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
+def interleaved(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
     return tuple(itertools.chain.from_iterable(zip(first, second)))
 
 
-def _rearranged(graph: Graph, source: Tensor, parts: Shape, order: Sequence[Dim], shape: Shape) -> Tensor:
-    return reshape(graph, transpose(graph, reshape(graph, source, parts), tuple(map(int, order))), shape)
+def space_to_batch_order(count: int) -> tuple[int, ...]:
+    """From [N, size, block, size, block, ..., C] to [*blocks, N, *sizes, C], for `count` spatial axes."""
+    return (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
+
+
+def batch_to_space_order(count: int) -> tuple[int, ...]:
+    return tuple(map(space_to_batch_order(count).index, range(2 * count + 2)))
+
+
+def _rearranged(graph: Graph, source: Tensor, parts: Shape, order: tuple[int, ...], shape: Shape) -> Tensor:
+    return reshape(graph, transpose(graph, reshape(graph, source, parts), order), shape)
 
 
 def _divided(size: Dim, block: int, what: str) -> Dim:
@@ -80,8 +89,8 @@ def space_to_batch(
         widths = ((0, 0), *((before, after) for before, after in padding), *((0, 0),) * len(rest))
         source = graph.add(Pad(widths), source, *([value] if value else []))
     extent = [_divided(size, block, "a padded size") for size, block in zip(source.shape[1:], blocks)]
-    parts = (batch, *_interleaved(extent, blocks), math.prod(rest))
-    order = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
+    parts = (batch, *interleaved(extent, blocks), math.prod(rest))
+    order = space_to_batch_order(count)
     return _rearranged(graph, source, parts, order, (batch * math.prod(blocks), *extent, *rest))
 
 
@@ -93,7 +102,7 @@ def batch_to_space(
     count = len(blocks)
     batch = _divided(source.shape[0], math.prod(blocks), "the batch size")
     extent, rest = source.shape[1 : count + 1], source.shape[count + 1 :]
-    order = (count, *_interleaved(range(count + 1, 2 * count + 1), range(count)), 2 * count + 1)
+    order = batch_to_space_order(count)
     full = [size * block for size, block in zip(extent, blocks)]
     result = _rearranged(
         graph, source, (*blocks, batch, *extent, math.prod(rest)), order, (batch, *full, *rest)

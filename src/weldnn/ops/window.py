@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn.expr import Dim, Expr, all_of, as_dim, maximum
-from weldnn.graph import Shape, ceil_divide, require
+from weldnn.graph import Graph, Shape, Tensor, ceil_divide, require
+from weldnn.ops.movement import Pad
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,12 @@ class Window:
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations))
 
     @property
+    def is_padded(self) -> bool:
+        return any(widths != (0, 0) for widths in self.padding)
+
+    @property
     def is_pointwise(self) -> bool:
-        return set(self.size + self.strides) <= {1} and all(widths == (0, 0) for widths in self.padding)
+        return set(self.size + self.strides) <= {1} and not self.is_padded
 
     def output_shape(self, extent: Shape) -> Shape:
         require(
@@ -86,3 +91,9 @@ class Window:
         tests = [at >= 0 for at, (before, _) in zip(pixel, self.padding) if before != 0]
         tests += [at < length for at, length, widths in zip(pixel, extent, self.padding) if widths[1] != 0]
         return pixel, all_of(tests)
+
+
+def pad_ahead(graph: Graph, source: Tensor, window: Window, *value: Tensor) -> tuple[Tensor, Window]:
+    """The image with the window's padding written out, as `value` or zeros, and the window without it."""
+    padded = graph.add(Pad(((0, 0), *window.padding, (0, 0))), source, *value)
+    return padded, Window.valid(window.size, window.strides, window.dilations)

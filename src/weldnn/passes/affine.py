@@ -171,9 +171,7 @@ def _fold_before(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor |
         scaled, added = values * scale[:, None].astype(np.float32), offset.astype(np.float32) @ values
     else:
         # Padding would have to read as the offset.
-        is_padded = isinstance(op, TransposedConvolution) or any(
-            widths != (0, 0) for widths in op.window.padding
-        )
+        is_padded = isinstance(op, TransposedConvolution) or op.window.is_padded
         if is_padded and offset.any():
             return None
         grouped = values.reshape(op.groups, len(values) // op.groups, -1, values.shape[-1])

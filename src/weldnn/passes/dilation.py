@@ -11,6 +11,7 @@ from weldnn.expr import as_dim
 from weldnn.graph import Graph, Node, Shape, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.movement import Reshape, Slice, Transpose
+from weldnn.ops.spatial import batch_to_space_order, interleaved, space_to_batch_order
 from weldnn.ops.window import Window
 from weldnn.passes.rewriting import channelwise_source, is_private, operands, rule
 
@@ -26,12 +27,7 @@ def restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
     count = node.output.rank - 2
     batched, parts, order = outer
     blocks = parts[:count]
-    pairs = (axis for at in range(count) for axis in (count + 1 + at, at))
-    if (
-        count < 1
-        or order != (count, *pairs, 2 * count + 1)
-        or not all(isinstance(size, int) for size in blocks)
-    ):
+    if count < 1 or order != batch_to_space_order(count) or not all(isinstance(size, int) for size in blocks):
         return None
     tensor, layers = _chain(batched, lambda layer: _is_plain(layer) or channelwise_source(layer))
     inner = _rearrangement(tensor)
@@ -39,10 +35,9 @@ def restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
         return None
     image, image_parts, image_order = inner
     _, *extent, channels = tensor.shape
-    split = (size for pair in zip(extent, blocks) for size in pair)
     if (
-        image_order != (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
-        or image_parts != (parts[count], *split, channels)
+        image_order != space_to_batch_order(count)
+        or image_parts != (parts[count], *interleaved(extent, blocks), channels)
         or image.shape != (parts[count], *_spread(tuple(extent), blocks), channels)
         or parts[count + 1 :] != batched.shape[1:]
         or node.output.shape != (parts[count], *_spread(batched.shape[1:-1], blocks), batched.shape[-1])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT32, INT64, as_expr, element_count
+from weldnn.expr import FLOAT32, INT32, INT64, as_expr
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, Elementwise, apply
@@ -22,7 +22,7 @@ from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize
-from weldnn.ops.reduction import Reduce, Softmax
+from weldnn.ops.reduction import Reduce, Softmax, count_over
 from weldnn.ops.resize import Resize
 from weldnn.passes import products
 from weldnn.passes.encoded import Encoded, Target, activation, encoded
@@ -214,12 +214,12 @@ def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:
 
 
 def _total(scaling: FloatScaling, op: Reduce, source: Encoded) -> Tensor:
-    shape = tuple(source.tensor.shape[axis] for axis in op.axes)
-    is_narrow = as_expr(element_count(shape)).high << source.tensor.dtype.bits <= INT32.high
+    count = count_over(source.tensor.shape, op.axes)
+    is_narrow = as_expr(count).high << source.tensor.dtype.bits <= INT32.high
     sums = scaling.graph.add(
         QuantizedSum(op.axes, source.zero_point, INT32 if is_narrow else INT64), source.tensor
     )
-    return scaling.total(source, sums, shape, op.kind == "mean")
+    return scaling.total(source, sums, count, op.kind == "mean")
 
 
 def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
@@ -227,7 +227,7 @@ def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
     if math.prod(op.window.size) * source.reach > INT32.high:
         return None
     sums = graph.add(dataclasses.replace(op, kind="sum", zero_point=source.zero_point), source.tensor)
-    if not op.ceil and (op.count_padding or all(widths == (0, 0) for widths in op.window.padding)):
+    if not op.ceil and (op.count_padding or not op.window.is_padded):
         return scaling.average(source, sums, graph.constant(math.prod(op.window.size), INT32))
     counts = graph.add(PoolCounts(op, extent))
     assert counts.producer is not None
@@ -271,7 +271,7 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
     squared = arguments(node.inputs[0], "square")
     if op.kind != "sum" or not squared or (source := activation(*squared)) is None:
         return None
-    count = as_expr(element_count(tuple(source.tensor.shape[axis] for axis in op.axes))).high
+    count = as_expr(count_over(source.tensor.shape, op.axes)).high
     dtype = INT32 if count * source.reach**2 <= INT32.high else INT64
     steps = apply(graph, "subtract", graph.add(Cast(dtype), source.tensor), source.zero_point)
     total = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))

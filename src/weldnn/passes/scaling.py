@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT32, INT64, Dim, as_expr, element_count
+from weldnn.expr import FLOAT32, INT32, INT64, Dim, as_expr
 from weldnn.graph import Graph, Tensor
 from weldnn.ops.fixed_point import (
     FixedPointAdd,
@@ -66,9 +66,8 @@ class FloatScaling:
         )
         return self.graph.add(op, left.tensor, right.tensor, self.graph.constant(multiplier))
 
-    def total(self, source: Encoded, sums: Tensor, shape: tuple[Dim, ...], is_mean: bool) -> Tensor:
-        """The sum or the mean of a box of this shape, from the sum of its steps."""
-        count = element_count(shape)
+    def total(self, source: Encoded, sums: Tensor, count: Dim, is_mean: bool) -> Tensor:
+        """The sum or the mean of `count` elements, from the sum of their steps."""
         if is_mean:
             return self._mean(source, sums, reshape(self.graph, self.graph.literal([count], INT32), ()))
         return self._scaled(sums, source.scales / self.target.scale, source.reach * as_expr(count).high)
@@ -145,10 +144,10 @@ class FixedPointScaling(FloatScaling):
         op = FixedPointMultiply(**self.target.fields(left, right))
         return self.graph.add(op, left.tensor, right.tensor, *self._constants(pair))
 
-    def total(self, source: Encoded, sums: Tensor, shape: tuple[Dim, ...], is_mean: bool) -> Tensor:
+    def total(self, source: Encoded, sums: Tensor, count: Dim, is_mean: bool) -> Tensor:
         multiplier, shift = map(int, fixed_multiplier(float(source.scales) / float(self.target.scale)))
         if is_mean:
-            count = int(element_count(shape))
+            count = int(count)
             bits = min(count.bit_length() - 1, 62 - shift)
             multiplier, shift = (multiplier << bits) // count, shift + bits
         return self._shifted(sums, (multiplier, shift), "twice")

@@ -18,11 +18,12 @@ from weldnn.ops.movement import Pad, Slice, reshape, transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Lookup, Saturating
 from weldnn.ops.reduction import Reduce
+from weldnn.ops.spatial import interleaved
 from weldnn.ops.window import Window
 from weldnn.passes.rewriting import channelwise_users, is_function, operands, rule, scalar
 
 
-def spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...], Any] | None:
+def _spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...], Any] | None:
     """The source, the spatial widths and the value, if a tensor is an image padded with a constant."""
     pad = tensor.op
     if not isinstance(pad, Pad) or pad.mode != "constant" or not pad.widths[0] == pad.widths[-1] == (0, 0):
@@ -42,7 +43,7 @@ def _lower_bound(tensor: Tensor) -> Any:
 
 @rule(Convolution, Pool)
 def fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
-    padded = spatial_padding(node.inputs[0])
+    padded = _spatial_padding(node.inputs[0])
     if padded is None or isinstance(op, TransposedConvolution):
         return None
     source, widths, fill = padded
@@ -196,7 +197,7 @@ def _phase_weights(op: TransposedConvolution, weights: Tensor, taps: tuple[int, 
     full = np.empty((channels, *map(int.__mul__, taps, window.strides), depth), weights.dtype.numpy)
     full[...] = np.reshape(op.weight_zero_points, (-1,) + (1,) * (count + 1))
     full[:, *(slice(0, span, step) for span, step in zip(window.spans, window.dilations))] = weights.value
-    parts = full.reshape(op.groups, -1, *(size for pair in zip(taps, window.strides) for size in pair), depth)
+    parts = full.reshape(op.groups, -1, *map(int, interleaved(taps, window.strides)), depth)
     tap_axes = tuple(range(2, 2 * count + 2, 2))
     order = (0, *(axis + 1 for axis in tap_axes), 1, *tap_axes, 2 * count + 2)
     return np.flip(parts, tap_axes).transpose(order).reshape(-1, *taps, depth)

@@ -15,7 +15,7 @@ from weldnn.formats.onnx.scope import Scope, is_operand
 from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
 from weldnn.ops.indexing import gather
-from weldnn.ops.movement import slice_axis, stack
+from weldnn.ops.movement import reverse_axis, stack
 
 # Unrolled trips fuse with each other, but each is compiled on its own.
 _MOST_UNROLLED_TRIPS = 32
@@ -113,11 +113,6 @@ def _scan_layouts(node: Node, side: str, count: int) -> list[tuple[int, int]]:
     return list(zip(axes, directions))
 
 
-def _reversed(node: Node, source: Tensor, axis: int) -> Tensor:
-    length = source.shape[normal_axis(axis, source.rank)]
-    return slice_axis(node.graph, source, axis, length - 1, length, -1)
-
-
 @converts("Scan")
 def scan(node: Node) -> list[Tensor]:
     if node.opset < 9:
@@ -131,7 +126,7 @@ def scan(node: Node) -> list[Tensor]:
     axes: dict[str, int] = {}
     for source, (axis, backwards) in zip(inputs[states:], _scan_layouts(node, "input", len(inputs) - states)):
         name = f"<scanned {node.scope.depth}.{len(axes)}>"
-        captured[name], axes[name] = _reversed(node, source, axis) if backwards else source, axis
+        captured[name], axes[name] = reverse_axis(node.graph, source, axis) if backwards else source, axis
         lengths.append(source.shape[normal_axis(axis, source.rank)])
         same_size(lengths[0], lengths[-1], "the scanned inputs differ in length")
 
@@ -150,5 +145,5 @@ def scan(node: Node) -> list[Tensor]:
         stacked = node.reshape(results[place], (lengths[0], *results[place].shape[1:]))
         order = list(range(1, stacked.rank))
         order.insert(normal_axis(axis, stacked.rank), 0)
-        results[place] = node.transpose(_reversed(node, stacked, 0) if backwards else stacked, order)
+        results[place] = node.transpose(reverse_axis(node.graph, stacked, 0) if backwards else stacked, order)
     return results

@@ -10,7 +10,7 @@ from weldnn.expr import Dim, element_count
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_size
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, slice_axis
+from weldnn.ops.movement import Broadcast, drop_axes, slice_axis
 from weldnn.ops.reduction import Reduce
 
 # A tensor with a label for each axis: a letter, or a number for the axes that "..." stands for.
@@ -102,8 +102,7 @@ def _reduced(node: Node, term: _Term, needed: set[str]) -> _Term:
             labels = [*(labels[axis] for axis in others), label]
     axes = tuple(axis for axis, label in enumerate(labels) if label not in needed)
     if axes:
-        sizes = [size for axis, size in enumerate(tensor.shape) if axis not in axes]
-        tensor = node.reshape(node.add(Reduce("sum", axes), tensor), sizes)
+        tensor = drop_axes(node.graph, node.add(Reduce("sum", axes), tensor), axes)
     return tensor, [label for label in labels if label in needed]
 
 
@@ -114,10 +113,8 @@ def _contracted(node: Node, left: _Term, right: _Term, needed: set[str]) -> _Ter
         for label, size in zip(labels, tensor.shape):
             (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
     shared = [label for label in left[1] if label in right[1]]
-    batch, inner = (
-        [label for label in shared if label in needed],
-        [label for label in shared if label not in needed],
-    )
+    batch = [label for label in shared if label in needed]
+    inner = [label for label in shared if label not in needed]
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
 
     def matrices(term: _Term, *groups: Sequence[str]) -> Tensor:

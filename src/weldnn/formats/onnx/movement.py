@@ -11,7 +11,7 @@ from weldnn.expr import INT64, Dim, as_dim, clamp, element_count, maximum, selec
 from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
-from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, split
+from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, drop_axes, split
 
 _CONSTANT_FORMS = {
     "value_float": (AttributeProto.FLOAT, np.float32),
@@ -83,7 +83,7 @@ def squeeze(node: Node) -> Tensor:
     axes = distinct_axes(listed, len(sizes))
     for axis in axes:
         same_size(sizes[axis], 1, f"axis {axis} of {list(sizes)} cannot be squeezed")
-    return node.reshape(node[0], [size for axis, size in enumerate(sizes) if axis not in axes])
+    return drop_axes(node.graph, node[0], axes)
 
 
 @converts("Unsqueeze")
@@ -167,10 +167,8 @@ def slice_ranges(node: Node) -> Tensor:
 @converts("Pad")
 def pad(node: Node) -> Tensor:
     source, mode = node[0], node.choice("mode", "constant", "reflect", "edge", "wrap")
-    pads, axes = (
-        _offsets(node, "pads", 1),
-        distinct_axes(node.listed("axes", 3) or range(source.rank), source.rank),
-    )
+    pads = _offsets(node, "pads", 1)
+    axes = distinct_axes(node.listed("axes", 3) or range(source.rank), source.rank)
     require(len(pads) == 2 * len(axes), f"there are {len(pads)} pads, wanted {2 * len(axes)}")
     given = dict(zip(axes, zip(pads, pads[len(axes) :])))
     widths = tuple(given.get(axis, (0, 0)) for axis in range(source.rank))

@@ -16,7 +16,7 @@ from weldnn.formats.onnx import known
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
-from weldnn.ops.movement import reshape, transpose
+from weldnn.ops.movement import channels_first, channels_last, reshape, transpose
 
 if TYPE_CHECKING:
     from weldnn.formats.onnx.scope import Scope
@@ -180,10 +180,10 @@ class Node:
 
     def channels_last(self, source: Tensor) -> Tensor:
         require(source.rank >= 3, f"a tensor has shape {list(source.shape)}, wanted rank 3 or more")
-        return self.transpose(source, (0, *range(2, source.rank), 1))
+        return channels_last(self.graph, source)
 
     def channels_first(self, source: Tensor) -> Tensor:
-        return self.transpose(source, (0, source.rank - 1, *range(1, source.rank - 1)))
+        return channels_first(self.graph, source)
 
 
 def _plain(number: float) -> np.generic:

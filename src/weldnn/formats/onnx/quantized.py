@@ -16,10 +16,10 @@ from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, sa
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Where
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, Concat, Pad, slice_axis
-from weldnn.ops.quantization import Dequantize, Quantize
+from weldnn.ops.movement import Broadcast, Concat, slice_axis
+from weldnn.ops.quantization import Dequantize, Quantize, range_with_zero
 from weldnn.ops.reduction import Reduce
-from weldnn.ops.window import Window
+from weldnn.ops.window import pad_ahead
 
 _NARROW_TYPES = {"int4": INT8, "int2": INT8, "uint4": UINT8, "uint2": UINT8}
 
@@ -109,10 +109,7 @@ def dequantize(node: Node) -> Tensor:
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node) -> list[Tensor]:
     source = node[0]
-    low, high = (
-        node.apply(kind, node.single(node.add(Reduce(kind, tuple(range(source.rank))), source)), 0.0)
-        for kind in ("minimum", "maximum")
-    )
+    low, high = map(node.single, range_with_zero(node.graph, source, tuple(range(source.rank))))
     scale = node.apply("divide", node.apply("subtract", high, low), 255.0)
     # All zeros would give a scale of zero to divide by.
     scale = node.add(Where(), node.apply("equal", scale, 0.0), node.graph.constant(1, FLOAT32), scale)
@@ -229,10 +226,8 @@ def integer_product(
     node: Node, left: Tensor, right: Tensor, left_zero: Tensor | None, right_zero: Tensor | None
 ) -> Tensor:
     def multiply(left: Tensor, right: Tensor) -> Tensor:
-        rows, columns = (
-            _Operand.of(node, left, left_zero, -2, False),
-            _Operand.of(node, right, right_zero, -1, True),
-        )
+        rows = _Operand.of(node, left, left_zero, -2, per_channel=False)
+        columns = _Operand.of(node, right, right_zero, -1, per_channel=True)
         product = node.add(MatMul(rows.fixed[0], columns.fixed), left, right)
 
         def row_totals() -> Tensor:
@@ -256,10 +251,9 @@ def integer_convolution(node: Node) -> Tensor:
     image = _Operand.of(node, source, zero_point and node.single(zero_point), -1, False)
     filters = _Operand.of(node, weights, node.optional(3), 0, True)
     window = layers.window_over(node, source, weights.shape[1:-1])
-    if zero_point and image.varying and any(widths != (0, 0) for widths in window.padding):
+    if zero_point and image.varying and window.is_padded:
         # Padding reads as the zero point, and the convolution does not know this one.
-        source = node.add(Pad(((0, 0), *window.padding, (0, 0))), source, node.single(zero_point))
-        window = Window.valid(window.size, window.strides, window.dilations)
+        source, window = pad_ahead(node.graph, source, window, node.single(zero_point))
     layer = Convolution(window, node.integer("group", 1), image.fixed[0])
     product = node.add(dataclasses.replace(layer, weight_zero_points=filters.fixed), source, weights)
 

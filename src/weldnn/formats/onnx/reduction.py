@@ -6,7 +6,8 @@ from weldnn.expr import FLOAT32, element_count
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
-from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
+from weldnn.ops.movement import drop_axes
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
 # The function of each element, how the results combine, and the function of that.
 _REDUCTIONS = {
@@ -24,9 +25,7 @@ _REDUCTIONS = {
 
 
 def _kept(node: Node, result: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if node.flag("keepdims", True):
-        return result
-    return node.reshape(result, [size for axis, size in enumerate(result.shape) if axis not in axes])
+    return result if node.flag("keepdims", True) else drop_axes(node.graph, result, axes)
 
 
 @converts(*_REDUCTIONS)
@@ -44,8 +43,7 @@ def reduce(node: Node) -> Tensor:
         result = node.apply("subtract", result, shift)
     result = node.apply(before, result) if before else result
     if kind == "mean" and not result.dtype.is_float:
-        count = node.graph.literal([element_count(tuple(source.shape[axis] for axis in axes))], result.dtype)
-        result = node.apply("divide", node.add(Reduce("sum", axes), result), node.single(count))
+        result = integer_mean(node.graph, result, axes)
     elif axes:
         result = node.add(Reduce(kind, axes), result)
     result = node.apply(after, result) if after else result

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 
-from weldnn.expr import FLOAT32, INT64, element_count
+from weldnn.expr import FLOAT32, INT64
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply, as_type
-from weldnn.ops.movement import Broadcast, reshape, stack, unstack
-from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
+from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
 _ELEMENTWISE = {
     "ABS": Elementwise("absolute"),
@@ -147,18 +147,11 @@ def _reduce(operation: Operation) -> Tensor:
     graph, source, kind = operation.graph, operation.real(0), _REDUCTIONS[operation.name]
     axes = tuple(sorted({normal_axis(axis, source.rank) for axis in operation.integers(1) if source.rank}))
     if kind == "mean" and source.dtype.is_integer:
-        total = graph.add(Reduce("sum", axes), graph.add(Cast(INT64), source))
-        count = graph.literal([element_count(tuple(source.shape[axis] for axis in axes))])
-        mean = apply(graph, "divide", total, reshape(graph, count, ()))
+        mean = integer_mean(graph, graph.add(Cast(INT64), source), axes)
         result = graph.add(Cast(source.dtype), mean)
     else:
         result = graph.add(Reduce(kind, axes), source)
-    return result if operation.option("KeepDims") else _without_axes(operation, result, axes)
-
-
-def _without_axes(operation: Operation, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
-    shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in axes)
-    return reshape(operation.graph, tensor, shape)
+    return result if operation.option("KeepDims") else drop_axes(graph, result, axes)
 
 
 @converts("ARG_MAX", "ARG_MIN")
@@ -168,7 +161,7 @@ def _arg_reduce(operation: Operation) -> Tensor:
     require(dtype.is_integer, f"the output has type {dtype}, wanted an integer")
     axis = normal_axis(operation.integer(1), source.rank)
     op = ArgReduce("maximum" if operation.name == "ARG_MAX" else "minimum", axis, dtype)
-    return _without_axes(operation, operation.graph.add(op, source), (axis,))
+    return drop_axes(operation.graph, operation.graph.add(op, source), (axis,))
 
 
 @converts("CUMSUM")

@@ -13,10 +13,8 @@ from weldnn.graph import Graph, Tensor, require
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Pad
-from weldnn.ops.quantization import Dequantize, Quantize, dequantize
-from weldnn.ops.reduction import Reduce
-from weldnn.ops.window import Window
+from weldnn.ops.quantization import Dequantize, Quantize, dequantize, range_with_zero
+from weldnn.ops.window import pad_ahead
 
 # Keeps the scale of an input of zeros, and its inverse, finite.
 _SMALLEST_SCALE = 2.0**-100
@@ -81,10 +79,10 @@ def hybrid_convolution(
     graph, source = operation.graph, operation.stored(0)
     is_asymmetric = operation.name != "CONV_2D" or weights.scales.size > 1
     scale, zero_point = _range_of(graph, source, tuple(range(1, source.rank)), is_asymmetric)
-    if is_asymmetric and any(widths != (0, 0) for widths in op.window.padding):
+    if is_asymmetric and op.window.is_padded:
         # Zeros become the zero point, which is not known until the run.
-        source = graph.add(Pad(((0, 0), *op.window.padding, (0, 0))), source)
-        op = replace(op, window=Window.valid(op.window.size, op.window.strides, op.window.dilations))
+        source, window = pad_ahead(graph, source, op.window)
+        op = replace(op, window=window)
     sums = graph.add(op, graph.add(Quantize(), source, scale, zero_point), weights.values)
     totals = np.sum(np.asarray(weights.values.value), axis=tuple(range(1, source.rank)), dtype=np.int32)
     return _real(graph, sums, totals, scale, zero_point, weights.scales, bias)
@@ -98,9 +96,7 @@ def _range_of(
     def scale_for(width: Tensor, steps: int) -> Tensor:
         return apply(graph, "maximum", apply(graph, "divide", width, steps), _SMALLEST_SCALE)
 
-    low, high = (
-        apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
-    )
+    low, high = range_with_zero(graph, source, axes)
     if not is_asymmetric:
         peak = apply(graph, "maximum", high, apply(graph, "negative", low))
         return scale_for(peak, INT8.high), graph.constant(0, INT8)

@@ -16,8 +16,10 @@ from weldnn.ops.movement import (
     Pad,
     Slice,
     Tile,
+    drop_axes,
+    insert_axis,
     reshape,
-    slice_axis,
+    reverse_axis,
     split,
     stack,
     transpose,
@@ -53,14 +55,13 @@ def _squeeze(operation: Operation) -> Tensor:
     shape = _shape(operation)
     axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("SqueezeDims")}
     axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
-    return _reshaped(operation, tuple(size for axis, size in enumerate(shape) if axis not in axes))
+    return drop_axes(operation.graph, operation.stored(0), axes)
 
 
 @converts("EXPAND_DIMS", takes_complex=True)
 def _expand_dims(operation: Operation) -> Tensor:
-    shape = _shape(operation)
-    axis = normal_axis(operation.integer(1), len(shape) + 1)
-    return _reshaped(operation, (*shape[:axis], 1, *shape[axis:]))
+    axis = normal_axis(operation.integer(1), len(_shape(operation)) + 1)
+    return insert_axis(operation.graph, operation.stored(0), axis)
 
 
 @converts("TRANSPOSE", takes_complex=True)
@@ -225,7 +226,7 @@ def _strided_slice(operation: Operation) -> Tensor:
 def _reverse(operation: Operation) -> Tensor:
     result, shape = operation.stored(0), _shape(operation)
     for axis in sorted({normal_axis(axis, len(shape)) for axis in operation.integers(1)}):
-        result = slice_axis(operation.graph, result, axis, shape[axis] - 1, shape[axis], -1)
+        result = reverse_axis(operation.graph, result, axis)
     return result
 
 
