@@ -144,24 +144,19 @@ class _Loops:
 
     def _keep_row(self, axis: Expr, reductions: list[Expr], nodes: list[Expr], isa: InstructionSet) -> None:
         """Where a row's sum and its results need the same costly terms, as in softmax, compute those once."""
-        for total in reductions:
-            term, *inner = total.args
-            if (
-                term.op != "exp"
-                or axis in total.variables
-                or list(map(extent_of, inner)) != [extent_of(axis)]
-            ):
-                continue
-            own = substitute(term, {inner[0]: axis})
-            if any(node is own for node in nodes):
-                row = Buffer(term.dtype, extent_of(axis), Role.SCRATCH)
-                kept = {term: load(row, inner[0]), own: load(row, axis)}
-                self.stores = [
-                    store._replace(value=transform(store.value, lambda node: kept.get(node, node)))
-                    for store in self.stores
-                ]
-                self.row_first = _Loops([axis], [Store(row, axis, own)], isa)
-                return
+        shared = (
+            (term, inner[0])
+            for term, *inner in (total.args for total in reductions if axis not in total.variables)
+            if term.op == "exp" and list(map(extent_of, inner)) == [extent_of(axis)]
+            if substitute(term, {inner[0]: axis}) in nodes
+        )
+        if found := next(shared, None):
+            term, position = found
+            own, row = substitute(term, {position: axis}), Buffer(term.dtype, extent_of(axis), Role.SCRATCH)
+            kept = {term: load(row, position), own: load(row, axis)}
+            values = [transform(store.value, lambda node: kept.get(node, node)) for store in self.stores]
+            self.stores = [store._replace(value=value) for store, value in zip(self.stores, values)]
+            self.row_first = _Loops([axis], [Store(row, axis, own)], isa)
 
     def _widen(self, axis: Expr, nodes: list[Expr], reduces: bool) -> None:
         """Fill registers with narrow data, and give sums enough independent work to hide their latency."""
