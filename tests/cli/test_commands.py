@@ -10,6 +10,7 @@ import pytest
 from onnx_format.sketch import Sketch
 from support import missing_reason
 
+from weldnn import Network, Quantization, load
 from weldnn.backends.cpu.executable import CpuExecutable
 from weldnn.cli import contest
 from weldnn.cli.engines import Start
@@ -64,6 +65,15 @@ def test_bench_beside_a_peer(weldnn, colours):
     assert litert["agrees"] and litert["speedup"] == pytest.approx(litert["p50"] / ours["p50"])
     assert onnxruntime["problem"] == "it does not read .tflite files"
     assert "no peer 'torch'" in weldnn.error("bench", colours, "--against", "torch")
+
+
+@pytest.mark.parametrize("rounding", ["float", "fixed_point"])
+def test_bench_knows_a_quantised_model_under_either_rounding(rounding, layers):
+    net, steps = Network(), Quantization(0.1)
+    x, y = (net.input(name, (8,), "int8", steps) for name in "xy")
+    net.output("sum", net.add(x, y, quantization=steps))
+    assert contest.is_quantized(net.compile(rounding=rounding).plan)
+    assert not contest.is_quantized(load(layers, rounding=rounding).plan)
 
 
 def test_bench_prints_a_table(weldnn, layers):

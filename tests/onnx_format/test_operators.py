@@ -330,3 +330,16 @@ def test_a_free_size_of_one_still_broadcasts(backend):
     x, y = m.input("3", 4), m.input("1", 4)
     m.output(m.Add(x, y))
     m.check(backend, feeds=[{y: m.array(3, 4)}])
+
+
+def test_an_old_resize_rounds_each_axis_by_its_own_scale(backend, free):
+    m = Sketch(10, free)
+    x = m.input(1, 2, "7", "5")
+    m.output(*(m.Resize(x, [1.0, 1.0, *scales]) for scales in [(0.6, 1.7), (2.0, 0.7), (0.6, 0.7)]))
+    m.output(m.Resize(x, [1.0, 1.0, 0.6, 1.7], mode="linear")).check(backend)
+
+
+def test_a_mean_of_large_integers_does_not_overflow(backend):
+    m = Sketch()
+    x = m.input(value=[[2**30] * 4, [-(2**30), -(2**30), -(2**30), 1]], dtype=np.int32)
+    m.output(m.ReduceMean(x, [1])).check(backend)

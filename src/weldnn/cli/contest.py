@@ -27,6 +27,8 @@ Answer = TypeVar("Answer")
 _TURN_SECONDS = 0.1
 _TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.05}
 _QUANTIZED_TOLERANCE = 0.02
+# How the names of the operators that give quantised values begin, under either `rounding`.
+_ROUNDING_OPERATORS = ("Quantize", "Requantize", "FixedPoint")
 # ONNX Runtime's sigmoid is off by this much near 0, which is most of a faint output such as an empty mask.
 _FAINT, _SIGMOID_ERROR = 1e-3, 2e-7
 # The engine that defines each format's results.
@@ -67,7 +69,7 @@ def _answer(future: Future[Answer]) -> Answer:
 
 def is_quantized(plan: Plan) -> bool:
     """Whether activations are rounded to integers anywhere."""
-    return any({"Quantize", "Requantize"}.intersection(kernel.operators) for kernel in plan)
+    return any(name.startswith(_ROUNDING_OPERATORS) for kernel in plan for name in kernel.operators)
 
 
 def hold_contest(

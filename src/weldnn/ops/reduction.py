@@ -10,6 +10,7 @@ from weldnn.expr import (
     BOOL,
     FLOAT32,
     INDEX,
+    INT64,
     Dim,
     DType,
     Expr,
@@ -35,7 +36,7 @@ from weldnn.graph import (
     replaced,
     require,
 )
-from weldnn.ops.elementwise import apply
+from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.movement import reshape
 
 
@@ -113,7 +114,7 @@ class ArgReduce(Operator):
 
     kind: str
     axis: int
-    dtype: DType = expr.INT64
+    dtype: DType = INT64
     last: bool = False
 
     def infer(self, source: Tensor) -> TensorType:
@@ -210,5 +211,6 @@ class CumulativeSum(Procedure):
 
 def integer_mean(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The mean in the type of `source`, rounded towards zero. Reduced axes stay, with size 1."""
-    count = reshape(graph, graph.literal([count_over(source.shape, axes)], source.dtype), ())
-    return apply(graph, "divide", graph.add(Reduce("sum", axes), source), count)
+    total = graph.add(Reduce("sum", axes), as_type(graph, source, INT64))
+    count = reshape(graph, graph.literal([count_over(source.shape, axes)]), ())
+    return as_type(graph, apply(graph, "divide", total, count), source.dtype)

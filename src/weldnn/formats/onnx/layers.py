@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto
 
@@ -19,6 +19,9 @@ from weldnn.ops.movement import Broadcast
 from weldnn.ops.pooling import MaxPoolIndices, Pool
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
+
+# What a resize does to one axis: its size, its scale if one is stated, and its region.
+_Target: TypeAlias = "tuple[Dim, Any, tuple[float, float]]"
 
 
 def _automatic_padding(node: Node) -> str:
@@ -215,9 +218,7 @@ def _floats(node: Node, position: int) -> list[float]:
     return node.constant(position).astype(float).ravel().tolist()
 
 
-def _resized(node: Node, targets: dict[int, tuple[Dim, Any, tuple[float, float]]], **settings: Any) -> Tensor:
-    """`targets` has the size, the scale if one is stated, and the region of each axis."""
-    source = node[0]
+def _resized(node: Node, source: Tensor, targets: dict[int, _Target], **settings: Any) -> Tensor:
     changed = {
         axis: (size, scale, region)
         for axis, (size, scale, region) in targets.items()
@@ -230,11 +231,9 @@ def _resized(node: Node, targets: dict[int, tuple[Dim, Any, tuple[float, float]]
     axes = tuple(axis - is_image for axis in changed)
     region = regions if settings["coordinates"] == "tf_crop_and_resize" else None
     layer = resize.Resize(axes, sizes, scales=None if None in scales else scales, region=region, **settings)
-    return (
-        node.channels_first(node.add(layer, node.channels_last(source)))
-        if is_image
-        else node.add(layer, source)
-    )
+    if is_image:
+        return node.channels_first(node.add(layer, node.channels_last(source)))
+    return node.add(layer, source)
 
 
 @converts("Upsample")
@@ -246,8 +245,11 @@ def upsample(node: Node) -> Tensor:
         for axis, (length, scale) in enumerate(zip(node[0].shape, scales))
     }
     mode = node.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
-    rounding = "ceil" if max(scales, default=1) <= 1 else "floor"
-    return _resized(node, targets, mode=mode, coordinates="asymmetric", rounding=rounding)
+    settings = {"mode": mode, "coordinates": "asymmetric"}
+    # The nearest pixel is found by rounding up on the axes that shrink, and down on the others.
+    shrunk = {axis: targets.pop(axis) for axis, scale in enumerate(scales) if mode == "nearest" and scale < 1}
+    source = _resized(node, node[0], shrunk, rounding="ceil", **settings)
+    return _resized(node, source, targets, rounding="floor", **settings)
 
 
 @converts("Resize")
@@ -259,9 +261,8 @@ def resize_axes(node: Node) -> Tensor:
     lengths = [source.shape[axis] for axis in axes]
     sizes = node.sizes(node[3]) if node.optional(3) else ()
     scales: list[Any] = [None] * len(sizes) if sizes else _floats(node, 2)
-    bounds = (coordinates == "tf_crop_and_resize" and _floats(node, 1)) or [0.0] * len(axes) + [1.0] * len(
-        axes
-    )
+    whole = [0.0] * len(axes) + [1.0] * len(axes)
+    bounds = (coordinates == "tf_crop_and_resize" and _floats(node, 1)) or whole
     require(
         len(scales) == len(axes) == len(bounds) / 2,
         f"the scales, sizes or region do not fit {len(axes)} axes",
@@ -277,6 +278,7 @@ def resize_axes(node: Node) -> Tensor:
         sizes = tuple(math.floor(scales[0] * int(length) + Fraction(1, 2)) for length in lengths)
     return _resized(
         node,
+        source,
         dict(sorted(zip(axes, zip(sizes, scales, regions)))),
         mode=node.choice("mode", *resize.MODES),
         coordinates=coordinates,

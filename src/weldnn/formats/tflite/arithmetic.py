@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from weldnn.expr import FLOAT32, INT64
+from weldnn.expr import FLOAT32
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply, as_type
+from weldnn.ops.elementwise import FUNCTIONS, Elementwise, Where, apply, as_type
 from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
@@ -147,8 +147,7 @@ def _reduce(operation: Operation) -> Tensor:
     graph, source, kind = operation.graph, operation.real(0), _REDUCTIONS[operation.name]
     axes = tuple(sorted({normal_axis(axis, source.rank) for axis in operation.integers(1) if source.rank}))
     if kind == "mean" and source.dtype.is_integer:
-        mean = integer_mean(graph, graph.add(Cast(INT64), source), axes)
-        result = graph.add(Cast(source.dtype), mean)
+        result = integer_mean(graph, source, axes)
     else:
         result = graph.add(Reduce(kind, axes), source)
     return result if operation.option("KeepDims") else drop_axes(graph, result, axes)
