@@ -139,3 +139,8 @@ def compile_options(target):
     environment = {"WELDNN_CPU": instructions} if instructions else {}
     with unittest.mock.patch.dict(os.environ, environment):
         yield {"backends": [backend], "threads": {"cpu": 3, "cpu-generic": 2}.get(target, 1)}
+
+
+def only_output(model, inputs):
+    (result,) = model.run(inputs).values()
+    return result

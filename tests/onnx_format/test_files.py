@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from support import only_output
 
 import weldnn
 from onnx_format.damage import damaged, read_fault, specimens
@@ -24,11 +25,6 @@ def load(model, **options):
 def scaling(weights):
     m = Sketch()
     return m.output(m.Mul(m.input(value=np.ones_like(weights)), weights))
-
-
-def only_output(model, feeds):
-    (result,) = model.run(feeds).values()
-    return result
 
 
 def test_the_interface_keeps_the_names_of_free_dimensions():

@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, only_output
 from tflite_writer import FLOAT, TANH, ModelWriter, Type, litert, run_litert
 
 import weldnn
@@ -26,11 +26,6 @@ def classifier(rows=-1):
     flat = cases.add("RESHAPE", [features, [rows, 36]])
     cases.check("FULLY_CONNECTED", [flat, *parameters(cases, INT8, (5, 36))])
     return cases, features
-
-
-def only_output(model, array):
-    (output,) = model.run(array).values()
-    return output
 
 
 def test_tensor_details_are_litert_s():

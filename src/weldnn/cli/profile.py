@@ -46,9 +46,8 @@ def profile(
     if trace:
         trace.write_text(json.dumps(_chrome_trace(kernels)))
     if top:
-        kernels = sorted(kernels, key=lambda kernel: -kernel["seconds_over_floor" if peak else "seconds"])[
-            :top
-        ]
+        measure = "seconds_over_floor" if peak else "seconds"
+        kernels = sorted(kernels, key=lambda kernel: -kernel[measure])[:top]
     rows = [
         [
             kernel["number"],

@@ -101,13 +101,12 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
 
 def duration(seconds: float) -> str:
     """At least three digits, in the unit that people use for it."""
-    value, unit = (
-        (seconds, "s")
-        if seconds >= 1
-        else (seconds * 1e3, "ms")
-        if seconds >= 0.01
-        else (seconds * 1e6, "us")
-    )
+    if seconds >= 1:
+        value, unit = seconds, "s"
+    elif seconds >= 0.01:
+        value, unit = seconds * 1e3, "ms"
+    else:
+        value, unit = seconds * 1e6, "us"
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 

@@ -24,6 +24,7 @@ from weldnn.graph.shapes import (
     replaced,
     require,
     reshape_index,
+    same_shape,
     same_size,
     unflatten,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "replaced",
     "require",
     "reshape_index",
+    "same_shape",
     "same_size",
     "unflatten",
 ]

@@ -42,6 +42,12 @@ def same_size(left: Dim, right: Dim, message: str) -> Dim:
     return min(left, right, key=lambda size: -1 if isinstance(size, int) else sum(1 for _ in walk(size)))
 
 
+def same_shape(shape: Shape, wanted: Shape, message: str) -> None:
+    require(len(shape) == len(wanted), message)
+    for size, other in zip(shape, wanted):
+        same_size(size, other, message)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. A free size is assumed not to be the 1 that broadcasts."""
     rank = max(map(len, shapes))

@@ -25,6 +25,7 @@ from weldnn.graph import (
     normal_axis,
     replaced,
     require,
+    same_shape,
     same_size,
     unflatten,
 )
@@ -161,9 +162,8 @@ class _Scatter(Procedure):
 
     def result_type(self, source: Tensor, updates: Tensor, wanted: Shape) -> tuple[TensorType, ...]:
         message = f"the updates are {updates.type}, wanted {source.dtype}{list(wanted)}"
-        require(updates.dtype is source.dtype and updates.rank == len(wanted), message)
-        for size, other in zip(updates.shape, wanted):
-            same_size(size, other, message)
+        require(updates.dtype is source.dtype, message)
+        same_shape(updates.shape, wanted, message)
         if self.combine:
             Elementwise(self.combine).result_type(source.dtype, updates.dtype)
         return (source.type,)

@@ -16,7 +16,7 @@ from weldnn.graph import (
     normal_axis,
     replaced,
     require,
-    same_size,
+    same_shape,
 )
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.movement import reshape
@@ -71,27 +71,19 @@ def _as_float(graph: Graph, source: Tensor, dtype: DType = FLOAT32) -> Tensor:
     return as_type(graph, source, dtype)
 
 
-def _apply_widened(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:
-    widened = (_as_float(graph, value) if isinstance(value, Tensor) else value for value in inputs)
-    return apply(graph, function, *widened)
-
-
 def _affine(graph: Graph, value: Tensor, scale: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor:
     for function, name, operand in (("multiply", "scale", scale), ("add", "bias", bias)):
         if operand is not None:
-            value = _apply_widened(graph, function, value, operand)
+            value = apply(graph, function, value, _as_float(graph, operand))
             message = f"the {name} has shape {list(operand.shape)}, wanted one that fits {list(like.shape)}"
-            require(value.rank == like.rank, message)
-            for size, wanted in zip(value.shape, like.shape):
-                same_size(size, wanted, message)
+            same_shape(value.shape, like.shape, message)
     return _as_float(graph, value, like.dtype)
 
 
 def _along(graph: Graph, name: str, vector: Tensor, source: Tensor, axis: int) -> Tensor:
     """A vector with one value for each channel, shaped to broadcast against `source`."""
     message = f"the {name} has shape {list(vector.shape)}, wanted [{source.shape[axis]}]"
-    require(vector.rank == 1, message)
-    same_size(vector.shape[0], source.shape[axis], message)
+    same_shape(vector.shape, (source.shape[axis],), message)
     return reshape(graph, vector, (*vector.shape, *(1,) * (source.rank - 1 - axis)))
 
 
@@ -114,19 +106,15 @@ def batch_norm(
 ) -> Tensor:
     """Normalise by stored statistics, each a vector along `axis`: one multiply and one add, once folded."""
     axis = normal_axis(axis, source.rank)
-    deviation = _apply_widened(
-        graph,
-        "sqrt",
-        _apply_widened(graph, "add", _along(graph, "variance", variance, source, axis), epsilon),
-    )
-    factor = _apply_widened(
-        graph, "divide", _along(graph, "scale", scale, source, axis) if scale else 1.0, deviation
-    )
-    shift = _apply_widened(graph, "multiply", _along(graph, "mean", mean, source, axis), factor)
-    offset = _apply_widened(
-        graph, "subtract", _along(graph, "bias", bias, source, axis) if bias else 0.0, shift
-    )
-    return _affine(graph, source, factor, offset, source)
+
+    def along(name: str, vector: Tensor) -> Tensor:
+        return _as_float(graph, _along(graph, name, vector, source, axis))
+
+    deviation = apply(graph, "sqrt", apply(graph, "add", along("variance", variance), epsilon))
+    factor = apply(graph, "divide", along("scale", scale) if scale else 1.0, deviation)
+    shift = apply(graph, "multiply", along("mean", mean), factor)
+    offset = apply(graph, "subtract", along("bias", bias) if bias else 0.0, shift)
+    return _affine(graph, _as_float(graph, source), factor, offset, source)
 
 
 def layer_norm(
@@ -184,10 +172,7 @@ def lp_norm(
 ) -> Tensor:
     """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger, so that zeros stay zeros."""
     require(power in (1, 2), f"the power of the norm is {power}, wanted 1 or 2")
-    norm = graph.add(
-        Reduce("sum", axes), _apply_widened(graph, "square" if power == 2 else "absolute", source)
-    )
-    norm = _apply_widened(
-        graph, "maximum", _apply_widened(graph, "sqrt", norm) if power == 2 else norm, epsilon
-    )
-    return _as_float(graph, _apply_widened(graph, "divide", source, norm), source.dtype)
+    wide = _as_float(graph, source)
+    norm = graph.add(Reduce("sum", axes), apply(graph, "square" if power == 2 else "absolute", wide))
+    norm = apply(graph, "maximum", apply(graph, "sqrt", norm) if power == 2 else norm, epsilon)
+    return _as_float(graph, apply(graph, "divide", wide, norm), source.dtype)

@@ -79,11 +79,8 @@ class Pool(Operator):
         window, count = self.window, expr.constant(1)
         for axis, (before, after) in enumerate(window.padding):
             low, high = (-before, extent[axis] + after) if self.count_padding else (0, extent[axis])
-            start, size, dilation = (
-                position[axis] * window.strides[axis] - before,
-                window.size[axis],
-                window.dilations[axis],
-            )
+            size, dilation = window.size[axis], window.dilations[axis]
+            start = position[axis] * window.strides[axis] - before
             overhangs = self.ceil or (after != 0 and not self.count_padding)
             first = maximum(ceil_divide(low - start, dilation), 0)
             stop = minimum(ceil_divide(high - start, dilation), size) if overhangs else size

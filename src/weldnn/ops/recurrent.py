@@ -22,7 +22,7 @@ from weldnn.graph import (
     TensorType,
     flatten,
     require,
-    same_size,
+    same_shape,
 )
 from weldnn.ops.elementwise import Elementwise, Pointwise
 from weldnn.ops.matmul import MatMul
@@ -34,6 +34,7 @@ SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
 # Weights are read in panels of this many columns, if those divide a gate. Long rows would thrash the cache.
 _PANEL = 64
+_NORM_EPSILON = 1e-8
 
 
 def _activate(activation: Activation, value: Expr) -> Expr:
@@ -131,9 +132,8 @@ class Recurrence(Procedure):
         for name, tensor in given.items():
             message = f"{self.name}'s {name.replace('_', ' ')} is {tensor.type}, wanted {list(shapes[name])}"
             fits = tensor.dtype.is_integer if name == "lengths" else tensor.dtype.is_float
-            require(fits and tensor.rank == len(shapes[name]), message)
-            for size, wanted in zip(tensor.shape, shapes[name]):
-                same_size(size, wanted, message)
+            require(fits, message)
+            same_shape(tensor.shape, shapes[name], message)
         results = [(duration, batch, width), *(shapes[f"first_{name}"] for name in self.states)]
         results += [(batch, columns), (batch, units)]
         return tuple(TensorType(shape, FLOAT32) for shape in results)
@@ -211,7 +211,6 @@ class LSTM(Recurrence):
     output_activation: Activation = TANH
     cell_clip: float = math.inf
     projection_clip: float = math.inf
-    norm_epsilon: float = 1e-8
 
     @property
     def gate_count(self) -> int:
@@ -261,13 +260,10 @@ class LSTM(Recurrence):
 
         if "norm_scale" not in now.operands:
             return value(unit)
-        mean = reduce("sum", (units,), value) / cast(units, FLOAT32)
-        variance = reduce("sum", (units,), lambda at: (value(at) - mean) * (value(at) - mean)) / cast(
-            units, FLOAT32
-        )
-        scaled = (
-            (value(unit) - mean) / expr.sqrt(variance + self.norm_epsilon) * now["norm_scale"][unit + start]
-        )
+        count = cast(units, FLOAT32)
+        mean = reduce("sum", (units,), value) / count
+        variance = reduce("sum", (units,), lambda at: (value(at) - mean) * (value(at) - mean)) / count
+        scaled = (value(unit) - mean) / expr.sqrt(variance + _NORM_EPSILON) * now["norm_scale"][unit + start]
         return scaled + now["norm_bias"][unit + start] if "norm_bias" in now.operands else scaled
 
 

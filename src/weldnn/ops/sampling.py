@@ -137,11 +137,7 @@ class RoiAlign(Operator):
         def corner(*at: Expr) -> Expr:
             weight, pixels, taken, inside = expr.constant(1, FLOAT32), [], [], []
             for axis, size in enumerate(extent):
-                sample, side, last = (
-                    cast(at[axis], FLOAT32),
-                    cast(at[axis + 2], FLOAT32),
-                    cast(size - 1, FLOAT32),
-                )
+                sample, side, last = (cast(value, FLOAT32) for value in (at[axis], at[axis + 2], size - 1))
                 place = starts[axis] + (sample + 0.5) * widths[axis] / counts[axis]
                 taken.append(sample < counts[axis])
                 inside.append((place >= -1.0) & (place <= last + 1.0))

@@ -74,10 +74,8 @@ def suppress(
     """
     left = np.flatnonzero(scores > floor)
     scores = scores[left].astype(np.float32)
-    low, high = (
-        np.minimum(corners[left, :2], corners[left, 2:]),
-        np.maximum(corners[left, :2], corners[left, 2:]),
-    )
+    low = np.minimum(corners[left, :2], corners[left, 2:])
+    high = np.maximum(corners[left, :2], corners[left, 2:])
     kept: list[int] = []
     kept_scores = []
     with np.errstate(all="ignore"):

@@ -77,13 +77,11 @@ class Affine:
 
     def build(self, graph: Graph) -> Tensor:
         scale, offset = (np.asarray(array, np.float32) for array in (self.scale, self.offset))
-        parts = {"multiply": scale} if np.any(scale != 1) else {}
-        parts |= {"add": offset} if offset.any() else {}
-        return (
-            apply(graph, "_".join(parts), self.source, *map(graph.constant, parts.values()))
-            if parts
-            else self.source
-        )
+        if np.all(scale == 1):
+            return apply(graph, "add", self.source, graph.constant(offset)) if offset.any() else self.source
+        if not offset.any():
+            return apply(graph, "multiply", self.source, graph.constant(scale))
+        return apply(graph, "multiply_add", self.source, graph.constant(scale), graph.constant(offset))
 
 
 def _fits(*arrays: Any) -> bool:

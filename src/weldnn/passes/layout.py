@@ -143,14 +143,11 @@ class _Layout:
             return None
         source = self._view(node.inputs[0])
         if isinstance(node.op, Transpose):
-            view: View | None = source.transposed(node.op.permutation)
+            view = source.transposed(node.op.permutation)
+        elif (reshaped := source.reshaped(node.output.shape)) and len(reshaped.parts) <= limits.RANK:
+            view = reshaped
         else:
-            view = source.reshaped(node.output.shape)
-            if view is None or len(view.parts) > limits.RANK:
-                return dataclasses.replace(
-                    View.of(self._build(source), node.output.shape), origins=node.origins
-                )
-        assert view is not None
+            return dataclasses.replace(View.of(self._build(source), node.output.shape), origins=node.origins)
         return dataclasses.replace(view, origins=source.origins + node.origins)
 
     def _sunk(self, node: Node) -> View | None:
@@ -198,10 +195,10 @@ class _Layout:
         return cost
 
     def _transposed(self, tensor: Tensor, order: Order, broadcasts: bool) -> Tensor:
-        if tensor.value is None:
-            return tensor if tensor.rank == 0 else self._build(self._view(tensor).transposed(order))
         if tensor.rank == 0:
             return tensor
+        if tensor.value is None:
+            return self._build(self._view(tensor).transposed(order))
         value = tensor.value.reshape((1,) * (len(order) - tensor.rank) + tensor.value.shape).transpose(order)
         while broadcasts and value.ndim and len(value) == 1:
             value = value[0]

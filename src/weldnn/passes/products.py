@@ -108,10 +108,8 @@ def signed_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor
     if weights.dtype is INT8 and not any(op.weight_zero_points):
         return None
     zero_points = np.array(op.weight_zero_points)
-    lowest, highest = (
-        int(weights.value.min()) - zero_points.max(),
-        int(weights.value.max()) - zero_points.min(),
-    )
+    lowest = int(weights.value.min()) - zero_points.max()
+    highest = int(weights.value.max()) - zero_points.min()
     if lowest >= INT8.low and highest <= INT8.high:
         shifts = zero_points
     elif weights.dtype is UINT8:

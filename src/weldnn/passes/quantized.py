@@ -113,12 +113,9 @@ def _stored_like(graph: Graph, real: Tensor, like: Encoded) -> Tensor | None:
         exact = np.all((steps - like.zero_point) * like.scales == real.value)
         return graph.constant(steps, dtype) if exact else None
     source = activation(real)
-    is_alike = source and (source.tensor.dtype, source.scales, source.zero_point) == (
-        dtype,
-        like.scales,
-        like.zero_point,
-    )
-    return source.tensor if source and is_alike else None
+    if source is None or source.tensor.dtype is not dtype:
+        return None
+    return source.tensor if (source.scales, source.zero_point) == (like.scales, like.zero_point) else None
 
 
 def _before_clip(real: Tensor) -> Tensor:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import symbol
+from weldnn.expr import Dim, symbol
 from weldnn.formats.onnx.scope import (
     Lacking,
     Reading,
@@ -31,8 +33,7 @@ _NO_NAME = ("", "?", "None", "-1")
 
 
 def describe_onnx(data: bytes, request: ReadRequest) -> Interface:
-    model = _parse(data)
-    return _interface(model, request)
+    return _interface(_parse(data), request)
 
 
 def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
@@ -86,14 +87,14 @@ def _output_names(model: onnx.ModelProto, request: ReadRequest) -> list[str]:
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
     if not info.type.tensor_type.HasField("shape"):
         return None
-    return tuple(
-        size.dim_value
-        if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param
-        if isinstance(size.dim_param, str) and size.dim_param
-        else None
-        for size in info.type.tensor_type.shape.dim
-    )
+    return tuple(map(_declared_size, info.type.tensor_type.shape.dim))
+
+
+def _declared_size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if size.HasField("dim_value") and size.dim_value >= 0:
+        return size.dim_value
+    # Text that is not UTF-8 arrives as bytes.
+    return size.dim_param if isinstance(size.dim_param, str) and size.dim_param else None
 
 
 def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
@@ -155,21 +156,25 @@ def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> N
     for info in proto.input:
         try:
             if info.name not in stored:
-                require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
-                declared = _declared(info)
-                dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
-                if shape is None:
-                    raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")
-                sizes = tuple(
-                    symbol(f"{info.name}[{axis}]")
-                    if size is None or size in _NO_NAME
-                    else pinned.get(size, symbol(size))
-                    if isinstance(size, str)
-                    else size
-                    for axis, size in enumerate(shape)
-                )
-                scope.names[info.name] = scope.graph.input(info.name, sizes, dtype)
+                scope.names[info.name] = _add_input(scope.graph, info, shapes, pinned)
             if info.name in request.values:
                 scope.names[info.name] = scope.constant(request.values[info.name], info.name)
         except UnsupportedModelError as error:
             scope.names[info.name] = Lacking.of(error)
+
+
+def _add_input(
+    graph: Graph, info: onnx.ValueInfoProto, shapes: Mapping[str, Any], pinned: Mapping[str, int]
+) -> Tensor:
+    require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
+    declared = _declared(info)
+    dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
+    if shape is None:
+        raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")
+
+    def size_of(axis: int, size: int | str | None) -> Dim:
+        if size is None or size in _NO_NAME:
+            return symbol(f"{info.name}[{axis}]")
+        return pinned.get(size, symbol(size)) if isinstance(size, str) else size
+
+    return graph.input(info.name, tuple(size_of(axis, size) for axis, size in enumerate(shape)), dtype)

@@ -83,12 +83,8 @@ def transposed_convolution(node: Node) -> Tensor:
     padding = []
     for axis, (before, after) in enumerate(window.padding):
         if wanted:
-            excess = (
-                (source.shape[axis + 1] - 1) * window.strides[axis]
-                + window.spans[axis]
-                + extras[axis]
-                - wanted[axis]
-            )
+            full = (source.shape[axis + 1] - 1) * window.strides[axis] + window.spans[axis]
+            excess = full + extras[axis] - wanted[axis]
             before = as_dim((maximum(excess, 0) + (automatic != "SAME_UPPER")) // 2)
             after = excess - before
         padding.append((before, as_dim(after - extras[axis])))

@@ -12,7 +12,7 @@ from weldnn.formats.onnx import known, layers, linear
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.reduction import softmax_from
 from weldnn.formats.onnx.tensors import element_type
-from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, same_size
+from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, same_shape, same_size
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Where
 from weldnn.ops.matmul import MatMul
@@ -40,9 +40,7 @@ def _spread(node: Node, parameter: Tensor, source: Tensor, axis: int, block: int
     length = source.shape[axis]
     message = f"the scales or zero points {parameter.type} do not fit axis {axis} of {source.type}"
     if block > 0:
-        require(parameter.rank == source.rank, message)
-        for size, wanted in zip(parameter.shape, replaced(source.shape, axis, ceil_divide(length, block))):
-            same_size(size, wanted, message)
+        same_shape(parameter.shape, replaced(source.shape, axis, ceil_divide(length, block)), message)
         front, back = parameter.shape[: axis + 1], parameter.shape[axis + 1 :]
         repeated = node.add(Broadcast((*front, block, *back)), node.reshape(parameter, (*front, 1, *back)))
         repeated = node.reshape(repeated, replaced(parameter.shape, axis, front[-1] * block))

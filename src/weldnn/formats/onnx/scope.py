@@ -175,9 +175,8 @@ class Scope:
         """The values of this scope that subgraphs use."""
         nodes = list(all_nodes(node for proto in protos for node in proto.node))
         inner = [*protos, *(attribute.g for node in nodes for attribute in node.attribute)]
-        used = [name for node in nodes for name in node.input] + [
-            info.name for g in inner for info in g.output
-        ]
+        used = [name for node in nodes for name in node.input]
+        used += [info.name for proto in inner for info in proto.output]
         return {name: self.value(name) for name in used if name and name in self.names}
 
     def apart(self, graph: Graph, captured: Mapping[str, Value | Lacking]) -> Scope:
