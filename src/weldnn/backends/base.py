@@ -39,7 +39,9 @@ class Artifact:
 
 @dataclass
 class KernelReport:
-    """One kernel of a compiled graph: its schedule, its nodes, the tensors it stores, and why fusion stopped."""
+    """One kernel of a compiled graph: its schedule, its nodes, the tensors it stores, and why fusion
+    stopped.
+    """
 
     schedule: str
     nodes: list[Node]
@@ -52,7 +54,8 @@ class Executable(abc.ABC):
 
     @abc.abstractmethod
     def run(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
-        """Fill the outputs. `arrays` has the graph's inputs, then its outputs; `sizes` the size of each symbol.
+        """Fill the outputs. `arrays` has the graph's inputs, then its outputs; `sizes` the size of each
+        symbol.
 
         The caller has checked them: plain, aligned, contiguous arrays of the right type and shape, and no
         output overlaps another array. An index in the data that is out of range raises `InputError`.

@@ -261,7 +261,9 @@ class Table:
 
 
 def table(entries: Iterable[Any], dtype: DType, position: Dim) -> Expr:
-    """The entry at `position` of a small table, for an operator's attributes or values computed on the host."""
+    """The entry at `position` of a small table, for an operator's attributes or values computed on the
+    host.
+    """
     storage, position = Table(tuple(entries), dtype), as_expr(position)
     if position.is_constant and 0 <= position.low < len(storage.entries):
         return constant(storage.entries[position.low], dtype)
@@ -269,7 +271,10 @@ def table(entries: Iterable[Any], dtype: DType, position: Dim) -> Expr:
 
 
 def checked(index: Expr, extent: Dim) -> Expr:
-    """An index that comes from data. Outside [0, extent) it reads as 0 and the run ends in an `InputError`."""
+    """An index that comes from data.
+
+    Outside [0, extent) it reads as 0 and the run ends in an `InputError`.
+    """
     size = as_expr(extent)
     if index.low >= 0 and index.high < size.low:
         return cast(index, INDEX)

@@ -20,7 +20,10 @@ _LARGEST_OPERAND = 1 << 24
 
 
 class Evaluator:
-    """Evaluates in one scope. `read` gives the flat array behind a load; `sizes` the free dimensions by name."""
+    """Evaluates in one scope.
+
+    `read` gives the flat array behind a load; `sizes` the free dimensions by name.
+    """
 
     def __init__(self, read: Callable[[Any], np.ndarray], sizes: Mapping[str, int] | None = None) -> None:
         self._read = read

@@ -186,7 +186,10 @@ class VariableInfo:
 def make(
     op: str, dtype: DType, args: tuple[Expr, ...], data: Any = None, bounds: tuple[Any, Any] | None = None
 ) -> Expr:
-    """The one node with these fields. Bounds that the type cannot hold mean wrap-around, so they are dropped."""
+    """The one node with these fields.
+
+    Bounds that the type cannot hold mean wrap-around, so they are dropped.
+    """
     key = (op, dtype, args, data)
     node = _interned.get(key)
     if node is None:
@@ -277,7 +280,9 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 
 def is_dimension(value: Expr) -> bool:
-    """Whether this is integer arithmetic on free dimensions alone, which the runtime evaluates before a call."""
+    """Whether this is integer arithmetic on free dimensions alone, which the runtime evaluates before a
+    call.
+    """
     return not value.variables and all(
         node.dtype in (INDEX, BOOL) and node.op != "load" for node in walk(value)
     )

@@ -36,7 +36,10 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
 
 
 def substitute(root: Expr, values: Mapping[Expr, Scalar]) -> Expr:
-    """`root` with variables replaced. Keys that are constants, as `positions` gives for axes of one, are ignored."""
+    """`root` with variables replaced.
+
+    Keys that are constants, as `positions` gives for axes of one, are ignored.
+    """
     done = {key: as_expr(value, key.dtype) for key, value in values.items() if not key.is_constant}
     variables = frozenset(done)
 

@@ -39,7 +39,8 @@ class Graph:
         self.states: list[State] = []
         # Conditions on free dimensions that the graph relies on, each with its message.
         self.assumptions: dict[Expr, str] = {}
-        # For each size that data decides, the host result that sets it. These count as needed, and come first.
+        # For each size that data decides, the host result that sets it. These count as needed, and come
+        # first.
         self.measured: dict[Expr, Tensor] = {}
         self._origins: tuple[str, ...] = ()
         self._folding_room = limits.FOLDED_IN_ALL
@@ -62,7 +63,9 @@ class Graph:
 
     @contextlib.contextmanager
     def adding_for(self, *origins: str) -> Iterator[None]:
-        """Nodes added inside stand for these nodes of the file, and `require` records its assumptions here."""
+        """Nodes added inside stand for these nodes of the file, and `require` records its assumptions
+        here.
+        """
         outer, self._origins = self._origins, tuple(dict.fromkeys(origins))
         try:
             with collecting(self.assumptions):
@@ -125,7 +128,10 @@ class Graph:
         return [self.add(Literal(kind, values))]
 
     def replace(self, old: Tensor, new: Tensor) -> None:
-        """Use `new` wherever `old` was used, and drop the nodes that only `old` needed. `new` must not need `old`."""
+        """Use `new` wherever `old` was used, and drop the nodes that only `old` needed.
+
+        `new` must not need `old`.
+        """
         if old is new:
             return
         same_shape = old.rank == new.rank and all(
@@ -157,7 +163,10 @@ class Graph:
         return len(tensor.consumers) + sum(root is tensor for root in roots)
 
     def nodes(self, urgency: Callable[[Tensor], Any] = lambda _: 0) -> list[Node]:
-        """The nodes that the outputs need, each after its producers. A node's most urgent input is made first."""
+        """The nodes that the outputs need, each after its producers.
+
+        A node's most urgent input is made first.
+        """
         order: list[Node] = []
         seen: set[Node] = set()
         stack = [

@@ -73,13 +73,18 @@ class Operator(BaseOperator):
     folds_when_added: ClassVar[bool] = True
 
     def compute(self, index: Index, *inputs: Any, **unused: Any) -> Expr:
-        """The element at `index`, from one `Operand` for each input. The caller casts it to the output's type."""
+        """The element at `index`, from one `Operand` for each input.
+
+        The caller casts it to the output's type.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Assign:
-    """`target[index] = value` for every position of `axes`, in any order, so no position may read another's."""
+    """`target[index] = value` for every position of `axes`, in any order, so no position may read
+    another's.
+    """
 
     target: Operand
     axes: Index

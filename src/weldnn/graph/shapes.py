@@ -26,7 +26,10 @@ def collecting(assumptions: dict[Expr, str]) -> Iterator[None]:
 
 
 def require(condition: Expr | bool, message: str) -> None:
-    """Refuse the model if `condition` is false. One that depends on free dimensions is checked at run time."""
+    """Refuse the model if `condition` is false.
+
+    One that depends on free dimensions is checked at run time.
+    """
     condition = as_expr(condition, BOOL)
     if condition == 0:
         raise InvalidModelError(message)

@@ -103,7 +103,10 @@ class _Fuser:
         self.results = self._distinct_results()
 
     def _distinct_results(self) -> dict[Tensor, int]:
-        """Each output with its slot. One that is an input, a constant or listed twice gets a copy of its own."""
+        """Each output with its slot.
+
+        One that is an input, a constant or listed twice gets a copy of its own.
+        """
         graph = self.graph
         results: dict[Tensor, int] = {}
         for name, tensor in graph.outputs.items():
@@ -182,7 +185,9 @@ class _Fuser:
         return isinstance(user.op, Concat | Reduce | QuantizedSum) or self.reads_once(user, tensor)
 
     def _store_narrow(self, group: Group) -> None:
-        """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor is stored."""
+        """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor
+        is stored.
+        """
         for node in [
             node for node in group.epilogue if _only_widens(node) and node.output not in self.results
         ]:

@@ -121,8 +121,8 @@ class Group:
         ]
 
     def feeds_only(self, other: Group) -> bool:
-        """Whether all that this group stores is the first input of the other's anchor, in its own anchor's shape,
-        and nothing else needs it. A schedule may then keep that tensor out of memory.
+        """Whether all that this group stores is the first input of the other's anchor, in its own anchor's
+        shape, and nothing else needs it. A schedule may then keep that tensor out of memory.
         """
         tensor = other.anchor.inputs[0]
         if self.outputs != [tensor] or len(tensor.consumers) > 1:

@@ -58,7 +58,9 @@ class View:
 
 @contextlib.contextmanager
 def typical_for(shapes: Iterable[Shape]) -> Iterator[None]:
-    """Inside, `typical` takes the first free size of these inputs for a batch of 1, and a 4-D one for an image."""
+    """Inside, `typical` takes the first free size of these inputs for a batch of 1, and a 4-D one for
+    an image.
+    """
     guesses = {
         size: 1 if axis == 0 else _TYPICAL_SIDE
         for shape in shapes

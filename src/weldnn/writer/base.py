@@ -151,7 +151,10 @@ class Writer(abc.ABC):
 
     @contextlib.contextmanager
     def loop(self, stop: Dim, start: Dim = 0, step: Dim = 1, counter: Expr | None = None) -> Iterator[Expr]:
-        """Count from `start`, which is not negative, to below `stop`. `counter` is a variable to use for that."""
+        """Count from `start`, which is not negative, to below `stop`.
+
+        `counter` is a variable to use for that.
+        """
         first, last = as_expr(start), as_expr(stop)
         if counter is None and (first + step >= last) == 1 and (first < last) == 1:
             with self.scope():

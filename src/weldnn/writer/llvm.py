@@ -64,7 +64,10 @@ def suffix(value: Value) -> str:
 
 
 class Function(NamedTuple):
-    """A finished function. After its own parameters it takes the storages and free dimensions that it uses."""
+    """A finished function.
+
+    After its own parameters it takes the storages and free dimensions that it uses.
+    """
 
     name: str
     captured: tuple[Any, ...]

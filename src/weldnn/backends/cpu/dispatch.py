@@ -13,8 +13,9 @@ from weldnn.expr import BOOL, INDEX, INT32, Dim, Expr, as_expr, constant, equal
 from weldnn.writer.base import Value
 from weldnn.writer.llvm import POINTER, Function, Module, typed
 
-# About a quarter of a millisecond: longer than the gap between calls in a loop, and far from a busy core at 5 Hz.
-_SPINS_BEFORE_SLEEP = 16384
+# A few tenths of a millisecond: longer than the gap between calls in a loop, and far from a busy core at 5
+# Hz.
+_SPINS_BEFORE_SLEEP = 8192
 _SPINS_BEFORE_YIELD = 2048
 
 
@@ -55,7 +56,9 @@ class Words:
 
 
 def write_dispatcher(module: Module, isa: InstructionSet) -> Function:
-    """`dispatch(task, context, parts)` runs `task(context, part, parts)` for every part, and returns when all have."""
+    """`dispatch(task, context, parts)` runs `task(context, part, parts)` for every part, and returns
+    when all have.
+    """
     writer = KernelWriter(module, isa, (POINTER, POINTER, INDEX))
     task, context, count = writer.arguments
     parts = writer.bind(count, (1, 2**16))

@@ -8,7 +8,10 @@ MOST_THREADS = 256
 
 
 class Context(enum.IntEnum):
-    """One run's state. The arguments' addresses follow, then free dimensions, then offsets that depend on them."""
+    """One run's state.
+
+    The arguments' addresses follow, then free dimensions, then offsets that depend on them.
+    """
 
     CONSTANTS = 0
     WORKSPACE = enum.auto()

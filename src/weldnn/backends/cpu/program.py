@@ -52,7 +52,9 @@ def _buffers(function: Function, role: Role) -> list[Buffer]:
 
 
 class Program:
-    """`run(context)` calls a task for each kernel, and a task finds its kernel's memory through the context."""
+    """`run(context)` calls a task for each kernel, and a task finds its kernel's memory through the
+    context.
+    """
 
     def __init__(
         self,
@@ -170,7 +172,9 @@ class Program:
         return writer.finish("run")
 
     def write_python_entry(self) -> None:
-        """`call(context, arrays)` reads the addresses out of a tuple of arrays, far faster than Python could."""
+        """`call(context, arrays)` reads the addresses out of a tuple of arrays, far faster than Python
+        could.
+        """
         writer = KernelWriter(self.module, self.isa, (POINTER, POINTER))
         context, arrays = (Words(writer, argument) for argument in writer.arguments)
         for slot in range(self.arguments):

@@ -1,4 +1,7 @@
-"""Which instruction set to compile for. A warm start needs this for the cache key, so it loads no compiler."""
+"""Which instruction set to compile for.
+
+A warm start needs this for the cache key, so it loads no compiler.
+"""
 
 from __future__ import annotations
 

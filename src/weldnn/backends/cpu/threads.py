@@ -1,4 +1,7 @@
-"""The Python half of the thread pool. All models in a process share one, which lives as long as any of them."""
+"""The Python half of the thread pool.
+
+All models in a process share one, which lives as long as any of them.
+"""
 
 from __future__ import annotations
 

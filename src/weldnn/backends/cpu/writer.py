@@ -105,7 +105,9 @@ class KernelWriter(LlvmWriter):
     def vector_loop(
         self, extent: Dim, lanes: int, body: Callable[[Expr, Dim], None], span: tuple[Dim, Dim] | None = None
     ) -> None:
-        """Call `body(start, count)` for each run of `lanes` positions; `span` limits it to some of the runs."""
+        """Call `body(start, count)` for each run of `lanes` positions; `span` limits it to some of the
+        runs.
+        """
         size = as_expr(extent)
         whole = size // lanes
         first, last = span or (0, whole + 1)
@@ -199,7 +201,10 @@ class KernelWriter(LlvmWriter):
     def _load_pattern(
         self, storage: Storage, start: Expr, pattern: list[int], dtype: DType, lanes: int
     ) -> Value | None:
-        """Elements that lie close together, by whole vectors and a shuffle. Nothing outside their span is read."""
+        """Elements that lie close together, by whole vectors and a shuffle.
+
+        Nothing outside their span is read.
+        """
         low, span = min(pattern), max(pattern) - min(pattern) + 1
         if span > 4 * lanes:
             return None

@@ -28,7 +28,10 @@ class Candidate(Protocol):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`refusal` says why a node does not fit. `candidates` are the ways to run a chain of nodes that all do."""
+    """`refusal` says why a node does not fit.
+
+    `candidates` are the ways to run a chain of nodes that all do.
+    """
 
     refusal: Callable[[Node], str | None]
     candidates: Callable[[Sequence[Product], int], Iterator[Candidate]]

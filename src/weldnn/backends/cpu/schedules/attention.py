@@ -1,4 +1,6 @@
-"""Attention as one kernel: each head's scores go from product to softmax to product without leaving the cache."""
+"""Attention as one kernel: each head's scores go from product to softmax to product without leaving the
+cache.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,9 @@ from weldnn.plan.memory import Buffer, Role, View, typical
 
 
 def is_attention(groups: Sequence[Group], threads: int) -> bool:
-    """Whether these are a batch of products, a softmax of their rows, and products of that, with enough heads."""
+    """Whether these are a batch of products, a softmax of their rows, and products of that, with enough
+    heads.
+    """
     if [type(group.anchor.op) for group in groups] != [MatMul, Softmax, MatMul]:
         return False
     first, softmax, second = groups

@@ -15,7 +15,10 @@ Span = tuple[Expr, Expr]
 
 @dataclass(frozen=True)
 class Kernel:
-    """`emit(writer, part, parts)` writes one thread's share. `cycles` is about what one thread needs for it all."""
+    """`emit(writer, part, parts)` writes one thread's share.
+
+    `cycles` is about what one thread needs for it all.
+    """
 
     schedule: str
     groups: list[Group]

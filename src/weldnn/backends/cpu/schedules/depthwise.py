@@ -1,7 +1,7 @@
 """The pipeline stage for a depthwise convolution.
 
-Integer lines keep several neighbouring pixels in each channel's lane. A dot step then covers the taps that fall
-in one such word, with weights shifted to match, so a row of an 8-bit 3x3 window is one instruction.
+Integer lines keep several neighbouring pixels in each channel's lane. A dot step then covers the taps that
+fall in one such word, with weights shifted to match, so a row of an 8-bit 3x3 window is one instruction.
 """
 
 from __future__ import annotations

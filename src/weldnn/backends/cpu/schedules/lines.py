@@ -1,4 +1,6 @@
-"""The line buffer: the few rows of a layer's input that its window needs, kept in cache and already padded."""
+"""The line buffer: the few rows of a layer's input that its window needs, kept in cache and already
+padded.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +17,8 @@ from weldnn.plan.memory import Buffer, Role
 class Lines:
     """A ring of `rows` rows, and one more that is all padding.
 
-    A row has `blocks` strips of `block` channels. Within a strip, `interleave` neighbouring pixels lie side by
-    side for each channel, so that one dot step covers several taps of a depthwise window.
+    A row has `blocks` strips of `block` channels. Within a strip, `interleave` neighbouring pixels lie side
+    by side for each channel, so that one dot step covers several taps of a depthwise window.
     """
 
     def __init__(

@@ -110,8 +110,8 @@ class MatrixProduct:
         counts = [
             as_expr(count) for count in (element_count(self.batch_shape), self.tile_count, self.panel_count)
         ]
-        # Threads share matrices if there are enough. Else sharing panels spares each from reading all weights,
-        # but makes it read all rows, half of them from another core.
+        # Threads share matrices if there are enough. Else sharing panels spares each from reading all
+        # weights, but makes it read all rows, half of them from another core.
         by_batches = counts[0] >= parts
         few_rows = self.rows * 2 < as_expr(self.product.channels)
         is_even = (ceil_divide(counts[2], self.threads) * self.threads * 4 <= counts[2] * 5) | (

@@ -34,7 +34,8 @@ from weldnn.graph import flatten
 from weldnn.plan.memory import typical
 from weldnn.writer.base import Value
 
-# The cost model's machine: two dot steps and two loads in a cycle, and four cycles before a total is ready again.
+# The cost model's machine: two dot steps and two loads in a cycle, and four cycles before a total is ready
+# again.
 _LATENCY = 4
 _TILE_OVERHEAD = 16
 
@@ -51,7 +52,10 @@ class Tile:
 def choose_tile(
     isa: InstructionSet, dot: Dot, width: Dim, channels: Dim, steps: Dim, extra: int = 0, multiple: int = 1
 ) -> Tile:
-    """The cheapest tile that fits the registers. Its pixels are a multiple of `multiple`, or the whole width."""
+    """The cheapest tile that fits the registers.
+
+    Its pixels are a multiple of `multiple`, or the whole width.
+    """
     vectors, depth = math.ceil(typical(channels) / isa.lanes), typical(steps)
     # A free width may be far larger than is typical, and leaves half a tile over on average.
     pixels = width if isinstance(width, int) else max(typical(width), 16)
@@ -98,7 +102,8 @@ def choose_tile(
 def pack_panels(
     weights: np.ndarray, dot: Dot, lanes: int, vectors: int, with_ones: bool = False
 ) -> np.ndarray:
-    """[..., channel, segment, run] as panels of [segment, step, channel, depth]; the last panel may be narrower.
+    """[..., channel, segment, run] as panels of [segment, step, channel, depth]; the last panel may be
+    narrower.
 
     `with_ones` adds a vector to each panel whose totals are the sums of the activations.
     """
@@ -137,8 +142,8 @@ def accumulate(
 ) -> list[list[Value]]:
     """Add a panel's products to `totals`, which has a row for each pixel.
 
-    `pixels(*segment)` gives where each pixel's run of activations starts. `ahead` is a place in the weights and
-    a stride, for prefetching a little of the next panel with each step.
+    `pixels(*segment)` gives where each pixel's run of activations starts. `ahead` is a place in the weights
+    and a stride, for prefetching a little of the next panel with each step.
     """
     lanes, columns = writer.isa.lanes, len(totals[0])
     size = lanes * dot.depth
@@ -235,7 +240,8 @@ class Panels:
         self.segments, self.run, self.groups = segments, run, groups
         self.channels = int(product.channels) // groups
         self.steps = int(product.steps(run))
-        # Weights that need 9 bits are stored about 128, and the difference times the activations' sum is added.
+        # Weights that need 9 bits are stored about 128, and the difference times the activations' sum is
+        # added.
         self.extra = int(not product.weights_fit)
         isa, dot = product.isa, product.dot
         self.depth = self.steps * math.prod(segments)

@@ -111,7 +111,10 @@ class Product:
 
     @functools.cached_property
     def weights_fit(self) -> bool:
-        """Whether the dot step takes `weights` as they are. Old uint8 weights, less a zero point, need 9 bits."""
+        """Whether the dot step takes `weights` as they are.
+
+        Old uint8 weights, less a zero point, need 9 bits.
+        """
         return self.dot.weight is not INT8 or (self.weights.min() >= -128 and self.weights.max() <= 127)
 
     def per_channel(self, values: np.ndarray) -> Packed:

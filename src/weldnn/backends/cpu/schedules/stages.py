@@ -16,7 +16,10 @@ from weldnn.plan.groups import Store
 
 
 class Stage(abc.ABC):
-    """One convolution of a pipeline. It reads its `lines`, or memory, and writes the next stage's, or memory."""
+    """One convolution of a pipeline.
+
+    It reads its `lines`, or memory, and writes the next stage's, or memory.
+    """
 
     name: str
     # Whether each output channel needs only the same channel of the input.
@@ -76,7 +79,9 @@ class Stage(abc.ABC):
 
     @contextlib.contextmanager
     def row_loop(self, writer: KernelWriter, batch: Expr, rows: Span) -> Iterator[Expr]:
-        """A loop over rows that works out once what the tiles of a row share: LLVM will not move a division."""
+        """A loop over rows that works out once what the tiles of a row share: LLVM will not move a
+        division.
+        """
         with writer.loop(rows[1], rows[0]) as y:
             index = batch, y, variable(self.width), variable(self.channels)
             stores = self.group.stores(index, placeholder(self.product.node.output.dtype))

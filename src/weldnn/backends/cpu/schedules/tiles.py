@@ -102,7 +102,10 @@ def write_results(
     stores_at: Callable[[Expr, Expr, Expr], list[Store]],
     sink: Lines | None = None,
 ) -> None:
-    """Run the epilogue on a tile of the anchor's values. `stores_at(x, channels, value)` gives one vector's."""
+    """Run the epilogue on a tile of the anchor's values.
+
+    `stores_at(x, channels, value)` gives one vector's.
+    """
     is_thin = channel == 0 and len(counts) == 1 and (2 * counts[0] <= writer.isa.lanes) == 1
     if not (is_thin and sink is None and _write_thin(writer, pixels, int(counts[0]), values, stores_at)):
         write_tile(
@@ -122,7 +125,9 @@ def _write_thin(
     values: list[list[Expr]],
     stores_at: Callable[[Expr, Expr, Expr], list[Store]],
 ) -> bool:
-    """With few channels, put several pixels in each vector for the epilogue, unless that would need gathers."""
+    """With few channels, put several pixels in each vector for the epilogue, unless that would need
+    gathers.
+    """
     lanes = writer.isa.lanes
     together, numbers = lanes // channels, lane(lanes)
     trial = stores_at(

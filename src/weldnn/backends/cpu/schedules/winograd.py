@@ -40,7 +40,8 @@ from weldnn.ops.convolution import Convolution
 from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role, typical
 
-# For each size of output square, the polynomials are evaluated at 0, at plus and minus these, and at infinity.
+# For each size of output square, the polynomials are evaluated at 0, at plus and minus these, and at
+# infinity.
 # Points on both sides of 1 keep the rounding error near that of a direct sum.
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
@@ -125,7 +126,8 @@ class Winograd:
             max(fitting, math.ceil(16 / self.tile.pixels)),
             math.ceil(typical(self.squares) / self.tile.pixels),
         )
-        # The last tile may reach back into the block before. An odd count of lines spreads points over the cache.
+        # The last tile may reach back into the block before. An odd count of lines spreads points over the
+        # cache.
         self.row_pitch = int(costs.uncrowded(self.depth, FLOAT32))
         room = (self.block + 1) * self.tile.pixels
         self.input_pitch, self.result_pitch = (
