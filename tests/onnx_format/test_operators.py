@@ -197,9 +197,11 @@ def test_einsum(backend, free):
     m.check(backend)
 
 
+@pytest.mark.parametrize(("free", "units"), [(False, 19), (True, 128), (True, 192)])
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
-def test_recurrent_layers(backend, free, kind):
-    m, gates, units = Sketch(free=free), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], 128 if free else 19
+def test_recurrent_layers(backend, free, units, kind):
+    """The sizes give plain weights, panels, and panels that are read in blocks."""
+    m, gates = Sketch(free=free), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind]
     x, lengths = m.input("4", "3", 5), m.input("3", dtype=np.int32, value=[4, 1, 3])
     extras = {
         "RNN": {"activations": ["ScaledTanh"], "activation_alpha": [0.5], "activation_beta": [2.0]},

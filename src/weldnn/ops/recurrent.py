@@ -34,6 +34,8 @@ SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
 # Weights are read in panels of this many columns, if those divide a gate. Long rows would thrash the cache.
 _PANEL = 64
+# So many rows of a panel stay in the first cache while every row of the batch meets them.
+_PANEL_ROWS = 64
 _NORM_EPSILON = 1e-8
 
 
@@ -62,14 +64,28 @@ class _Moment:
     def driven(self, column: Dim) -> Expr:
         return self["driven"][self.time, self.row, column]
 
-    def product(self, left: str, right: str, column: Dim) -> Expr:
+    def product(self, left: str, right: str, column: Dim, block: Expr | None = None) -> Expr:
+        """A row times a column, or only its terms in one `block` of a panel's rows."""
         rows, weights = self[left], self[right]
 
         def term(at: Expr) -> Expr:
+            at = at if block is None else block * _PANEL_ROWS + at
             place = (at, column) if len(weights.shape) == 2 else (column // _PANEL, at, column % _PANEL)
             return rows[self.row, at] * weights[place]
 
-        return reduce("sum", rows.shape[1:], term)
+        return reduce("sum", rows.shape[1:] if block is None else (_PANEL_ROWS,), term)
+
+    def recall(self, column: Expr, start: Expr | None = None) -> list[Step]:
+        """Set the gates to the hidden state times the weights, plus any `start`."""
+        batch, width = self["hidden"].shape
+        blocks, rest = divmod(int(width), _PANEL_ROWS)
+        if len(self["weights"].shape) == 2 or batch == 1 or blocks <= 2 or rest:
+            total = self.product("hidden", "weights", column)
+            return [self.assign("gates", column, total if start is None else start + total)]
+        block = expr.variable(blocks)
+        total = self["gates"][self.row, column] + self.product("hidden", "weights", column, block)
+        first = self.assign("gates", column, expr.constant(0, FLOAT32) if start is None else start)
+        return [first, Repeat(block, [self.assign("gates", column, total)])]
 
     def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
         # The rows go inside the panels, so that they all meet one panel while it is in the cache.
@@ -156,7 +172,7 @@ class SimpleRecurrence(Recurrence):
     def moment_steps(self, now: _Moment, units: int) -> list[Step]:
         unit = now.axis(units)
         return [
-            now.assign("gates", unit, now.driven(unit) + now.product("hidden", "weights", unit)),
+            *now.recall(unit, now.driven(unit)),
             now.advance("hidden", unit, _activate(self.activation, now["gates"][now.row, unit])),
         ]
 
@@ -183,7 +199,7 @@ class GRU(Recurrence):
             for at in (unit, unit + units)
         )
         hidden, last = now["hidden"][now.row, unit], unit + 2 * units
-        steps: list[Step] = [now.assign("gates", column, now.product("hidden", "weights", column))]
+        steps = now.recall(column)
         if self.reset_after:
             bias = now["candidate_bias"][unit] if "candidate_bias" in now.operands else 0.0
             recalled = reset * (now["gates"][now.row, last] + bias)
@@ -241,7 +257,7 @@ class LSTM(Recurrence):
         admitted = 1.0 - gate(forget) if self.coupled else gate(admit)
         next_cell = gate(forget) * cell + admitted * gate(candidate, self.cell_activation)
         steps: list[Step] = [
-            now.assign("gates", column, now.driven(column) + now.product("hidden", "weights", column)),
+            *now.recall(column, now.driven(column)),
             *peep(forget, admit),
             now.advance("cell", unit, _clipped(next_cell, self.cell_clip)),
             *peep(output),
