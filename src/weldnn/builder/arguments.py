@@ -61,14 +61,18 @@ def number(name: str, value: Any, minimum: float = -math.inf) -> float:
     return float(value)
 
 
+def each(name: str, value: Any, count: int) -> list[Any]:
+    """`count` entries, from as many or from one that stands for all."""
+    return sequence(name, value, count) if is_sequence(value) else [value] * count
+
+
 def per_axis(name: str, value: Any, count: int, minimum: int = 1) -> tuple[int, ...]:
-    values = sequence(name, value, count) if is_sequence(value) else [value] * count
-    return tuple(integer(name, entry, minimum) for entry in values)
+    return tuple(integer(name, entry, minimum) for entry in each(name, value, count))
 
 
 def widths(name: str, value: Any, count: int) -> tuple[tuple[int, int], ...]:
-    entries = sequence(name, value, count) if is_sequence(value) else [value] * count
-    return tuple((before, after) for before, after in (per_axis(name, entry, 2, 0) for entry in entries))
+    pairs = (per_axis(name, entry, 2, 0) for entry in each(name, value, count))
+    return tuple((before, after) for before, after in pairs)
 
 
 def axis(value: Any, rank: int) -> int:

@@ -19,8 +19,8 @@ from weldnn.errors import InvalidModelError, NeedsStaticShapes, UnsupportedModel
 from weldnn.expr import FLOAT32, Dim, DType, Expr, symbol, walk
 from weldnn.graph import Graph, Shape, Tensor, require
 from weldnn.ops import quantization as stored
-from weldnn.ops.elementwise import Elementwise
-from weldnn.ops.movement import transpose
+from weldnn.ops.elementwise import clip
+from weldnn.ops.movement import channels_first, channels_last
 
 if TYPE_CHECKING:
     from weldnn.builder.network import Network
@@ -203,7 +203,7 @@ class Core:
     ) -> Value:
         """The result of a layer that computes new values, and so needs a quantisation if a source has one."""
         if activation is not None:
-            real = self._graph.add(Elementwise("clip", arguments.bounds(activation)), real)
+            real = clip(self._graph, real, *arguments.bounds(activation))
         quantised = [source for source in sources if source.quantization]
         if not quantised:
             if quantization is not None:
@@ -238,12 +238,11 @@ class Core:
         is_valid = rank >= 3 if spatial_axes is None else rank == wanted
         require(is_valid, f"x has shape {list(x.shape)}, wanted rank {wanted}")
         real = self._real(x)
-        return transpose(self._graph, real, (0, *range(2, rank), 1)) if self._layout == "NCHW" else real
+        return channels_last(self._graph, real) if self._layout == "NCHW" else real
 
     def _laid_out(self, image: Tensor) -> Tensor:
         """The inverse of `_image`. The layout pass cancels the transposes between layers."""
-        order = (0, image.rank - 1, *range(1, image.rank - 1))
-        return transpose(self._graph, image, order) if self._layout == "NCHW" else image
+        return channels_first(self._graph, image) if self._layout == "NCHW" else image
 
 
 def _normalized(quantization: Any) -> stored.Quantization:

@@ -13,7 +13,7 @@ from weldnn.builder import arguments
 from weldnn.builder.arguments import Activation, refuse
 from weldnn.builder.core import Core, layer
 from weldnn.builder.values import Data, Quantization, Value
-from weldnn.ops.elementwise import Cast, Elementwise, Where
+from weldnn.ops.elementwise import Cast, Elementwise, Where, clip
 
 
 class Unary(Protocol):
@@ -182,5 +182,5 @@ class ElementwiseLayers(Core):
 
     def _clip(self, x: Data, activation: Activation, quantization: Quantization | None) -> Value:
         x = self._value("x", x)
-        clipped = self._graph.add(Elementwise("clip", arguments.bounds(activation)), self._real(x))
+        clipped = clip(self._graph, self._real(x), *arguments.bounds(activation))
         return self._kept(clipped, [x], quantization)

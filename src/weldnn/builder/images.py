@@ -114,9 +114,7 @@ class ImageLayers(Core):
         if (size is None) == (scale is None):
             refuse("(size, scale)", (size, scale), "exactly one of them")
         if size is None:
-            factors = (
-                arguments.sequence("scale", scale, count) if arguments.is_sequence(scale) else [scale] * count
-            )
+            factors = arguments.each("scale", scale, count)
             scales = tuple(arguments.number("scale", factor) for factor in factors)
             size = [resize.scaled_size(length, factor) for length, factor in zip(image.shape[1:], scales)]
         sizes = self._sizes("size", size, count)

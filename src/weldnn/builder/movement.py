@@ -10,7 +10,7 @@ from weldnn.builder.arguments import PerAxis, Widths, refuse
 from weldnn.builder.core import Core, Size, layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.expr import INT64, as_dim, element_count, equal
-from weldnn.graph import require, same_size
+from weldnn.graph import ceil_divide, require, same_shape, same_size
 from weldnn.ops import indexing, movement
 from weldnn.ops.selection import TopK
 
@@ -43,9 +43,7 @@ class MovementLayers(Core):
         """Add an axis of size 1."""
         x = self._value("x", x)
         axis = arguments.axis(axis, x.tensor.rank + 1)
-        return self._kept(
-            movement.reshape(self._graph, self._real(x), (*x.shape[:axis], 1, *x.shape[axis:])), [x]
-        )
+        return self._kept(movement.insert_axis(self._graph, self._real(x), axis), [x])
 
     @layer
     def squeeze(self, x: Data, axes: PerAxis) -> Value:
@@ -54,8 +52,7 @@ class MovementLayers(Core):
         chosen = arguments.axes(axes, x.tensor.rank)
         for axis in chosen:
             same_size(x.shape[axis], 1, f"axis {axis} has size {x.shape[axis]}, wanted 1")
-        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in chosen)
-        return self._kept(movement.reshape(self._graph, self._real(x), shape), [x])
+        return self._kept(movement.drop_axes(self._graph, self._real(x), chosen), [x])
 
     @layer
     def transpose(self, x: Data, order: Sequence[int]) -> Value:
@@ -79,7 +76,7 @@ class MovementLayers(Core):
         rank = x.tensor.rank
         starts, steps = self._sizes("start", start, rank), arguments.per_axis("step", step, rank)
         shape = tuple(
-            (length - first + stride - 1) // stride if count == -1 else count
+            ceil_divide(length - first, stride) if count == -1 else count
             for count, length, first, stride in zip(self._sizes("size", size, rank), x.shape, starts, steps)
         )
         return self._kept(self._graph.add(movement.Slice(starts, shape, steps), self._real(x)), [x])
@@ -103,7 +100,7 @@ class MovementLayers(Core):
         x = self._value("x", x)
         real = self._real(x)
         for axis in arguments.axes(axes, x.tensor.rank):
-            real = movement.slice_axis(self._graph, real, axis, x.shape[axis] - 1, x.shape[axis], -1)
+            real = movement.reverse_axis(self._graph, real, axis)
         return self._kept(real, [x])
 
     @layer
@@ -155,9 +152,7 @@ class MovementLayers(Core):
         values = self._parts(parts)
         for value in values:
             message = f"a part has shape {list(value.shape)}, wanted {list(values[0].shape)} like the first"
-            require(value.tensor.rank == values[0].tensor.rank, message)
-            for size, wanted in zip(value.shape, values[0].shape):
-                same_size(size, wanted, message)
+            same_shape(value.shape, values[0].shape, message)
         real = movement.stack(self._graph, list(map(self._real, values)), arguments.integer("axis", axis))
         return self._kept(real, values, quantization)
 

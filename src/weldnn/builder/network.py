@@ -24,7 +24,7 @@ from weldnn.interface import Interface, QuantizationInfo, TensorInfo
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
-from weldnn.runtime.networks import GraphSource
+from weldnn.runtime.networks import GraphSource, tensor_info
 from weldnn.runtime.options import LoadOptions
 
 
@@ -100,13 +100,9 @@ class Network(
 
 def _described(values: dict[str, Value]) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(
+        tensor_info(
             name,
-            tuple(
-                size if isinstance(size, int) else str(size) if size.op == "symbol" else None
-                for size in value.shape
-            ),
-            value.dtype,
+            value.tensor,
             QuantizationInfo(**vars(value.quantization)) if value.quantization else None,
         )
         for name, value in values.items()

@@ -6,9 +6,9 @@ from weldnn.builder.arguments import refuse
 from weldnn.builder.core import Core, layer
 from weldnn.builder.values import Data, Value
 from weldnn.expr import FLOAT32
-from weldnn.graph import Shape, Tensor, require, same_size
+from weldnn.graph import Shape, Tensor, require, same_shape
 from weldnn.ops import recurrent
-from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.elementwise import apply
 from weldnn.ops.movement import Concat, Pad, slice_axis
 
 
@@ -66,7 +66,7 @@ class RecurrentLayers(Core):
         later = self._operand("recurrent_bias", recurrent_bias, (3 * size,))
         # The reset gate scales the candidate's recurrent bias, so only the other two join the input's.
         shared = graph.add(Pad(((0, size),)), slice_axis(graph, later, 0, 0, 2 * size))
-        bias = graph.add(Elementwise("add"), self._operand("input_bias", input_bias, (3 * size,)), shared)
+        bias = apply(graph, "add", self._operand("input_bias", input_bias, (3 * size,)), shared)
         sequence, last = recurrent.recurrent(
             graph,
             recurrent.GRU(reverse=bool(reverse), reset_after=True),
@@ -100,10 +100,7 @@ class RecurrentLayers(Core):
         real = self._real(self._value(name, data))
         if real.dtype is not FLOAT32:
             refuse(f"the type of {name}", real.dtype.name, "float32")
-        message = f"{name} has shape {list(real.shape)}, wanted {list(shape)}"
-        require(real.rank == len(shape), message)
-        for size, wanted in zip(real.shape, shape):
-            same_size(size, wanted, message)
+        same_shape(real.shape, shape, f"{name} has shape {list(real.shape)}, wanted {list(shape)}")
         return real
 
     def _gates(self, stacked: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -8,7 +8,7 @@ from weldnn.builder.core import Core, layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.graph import Tensor
 from weldnn.ops import normalization
-from weldnn.ops.movement import reshape
+from weldnn.ops.movement import drop_axes
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
 
 
@@ -254,17 +254,11 @@ class ReductionLayers(Core):
 
     def _reduce(self, kind: str, x: Value, axes: PerAxis | None, keep_axes: bool) -> Tensor:
         chosen = arguments.axes(axes, x.tensor.rank)
-        return self._dropping(
-            self._graph.add(Reduce(kind, chosen), self._real(x)), () if keep_axes else chosen
-        )
+        result = self._graph.add(Reduce(kind, chosen), self._real(x))
+        return result if keep_axes else drop_axes(self._graph, result, chosen)
 
     def _position(self, kind: str, x: Data, axis: int, keep_axes: bool) -> Value:
         x = self._value("x", x)
         axis = arguments.axis(axis, x.tensor.rank)
         found = self._graph.add(ArgReduce(kind, axis), self._real(x))
-        return self._wrap(self._dropping(found, () if keep_axes else (axis,)))
-
-    def _dropping(self, source: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return reshape(
-            self._graph, source, tuple(size for axis, size in enumerate(source.shape) if axis not in axes)
-        )
+        return self._wrap(found if keep_axes else drop_axes(self._graph, found, (axis,)))

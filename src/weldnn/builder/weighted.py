@@ -13,7 +13,7 @@ from weldnn.builder.values import Data, Quantization, Value
 from weldnn.expr import FLOAT32, INT32, INT64
 from weldnn.graph import Tensor, require, same_size
 from weldnn.ops import quantization as stored
-from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.convolution import Convolution, TransposedConvolution, outputs_first
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import reshape, transpose
 
@@ -117,8 +117,8 @@ class WeightedLayers(Core):
         image, groups = self._image(x, 2), arguments.integer("groups", groups, 1)
         if not self._is_channels_last(weight_layout):
             kernel = self._outputs_first(kernel, groups)
-        # "Same" padding of a convolution whose input is a whole number of strides.
         window = arguments.window((1, 1), kernel.shape[1:3], stride, dilation, "valid")
+        # "Same" is the padding of a convolution whose input is a whole number of strides.
         crops = arguments.window(window.strides, window.size, stride, dilation, padding).padding
         extra = arguments.per_axis("output_padding", output_padding, 2, 0)
         if isinstance(padding, str) and padding == "same":
@@ -186,7 +186,7 @@ class WeightedLayers(Core):
         """[C, O / groups, H, W] as [O, H, W, C / groups]."""
         if groups == 1:
             return self._permuted(weights, (1, 2, 3, 0))
-        channels, outputs, *size = map(int, weights.shape)
+        channels = int(weights.shape[0])
         require(
             channels % groups == 0, f"groups is {groups}, wanted a divisor of the {channels} input channels"
         )
@@ -199,11 +199,7 @@ class WeightedLayers(Core):
             quantization = stored.Quantization(
                 quantization.scales * groups, quantization.zero_points * groups
             )
-        parts = reshape(self._graph, weights.tensor, (groups, channels // groups, outputs, *size))
-        moved = transpose(self._graph, parts, (0, 2, 3, 4, 1))
-        return self._wrap(
-            reshape(self._graph, moved, (groups * outputs, *size, channels // groups)), quantization
-        )
+        return self._wrap(outputs_first(self._graph, weights.tensor, groups), quantization)
 
     def _convolve(
         self,

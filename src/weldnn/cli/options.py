@@ -44,10 +44,7 @@ class ModelFile:
     signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
 
     def describe(self) -> Interface:
-        """What the file says of itself, even if weldnn cannot compile it."""
-        from weldnn.formats.request import ReadRequest
-
-        return open_source(self.model).describe(ReadRequest(signature=self.signature))
+        return open_source(self.model).interface(self.signature)
 
     def settings(self) -> dict[str, Any]:
         return {"precision": self.precision, "rounding": self.rounding, "signature": self.signature}

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn.expr import Expr, all_of, equal, guard, reduce
-from weldnn.graph import Index, Operand, Operator, Shape, Tensor, TensorType, require, same_size
+from weldnn.graph import Graph, Index, Operand, Operator, Shape, Tensor, TensorType, require, same_size
 from weldnn.ops.matmul import centred, sum_type
+from weldnn.ops.movement import reshape, transpose
 from weldnn.ops.window import Window
 
 
@@ -95,3 +96,13 @@ class TransposedConvolution(Convolution):
             pixel.append(spread // window.strides[axis])
             tests += [equal(spread % window.strides[axis], 0), spread >= 0, pixel[-1] < length]
         return pixel, all_of(tests)
+
+
+def outputs_first(graph: Graph, weights: Tensor, groups: int) -> Tensor:
+    """PyTorch's transposed weights [C, O / groups, *window] as [O, *window, C / groups]."""
+    if groups == 1:
+        return transpose(graph, weights, (*range(1, weights.rank), 0))
+    channels, outputs, *size = weights.shape
+    parts = reshape(graph, weights, (groups, channels // groups, outputs, *size))
+    moved = transpose(graph, parts, (0, *range(2, parts.rank), 1))
+    return reshape(graph, moved, (groups * outputs, *size, channels // groups))

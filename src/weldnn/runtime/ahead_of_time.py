@@ -34,11 +34,11 @@ def compile_ahead(
     if target not in TARGETS:
         raise InputError(f"the target is {target!r}, wanted one of {', '.join(TARGETS)}")
     # This refuses a bad option as `load` does.
-    LoadOptions(shapes=shapes, precision=precision, rounding=rounding)
-    source, pinned = open_source(model), {name: tuple(shape) for name, shape in (shapes or {}).items()}
+    pinned = LoadOptions(shapes=shapes, precision=precision, rounding=rounding).pinned_shapes()
+    source = open_source(model)
     name = re.sub(r"^(?=[\d_]|$)", "model_", re.sub(r"\W", "_", Path(model).stem, flags=re.ASCII))
     with as_weld_errors():
-        check_pinned_shapes(source.describe(ReadRequest({}, {}, signature=signature)), pinned)
+        check_pinned_shapes(source.interface(signature), pinned)
         file = source.read(ReadRequest(pinned, {}, signature=signature))
         passes.optimize(
             file.graph,

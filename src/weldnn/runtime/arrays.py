@@ -60,10 +60,11 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
         if info.dtype.kind not in "biu" or np.array_equal(converted, array):
             array = converted
     if array.dtype.name != info.dtype.name:
-        found = f"is a {type(value).__name__}" if array.dtype == object else f"has type {array.dtype.name}"
-        raise InputError(
-            f"input {info.name!r} {found}, wanted {'an array of ' * (array.dtype == object)}{info.dtype}"
-        )
+        if array.dtype == object:
+            raise InputError(
+                f"input {info.name!r} is a {type(value).__name__}, wanted an array of {info.dtype}"
+            )
+        raise InputError(f"input {info.name!r} has type {array.dtype.name}, wanted {info.dtype}")
     return np.require(array, info.dtype, ("C", "A", "E"))
 
 

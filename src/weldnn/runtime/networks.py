@@ -6,7 +6,7 @@ from weldnn.errors import InputError
 from weldnn.expr import Expr
 from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, Tensor
-from weldnn.interface import Interface, TensorInfo
+from weldnn.interface import Interface, QuantizationInfo, TensorInfo
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.sources import Source
 
@@ -19,7 +19,7 @@ class GraphSource(Source):
         self._graph = pinned_copy(graph, {})
         hidden = {name for state in graph.states for name in (state.input, state.output)}
         inputs, outputs = (
-            tuple(_info(name, tensor) for name, tensor in tensors.items() if name not in hidden)
+            tuple(tensor_info(name, tensor) for name, tensor in tensors.items() if name not in hidden)
             for tensors in (graph.inputs, graph.outputs)
         )
         self._interface = interface or Interface("network", inputs, outputs)
@@ -38,9 +38,9 @@ class GraphSource(Source):
         return self._interface
 
 
-def _info(name: str, tensor: Tensor) -> TensorInfo:
+def tensor_info(name: str, tensor: Tensor, quantization: QuantizationInfo | None = None) -> TensorInfo:
     shape = tuple(
         size if isinstance(size, int) else size.data.name if size.op == "symbol" else None
         for size in tensor.shape
     )
-    return TensorInfo(name, shape, tensor.dtype.numpy)
+    return TensorInfo(name, shape, tensor.dtype.numpy, quantization)

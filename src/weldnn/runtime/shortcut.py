@@ -24,12 +24,13 @@ class Shortcut:
         assert program is not None and program.lone_segment is not None
         segment = self._segment = program.lone_segment
         visible = slice(-len(variant.states) or None)
-        self._inputs = tuple(zip(program.input_names, program.layout.dtypes, program.layout.shapes(sizes)))[
-            visible
-        ]
-        self._outputs = tuple(zip(program.output_names, segment.layout.dtypes, segment.layout.shapes(sizes)))[
-            visible
-        ]
+        self._inputs, self._outputs = (
+            tuple(zip(names[visible], layout.dtypes, layout.shapes(sizes)))
+            for names, layout in (
+                (program.input_names, program.layout),
+                (program.output_names, segment.layout),
+            )
+        )
         self._arguments = segment.arguments(sizes)
         self._execute: Execute = segment.executable.run
         if variant.states:

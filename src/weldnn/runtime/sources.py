@@ -37,6 +37,12 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def describe(self, request: ReadRequest) -> Interface: ...
 
+    def interface(self, signature: str | None = None) -> Interface:
+        """What the model says of itself, even if it cannot be compiled."""
+        from weldnn.formats.request import ReadRequest
+
+        return self.describe(ReadRequest(signature=signature))
+
     def external_digest(self, location: str) -> str | None:
         """Of a file of external data as it is now, or None if it cannot be read."""
         try:

@@ -192,10 +192,8 @@ class Variants:
                 entry = self._compile(source, shapes, values)
                 if name:
                     cache.write(name, entry)
-                if (
-                    sum(len(blob) for part in entry.artifacts for blob in part.blobs.values())
-                    > _COLLECTED_BYTES
-                ):
+                size = sum(len(blob) for part in entry.artifacts for blob in part.blobs.values())
+                if size > _COLLECTED_BYTES:
                     _free_graphs()
             return Variant(entry, self.backends, values)
 

@@ -140,19 +140,15 @@ def _load(
     threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
     try:
         shapes = (
-            _pinned_shapes(_describe(source), options.free_dimensions) if options.free_dimensions else None
+            _pinned_shapes(open_source(source).interface(), options.free_dimensions)
+            if options.free_dimensions
+            else None
         )
         return weldnn.load(source, backends, threads=threads, shapes=shapes)
     except weldnn.InvalidModelError as error:
         raise _fault_of_file(source)(str(error)) from None
     except weldnn.WeldError as error:
         raise _translated(error) from None
-
-
-def _describe(source: str | bytes | os.PathLike[str]) -> Interface:
-    from weldnn.formats.request import ReadRequest
-
-    return open_source(source).describe(ReadRequest())
 
 
 def _fault_of_file(source: str | bytes | os.PathLike[str]) -> type[weldnn.WeldError]:
@@ -164,7 +160,7 @@ def _fault_of_file(source: str | bytes | os.PathLike[str]) -> type[weldnn.WeldEr
         except (OSError, ValueError):
             return errors.Fail
     try:
-        _describe(source)
+        open_source(source).interface()
     except weldnn.InvalidModelError:
         return errors.InvalidProtobuf
     return errors.InvalidGraph

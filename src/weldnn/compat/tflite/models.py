@@ -68,10 +68,8 @@ class Models:
         try:
             return self.get(signature, {}).interface
         except RunError:
-            from weldnn.formats.request import ReadRequest
-
             # It may yet compile once its inputs have been resized.
-            return self._source.describe(ReadRequest(signature=signature))
+            return self._source.interface(signature)
 
     def tensors(self, subgraph: int) -> list[TensorDetails]:
         from weldnn.formats.tflite import describe_tflite_tensors

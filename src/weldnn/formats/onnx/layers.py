@@ -14,7 +14,7 @@ from weldnn.expr import FLOAT32, Dim, as_dim, maximum
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
 from weldnn.graph import Shape, Tensor, require
 from weldnn.ops import normalization, resize, sampling, spatial
-from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.convolution import Convolution, TransposedConvolution, outputs_first
 from weldnn.ops.movement import Broadcast
 from weldnn.ops.pooling import MaxPoolIndices, Pool
 from weldnn.ops.reduction import Reduce
@@ -63,14 +63,9 @@ def convolution(node: Node) -> Tensor:
 def transposed_convolution(node: Node) -> Tensor:
     source, weights, groups = node.channels_last(node[0]), node[1], node.integer("group", 1)
     require(weights.rank == source.rank, f"the weights have rank {weights.rank}, wanted {source.rank}")
-    channels, depth, *size = weights.shape
+    channels, _, *size = weights.shape
     require(groups > 0 and int(channels) % groups == 0, f"group is {groups}, wanted a divisor of {channels}")
-    if groups == 1:
-        weights = node.transpose(weights, (*range(1, weights.rank), 0))
-    else:
-        weights = node.reshape(weights, (groups, channels // groups, depth, *size))
-        weights = node.transpose(weights, (0, *range(2, weights.rank), 1))
-        weights = node.reshape(weights, (groups * depth, *size, channels // groups))
+    weights = outputs_first(node.graph, weights, groups)
     window, automatic = _stated_window(node, tuple(size)), _automatic_padding(node)
     extras = node.integers("output_padding", ()) or (0,) * len(size)
     wanted: Shape = node.integers("output_shape", ())[-len(size) :]
