@@ -250,17 +250,26 @@ def test_the_graph_and_its_weights_go_after_compiling(compiled_backend, cache_fo
 
 
 def test_long_runs_leave_nothing_behind(compiled_backend):
-    models = [weldnn.load(dense(noise(4, width)), [compiled_backend]) for width in (3, 5)]
-    x = noise(2, 4)
+    """In a process of its own, where no heap that other tests freed can become resident again."""
+    code = """
+        import sys, weldnn
+        from runtime.models import dense, noise
+        from runtime.process import assert_flat, holdings
 
-    def alternate(count):
-        for number in range(count):
-            models[number % 2].run(x)
+        models = [weldnn.load(dense(noise(4, width)), [sys.argv[1]]) for width in (3, 5)]
+        x = noise(2, 4)
 
-    alternate(100)
-    before = holdings()
-    alternate(100_000 if compiled_backend == "cpu" else 3000)
-    assert_flat(before, holdings(), slack=2)
+        def alternate(count):
+            for number in range(count):
+                models[number % 2].run(x)
+
+        alternate(100)
+        before = holdings()
+        alternate(int(sys.argv[2]))
+        assert_flat(before, holdings(), slack=2)
+        print("flat")
+    """
+    assert in_new_process(code, compiled_backend, 100_000 if compiled_backend == "cpu" else 3000) == "flat"
 
 
 def test_a_fixed_model_compiles_in_load_and_never_in_a_run(backend, cache_folder):
