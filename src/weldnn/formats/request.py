@@ -24,7 +24,7 @@ class ReadRequest:
     folder: Path | None = None
     # If the model's path is a link, the folder that it leads into. External data may be links into it too.
     linked_folder: Path | None = None
-    # Puts a file of external data into `folder`, given its location, for a model that is still being downloaded.
+    # For a model that is downloaded: puts the external data at a location into `folder`.
     fetch: Callable[[str], object] | None = None
     # The TFLite entry point to read, whose names the inputs and outputs then have.
     signature: str | None = None
@@ -34,7 +34,7 @@ class ReadRequest:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The graph has an input and an output of the same name for each in the interface, in order, plus those of its states.
+    """The graph has the interface's inputs and outputs, by name and in order, plus those of its states.
 
     A free dimension of an input is a plain `symbol`.
     """

@@ -19,8 +19,8 @@ from weldnn.ops.window import Window
 class Convolution(Operator):
     """Inputs: data [N, *spatial, C], weights [O, *window, C / groups], and optionally a bias [O].
 
-    Depthwise is `groups` = C with weights [C * multiplier, *window, 1]. Padding reads as the input's zero point.
-    `weight_zero_points` has one value, or one for each output channel.
+    Depthwise is `groups` = C with weights [C * multiplier, *window, 1].
+    Padding reads as the input's zero point. `weight_zero_points` has one value, or one an output channel.
     """
 
     window: Window

@@ -127,7 +127,7 @@ class Concat(Operator):
 class Pad(Operator):
     """`widths` has (before, after) for each axis; a negative width crops.
 
-    The modes are NumPy's: constant, reflect, symmetric, edge and wrap. Constant takes its value as a second input.
+    The modes are NumPy's: constant, reflect, symmetric, edge and wrap. A second input gives the constant.
     """
 
     pattern = Pattern.MOVEMENT

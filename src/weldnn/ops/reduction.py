@@ -110,7 +110,10 @@ class Reduce(Operator):
 
 @dataclass(frozen=True)
 class ArgReduce(Operator):
-    """The position of the minimum or maximum: the first among equals, or the last. The axis stays, with size 1."""
+    """The position of the minimum or maximum: the first among equals, or the last.
+
+    The axis stays, with size 1.
+    """
 
     kind: str
     axis: int
@@ -167,7 +170,7 @@ class Softmax(Operator):
 
 @dataclass(frozen=True)
 class Normalize(Operator):
-    """(x - mean) / sqrt(variance + epsilon) over `axes`. Without `centre` the mean is taken as 0, as in RMS norm."""
+    """(x - mean) / sqrt(variance + epsilon) over `axes`. Without `centre` the mean is 0, as in RMS norm."""
 
     axes: tuple[int, ...]
     epsilon: float

@@ -38,11 +38,11 @@ class Window:
         dilations: tuple[int, ...],
         lower: bool = False,
     ) -> Window:
-        """The window that gives ceil(extent / stride) outputs. The odd pixel goes after, or before if `lower`."""
+        """Gives ceil(extent / stride) outputs. The odd pixel goes after, or before if `lower`."""
         padding = []
         for length, span, stride in zip(extent, Window.valid(size, strides, dilations).spans, strides):
             total = (ceil_divide(length, stride) - 1) * stride + span - length
-            # Only a window narrower than its stride can fall short, and a maximum would hide the output's size.
+            # Only a window narrower than its stride can fall short, and a maximum would hide the size.
             total = maximum(total, 0) if span < stride else total
             halves = as_dim(total // 2), as_dim(total - total // 2)
             padding.append(halves[::-1] if lower else halves)

@@ -23,7 +23,7 @@ def gather_epilogues(graph: Graph) -> None:
 
 @rule(Concat)
 def _extend_concat(graph: Graph, op: Concat, node: Node) -> Tensor | None:
-    """A concat that only adds parts to another, as in DenseNet, holds that one in place and so copies nothing."""
+    """A concat that only adds parts to another, as in DenseNet, holds it in place and copies nothing."""
     starts = [
         other
         for other in node.inputs[0].consumers
