@@ -147,3 +147,9 @@ def assert_each_layer_agrees(path, backend, photo):
 @pytest.mark.parametrize("name", ["mobilenet_v2_224_int8", "tiny_kws_int8", "tiny_resnet8_int8"])
 def test_each_layer_is_within_one_step(shared, name):
     assert_each_layer_agrees(shared / "models" / f"{name}.tflite", "cpu", shared / "samples" / "chelsea.png")
+
+
+def test_each_node_of_the_file_is_in_one_kernel(shared):
+    model = weldnn.load(shared / "models/tiny_kws_int8.tflite")
+    names = [name for kernel in model.plan for name in kernel.nodes]
+    assert sorted(int(name.split()[-1]) for name in names) == list(range(13))

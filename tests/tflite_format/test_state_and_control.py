@@ -170,16 +170,48 @@ def test_loops(backend, trips):
     cases.run(backend)
 
 
-def test_a_loop_changes_a_variable(backend):
+def test_a_counted_loop_that_fills_a_list_is_unrolled():
+    """As Keras writes a recurrent layer: each trip rebuilds the list of results around its new row."""
+
+    def step(body, counter, rows, weights, state, results):
+        row = body.add("GATHER", [rows, counter])
+        state = body.add(
+            "TANH", [body.add("ADD", [body.add("FULLY_CONNECTED", [state, weights, None]), row])]
+        )
+        here, following = (
+            body.add("PACK", [at, np.int32(0)], INT32, values_count=2)
+            for at in (counter, body.add("ADD", [counter, np.int32(1)]))
+        )
+        before = body.add("SLICE", [results, np.int32([0, 0]), body.add("ADD", [here, np.int32([0, -1])])])
+        after = body.add("SLICE", [results, following, np.int32([-1, -1])])
+        return rows, weights, state, body.add("CONCATENATION", [before, state, after], axis=0)
+
+    cases = Cases()
+    operands = [cases.data((5, 4)), cases.values((4, 4)), cases.data((1, 4)), np.zeros((5, 4), np.float32)]
+    kinds = [Type(shape=shape) for shape in ((5, 4), (4, 4), (1, 4), (5, 4))]
+    cases.compare(counted_loop(cases, np.int32(5), operands, kinds, step)[-1])
+    model = weldnn.load(cases.to_bytes())
+    assert [kernel.schedule for kernel in model.plan] == ["matmul"] * 5
+    (rows, state), expected = cases.arrays, []
+    for row in rows:
+        expected.append(state := np.tanh(state @ operands[1].T + row))
+    (actual,) = model.run({info.name: array for info, array in zip(model.inputs, cases.arrays)}).values()
+    np.testing.assert_allclose(actual, np.concatenate(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("trips", [3, 140])
+def test_a_loop_changes_a_variable(backend, trips):
+    """The longer loop is past what is unrolled."""
+
     def step(body, counter, x):
         handle = body.add("VAR_HANDLE", [], RESOURCE, shared_name="total")
         body.add(
             "ASSIGN_VARIABLE", [handle, body.add("ADD", [body.add("READ_VARIABLE", [handle], FLOAT), x])], []
         )
-        return [body.add("MUL", [x, np.float32(2)])]
+        return [body.add("MUL", [x, np.float32(2 if trips == 3 else 1.01)])]
 
     cases, handle = with_variable([1.0, -2.0])
-    cases.compare(*counted_loop(cases, np.int32(3), [cases.data((2,))], [Type(shape=(2,))], step))
+    cases.compare(*counted_loop(cases, np.int32(trips), [cases.data((2,))], [Type(shape=(2,))], step))
     cases.check("READ_VARIABLE", [handle], FLOAT)
     cases.run(backend, runs=2)
 

@@ -57,7 +57,8 @@ def rewrite(graph: Graph, *rules: Rule) -> None:
             result = next(filter(None, (each.apply(graph, node.op, node) for each in offers)), None)
         if result is not None:
             added = _added_nodes(result, known)
-            named = {name for other in added[:-1] for name in other.origins}.difference(node.origins)
+            own = added[-1].origins if added else ()
+            named = {name for other in added[:-1] for name in other.origins}.difference(own)
             graph.replace(node.output, result)
             if named:
                 added[-1].origins = tuple(name for name in added[-1].origins if name not in named)

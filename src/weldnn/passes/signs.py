@@ -49,6 +49,12 @@ def _flipped(graph: Graph, tensor: Tensor) -> Tensor:
     return operands(tensor)[0] if _is_flip(tensor) else graph.add(FlipSign(), tensor)
 
 
+def _flip_back(graph: Graph, tensor: Tensor) -> Tensor:
+    """The flip stands for no node of the file, or the consumer that takes it in would claim that node too."""
+    with graph.adding_for():
+        return graph.add(FlipSign(), tensor)
+
+
 def _with_other_sign(graph: Graph, node: Node) -> Tensor | None:
     """A producer's result in the other type, at no cost."""
     op, dtype = node.op, node.output.dtype
@@ -69,7 +75,7 @@ def _cancel(graph: Graph, op: FlipSign, node: Node) -> Tensor | None:
 @rule(Saturating, Quantize, Lookup)
 def _flip_result(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> Tensor | None:
     result = _with_other_sign(graph, node) if node.output.dtype is unwanted else None
-    return result and graph.add(FlipSign(), result)
+    return result and _flip_back(graph, result)
 
 
 @rule(Saturating, QuantizedSum, Pool, Dequantize, Lookup, ArgReduce)
@@ -123,7 +129,7 @@ def _sink_flip(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> T
         result = carry(graph, node, [_flipped(graph, tensor) for tensor in inputs])
     else:
         return None
-    return graph.add(FlipSign(), result)
+    return _flip_back(graph, result)
 
 
 @rule(FlipSign)

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable
 
 import numpy as np
 
 from weldnn.expr import FLOAT32
-from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor
+from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor, replaced
 from weldnn.ops.elementwise import Cast, Elementwise, Where, apply, clip
-from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape, transpose
+from weldnn.ops.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Reshape,
+    Slice,
+    Tile,
+    Transpose,
+    reshape,
+    slice_axis,
+    transpose,
+)
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import Reduce
 from weldnn.passes.rewriting import arguments, folded, operands, rewrite, rule, scalar
@@ -26,6 +38,7 @@ def simplify(graph: Graph) -> None:
         graph,
         fold_constants,
         _drop_movement,
+        _slice_parts,
         merge_reshapes,
         _merge_transposes,
         drop_cast,
@@ -54,6 +67,31 @@ def _drop_movement(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     if isinstance(op, Pad) and any(widths != (0, 0) for widths in op.widths):
         return None
     return source if source.shape == node.output.shape else None
+
+
+@rule(Slice)
+def _slice_parts(graph: Graph, op: Slice, node: Node) -> Tensor | None:
+    """A stretch of a concat comes from its parts.
+
+    An unrolled loop rebuilds its list of results that way each trip.
+    """
+    whole = node.inputs[0]
+    if not isinstance(whole.op, Concat) or not all(isinstance(user.op, Slice) for user in whole.consumers):
+        return None
+    axis, parts = whole.op.axis, operands(whole)
+    first, count, sizes = op.starts[axis], op.shape[axis], [part.shape[axis] for part in parts]
+    if set(op.steps) != {1} or op.shape != replaced(whole.shape, axis, count) or count == 0:
+        return None
+    if not all(isinstance(size, int) for size in (first, count, *sizes)):
+        return None
+    pieces = []
+    for part, start in zip(parts, itertools.accumulate(sizes, initial=0)):
+        low, high = max(first - start, 0), min(first + count - start, part.shape[axis])
+        if low < high:
+            pieces.append(
+                part if high - low == part.shape[axis] else slice_axis(graph, part, axis, low, high - low)
+            )
+    return pieces[0] if len(pieces) == 1 else graph.add(whole.op, *pieces)
 
 
 @rule(Reshape)

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from weldnn.expr import Dim
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
 from weldnn.ops.integer import QuantizedSum
-from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile
+from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile, Transpose
 from weldnn.ops.reduction import Reduce
+from weldnn.ops.resize import Resize
 from weldnn.plan.groups import Accessors, Group
 from weldnn.plan.memory import Buffer, Role, View, typical
 
@@ -162,6 +163,10 @@ class _Fuser:
     def _inlines(self, node: Node) -> _Inlined | None:
         pattern, tensor = _pattern(node), node.outputs[0]
         if pattern is Pattern.REDUCTION or tensor in self.results:
+            return None
+        moves_last_axis = isinstance(node.op, Transpose) and node.op.permutation[-1:] != (tensor.rank - 1,)
+        # Each of a resize's several reads would be a gather.
+        if moves_last_axis and any(isinstance(user.op, Resize) for user in tensor.consumers):
             return None
         sources = [self.inlined[source] for source in node.inputs if source in self.inlined]
         is_free = pattern in (Pattern.RESHAPE, Pattern.MOVEMENT) or _only_widens(node)

@@ -230,6 +230,7 @@ class Variants:
         return ReadRequest(shapes, values, signature=self._options.signature, extra_outputs=extras)
 
     def _compile(self, source: Source, shapes: Shapes, values: Arrays) -> cache.Entry:
+        from weldnn.plan.memory import typical_for
         from weldnn.runtime.compiler import Compiler
 
         request = self._request(shapes, values)
@@ -246,7 +247,8 @@ class Variants:
             graph = file.graph
             _put_states_last(graph)
             stored["states"] = [compiler.array(state.initial) for state in graph.states]
-            stored["program"] = compiler.program(graph)
+            with typical_for([tensor.shape for tensor in graph.inputs.values()]):
+                stored["program"] = compiler.program(graph)
             return cache.Entry(stored | {"interface": file.interface.to_json()}, compiler.artifacts)
         except (NeedsStaticShapes, NeedsInputValue) as error:
             _log.info("compiling must wait for the inputs: %s", error)

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from weldnn.expr import Dim, Expr, constant, lane, polynomial, substitute, variable, walk
 from weldnn.plan.memory import typical
 
+# Lanes that lie within this many vectors are loaded whole and shuffled, and not gathered.
+WIDEST_PATTERN = 8
+
 
 def split_lanes(offset: Expr) -> tuple[Expr, Expr]:
     """The part of an index that all lanes share, and the rest."""
@@ -43,7 +46,11 @@ def _access_cost(offset: Expr, axis: Expr, lanes: int) -> float:
     varying = split_lanes(substitute(offset, {axis: variable(2**20) * lanes + lane(lanes)}))[1]
     if varying.lanes == 1 or varying is lane(lanes):
         return 1
-    return 4 if len(varying.variables) == 1 and varying.high - varying.low < 4 * lanes else 2 * lanes
+    return (
+        4
+        if len(varying.variables) == 1 and varying.high - varying.low < WIDEST_PATTERN * lanes
+        else 2 * lanes
+    )
 
 
 def element_cost(roots: Sequence[Expr], offsets: Sequence[Expr], axis: Expr | None, lanes: int) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from weldnn import system
 from weldnn.backends.cpu.dispatch import Words, write_dispatcher, write_worker
@@ -70,7 +71,7 @@ class Program:
         self.arguments = arguments
         # The sizes that the context holds: free dimensions, then values that Python works out from them.
         self.sizes: dict[Expr, int] = {symbol: at for at, symbol in enumerate(symbols)}
-        self._constants: dict[Any, int] = {}
+        self._constants: dict[bytes, tuple[int, np.ndarray]] = {}
         self._constant_bytes = 0
         parts = [self._parts(kernel) for kernel in kernels]
         functions = [self._write_kernel(kernel, count) for kernel, count in zip(kernels, parts)]
@@ -108,6 +109,14 @@ class Program:
             total += _aligned(buffer.size * buffer.dtype.size)
         return total
 
+    def _place_constants(self, values: np.ndarray) -> int:
+        """Equal constants are stored once: each trip of an unrolled loop packs the same weights again."""
+        digest = xxhash.xxh3_128_digest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        if digest not in self._constants:
+            self._constants[digest] = self._constant_bytes, values
+            self._constant_bytes += int(_aligned(values.nbytes))
+        return self._constants[digest][0]
+
     def _size(self, context: Words, size: Dim) -> Expr:
         size = as_expr(size)
         if size.is_constant:
@@ -126,12 +135,8 @@ class Program:
             if thing is STATUS:
                 return context.address(Context.STATUS)
             if (values := constants_of(thing)) is not None:
-                if thing not in self._constants:
-                    self._constants[thing] = self._constant_bytes
-                    self._constant_bytes += int(_aligned(values.nbytes))
-                return writer.advance(
-                    context.pointer(Context.CONSTANTS), writer(constant(self._constants[thing])), UINT8
-                )
+                start = constant(self._place_constants(values))
+                return writer.advance(context.pointer(Context.CONSTANTS), writer(start), UINT8)
             if thing.role is Role.ARGUMENT:
                 return context.pointer(Context.ARGUMENTS + thing.slot)
             offset = self._size(context, self._offsets[thing])
@@ -191,7 +196,6 @@ class Program:
     def constants(self) -> memoryview:
         """All constants in the order of first use, so that prefetching runs on into the next layer's."""
         block = system.allocate(self._constant_bytes + SLACK)
-        for storage, start in self._constants.items():
-            values = storage.value
+        for start, values in self._constants.values():
             np.frombuffer(block, values.dtype, values.size, start).reshape(values.shape)[...] = values
         return block

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.backends.cpu.axes import best_vector_axis, merge_axes, split_lanes
+from weldnn.backends.cpu.axes import WIDEST_PATTERN, best_vector_axis, merge_axes, split_lanes
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.expr import (
     BOOL,
@@ -206,7 +206,7 @@ class KernelWriter(LlvmWriter):
         Nothing outside their span is read.
         """
         low, span = min(pattern), max(pattern) - min(pattern) + 1
-        if span > 4 * lanes:
+        if span > WIDEST_PATTERN * lanes:
             return None
         width = min(lanes, 1 << span.bit_length() - 1)
         starts = [min(at, span - width) for at in range(0, span, width)]

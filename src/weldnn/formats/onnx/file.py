@@ -68,8 +68,13 @@ def _parse(data: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:
-        raise InvalidModelError("the file is no ONNX model, or is cut short or damaged") from None
-    require(len(model.graph.output) > 0, "the file is no ONNX model, or is cut short: it has no outputs")
+        raise InvalidModelError(
+            "the file is not a .tflite or .onnx model, or is cut short or damaged"
+        ) from None
+    require(
+        len(model.graph.output) > 0,
+        "the file is not a .tflite or .onnx model, or is cut short: it has no outputs",
+    )
     require(
         len(model.opset_import) > 0 or model.ir_version < 3, "the ONNX model is cut short: it names no opset"
     )

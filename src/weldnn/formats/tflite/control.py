@@ -12,6 +12,10 @@ from weldnn.formats.tflite.variables import Handle, Variables
 from weldnn.graph import Graph, Tensor, TensorType, require
 from weldnn.ops.control import If, While, settle_body
 
+# A trip through Python costs far more than a step of a recurrent layer, but each unrolled trip must compile.
+# The count of operators is for the whole model.
+_MOST_UNROLLED_TRIPS = 128
+_MOST_UNROLLED_OPERATORS = 6000
 _MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
 
 
@@ -134,11 +138,29 @@ def _if(operation: Operation) -> Sequence[Value]:
     return crossing.results(operation.graph.add_all(op, condition, *crossing.inputs))
 
 
+def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list[Value] | None:
+    """The results of a loop whose counter is a constant, if it ends soon enough."""
+    before = dict(scope.variables.current)
+    for _ in range(_MOST_UNROLLED_TRIPS + 1):
+        conditions = _tensors(scope.nested(test).call(operands), set())
+        if len(conditions) != 1 or conditions[0].value is None or conditions[0].type.size != 1:
+            break
+        if not conditions[0].value.item():
+            return operands
+        if scope.reading.operators_read > _MOST_UNROLLED_OPERATORS:
+            break
+        operands = scope.nested(body).call(operands)
+    scope.variables.restore(before)
+    return None
+
+
 @converts("WHILE", takes_complex=True)
 def _while(operation: Operation) -> Sequence[Value]:
     test, body = (operation.option(f"{part}SubgraphIndex") for part in ("Cond", "Body"))
     operands = [operation.value(position) for position in operation.positions]
     record = operation.scope.reading.file.subgraph(body)
+    if (unrolled := _unrolled(operation.scope, test, body, operands)) is not None:
+        return unrolled
     fixed = {
         at
         for at, (operand, before, after) in enumerate(zip(operands, record.inputs, record.outputs))

@@ -46,6 +46,13 @@ class Variables:
             self.read(handle, self._graph.constant(value).type)
         return dict(self.current)
 
+    def restore(self, earlier: dict[Handle, Tensor]) -> None:
+        """Go back to an earlier `current`.
+
+        Variables that were first read since then start again from their input.
+        """
+        self.current = self._carried | earlier
+
     def carries(self, tensor: Tensor) -> bool:
         return tensor in self._carried.values()
 

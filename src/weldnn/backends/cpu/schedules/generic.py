@@ -6,7 +6,14 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from weldnn.backends.cpu.axes import best_vector_axis, element_cost, extent_of, merge_axes, nest_cost
+from weldnn.backends.cpu.axes import (
+    WIDEST_PATTERN,
+    best_vector_axis,
+    element_cost,
+    extent_of,
+    merge_axes,
+    nest_cost,
+)
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Kernel, share
 from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
@@ -106,6 +113,22 @@ def _moved(stores: Sequence[Store], positions: dict[Expr, Expr]) -> list[Store]:
     ]
 
 
+def _is_costly(term: Expr) -> bool:
+    """An exponential, computed or gathered from a table."""
+    return term.op == "exp" or (term.op == "load" and term.args[0].op == "cast")
+
+
+def _is_short(axis: Expr, reductions: list[Expr]) -> bool:
+    """Whether to write a last axis out.
+
+    A softmax over a few classes gains most, as its sums are written out too.
+    """
+    size = extent_of(axis)
+    if not isinstance(size, int) or any(list(map(extent_of, node.args[1:])) != [size] for node in reductions):
+        return False
+    return size <= (WIDEST_PATTERN if reductions else _SHORT_AXIS)
+
+
 class _Loops:
     """One nest of loops. Given `along`, the axis for the lanes, the loops stay in the order of `axes`."""
 
@@ -114,14 +137,7 @@ class _Loops:
     ) -> None:
         nodes = list(walk(*(store.value for store in stores)))
         reductions = [node for node in nodes if node.op == "reduce"]
-        if (
-            along is None
-            and len(axes) > 1
-            and axes[-1].data.extent.is_constant
-            and axes[-1].high < _SHORT_AXIS
-            and not reductions
-            and len(nodes) < 200
-        ):
+        if along is None and len(axes) > 1 and len(nodes) < 200 and _is_short(axes[-1], reductions):
             *axes, short = axes
             stores = [
                 store for at in range(short.high + 1) for store in _moved(stores, {short: constant(at)})
@@ -147,7 +163,7 @@ class _Loops:
         shared = (
             (term, inner[0])
             for term, *inner in (total.args for total in reductions if axis not in total.variables)
-            if term.op == "exp" and list(map(extent_of, inner)) == [extent_of(axis)]
+            if _is_costly(term) and list(map(extent_of, inner)) == [extent_of(axis)]
             if substitute(term, {inner[0]: axis}) in nodes
         )
         if found := next(shared, None):
