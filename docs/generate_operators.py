@@ -59,8 +59,9 @@ Without it
   the first subgraph runs, under the names of its tensors. Each loaded model has its own variables, so two
   signatures of one file do not share them.
 - Resource variables and the states of recurrent layers last from run to run, until `model.reset()`.
-- A `WHILE` whose counter is a constant, as in Keras's recurrent layers, is unrolled, up to 128 trips and 6,000 operators
-  in the model. Other loops go through Python on each trip, which is several times slower than LiteRT.
+- A `WHILE` whose counter is a constant, as in Keras's recurrent layers, is unrolled, up to 128 trips and
+  6,000 operators in the model. Other loops go through Python on each trip, which is several times slower
+  than LiteRT.
 - `TFLite_Detection_PostProcess` fills the rows past the last detection with zeros.
 
 ## ONNX

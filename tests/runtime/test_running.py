@@ -300,3 +300,11 @@ def test_a_hub_model_fetches_its_external_data_from_the_same_commit(tmp_path, mo
     assert asked == [("owner/repo", "onnx/m.onnx", "v2"), ("owner/repo", "onnx/data.bin", "c0ffee")]
     with pytest.raises(weldnn.InvalidModelError, match=r"cannot download 'other\.onnx' from 'owner/repo'"):
         weldnn.load("hf://owner/repo/other.onnx")
+
+
+def test_an_array_from_another_process_takes_the_lean_path(monkeypatch):
+    """Unpickling gives an array an equal type object, but not the same one."""
+    model, sent = weldnn.load(dense(WEIGHTS)), pickle.loads(pickle.dumps(X))
+    model.run(sent)
+    monkeypatch.setattr(weldnn.Model, "_run", None)
+    assert_close(model.run(sent)["y"], dense_result(X, WEIGHTS))

@@ -46,7 +46,7 @@ class Shortcut:
             array = inputs.get(name) if is_named else inputs
             if (
                 type(array) is not ndarray
-                or array.dtype is not dtype
+                or array.dtype != dtype
                 or array.shape != shape
                 or array.flags.num & PLAIN != PLAIN
             ):
@@ -64,7 +64,7 @@ class Shortcut:
                 results[name] = array = out.get(name)  # type: ignore[assignment]
                 if (
                     type(array) is not ndarray
-                    or array.dtype is not dtype
+                    or array.dtype != dtype
                     or array.shape != shape
                     or not array.flags.carray
                 ):
@@ -91,7 +91,7 @@ class OneToOneShortcut(Shortcut):
     def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
         name, dtype, shape, result_name, result_dtype, result_shape, execute, arguments = self._both
         array = inputs.get(name) if type(inputs) is dict and len(inputs) == 1 else inputs
-        if type(array) is ndarray and array.dtype is dtype and array.shape == shape and array.flags.carray:
+        if type(array) is ndarray and array.dtype == dtype and array.shape == shape and array.flags.carray:
             if out is None:
                 result = empty(result_shape, result_dtype)
                 execute((array, result), arguments)
@@ -99,7 +99,7 @@ class OneToOneShortcut(Shortcut):
             target = out.get(result_name) if type(out) is dict and len(out) == 1 else out
             if (
                 type(target) is ndarray
-                and target.dtype is result_dtype
+                and target.dtype == result_dtype
                 and target.shape == result_shape
                 and target.flags.carray
                 and target.base is array.base is None

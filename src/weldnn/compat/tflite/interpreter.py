@@ -115,7 +115,7 @@ class Interpreter:
         name = (self._inputs.get(tensor_index) or self._refuse_input(tensor_index)).name
         array, wanted = np.array(value, order="C"), self._feed[name]
         if array.shape != wanted.shape or (
-            array.dtype is not wanted.dtype and array.dtype.name != wanted.dtype.name
+            array.dtype != wanted.dtype and array.dtype.name != wanted.dtype.name
         ):
             raise ArgumentError(
                 f"Cannot set tensor: input {name!r} is {array.dtype}{list(array.shape)}, "
