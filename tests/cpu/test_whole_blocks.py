@@ -5,6 +5,7 @@ import pytest
 from support import assert_close, random_array
 
 import weldnn
+from cpu.forcing import INSTRUCTION_SETS, forcing
 
 
 def attention(queries, keys, values, mask):
@@ -71,3 +72,26 @@ def test_an_image_of_one_column_runs_as_a_row():
     assert_close(
         net.compile(backends=["cpu"]).run(signal)["y"], np.einsum("nhwct,otc->nhwo", windows, kernel[:, :, 0])
     )
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("shape", [(2, 13, 10, 9), (2, "height", "width", 9)])
+def test_winograd_keeps_nan_and_infinity_to_their_own_windows(shape, size):
+    net, random = weldnn.Network(), np.random.default_rng(5)
+    net.output(
+        "y",
+        net.conv2d(
+            net.input("x", shape),
+            random_array(random, (70, 3, 3, 9)),
+            random_array(random, (70,)),
+            padding="same",
+        ),
+    )
+    with forcing(lambda candidate: getattr(candidate, "size", None) == size, INSTRUCTION_SETS[0], True):
+        model = net.compile(backends=["cpu"], threads=2)
+    assert [kernel.schedule for kernel in model.plan] == [f"winograd {size}x{size}"]
+    reference = net.compile(backends=["reference"])
+    for number, place in enumerate([(0, 0), (12, 9), (3, 3), (4, 4), (5, 8), (7, 0), (8, 6)]):
+        image = random_array(random, (2, 13, 10, 9))
+        image[1, *place, number] = (np.nan, np.inf, -np.inf)[number % 3]
+        np.testing.assert_allclose(model.run(image)["y"], reference.run(image)["y"], atol=1e-4)

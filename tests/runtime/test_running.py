@@ -180,7 +180,7 @@ def test_files_that_are_no_model(tmp_path):
         ("pipe", "not a regular file"),
         ("empty", "is empty"),
         ("pointer", "Git LFS pointer"),
-        ("short", "ONNX"),
+        ("short", r"\.onnx model, or is cut short"),
     ]:
         with pytest.raises(weldnn.InvalidModelError, match=message):
             weldnn.load(tmp_path / name)

@@ -21,19 +21,24 @@ from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter, Packed
 from weldnn.expr import (
     FLOAT32,
+    INDEX,
     Dim,
     Expr,
+    absolute,
     as_expr,
     cast,
     clamp,
     constant,
     element_count,
+    guard,
     lane,
     load,
     maximum,
     minimum,
     multiply_add,
     positions,
+    reduce,
+    table,
 )
 from weldnn.graph import Node, ceil_divide, unflatten
 from weldnn.ops.convolution import Convolution
@@ -41,8 +46,7 @@ from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role, typical
 
 # For each size of output square, the polynomials are evaluated at 0, at plus and minus these, and at
-# infinity.
-# Points on both sides of 1 keep the rounding error near that of a direct sum.
+# infinity. Points on both sides of 1 keep the rounding error near that of a direct sum.
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
@@ -316,3 +320,49 @@ class Winograd:
 
             with writer.loop(minimum(self.height - down * size, size)) as row:
                 for_channels(writer, self.channels, 1, functools.partial(emit_row, row), vectors)
+            # Every pixel of the input reaches one of these points, in every channel.
+            telling = [row * span + column for row in (0, 1, span - 1) for column in (0, 1, span - 1)]
+            probe = sum(
+                load(self.results, point * self.result_pitch + (square - top) * pitch) for point in telling
+            )
+            with writer.when(~(absolute(as_expr(probe)) < math.inf)):
+                writer.subroutine("winograd_direct", self._emit_directly, batch, down, across, panel)
+
+    def _emit_directly(
+        self, writer: KernelWriter, batch: Expr, down: Expr, across: Expr, number: Expr
+    ) -> None:
+        """The transforms spread a NaN or an infinity over a whole square, which is then summed plainly."""
+        product, size, span = self.product, self.size, self.span
+        source, matrix = product.group.accessors.operand(product.source), _matrices(size)[1]
+        # Each tap of the weights, from two points of their transform.
+        points = (0, 0, 1, 2, span - 1, span - 1)
+        factors = (1 / matrix[0, 0], 0, 0.5 / matrix[1, 1], -0.5 / matrix[1, 1], 1, 0)
+
+        def emit_panel(panel: Expr, first: Expr, counts: list[Dim]) -> None:
+            rows, columns = (
+                minimum(self.height - down * size, size),
+                minimum(self.width - across * size, size),
+            )
+            row, column, within = axes = positions((rows, columns, sum(counts)))
+            pixel, channel = (down * size + row, across * size + column), first + within
+
+            def weight(inner: Expr, high: Expr, wide: Expr) -> Expr:
+                point = table(points, INDEX, high) * span + table(points, INDEX, wide)
+                place = (point * self.depth + inner) * (len(counts) * writer.isa.lanes) + within
+                value = load(self._packed, panel * (span**2 * self.depth * self.panel_width) + place)
+                return value * (table(factors, FLOAT32, high) * table(factors, FLOAT32, wide))
+
+            def term(high: Expr, wide: Expr, inner: Expr) -> Expr:
+                at, inside = product.convolution.window.source(pixel, (high, wide), source.shape[1:3])
+                parts = (weight(inner, 2 * high + a, 2 * wide + b) for a in (0, 1) for b in (0, 1))
+                return guard(inside, source[batch, *at, inner], 0.0) * sum(parts)
+
+            total = reduce("sum", (3, 3, self.depth), term) + (
+                load(product.initial, channel) if product.initial else 0.0
+            )
+            emit_nest(
+                writer,
+                Nest(axes, product.group.stores((batch, *pixel, channel), product.finish(total, channel))),
+            )
+
+        for_channels(writer, self.channels, self.tile.vectors, emit_panel, (number, number + 1))
