@@ -36,7 +36,14 @@ def idle(arguments):
         call = min(timeit.repeat(functools.partial(model.run, x), number=1, repeat=10))
         if call > 0.8e-3:
             break
-    used = processor_seconds(lambda: [(model.run(x), time.sleep(0.2)) for _ in range(50)])
+
+    def serve():
+        # Outputs are dropped, as keeping them would measure the system's cost of fresh pages.
+        for _ in range(50):
+            model.run(x)
+            time.sleep(0.2)
+
+    used = processor_seconds(serve)
     print(f"a model of {call * 1e3:.2f} ms used {used:.3f} s of processor time in 10 s")
     assert used < 0.3
 
