@@ -116,6 +116,10 @@ def ceil_divide(size: Dim, step: Dim) -> Dim:
     return as_dim((size + step - 1) // step)
 
 
+def round_up(size: Dim, step: Dim) -> Dim:
+    return as_dim(ceil_divide(size, step) * step)
+
+
 def replaced(index: Sequence[Dim], axis: int, position: Dim) -> tuple[Dim, ...]:
     """An index or a shape with another value on one axis."""
     return (*index[:axis], position, *index[axis + 1 :])

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from weldnn.expr import Dim, DType, Expr, as_dim, as_expr, maximum, transform
 from weldnn.expr.node import constant
-from weldnn.graph import Shape, ceil_divide
+from weldnn.graph import Shape, round_up
 
 # A free dimension counts as this wherever a cost or a size must be compared before the run.
 _TYPICAL_SIZE = 128
@@ -118,7 +118,7 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[d
     for slot in _plan_slots(uses):
         offsets |= dict.fromkeys(slot, total)
         sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
-        total = as_dim(total + ceil_divide(functools.reduce(maximum, sizes), alignment) * alignment)
+        total = as_dim(total + round_up(functools.reduce(maximum, sizes), alignment))
     return offsets, total
 
 

@@ -22,7 +22,6 @@ from weldnn.expr import (
     UINT8,
     Dim,
     Expr,
-    as_dim,
     as_expr,
     cast,
     clamp,
@@ -30,7 +29,7 @@ from weldnn.expr import (
     maximum,
     select,
 )
-from weldnn.graph import ceil_divide
+from weldnn.graph import round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
 from weldnn.writer.base import Value
 from weldnn.writer.llvm import POINTER, Function, Module
@@ -43,7 +42,7 @@ _ARRAY_DATA = object.__basicsize__ // 8
 
 
 def _aligned(size: Dim, alignment: int = 64) -> Dim:
-    return as_dim(ceil_divide(size, alignment) * alignment)
+    return round_up(size, alignment)
 
 
 def _buffers(function: Function, role: Role) -> list[Buffer]:

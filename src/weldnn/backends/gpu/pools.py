@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.expr import Dim
-from weldnn.graph import Tensor, ceil_divide
+from weldnn.graph import Tensor, round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
 from weldnn.writer.c import BAD_INDEX_FLAG, POOL_UNIT, is_image
 
@@ -27,7 +27,7 @@ def constant_bytes(storage: Any) -> np.ndarray:
 
 
 def _padded(size: Dim) -> Dim:
-    return ceil_divide(size, POOL_UNIT) * POOL_UNIT
+    return round_up(size, POOL_UNIT)
 
 
 class Pools:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, as_dim, as_expr, lane, select
-from weldnn.graph import ceil_divide
+from weldnn.graph import round_up
 from weldnn.ops.window import Window
 from weldnn.plan.memory import Buffer, Role
 
@@ -29,18 +29,15 @@ class Lines:
         self.rows, self.block, self.blocks, self.interleave = rows, block, blocks, interleave
         self.is_padded_vertically = window.padding[0] != (0, 0)
         before, after = window.padding[1]
-        self.left = self._rounded(before)
-        self._right = as_dim(self._rounded(self.width + after) - self._rounded(self.width))
-        self._strip = (self.left + self._rounded(self.width) + self._right) * block
+        self.left = round_up(before, interleave)
+        self._right = as_dim(round_up(self.width + after, interleave) - round_up(self.width, interleave))
+        self._strip = (self.left + round_up(self.width, interleave) + self._right) * block
         self.row_size = self._strip * blocks
         # The last tile of a row of free width may read a little past it.
         size = (
             self.row_size * (rows + self.is_padded_vertically) + interleave * (window.strides[1] + 1) * block
         )
         self.buffer = Buffer(product.dot.activation, size, Role.SCRATCH)
-
-    def _rounded(self, pixels: Dim) -> Dim:
-        return as_dim(ceil_divide(pixels, self.interleave) * self.interleave)
 
     def column(self, x: Dim, channel: Dim) -> Expr:
         """The offset within a row. `x` is negative in the left padding."""

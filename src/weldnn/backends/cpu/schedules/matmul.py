@@ -27,7 +27,7 @@ from weldnn.expr import (
     positions,
     walk,
 )
-from weldnn.graph import Index, Node, ceil_divide, unflatten
+from weldnn.graph import Index, Node, ceil_divide, round_up, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul, centred
 from weldnn.plan.groups import Nest, Store
@@ -114,9 +114,7 @@ class MatrixProduct:
         # weights, but makes it read all rows, half of them from another core.
         by_batches = counts[0] >= parts
         few_rows = self.rows * 2 < as_expr(self.product.channels)
-        is_even = (ceil_divide(counts[2], self.threads) * self.threads * 4 <= counts[2] * 5) | (
-            counts[1] < self.threads
-        )
+        is_even = (round_up(counts[2], self.threads) * 4 <= counts[2] * 5) | (counts[1] < self.threads)
         by_panels = ~by_batches & (few_rows & is_even | (counts[1] < self.threads))
         choices = by_batches, ~by_batches & ~by_panels, by_panels
         spans = [share(writer, count, part, parts, is_shared) for count, is_shared in zip(counts, choices)]
