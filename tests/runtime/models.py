@@ -88,12 +88,12 @@ def counting_compilations():
         yield spy
 
 
-def in_new_process(code, *arguments, prefix=(), **environment):
+def in_new_process(code, *arguments, prefix=(), python=sys.executable, **environment):
     """What a script prints. It must succeed, and write nothing to stderr. A variable of None is unset."""
     folders = (Path(weldnn.__file__).parents[1], Path(__file__).parents[1])
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
     done = subprocess.run(
-        [*prefix, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        [*prefix, python, "-c", textwrap.dedent(code), *map(str, arguments)],
         env={name: str(value) for name, value in variables.items() if value is not None},
         capture_output=True,
         text=True,
