@@ -10,10 +10,11 @@ import itertools
 import math
 import mmap
 import os
+import re
 import stat
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -53,26 +54,47 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.ceil(min([len(os.sched_getaffinity(0)), *_processor_quotas(root)])))
 
 
-def _processor_quotas(root: Path) -> list[float]:
+def _processor_quotas(root: Path) -> Iterator[float]:
     """The limit, in cores, of this process's control group and of each group above it, for both versions."""
-    quotas = []
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+    for line in filter(None, _text(root / "proc/self/cgroup").split("\n")):
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            file_system, names = "cgroup2", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            file_system, names = "cgroup", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
             continue
-        group = Path(path.lstrip("/"))
-        # In a container the path may be the host's, while the top of the mount is the container's own group.
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for folder in _control_group_folders(root, file_system, Path(group)):
             words = [word for name in names for word in _text(folder / name).split()]
             if len(words) == 2 and all(word.isdecimal() for word in words):
-                quotas.append(int(words[0]) / int(words[1]))
-    return quotas
+                yield int(words[0]) / int(words[1])
+
+
+def _control_group_folders(root: Path, file_system: str, group: Path) -> Iterator[Path]:
+    """The folders of a group and of those above it, wherever the CPU controller is mounted.
+
+    A mount may show only a part of the hierarchy. In a container, its top is often the container's own group.
+    """
+    for line in _text(root / "proc/self/mountinfo").split("\n"):
+        mount, found, source_and_options = line.partition(f" - {file_system} ")
+        options = source_and_options.rpartition(" ")[2].split(",")
+        if not found or (file_system == "cgroup" and "cpu" not in options):
+            continue
+        top, mount_point = (_unescaped(field) for field in mount.split(" ")[3:5])
+        # A group outside the process's cgroup namespace has ".." in its path.
+        if group.is_relative_to(top) and ".." not in (below := group.relative_to(top)).parts:
+            yield from (root / mount_point.lstrip("/") / part for part in (below, *below.parents))
+
+
+def _unescaped(field: str) -> str:
+    """mountinfo writes spaces, tabs, newlines and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 def _text(path: Path) -> str:
+    """Decoded as file names are, since the kernel's files hold paths, which may be any bytes."""
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
 

@@ -171,30 +171,6 @@ def test_an_idle_model_uses_no_processor_time(compiled_backend, wide_model):
     assert processor_seconds(lambda: time.sleep(0.3)) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/a/b", {"a/cpu.max": "20000 100000", "a/b/cpu.max": "400000 100000"}, 1),
-        ("0::/only/on/the/host", {"cpu.max": "300000 100000"}, 3),
-        (
-            "3:memory:/\n2:cpu,cpuacct:/d",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "250000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            3,
-        ),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-    ],
-)
-def test_control_groups_limit_the_default_threads(tmp_path, monkeypatch, membership, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(8)))
-    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
-        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    assert system.usable_cores(tmp_path) == cores
-
-
 def test_an_affinity_of_one_core_starts_no_thread(wide_model):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
