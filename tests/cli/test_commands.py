@@ -36,6 +36,12 @@ def test_every_command_has_help_and_json(weldnn, command):
     assert "--json" in weldnn(*command.split(), "--help").stdout
 
 
+@pytest.mark.parametrize("command", ["", "run", "cache", "cache info"])
+def test_help_shows_no_value_beside_a_flag(weldnn, command):
+    shown = weldnn(*command.split(), "--help").stdout
+    assert "--help" in shown and "bool" not in shown.lower()
+
+
 def test_a_warm_run_loads_no_compiler(weldnn, colours):
     np.save("x.npy", np.zeros((1, 6, 8, 3), np.float32))
     command = [sys.executable, "-X", "importtime", "-m", "weldnn", "run", colours, "-i", "x.npy"]

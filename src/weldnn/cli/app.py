@@ -8,10 +8,31 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import weldnn
 from weldnn.cli import bench, check, compiling, inspection, machine, profile, run, terminal
 from weldnn.cli.terminal import Report
+
+
+class _BareFlags:
+    """typer shows `<bool>` beside each flag, its own `--help` included, as if the flag took a value."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
+class _Group(_BareFlags, TyperGroup):
+    pass
+
 
 _JSON = inspect.Parameter(
     "as_json",
@@ -20,6 +41,7 @@ _JSON = inspect.Parameter(
     annotation=Annotated[bool, typer.Option("--json", help="Print the result as JSON.")],
 )
 _SETTINGS: dict[str, Any] = {
+    "cls": _Group,
     "no_args_is_help": True,
     "add_completion": False,
     "pretty_exceptions_enable": False,
@@ -94,5 +116,5 @@ for _group, _name, _function in (
     (_cache, "info", machine.cache_info),
     (_cache, "clear", machine.cache_clear),
 ):
-    _group.command(_name)(_as_command(_function))
+    _group.command(_name, cls=_Command)(_as_command(_function))
 app.add_typer(_cache, name="cache")
