@@ -18,6 +18,8 @@ from weldnn.errors import DeviceError
 BACKENDS = ("reference", "cpu", "opencl")
 # The backends, and the lower instruction sets that this processor also runs.
 TARGETS = (*BACKENDS, "cpu-generic", *["cpu-avx2"] * (platform.machine() == "x86_64"))
+# The relative error past which a quantised model fails, however far its judge is from itself.
+QUANTIZED_CAP = 0.05
 
 
 @functools.cache
@@ -38,6 +40,16 @@ def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
     return float(np.linalg.norm((actual - expected).ravel()) / max(np.linalg.norm(expected.ravel()), 1e-30))
+
+
+def assert_near_a_peer(actual, optimised, plain, cap=QUANTIZED_CAP, what=""):
+    """A whole quantised model's output, against those of one peer's two sets of kernels.
+
+    Rounding differences grow from layer to layer, so the peer's distance from itself sets the limit. `cap`
+    keeps a peer that is far from itself from letting any result pass.
+    """
+    limit = min(max(2 * relative_error(optimised, plain), 0.02), cap)
+    assert min(relative_error(actual, optimised), relative_error(actual, plain)) <= limit, what
 
 
 def largest_step(actual, expected):

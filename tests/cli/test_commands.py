@@ -97,6 +97,11 @@ def test_distance_between_engines(actual, distance):
     assert contest._distance(ours, theirs, interface) == pytest.approx(distance)
 
 
+@pytest.mark.parametrize(("spread", "tolerance"), [(0, 0.02), (0.03, 0.06), (0.5, 0.2), (np.inf, 0.2)])
+def test_a_peer_that_is_far_from_itself_does_not_excuse_any_result(spread, tolerance):
+    assert contest._quantized_tolerance(spread) == tolerance
+
+
 def test_a_faint_output_is_not_held_to_the_peers_rounding():
     interface = Interface("onnx", (), (TensorInfo("y", (2,), np.dtype(np.float32)),))
     theirs, close, wrong = (Start(0, [np.float32([size, 6e-8])], "", "") for size in (0, 3e-8, 6e-6))

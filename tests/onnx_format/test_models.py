@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image, ImageDraw
-from support import relative_error
+from support import assert_near_a_peer, relative_error
 
 import weldnn
 from onnx_format.sketch import session
@@ -54,8 +54,7 @@ def test_statically_quantised_classifier(shared):
     plain, fused = (
         judge.run(None, feeds)[0] for judge in (session(path), onnxruntime.InferenceSession(path))
     )
-    allowed = max(2 * relative_error(fused, plain), 0.02)
-    assert min(relative_error(ours, plain), relative_error(ours, fused)) <= allowed
+    assert_near_a_peer(ours, fused, plain)
     assert ours.argmax() in (281, 282, 285)
 
 

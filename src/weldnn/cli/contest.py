@@ -26,7 +26,8 @@ Answer = TypeVar("Answer")
 
 _TURN_SECONDS = 0.1
 _TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.05}
-_QUANTIZED_TOLERANCE = 0.02
+# Quantised outputs may always differ by the first of these, and never by more than the second.
+_QUANTIZED_TOLERANCE, _QUANTIZED_CAP = 0.02, 0.2
 # How the names of the operators that give quantised values begin, under either `rounding`.
 _ROUNDING_OPERATORS = ("Quantize", "Requantize", "FixedPoint")
 # ONNX Runtime's sigmoid is off by this much near 0, which is most of a faint output such as an empty mask.
@@ -111,10 +112,10 @@ def hold_contest(
         if quantized and judge in starts:
             with contextlib.suppress(WeldError):
                 plain = _answer(processes[judge].submit(engines.start, judge, job, True))
-    tolerance = max(_TOLERANCES[job.options.get("precision", "float32")], _QUANTIZED_TOLERANCE * quantized)
-    if plain:
-        # Rounding differences grow from layer to layer, also between the judge's own two sets of kernels.
-        tolerance = max(tolerance, 2 * _distance(starts[judge], plain, interface))
+    tolerance = _TOLERANCES[job.options.get("precision", "float32")]
+    if quantized:
+        spread = _distance(starts[judge], plain, interface) if plain else 0.0
+        tolerance = max(tolerance, _quantized_tolerance(spread))
     for name in starts.keys() - {"weldnn"}:
         rivals = [starts[name], plain] if plain and name == judge else [starts[name]]
         distance = min(_distance(starts["weldnn"], rival, interface) for rival in rivals)
@@ -122,6 +123,11 @@ def hold_contest(
         result.speedup = result.p50 / results["weldnn"].p50
         result.distance, result.tolerance, result.agrees = distance, tolerance, distance <= tolerance
     return list(results.values())
+
+
+def _quantized_tolerance(spread: float) -> float:
+    """Rounding differences grow from layer to layer. `spread` is how far the judge is from itself by them."""
+    return min(max(2 * spread, _QUANTIZED_TOLERANCE), _QUANTIZED_CAP)
 
 
 def _take_turns(
