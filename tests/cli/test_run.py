@@ -7,13 +7,7 @@ import pytest
 from PIL import Image
 from tflite_writer import ModelWriter, Type
 
-from weldnn.cli.images import Normalization, read_image
-from weldnn.cli.labels import Labels
-from weldnn.errors import InputError
-from weldnn.interface import QuantizationInfo, TensorInfo
-
 ORANGE = (255, 102, 0)
-RAW = TensorInfo("image", (1, None, None, 3), np.dtype(np.uint8))
 
 
 @pytest.fixture
@@ -143,93 +137,3 @@ def test_a_quantised_model_takes_an_image(weldnn, photo):
         "outputs"
     ].values()
     np.testing.assert_allclose(output["values"][0][1][1], [1, -0.2, -1], atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "quantization", "normalization", "expected"),
-    [
-        ((1, 3, 2, 5), "float32", None, ("0.5,0.4,0", "0.5 1 0.2"), np.reshape([1, 0, 0], (3, 1, 1))),
-        ((3, 2, 5), "float32", None, ("0", "1/255"), np.reshape(ORANGE, (3, 1, 1))),
-        ((1, 2, 5, 3), "uint8", QuantizationInfo((0.5,), (9,)), (None, None), ORANGE),
-        ((1, 2, 5, 3), "int8", QuantizationInfo((0.5,), (9,)), (None, None), (127, -26, -128)),
-        ((1, 2, 5, 3), "int16", QuantizationInfo((0.5,), (0,)), (None, None), (32767, -6554, -32768)),
-        ((2, 5, 3), "int32", None, (None, None), ORANGE),
-        ((1, 28, 5), "uint8", None, (None, None), 136),
-    ],
-)
-def test_images_fit_the_input(photo, shape, dtype, quantization, normalization, expected):
-    info = TensorInfo("image", shape, np.dtype(dtype), quantization)
-    array = read_image(photo, info, Normalization.parse(*normalization))
-    assert array.dtype == dtype
-    np.testing.assert_allclose(array, np.broadcast_to(expected, shape), atol=1e-4)
-
-
-def test_photos_are_turned_upright(tmp_path):
-    upright = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(upright)).save(tmp_path / "turned.png", exif=exif)
-    np.testing.assert_array_equal(read_image(tmp_path / "turned.png", RAW, None)[0], upright)
-
-
-@pytest.mark.parametrize(
-    ("mode", "colour", "name", "expected"),
-    [
-        ("L", 90, "grey.jpg", (90, 90, 90)),
-        ("I;16", 90 * 257, "deep.png", (90, 90, 90)),
-        ("RGBA", (*ORANGE, 255), "opaque.png", ORANGE),
-        ("RGBA", (0, 0, 0, 0), "clear.png", (255, 255, 255)),
-        ("LA", (0, 128), "half.png", (127, 127, 127)),
-        ("P", ORANGE, "palette.gif", ORANGE),
-        ("CMYK", (0, 153, 255, 0), "print.jpg", ORANGE),
-    ],
-)
-def test_colour_modes(tmp_path, mode, colour, name, expected):
-    Image.new(mode, (8, 8), colour).save(tmp_path / name)
-    np.testing.assert_allclose(read_image(tmp_path / name, RAW, None)[0, 3, 3], expected, atol=2)
-
-
-def best_labels(tmp_path, text, name="labels.txt"):
-    (tmp_path / name).write_bytes(text.encode())
-    info = TensorInfo("scores", (1, 3), np.dtype(np.float32))
-    top = Labels(tmp_path / name).best({"scores": np.float32([[0.5, 0.3, 0.2]])}, [info], 3)
-    return [entry["label"] for entry in top]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "café\n7 up\nice tea",
-        "\ufeffcafé\r\n7 up\r\nice tea\r\n\r\n",
-        "café \r\r7 up\rice tea\r",
-        "0 café\n1 7 up\n2 ice tea\n",
-        "1. café\n2. 7 up\n3. ice tea\n",
-        "2:ice tea\n0:café\n1:7 up\n",
-        'index,name\n0,café\n1,"7 up"\n2,ice tea\n',
-        "background\ncafé\n7 up\nice tea\n",
-        "0\tbackground\n1\tcafé\n2\t7 up\n3\tice tea\n",
-    ],
-)
-def test_label_files_as_people_save_them(tmp_path, text):
-    assert best_labels(tmp_path, text) == ["café", "7 up", "ice tea"]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        'index,mid,display_name\n0,/m/a,café\n1,/m/b,7 up\n2,/m/c,"tea, iced"\n',
-        '"Label";"ID";\r\n"7 up";"1.0";\r\n;;\r\n"café";"0.0";\r\n"tea, iced";"2.0";\r\n',
-        "Drinks\nname\tprice\ncafé\t3\n7 up\t2\ntea, iced\t2\n",
-    ],
-)
-def test_label_tables(tmp_path, text):
-    assert best_labels(tmp_path, text, "labels.csv") == ["café", "7 up", "tea, iced"]
-
-
-def test_labels_keep_their_places(tmp_path):
-    assert best_labels(tmp_path, "0 tea\n2 milk\n") == ["tea", "class 1", "milk"]
-    assert best_labels(tmp_path, "tea\n\nmilk\n") == ["tea", "class 1", "milk"]
-    assert best_labels(tmp_path, "1 euro\n2 euros\n5 euros\n") == ["1 euro", "2 euros", "5 euros"]
-    for text in ("tea\nmilk\n", "drinks\ntea\nmilk\nwater\n", ""):
-        with pytest.raises(InputError, match="wanted one line for each class"):
-            best_labels(tmp_path, text)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _MODES = {3: "RGB", 1: "L", 4: "RGBA"}
+_SAVE_AGAIN = "save it as a PNG, or give the model's input as a .npy file"
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,14 @@ def read_image(path: Path, info: TensorInfo, normalization: Normalization | None
         # What is under a transparent pixel is arbitrary, and viewers show white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     size = fixed.get("W", image.width), fixed.get("H", image.height)
-    image = image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
-    values = _as_stored(np.atleast_3d(np.asarray(image)), info, normalization)
+    if image.mode == "F":
+        # Pillow has colour only in 8 bits, and a model may need the finer steps of a deep image.
+        grey = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+        pixels = np.dstack([grey, grey, grey, np.full_like(grey, 255)][:channels])
+    else:
+        image = image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
+        pixels = np.atleast_3d(np.asarray(image))
+    values = _as_stored(pixels, info, normalization)
     if "C" not in layout:
         values = values[..., 0]
     elif not layout.endswith("C"):
@@ -86,19 +93,32 @@ def read_image(path: Path, info: TensorInfo, normalization: Normalization | None
 
 
 def _open_upright(path: Path) -> Image.Image:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+    from weldnn.cli import deep_images
 
     try:
         with Image.open(path) as stored:
+            if layout := deep_images.misread_layout(stored):
+                raise InputError(f"it has {layout}; {_SAVE_AGAIN}")
             image = ImageOps.exif_transpose(stored)
+            if deep_images.is_deep(image):
+                return deep_images.scaled_to_255(image, stored)
+            # Pillow converts Lab to nothing else.
+            return image.convert("RGB") if image.mode == "LAB" else image
     except UnidentifiedImageError:
+        with path.open("rb") as file:
+            is_tiff = file.read(4) in TiffImagePlugin.PREFIXES
+        if is_tiff:
+            raise InputError(
+                f"cannot read the image {str(path)!r}: it is a damaged TIFF, or one with unusual samples, "
+                f"such as 32-bit colours or 64-bit floats; {_SAVE_AGAIN}"
+            ) from None
         raise InputError(
             f"{str(path)!r} is not a .npy file, a .npz file or an image of a known kind"
         ) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, InputError) as error:
         raise InputError(f"cannot read the image {str(path)!r}: {error}") from None
-    # Pillow would clip 16-bit grey to 255 instead of scaling it.
-    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I") else image
 
 
 def _as_stored(pixels: np.ndarray, info: TensorInfo, normalization: Normalization | None) -> np.ndarray:
@@ -108,10 +128,11 @@ def _as_stored(pixels: np.ndarray, info: TensorInfo, normalization: Normalizatio
             _warn_of_scaling()
             return (pixels / 255).astype(info.dtype)
         if info.quantization is None and info.dtype != np.int8:
-            return pixels.astype(info.dtype)
+            return pixels.round().astype(info.dtype)
         # A quantised input was calibrated on images, so black to white spans its type.
         limits = np.iinfo(info.dtype)
-        return (pixels * ((limits.max - limits.min) / 255) + limits.min).astype(info.dtype)
+        steps = pixels.astype(np.float64) * ((limits.max - limits.min) / 255)
+        return np.rint(steps + limits.min).astype(info.dtype)
     if {normalization.mean.size, normalization.deviation.size} - {1, pixels.shape[-1]}:
         raise InputError(f"--mean and --std take one number, as input {info.name!r} is not RGB")
     real = (pixels - normalization.mean) / normalization.deviation
