@@ -28,46 +28,61 @@ def _softplus(x):
 
 # Denormal numbers are left out, since compiled kernels flush them to zero.
 ARGUMENTS = _both_signs(
-    np.geomspace(1e-30, 3e38, 1500), np.linspace(0, 100, 2001), np.linspace(0, 2, 1001), [np.inf, np.nan]
+    np.geomspace(1.2e-38, 3.4e38, 3000),
+    np.linspace(0, 110, 2201),
+    np.linspace(0, 2, 1001),
+    # Where exp underflows and overflows, and then sinh and cosh.
+    np.linspace(86.5, 89.5, 301),
+    [np.finfo(np.float32).max, np.inf, np.nan],
 )
 _SIZES = [0, 1e-30, 1e-10, 0.1, 0.5, 1, 2, 3, 7.3, 49, 1e4, 123456.7, 1e10, 1e30, 3e38, np.inf, np.nan]
 PAIRS = [grid.ravel() for grid in np.meshgrid(*[_both_signs(_SIZES)] * 2)]
-_ANGLES = ARGUMENTS[(np.abs(ARGUMENTS) < 5e4) | ~np.isfinite(ARGUMENTS)]
-# These go through exp, which overflows a little before they do.
-_HYPERBOLIC = ARGUMENTS[~(np.abs(np.abs(ARGUMENTS) - 89.1) < 0.4)]
+# Floats next to a quarter turn, where a sine or cosine is tiny. The listed ones come closest of all.
+_QUARTER_TURNS = _both_signs(np.arange(0, 70_000, 37) * np.pi / 2, [252.89821, 52516.434, 16367173 * 2.0**72])
+_ANGLES = np.append(ARGUMENTS, _QUARTER_TURNS)
 
 # Each function with its definition, its arguments, and the relative and absolute error that it may have.
-CLOSE, EXACT = (2e-6, 1e-35), (0, 0)
+CLOSE, EXACT = (1e-6, 2.0**-126), (0, 0)
+# x times a gate gives 0 once the gate underflows.
+GATED = (1e-6, 1e-35)
 DEFINITIONS = {
     "exp": (np.exp, [ARGUMENTS], CLOSE),
     "expm1": (np.expm1, [ARGUMENTS], CLOSE),
     "log": (np.log, [ARGUMENTS], CLOSE),
     "log1p": (np.log1p, [ARGUMENTS], CLOSE),
-    "sinh": (np.sinh, [_HYPERBOLIC], CLOSE),
-    "cosh": (np.cosh, [_HYPERBOLIC], CLOSE),
+    "sinh": (np.sinh, [ARGUMENTS], CLOSE),
+    "cosh": (np.cosh, [ARGUMENTS], CLOSE),
     "tanh": (np.tanh, [ARGUMENTS], CLOSE),
-    "sin": (np.sin, [_ANGLES], (2e-6, 1e-7)),
-    "cos": (np.cos, [_ANGLES], (2e-6, 1e-7)),
+    "sin": (np.sin, [_ANGLES], CLOSE),
+    "cos": (np.cos, [_ANGLES], CLOSE),
+    "tan": (np.tan, [_ANGLES], CLOSE),
     "asin": (np.arcsin, [ARGUMENTS], CLOSE),
     "acos": (np.arccos, [ARGUMENTS], CLOSE),
     "atan": (np.arctan, [ARGUMENTS], CLOSE),
     "erf": (np.vectorize(math.erf), [ARGUMENTS], CLOSE),
     "sigmoid": (_sigmoid, [ARGUMENTS], CLOSE),
-    "silu": (lambda x: x * _sigmoid(x), [ARGUMENTS], CLOSE),
+    "silu": (lambda x: x * _sigmoid(x), [ARGUMENTS], GATED),
     "softplus": (_softplus, [ARGUMENTS], CLOSE),
-    "mish": (lambda x: x * np.tanh(_softplus(x)), [ARGUMENTS], CLOSE),
-    "elu": (lambda x: np.where(x < 0, np.expm1(x), x), [ARGUMENTS], (2e-6, 1e-7)),
+    "mish": (lambda x: x * np.tanh(_softplus(x)), [ARGUMENTS], GATED),
+    "elu": (lambda x: np.where(x < 0, np.expm1(x), x), [ARGUMENTS], CLOSE),
     "gelu": (
         np.vectorize(lambda x: max(x, -1e300) * math.erfc(-x / math.sqrt(2)) / 2),
         [ARGUMENTS],
-        (2e-6, 2e-7),
+        (1e-6, 2e-7),
     ),
+    "gelu_tanh": (
+        lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+        [ARGUMENTS],
+        (1e-6, 2e-7),
+    ),
+    "softsign": (lambda x: x / (1 + np.abs(x)), [ARGUMENTS], CLOSE),
+    "hard_swish": (lambda x: x * np.clip(x / 6 + 0.5, 0, 1), [ARGUMENTS], (1e-6, 2e-7)),
+    "reciprocal": (np.reciprocal, [ARGUMENTS], CLOSE),
+    "sqrt": (np.sqrt, [ARGUMENTS], CLOSE),
     "rsqrt": (lambda x: 1 / np.sqrt(x), [ARGUMENTS], CLOSE),
     "floor": (np.floor, [ARGUMENTS], EXACT),
     "ceil": (np.ceil, [ARGUMENTS], EXACT),
     "round": (np.rint, [np.append(ARGUMENTS, _both_signs(2**23 + np.arange(-4, 4, 0.5)))], EXACT),
-    # The error of the logarithm grows with the exponent.
-    "power": (np.power, PAIRS, (1e-5, 1e-35)),
     "atan2": (np.arctan2, PAIRS, CLOSE),
     "truncating_modulo": (np.fmod, PAIRS, (0, 1e-37)),
     "floor_modulo": (np.mod, PAIRS, (0, 1e-37)),
@@ -85,10 +100,23 @@ def test_functions_meet_their_definitions(target):
         assert not is_wrong.any(), (name, np.stack([*arguments, actual, expected], 1)[is_wrong])
 
 
-def test_large_angles_stay_within_one(target):
-    angles = ARGUMENTS[np.isfinite(ARGUMENTS)]
-    results = run_formulas(target, {name: (FUNCTIONS[name].formula, angles) for name in ("sin", "cos")})
-    assert all(np.all(np.abs(result) <= 1) for result in results.values())
+def test_exact_values_and_bounds(target):
+    angles = _ANGLES[np.isfinite(_ANGLES)]
+    zeros, negative = _both_signs([0]), -np.geomspace(6, 3e38, 50, dtype=np.float32)
+    cases = {name: (FUNCTIONS[name].formula, angles) for name in ("sin", "cos")}
+    cases |= {name: (FUNCTIONS[name].formula, zeros) for name in ("tan", "sinh", "cosh", "exp")}
+    results = run_formulas(target, cases | {"gelu": (FUNCTIONS["gelu"].formula, negative)})
+    assert np.abs(results["sin"]).max() == np.abs(results["cos"]).max() == 1
+    assert np.all(results["cosh"] == 1) and np.all(results["exp"] == 1)
+    _assert_same_bits(results["tan"], zeros)
+    _assert_same_bits(results["sinh"], zeros)
+    assert not results["gelu"].any()
+
+
+def test_the_logarithm_of_a_denormal_is_finite(target):
+    tiny = np.geomspace(1.5e-45, 1.1e-38, 100).astype(np.float32)
+    actual = run_formulas(target, {"log": (FUNCTIONS["log"].formula, tiny)})["log"]
+    np.testing.assert_allclose(actual, np.log(tiny.astype(np.float64)), rtol=1e-6)
 
 
 def _assert_same_bits(actual, expected):

@@ -166,7 +166,7 @@ def all_of(conditions: Iterable[Expr | bool]) -> Expr:
 def _choose(op: str, condition: Expr | bool, chosen: Scalar, otherwise: Scalar) -> Expr:
     condition = as_expr(condition, BOOL)
     chosen, otherwise = _pair(chosen, otherwise)
-    if condition.is_constant or (chosen is otherwise and op == "select"):
+    if condition.is_constant or (chosen is otherwise and op != "guard"):
         return chosen if condition.low else otherwise
     bounds = (
         None if chosen.dtype.is_float else (min(chosen.low, otherwise.low), max(chosen.high, otherwise.high))
@@ -182,6 +182,11 @@ def select(condition: Expr | bool, chosen: Scalar, otherwise: Scalar) -> Expr:
 def guard(condition: Expr | bool, chosen: Scalar, otherwise: Scalar) -> Expr:
     """Like `select`, but each side touches memory only where it is chosen."""
     return _choose("guard", condition, chosen, otherwise)
+
+
+def rarely(condition: Expr | bool, rare: Scalar, usual: Scalar) -> Expr:
+    """Like `select`, for a condition that seldom holds: kernels branch around the work of `rare`."""
+    return _choose("rarely", condition, rare, usual)
 
 
 def cast(value: Scalar, dtype: DType) -> Expr:

@@ -91,6 +91,9 @@ class Evaluator:
                 )
             case "reduce":
                 return self._reduce(node.data, node.args[0], node.args[1:])
+            case "rarely":
+                condition, usual = self(node.args[0]), self(node.args[2])
+                return np.where(condition, self(node.args[1]) if np.any(condition) else usual, usual)
             case "guard":
                 condition = self(node.args[0])
                 return np.where(

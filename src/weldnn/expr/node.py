@@ -80,6 +80,11 @@ class Expr:
     def is_constant(self) -> bool:
         return self.op == "constant"
 
+    @property
+    def usual_args(self) -> tuple[Expr, ...]:
+        """The arguments, less the one that `rarely` seldom computes."""
+        return self.args[::2] if self.op == "rarely" else self.args
+
     def __bool__(self) -> bool:
         if self.low > 0 or self.high < 0:
             return True
@@ -265,8 +270,8 @@ def _new_variable(info: VariableInfo, dtype: DType, lanes: int, low: Any, high: 
     return node
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node once, each after its arguments."""
+def walk(*roots: Expr, usual: bool = False) -> Iterator[Expr]:
+    """Every node once, each after its arguments. With `usual`, not those that only a rare case needs."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -276,7 +281,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack.extend((arg, False) for arg in reversed(node.usual_args if usual else node.args))
 
 
 def is_dimension(value: Expr) -> bool:

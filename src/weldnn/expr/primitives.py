@@ -18,6 +18,11 @@ def _multiply_add(left: Any, right: Any, addend: Any) -> Any:
     return (np.multiply(left, right, dtype=np.float64) + addend).astype(np.float32)
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    # NumPy's float32 power misses some exact results, and it takes the square root for an exponent of 0.5.
+    return np.float_power(base, exponent).astype(np.float32)
+
+
 def convert(value: Any, dtype: DType) -> Any:
     """Floats truncate towards zero and integers wrap. A float out of range gives an unspecified integer."""
     return value != 0 if dtype is BOOL else np.asarray(value).astype(dtype.numpy, copy=False)
@@ -49,10 +54,11 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "round_to_integer": _round_to_integer,
     "exp": np.exp,
+    "gradual_exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,
     "atan": np.arctan,
-    "power": np.power,
+    "power": _power,
 }

@@ -11,6 +11,7 @@ from weldnn.expr.node import Expr, Scalar, as_expr, walk
 _BUILDERS: dict[str, Callable[..., Expr]] = {
     "select": arithmetic.select,
     "guard": arithmetic.guard,
+    "rarely": arithmetic.rarely,
     "checked": arithmetic.checked,
 }
 

@@ -64,20 +64,13 @@ def _truncating_modulo(left: Expr, right: Expr) -> Expr:
     if not left.dtype.is_float:
         return select(equal(right, 0), 0, left - _truncating_divide(left, right) * right)
     size, step = expr.absolute(left), expr.absolute(right)
-    (digits, exponent), (divisor, step_exponent) = _float_parts(size), _float_parts(step)
+    (digits, exponent), (divisor, step_exponent) = expr.float_parts(left), expr.float_parts(right)
     # Long division, since a quotient in float32 loses the remainder. An int64 has room for 39 bits at a time.
     for done in range(0, 254, 39):
         digits = (digits << cast(clamp(exponent - step_exponent - done, 0, 39), INT64)) % divisor
     rest = cast(cast(digits, INT32), FLOAT32) * 2.0**-23 * expr.bitcast(step_exponent << 23, FLOAT32)
     rest = select((size < math.inf) & (step > 0.0), select(size < step, size, rest), math.nan)
     return expr.copy_sign(rest, left)
-
-
-def _float_parts(size: Expr) -> tuple[Expr, Expr]:
-    """The digits of a float that is not negative, as an int64, and its biased exponent."""
-    bits = expr.bitcast(size, INT32)
-    exponent = maximum(bits >> 23, 1)
-    return cast(bits - (exponent - 1 << 23), INT64), exponent
 
 
 def _floor_modulo(left: Expr, right: Expr) -> Expr:
@@ -88,13 +81,16 @@ def _floor_modulo(left: Expr, right: Expr) -> Expr:
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
-    if base.dtype.is_float:
-        return expr.power(base, exponent)
+    return expr.power(base, exponent) if base.dtype.is_float else integer_power(base, exponent)
+
+
+def integer_power(base: Expr, exponent: Expr) -> Expr:
+    """The power by repeated squaring, rounded towards zero. Zero to a negative power gives 0."""
     result, square = expr.constant(1, base.dtype), base
     # Past 63 only the parity of an exponent matters to a result that fits.
     for bit in range(6):
         result, square = select(equal(exponent >> bit & 1, 1), result * square, result), square * square
-    return select(((exponent < 0) | (exponent > 63)) & ~equal(base * base, 1), 0, result)
+    return select(((exponent < 0) | (exponent > 63)) & ~equal(expr.absolute(base), 1), 0, result)
 
 
 def _is_shift(count: Expr) -> Expr:
@@ -122,7 +118,7 @@ def _angle(y: Expr, x: Expr) -> Expr:
 
 
 def _softplus(value: Expr) -> Expr:
-    return maximum(value, 0.0) + expr.log1p(expr.exp(-expr.absolute(value)))
+    return maximum(value, 0.0) + expr.log1p(expr.gradual_exp(-expr.absolute(value)))
 
 
 def _gelu_tanh(value: Expr) -> Expr:
@@ -176,12 +172,12 @@ FUNCTIONS: dict[str, Function] = {
     "reciprocal": Function(1, "float", lambda x: 1.0 / x),
     "sqrt": Function(1, "float", expr.sqrt),
     "rsqrt": Function(1, "float", lambda x: 1.0 / expr.sqrt(x)),
-    "exp": Function(1, "float", expr.exp),
+    "exp": Function(1, "float", expr.gradual_exp),
     "log": Function(1, "float", expr.log),
     "expm1": Function(1, "float", expr.expm1),
     "log1p": Function(1, "float", expr.log1p),
-    "sinh": Function(1, "float", lambda x: (expr.expm1(x) - expr.expm1(-x)) * 0.5),
-    "cosh": Function(1, "float", lambda x: (expr.exp(x) + expr.exp(-x)) * 0.5),
+    "sinh": Function(1, "float", expr.sinh),
+    "cosh": Function(1, "float", expr.cosh),
     "asin": Function(1, "float", lambda x: expr.atan(x / expr.sqrt((1.0 - x) * (1.0 + x)))),
     "acos": Function(1, "float", lambda x: expr.atan(expr.sqrt((1.0 - x) / (1.0 + x))) * 2.0),
     "sin": Function(1, "float", expr.sin),
@@ -196,7 +192,7 @@ FUNCTIONS: dict[str, Function] = {
     "hard_sigmoid": Function(1, "float", _hard_sigmoid),
     "hard_swish": Function(1, "float", lambda x: x * _hard_sigmoid(x)),
     "leaky_relu": Function(1, "float", lambda x, slope: select(x < 0.0, x * slope, x)),
-    "elu": Function(1, "float", lambda x, alpha=1.0: select(x < 0.0, (expr.exp(x) - 1.0) * alpha, x)),
+    "elu": Function(1, "float", lambda x, alpha=1.0: select(x < 0.0, expr.expm1(x) * alpha, x)),
     "thresholded_relu": Function(1, "float", lambda x, threshold: select(x > threshold, x, 0.0)),
     "affine": Function(1, "float", multiply_add),
     "scaled_tanh": Function(1, "float", lambda x, height, slope: expr.tanh(x * slope) * height),

@@ -171,6 +171,10 @@ class Writer(abc.ABC):
         with self.render_branch(self(as_expr(condition, BOOL))), self.scope():
             yield
 
+    def when_any(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        """A branch that is seldom taken, and then by all lanes, if `condition` holds in any."""
+        return self.when(condition)
+
     @contextlib.contextmanager
     def masked(self, condition: Expr) -> Iterator[None]:
         """Inside, vector lanes where `condition` is false touch no memory."""
@@ -200,7 +204,7 @@ class Writer(abc.ABC):
             if all(name in self._bound or name.data.name == "lane" for name in node.variables):
                 self(node)
             else:
-                stack += node.args[:1] if node.op == "guard" else node.args
+                stack += node.args[:1] if node.op == "guard" else node.usual_args
 
     # Lowering.
 
@@ -218,6 +222,8 @@ class Writer(abc.ABC):
             return functools.reduce(lambda a, b: self.primitive("multiply", INDEX, (a, b)), map(self, args))
         if op == "guard":
             return self._guard(node)
+        if op == "rarely":
+            return self._rarely(node)
         if op == "reduce":
             return self.reduce(node)
         lowered = self.lower(node)
@@ -277,6 +283,13 @@ class Writer(abc.ABC):
         if not otherwise.is_constant and uniform != 1:
             with self.when(~uniform):
                 self.put(result, self(otherwise))
+        return self.get(result)
+
+    def _rarely(self, node: Expr) -> Value:
+        condition, rare, usual = node.args
+        result = self.new_cell(usual, node.lanes)
+        with self.when_any(condition):
+            self.put(result, self(select(condition, rare, usual)))
         return self.get(result)
 
     def reduce(self, node: Expr) -> Value:

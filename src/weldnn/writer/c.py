@@ -71,6 +71,16 @@ def is_local(storage: Storage) -> bool:
     return isinstance(storage, Buffer) and storage.role is Role.SCRATCH
 
 
+def _is_sigmoid(node: Expr) -> bool:
+    """Whether this is 1 / (exp(-x) + 1), or x over the same, which are next to 0 when the divisor is huge."""
+    if node.op != "divide":
+        return False
+    dividend, divisor = node.args
+    if divisor.op != "add" or divisor.args[0].op != "exp" or divisor.args[1] != 1.0:
+        return False
+    return dividend == 1.0 or divisor.args[0].args[0] is -dividend
+
+
 class CWriter(Writer):
     """Writes a kernel for work-groups of `threads` threads, both counted along one axis."""
 
@@ -260,7 +270,7 @@ class CWriter(Writer):
             operands = (f"(uint){self(arg).text}" for arg in args)
             text = self.spell("quotient" if op == "floor_divide" else "remainder", *operands)
             return self.bind(self.declare(INDEX, text))
-        if op == "divide" and args[1].op == "add" and args[1].args[0].op == "exp" and args[1].args[1] == 1.0:
+        if _is_sigmoid(node):
             # A sigmoid is inexact anyway, and exact division would cost more than all the rest of it.
             return self.bind(self.operation("quick_divide", FLOAT32, *map(self, args)))
         return super().lower(node)

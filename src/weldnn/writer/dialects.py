@@ -60,11 +60,11 @@ _SHARED = {
     "maximum_floats": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
 }
 
-# Each primitive with its name in the C maths library.
+# Each primitive with its name in the C maths library. Its `pow` is left out, as it may miss an exact result.
 LIBRARY = {name: name for name in ("exp", "log", "tanh", "sin", "cos", "atan", "sqrt", "floor")} | {
+    "gradual_exp": "exp",
     "absolute": "fabs",
     "round": "rint",
-    "power": "pow",
     "multiply_add": "fma",
 }
 

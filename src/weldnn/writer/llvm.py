@@ -111,7 +111,7 @@ class LlvmWriter(Writer):
             f"ret {typed(result) if result else 'void'}",
             "}",
         ]
-        key = type_name(result.dtype) if result else "void", "\n".join(lines)
+        key = type_name(result.dtype, result.lanes) if result else "void", "\n".join(lines)
         if exported:
             self.module.exported.add(name)
         name = self.module.functions.setdefault(
@@ -329,12 +329,14 @@ class LlvmWriter(Writer):
         self.line(f"store {typed(self.splat(value, cell.lanes))}, ptr {cell.text}")
 
     @contextlib.contextmanager
-    def render_branch(self, condition: Value) -> Iterator[None]:
+    def render_branch(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
         if condition.text == "1":
             yield
             return
         label = f"b{next(self._numbers)}"
-        self.line(f"br i1 {condition.text}, label %{label}, label %{label}_end\n{label}:")
+        # Told that a branch is rare, LLVM moves it out of the way and spills registers only inside it.
+        weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if is_rare else ""
+        self.line(f"br i1 {condition.text}, label %{label}, label %{label}_end{weights}\n{label}:")
         yield
         self.line(f"br label %{label}_end\n{label}_end:")
 

@@ -128,7 +128,7 @@ class WideWriter(CWriter):
             if node in seen or not node.args or self.recall(node):
                 return
             seen.add(node)
-            for arg in node.args[: {"guard": 1, "reduce": 0}.get(node.op)]:
+            for arg in node.usual_args[: {"guard": 1, "reduce": 0}.get(node.op)]:
                 visit(arg)
             if node.op in ("load", "guard", "reduce") and node.variables <= self._bound:
                 found.append(node)

@@ -10,6 +10,7 @@ from weldnn.plan.memory import typical
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, and not gathered.
 WIDEST_PATTERN = 8
+_ELEMENTARY = ("exp", "gradual_exp", "log", "tanh", "sin", "cos", "atan", "power")
 
 
 def split_lanes(offset: Expr) -> tuple[Expr, Expr]:
@@ -72,8 +73,8 @@ def element_cost(roots: Sequence[Expr], offsets: Sequence[Expr], axis: Expr | No
         if node.op == "load":
             total += 1 if axis is None else _access_cost(node.args[0], axis, lanes)
         else:
-            total += 12 if node.op in ("exp", "log", "tanh", "sin", "cos", "atan", "power") else 0.5
-            stack += node.args
+            total += 12 if node.op in _ELEMENTARY else 0.5
+            stack += node.usual_args
     if axis is None:
         return total + len(offsets) + 1
     size = typical(extent_of(axis))
@@ -87,7 +88,7 @@ def nest_cost(
 ) -> float:
     """`element_cost`, plus each element's share of the reductions."""
     total = element_cost(roots, offsets, axis, lanes)
-    for node in walk(*roots):
+    for node in walk(*roots, usual=True):
         if node.op == "reduce":
             body, *inner = node.args
             terms = math.prod(typical(extent_of(each)) for each in inner)

@@ -32,6 +32,7 @@ from weldnn.expr import (
 )
 from weldnn.expr.arithmetic import REDUCERS, Storage, neutral
 from weldnn.expr.evaluate import Evaluator
+from weldnn.expr.functions import EXPANSIONS
 from weldnn.expr.node import memoised
 from weldnn.plan.memory import Buffer, Role
 from weldnn.writer.base import Value, combine_terms
@@ -126,7 +127,19 @@ class KernelWriter(LlvmWriter):
                 found = self.lookup(node.data, self(cast(node.args[0], UINT8)))
                 if found is not None:
                     return found
+        if node.op == "reduce_angle":
+            return self._call_expansion(node)
         return super()._emit(node)
+
+    def _call_expansion(self, node: Expr) -> Value:
+        """Expand a primitive in a function of its own, so that a long, rare case is compiled only once."""
+        values = [self(arg) for arg in node.args]
+        inner = KernelWriter(self.module, self.isa)
+        inner.arguments = [value._replace(text=f"%a{number}") for number, value in enumerate(values)]
+        result = inner(EXPANSIONS[node.op](*map(inner.bind, inner.arguments)))
+        function = inner.finish(node.op, result=result)
+        captured = map(self.capture, function.captured)
+        return self.call_address(f"@{function.name}", result.dtype, result.lanes, *values, *captured)
 
     def lookup(self, table: Storage, indices: Value) -> Value | None:
         size = 4 * self.isa.lanes
@@ -163,6 +176,13 @@ class KernelWriter(LlvmWriter):
             if value.lanes > 1
             else condition
         )
+
+    @contextlib.contextmanager
+    def when_any(self, condition: Expr) -> Iterator[None]:
+        if self.mask is not None and self.mask.lanes == condition.lanes:
+            condition &= self.mask
+        with self.render_branch(self(self.any_lane(condition)), is_rare=True), self.scope():
+            yield
 
     def flag_bad_index(self, condition: Expr) -> None:
         with self.when(self.any_lane(condition)):

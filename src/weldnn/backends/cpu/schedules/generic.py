@@ -135,7 +135,7 @@ class _Loops:
     def __init__(
         self, axes: list[Expr], stores: list[Store], isa: InstructionSet, along: Expr | None = None
     ) -> None:
-        nodes = list(walk(*(store.value for store in stores)))
+        nodes = list(walk(*(store.value for store in stores), usual=True))
         reductions = [node for node in nodes if node.op == "reduce"]
         if along is None and len(axes) > 1 and len(nodes) < 200 and _is_short(axes[-1], reductions):
             *axes, short = axes
