@@ -13,6 +13,7 @@ from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, Value, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor
+from weldnn.ops import powers
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import Broadcast
 
@@ -149,11 +150,8 @@ def shift(node: Node) -> Tensor:
 
 @converts("Pow")
 def power(node: Node) -> Tensor:
-    base = node[0]
     exponent = _converted(node, 1, FLOAT32) if isinstance(node.value(1), np.ndarray) else node[1]
-    is_mixed = base.dtype is not exponent.dtype and (base.dtype.is_float or exponent.dtype.is_float)
-    dtype = FLOAT32 if is_mixed else base.dtype
-    return node.cast(node.apply("power", node.cast(base, dtype), node.cast(exponent, dtype)), base.dtype)
+    return powers.power(node.graph, node[0], exponent)
 
 
 @converts("IsInf")
