@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -166,7 +166,7 @@ def all_of(conditions: Iterable[Expr | bool]) -> Expr:
 def _choose(op: str, condition: Expr | bool, chosen: Scalar, otherwise: Scalar) -> Expr:
     condition = as_expr(condition, BOOL)
     chosen, otherwise = _pair(chosen, otherwise)
-    if condition.is_constant or (chosen is otherwise and op != "guard"):
+    if condition.is_constant or (chosen is otherwise and op == "select"):
         return chosen if condition.low else otherwise
     bounds = (
         None if chosen.dtype.is_float else (min(chosen.low, otherwise.low), max(chosen.high, otherwise.high))
@@ -184,9 +184,20 @@ def guard(condition: Expr | bool, chosen: Scalar, otherwise: Scalar) -> Expr:
     return _choose("guard", condition, chosen, otherwise)
 
 
-def rarely(condition: Expr | bool, rare: Scalar, usual: Scalar) -> Expr:
+def rarely(condition: Expr, rare: Expr, usual: Expr) -> Expr:
     """Like `select`, for a condition that seldom holds: kernels branch around the work of `rare`."""
-    return _choose("rarely", condition, rare, usual)
+    return rarely_each(condition, [rare], [usual])[0]
+
+
+def rarely_each(condition: Expr, rare: Sequence[Expr], usual: Sequence[Expr]) -> list[Expr]:
+    """Several of `rarely` in one branch.
+
+    Each result has all their arguments: the condition, then each rare value before its usual one.
+    """
+    if condition.is_constant:
+        return list(rare if condition.low else usual)
+    args = (condition, *(value for pair in zip(rare, usual, strict=True) for value in pair))
+    return [make("rarely", value.dtype, args, place) for place, value in enumerate(usual)]
 
 
 def cast(value: Scalar, dtype: DType) -> Expr:

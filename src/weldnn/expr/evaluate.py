@@ -92,8 +92,8 @@ class Evaluator:
             case "reduce":
                 return self._reduce(node.data, node.args[0], node.args[1:])
             case "rarely":
-                condition, usual = self(node.args[0]), self(node.args[2])
-                return np.where(condition, self(node.args[1]) if np.any(condition) else usual, usual)
+                condition, rare, usual = self(node.args[0]), *node.args[1 + 2 * node.data :][:2]
+                return np.where(condition, self(rare if np.any(condition) else usual), self(usual))
             case "guard":
                 condition = self(node.args[0])
                 return np.where(

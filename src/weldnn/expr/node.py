@@ -82,7 +82,7 @@ class Expr:
 
     @property
     def usual_args(self) -> tuple[Expr, ...]:
-        """The arguments, less the one that `rarely` seldom computes."""
+        """The arguments, less those that `rarely` seldom computes."""
         return self.args[::2] if self.op == "rarely" else self.args
 
     def __bool__(self) -> bool:

@@ -11,7 +11,6 @@ from weldnn.expr.node import Expr, Scalar, as_expr, walk
 _BUILDERS: dict[str, Callable[..., Expr]] = {
     "select": arithmetic.select,
     "guard": arithmetic.guard,
-    "rarely": arithmetic.rarely,
     "checked": arithmetic.checked,
 }
 
@@ -31,6 +30,8 @@ def rebuild(node: Expr, args: Sequence[Expr]) -> Expr:
         return arithmetic.bitcast(args[0], node.dtype)
     if op == "reduce":
         return arithmetic.reduction(node.data, args[0], tuple(args[1:]))
+    if op == "rarely":
+        return arithmetic.rarely_each(args[0], args[1::2], args[2::2])[node.data]
     if op in _BUILDERS:
         return _BUILDERS[op](*args)
     return arithmetic.binary(op, *args) if len(args) == 2 else arithmetic.apply(op, node.dtype, *args)

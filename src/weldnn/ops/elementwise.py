@@ -34,6 +34,7 @@ from weldnn.graph import (
     broadcast_shapes,
     require,
 )
+from weldnn.ops.magnitudes import root_of_squares
 
 _KINDS: dict[str, Callable[[DType], bool]] = {
     "float": lambda dtype: dtype.is_float,
@@ -184,6 +185,7 @@ FUNCTIONS: dict[str, Function] = {
     "cos": Function(1, "float", expr.cos),
     "tan": Function(1, "float", lambda x: expr.sin(x) / expr.cos(x)),
     "atan2": Function(2, "float", _angle),
+    "hypotenuse": Function(2, "float", lambda a, b: root_of_squares(lambda term: term(a) + term(b))),
     "atan": Function(1, "float", expr.atan),
     "tanh": Function(1, "float", expr.tanh),
     "erf": Function(1, "float", expr.erf),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, DType, Expr, as_dim, equal
+from weldnn.expr import FLOAT32, SMALLEST_NORMAL, DType, Expr, as_dim, equal
 from weldnn.graph import (
     Graph,
     Index,
@@ -19,8 +22,9 @@ from weldnn.graph import (
     same_shape,
 )
 from weldnn.ops.elementwise import apply, as_type
+from weldnn.ops.magnitudes import Standardizer, root_of_squares, scaled_sum
 from weldnn.ops.movement import reshape
-from weldnn.ops.reduction import Normalize, Reduce, check_axes
+from weldnn.ops.reduction import Normalize, Reduce, check_axes, reduce_axes
 
 
 @dataclass(frozen=True)
@@ -50,16 +54,110 @@ class LocalResponseNorm(Operator):
         length = source.shape[self.axis]
         before, after = (min(reach, expr.as_expr(length).high - 1) for reach in (self.before, self.after))
 
-        def square(tap: Expr) -> Expr:
-            at = index[self.axis] + tap - before
-            value = expr.guard((at >= 0) & (at < length), source[replaced(index, self.axis, at)], 0.0)
-            return value * value
+        def total(term: Callable[[Expr], Expr]) -> Expr:
+            def tap(step: Expr) -> Expr:
+                at = index[self.axis] + step - before
+                return term(
+                    expr.guard((at >= 0) & (at < length), source[replaced(index, self.axis, at)], 0.0)
+                )
 
-        base = expr.reduce("sum", (before + after + 1,), square) * self.alpha + self.bias
+            return expr.reduce("sum", (before + after + 1,), tap)
+
+        least = abs(self.bias / self.alpha) if self.alpha else math.inf
+        scale, squares = scaled_sum(total, lambda *both: both, least=least)
+        base = squares * self.alpha + scale * self.bias * scale
         if self.beta == 0.75:
             # The usual exponent, by two roots in place of a logarithm and an exponential.
-            return source[index] / (expr.sqrt(base) * expr.sqrt(expr.sqrt(base)))
-        return source[index] / expr.power(base, expr.constant(self.beta, FLOAT32))
+            divisor = expr.sqrt(base) * expr.sqrt(expr.sqrt(base))
+        else:
+            divisor = expr.power(base, expr.constant(self.beta, FLOAT32))
+        # The base without its scale, or the divisor, may be out of range where their roots are not.
+        is_extreme = ~equal(scale, 1.0) | equal(divisor, 0.0) | equal(divisor, math.inf)
+        root = expr.power(
+            expr.sqrt(expr.sqrt(base)) / expr.sqrt(scale), expr.constant(2 * self.beta, FLOAT32)
+        )
+        return expr.rarely(is_extreme, source[index] / root / root, source[index] / divisor)
+
+
+@dataclass(frozen=True)
+class EuclideanNorm(Operator):
+    """The square root of the sum of squares over `axes`, which stay, with size 1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, source: Tensor) -> TensorType:
+        _check_float(source)
+        return Reduce("sum", self.axes).infer(source)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        return root_of_squares(functools.partial(reduce_axes, "sum", source, index, self.axes))
+
+    def as_arithmetic(self, graph: Graph, source: Tensor) -> Tensor:
+        """The plain formula, for values whose squares are known to be in range."""
+        return apply(graph, "sqrt", graph.add(Reduce("sum", self.axes), apply(graph, "square", source)))
+
+
+@dataclass(frozen=True)
+class LpNormalize(Operator):
+    """x over its L1 or L2 norm along `axes`, or over `epsilon` if that is larger. Zeros stay zeros."""
+
+    axes: tuple[int, ...]
+    power: int
+    epsilon: float
+
+    def infer(self, source: Tensor) -> TensorType:
+        check_axes(self.axes, source)
+        _check_float(source)
+        require(self.power in (1, 2), f"the power of the norm is {self.power}, wanted 1 or 2")
+        return source.type
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        def finish(scale: Expr, powers: Expr) -> tuple[Expr, Expr]:
+            least = expr.maximum(scale * self.epsilon, SMALLEST_NORMAL)
+            return scale, expr.maximum(expr.sqrt(powers) if self.power == 2 else powers, least)
+
+        total = functools.partial(reduce_axes, "sum", source, index, self.axes)
+        scale, norm = scaled_sum(total, finish, self.power, min(self.epsilon, 1.0) ** self.power)
+        return source[index] * scale / norm
+
+    def as_arithmetic(self, graph: Graph, source: Tensor) -> Tensor:
+        """The plain formula, for values whose squares are known to be in range."""
+        if self.power == 2:
+            norm = EuclideanNorm(self.axes).as_arithmetic(graph, source)
+        else:
+            norm = graph.add(Reduce("sum", self.axes), apply(graph, "absolute", source))
+        return apply(
+            graph, "divide", source, apply(graph, "maximum", norm, max(self.epsilon, SMALLEST_NORMAL))
+        )
+
+
+@dataclass(frozen=True)
+class GroupStandardizer(Operator):
+    """The four terms of `normalize`'s `Standardizer` for each channel, along the first of its axes.
+
+    Inputs: data that ends in the axes [groups, channels of a group], and each channel's mean and variance.
+    """
+
+    normalize: Normalize
+
+    def infer(self, source: Tensor, means: Tensor, variances: Tensor) -> TensorType:
+        return TensorType(replaced(means.shape, self.normalize.axes[0], len(Standardizer._fields)), FLOAT32)
+
+    def compute(self, index: Index, source: Operand, means: Operand, variances: Operand) -> Expr:
+        members = source.shape[-1]
+
+        def pooled(term: Callable[[Expr, Expr], Expr]) -> Expr:
+            def channel(member: Expr) -> Expr:
+                return term(*(each.broadcast((*index[:-1], member)) for each in (means, variances)))
+
+            return expr.reduce("sum", (members,), channel) / expr.cast(members, FLOAT32)
+
+        mean = pooled(lambda own, _: own)
+        variance = pooled(lambda own, spread: spread + (own - mean) * (own - mean))
+        result, *others = self.normalize.standardizer(index, source, mean, variance)
+        for place, term in enumerate(others, 1):
+            result = expr.select(equal(index[self.normalize.axes[0]], place), term, result)
+        return result
 
 
 def _check_float(source: Tensor) -> None:
@@ -168,11 +266,9 @@ def _channel_axis(source: Tensor, axis: int) -> int:
 
 
 def lp_norm(
-    graph: Graph, source: Tensor, axes: tuple[int, ...], power: int = 2, epsilon: float = 1e-30
+    graph: Graph, source: Tensor, axes: tuple[int, ...], power: int = 2, epsilon: float = 0.0
 ) -> Tensor:
-    """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger, so that zeros stay zeros."""
-    require(power in (1, 2), f"the power of the norm is {power}, wanted 1 or 2")
-    wide = _as_float(graph, source)
-    norm = graph.add(Reduce("sum", axes), apply(graph, "square" if power == 2 else "absolute", wide))
-    norm = apply(graph, "maximum", apply(graph, "sqrt", norm) if power == 2 else norm, epsilon)
-    return _as_float(graph, apply(graph, "divide", wide, norm), source.dtype)
+    """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger. Zeros stay zeros."""
+    return _as_float(
+        graph, graph.add(LpNormalize(axes, power, epsilon), _as_float(graph, source)), source.dtype
+    )

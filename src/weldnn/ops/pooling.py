@@ -22,6 +22,7 @@ from weldnn.graph import (
     require,
     unflatten,
 )
+from weldnn.ops.magnitudes import root_of_squares
 from weldnn.ops.window import Window
 
 
@@ -100,23 +101,32 @@ class Pool(Operator):
 
         return expr.reduce(kind, self.window.size, body)
 
-    def _term(self, value: Expr) -> Expr:
-        if self.kind == "root_mean_square" or (self.kind == "lp" and self.power == 2):
-            return value * value
-        if self.kind == "lp":
-            return expr.power(expr.absolute(value), expr.constant(self.power, FLOAT32))
-        return cast(value, INT32) - self.zero_point if not value.dtype.is_float else value
-
     def compute(self, index: Index, source: Operand) -> Expr:
-        if self.kind == "maximum":
-            return self.over_window("maximum", index, source, lambda value, _: value)
-        total = self.over_window("sum", index, source, lambda value, _: self._term(value))
-        if self.kind == "sum":
-            return total
-        if self.kind == "lp":
-            return expr.power(total, expr.constant(1 / self.power, FLOAT32))
-        mean = total / cast(self.divisor(index[1:-1], source.shape[1:-1]), FLOAT32)
-        return mean if self.kind == "average" else expr.sqrt(mean)
+        def total(term: Callable[[Expr], Expr], kind: str = "sum") -> Expr:
+            return self.over_window(kind, index, source, lambda value, _: term(value))
+
+        def mean(term: Callable[[Expr], Expr]) -> Expr:
+            return total(term) / cast(self.divisor(index[1:-1], source.shape[1:-1]), FLOAT32)
+
+        match self.kind:
+            case "maximum":
+                return total(lambda value: value, "maximum")
+            case "sum":
+                return total(
+                    lambda value: value if value.dtype.is_float else cast(value, INT32) - self.zero_point
+                )
+            case "average":
+                return mean(lambda value: value)
+            case "root_mean_square":
+                return root_of_squares(mean)
+        if self.power in (1, 2):
+            return root_of_squares(total) if self.power == 2 else total(expr.absolute)
+        # Over the largest value, the powers neither overflow nor all vanish.
+        peak = expr.clamp(total(expr.absolute, "maximum"), expr.SMALLEST_NORMAL, 2.0**127)
+        powers = total(
+            lambda value: expr.power(expr.absolute(value) / peak, expr.constant(self.power, FLOAT32))
+        )
+        return expr.power(powers, expr.constant(1 / self.power, FLOAT32)) * peak
 
 
 @dataclass(frozen=True)

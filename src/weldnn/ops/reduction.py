@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ from weldnn.graph import (
     require,
 )
 from weldnn.ops.elementwise import apply, as_type
+from weldnn.ops.magnitudes import Standardizer, inverse_deviation, scaled_sum, standardizer
 from weldnn.ops.movement import reshape
 
 
@@ -182,9 +184,24 @@ class Normalize(Operator):
         return source.type
 
     def compute(self, index: Index, source: Operand) -> Expr:
-        mean = _mean(source, index, self.axes) if self.centre else 0.0
-        variance = _mean(source, index, self.axes, lambda value: (value - mean) * (value - mean))
-        return (source[index] - mean) * (1.0 / expr.sqrt(variance + self.epsilon))
+        average = functools.partial(_mean, source, index, self.axes)
+        if not self.centre:
+            scale, factor = scaled_sum(
+                average,
+                lambda scale, squares: (scale, inverse_deviation(squares, self.epsilon, scale)),
+                least=self.epsilon,
+            )
+            return source[index] * scale * factor
+        mean = average(None)
+        variance = average(lambda value: (value - mean) * (value - mean))
+        return self.standardizer(index, source, mean, variance)(source[index])
+
+    def standardizer(self, index: Index, source: Operand, mean: Expr, variance: Expr) -> Standardizer:
+        """For the elements that share their statistics with `index`, given those by their plain formulas."""
+        first = [0 if axis in self.axes else position for axis, position in enumerate(index)]
+        sample = guard(count_over(source.shape, self.axes) > 0, source[first], 0.0)
+        average = functools.partial(_mean, source, index, self.axes)
+        return standardizer(average, mean, variance, self.epsilon, sample)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from weldnn.expr import FLOAT32
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.elementwise import apply, as_type
-from weldnn.ops.movement import Broadcast, reshape
+from weldnn.ops.movement import reshape, slice_axis
+from weldnn.ops.normalization import GroupStandardizer
 from weldnn.ops.reduction import Normalize, Reduce
 from weldnn.passes.rewriting import rule
 
@@ -24,14 +25,9 @@ def split_group_norm(graph: Graph, op: Normalize, node: Node) -> Tensor | None:
     means = graph.add(Reduce("mean", spatial), image)
     variances = graph.add(Reduce("mean", spatial), apply(graph, "squared_difference", image, means))
     grouped = (*means.shape[:-1], groups, members)
-
-    def pooled(values: Tensor) -> Tensor:
-        """For each channel, the mean over its group."""
-        mean = graph.add(Reduce("mean", (last,)), reshape(graph, values, grouped))
-        return reshape(graph, graph.add(Broadcast(grouped), mean), means.shape)
-
-    centres = pooled(means)
-    spreads = pooled(apply(graph, "add", variances, apply(graph, "squared_difference", means, centres)))
-    scales = apply(graph, "rsqrt", apply(graph, "add", spreads, op.epsilon))
-    result = apply(graph, "multiply", apply(graph, "subtract", image, centres), scales)
+    statistics = (reshape(graph, each, grouped) for each in (means, variances))
+    terms = graph.add(GroupStandardizer(op), reshape(graph, image, source.shape), *statistics)
+    terms = reshape(graph, terms, (*terms.shape[:-2], groups * members))
+    scale, shift, factor, offset = (slice_axis(graph, terms, spatial[0], place, 1) for place in range(4))
+    result = apply(graph, "multiply_add", apply(graph, "multiply_add", image, scale, shift), factor, offset)
     return reshape(graph, as_type(graph, result, source.dtype), source.shape)

@@ -18,7 +18,7 @@ from weldnn.ops.elementwise import Pointwise
 from weldnn.ops.indexing import Gather
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape
-from weldnn.ops.normalization import LocalResponseNorm
+from weldnn.ops.normalization import EuclideanNorm, LocalResponseNorm, LpNormalize
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Normalize, Reduce, Softmax
 from weldnn.ops.resize import Resize
@@ -33,7 +33,7 @@ _PER_AXIS_FIELDS: dict[type, tuple[str, ...]] = {
     Tile: ("repeats",),
     Broadcast: ("shape",),
     **dict.fromkeys((Concat, Gather, Resize, Reduce, ArgReduce, Softmax, Normalize), ()),
-    **dict.fromkeys((LocalResponseNorm, CumulativeSum), ()),
+    **dict.fromkeys((LocalResponseNorm, EuclideanNorm, LpNormalize, CumulativeSum), ()),
 }
 # What a free size counts as, when costs are compared.
 _TYPICAL_SIZE = 64

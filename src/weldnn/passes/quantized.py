@@ -20,6 +20,7 @@ from weldnn.ops.indexing import Gather, GatherElements, GatherND
 from weldnn.ops.integer import PoolCounts, QuantizedSoftmax, QuantizedSum, flip_and_clip
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Reshape, Slice, Transpose
+from weldnn.ops.normalization import EuclideanNorm, LpNormalize
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize
 from weldnn.ops.reduction import Reduce, Softmax, count_over
@@ -53,7 +54,7 @@ def fold_quantization(graph: Graph, rounding: str) -> None:
     if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
         return
     rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
-    rewrite(graph, products.float_result, _invert_divisor, _sum_of_squares)
+    rewrite(graph, products.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
     rewrite(graph, _fold_leftovers)
     tabulate(graph)
     rewrite(graph, _quantize_reals.given(scaling=scaling))
@@ -260,6 +261,12 @@ def _invert_divisor(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     ):
         return None
     return apply(graph, "multiply", dividend, apply(graph, "reciprocal", divisor))
+
+
+@rule(EuclideanNorm, LpNormalize)
+def _plain_norm(graph: Graph, op: EuclideanNorm | LpNormalize, node: Node) -> Tensor | None:
+    """A norm of quantised values is written out, so that its sum can be taken in integers."""
+    return op.as_arithmetic(graph, *node.inputs) if activation(*node.inputs) else None
 
 
 @rule(Reduce)

@@ -13,6 +13,7 @@ from weldnn.expr import Dim
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
 from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile, Transpose
+from weldnn.ops.normalization import EuclideanNorm
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.resize import Resize
 from weldnn.plan.groups import Accessors, Group
@@ -187,7 +188,9 @@ class _Fuser:
             return not isinstance(user.op, Broadcast | Tile) and (
                 typical(user.output.type.size) <= 2 * typical(tensor.type.size)
             )
-        return isinstance(user.op, Concat | Reduce | QuantizedSum) or self.reads_once(user, tensor)
+        return isinstance(user.op, Concat | Reduce | EuclideanNorm | QuantizedSum) or self.reads_once(
+            user, tensor
+        )
 
     def _store_narrow(self, group: Group) -> None:
         """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor

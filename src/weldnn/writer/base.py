@@ -31,6 +31,7 @@ from weldnn.expr import (
     constant,
     equal,
     placeholder,
+    rarely_each,
     select,
     substitute,
     variable,
@@ -286,11 +287,14 @@ class Writer(abc.ABC):
         return self.get(result)
 
     def _rarely(self, node: Expr) -> Value:
-        condition, rare, usual = node.args
-        result = self.new_cell(usual, node.lanes)
+        condition, rare, usual = node.args[0], node.args[1::2], node.args[2::2]
+        cells = [self.new_cell(value, node.lanes) for value in usual]
         with self.when_any(condition):
-            self.put(result, self(select(condition, rare, usual)))
-        return self.get(result)
+            for cell, *choices in zip(cells, rare, usual):
+                self.put(cell, self(select(condition, *choices)))
+        for result, cell in zip(rarely_each(condition, rare, usual), cells):
+            self.remember(result, self.get(cell))
+        return self(node)
 
     def reduce(self, node: Expr) -> Value:
         """Emit a reduction as plain loops. Backends override this to spread it over lanes or threads."""

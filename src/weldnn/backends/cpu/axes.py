@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from weldnn.expr import Dim, Expr, constant, lane, polynomial, substitute, variable, walk
+from weldnn.expr.node import memoised
 from weldnn.plan.memory import typical
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, and not gathered.
@@ -43,6 +44,7 @@ def merge_axes(axes: Sequence[Expr], roots: Sequence[Expr]) -> tuple[list[Expr],
     return merged, result
 
 
+@memoised
 def _access_cost(offset: Expr, axis: Expr, lanes: int) -> float:
     varying = split_lanes(substitute(offset, {axis: variable(2**20) * lanes + lane(lanes)}))[1]
     if varying.lanes == 1 or varying is lane(lanes):

@@ -7,12 +7,12 @@ from weldnn.formats.onnx.node import Node, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import drop_axes
+from weldnn.ops.normalization import EuclideanNorm
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
 # The function of each element, how the results combine, and the function of that.
 _REDUCTIONS = {
     "ReduceL1": ("absolute", "sum", None),
-    "ReduceL2": ("square", "sum", "sqrt"),
     "ReduceLogSum": (None, "sum", "log"),
     "ReduceLogSumExp": ("exp", "sum", "log"),
     "ReduceMax": (None, "maximum", None),
@@ -28,11 +28,22 @@ def _kept(node: Node, result: Tensor, axes: tuple[int, ...]) -> Tensor:
     return result if node.flag("keepdims", True) else drop_axes(node.graph, result, axes)
 
 
+def _reduced_axes(node: Node) -> tuple[int, ...]:
+    listed = node.listed("axes", 1) or range(0 if node.flag("noop_with_empty_axes") else node[0].rank)
+    return tuple(sorted({normal_axis(axis, node[0].rank) for axis in listed}))
+
+
+@converts("ReduceL2")
+def euclidean_norm(node: Node) -> Tensor:
+    axes = _reduced_axes(node)
+    result = node.add(EuclideanNorm(axes), node.cast(node[0], FLOAT32))
+    return _kept(node, node.cast(result, node[0].dtype), axes)
+
+
 @converts(*_REDUCTIONS)
 def reduce(node: Node) -> Tensor:
     source, (before, kind, after) = node[0], _REDUCTIONS[node.kind]
-    listed = node.listed("axes", 1) or range(0 if node.flag("noop_with_empty_axes") else source.rank)
-    axes = tuple(sorted({normal_axis(axis, source.rank) for axis in listed}))
+    axes = _reduced_axes(node)
     result = node.cast(source, FLOAT32) if after else node.widened(source) if before else source
     shift = None
     if before == "exp":

@@ -138,8 +138,7 @@ def _complex_part(operation: Operation) -> Tensor:
     parts = unstack(graph, source, -1)
     if operation.name != "COMPLEX_ABS":
         return parts[operation.name == "IMAG"]
-    squares = (apply(graph, "square", part) for part in parts)
-    return apply(graph, "sqrt", apply(graph, "add", *squares))
+    return apply(graph, "hypotenuse", *parts)
 
 
 @converts(*_REDUCTIONS)

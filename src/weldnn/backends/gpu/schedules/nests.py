@@ -46,7 +46,7 @@ def define_position(writer: WideWriter, axes: Sequence[Expr], offset: Expr) -> N
 
 def work_per_element(nest: Nest) -> int:
     """Roughly how many loads one position takes."""
-    nodes = list(walk(*(store.value for store in nest.stores)))
+    nodes = list(walk(*(store.value for store in nest.stores), usual=True))
     return sum(node.op == "load" for node in nodes) + sum(
         typical(term_count(node)) for node in nodes if node.op == "reduce"
     )
@@ -72,6 +72,19 @@ def shared_reductions(nest: Nest) -> list[Expr]:
         visit(store.value)
     row = min(found.values(), key=len, default=frozenset())
     return [node for node, axes in found.items() if axes <= row]
+
+
+def rare_conditions(nest: Nest) -> dict[Expr, Expr]:
+    """The reductions that only a rare case needs, each with the condition of that case."""
+    values = [store.value for store in nest.stores]
+    usual = set(walk(*values, usual=True))
+    return {
+        part: node.args[0]
+        for node in walk(*values)
+        if node.op == "rarely"
+        for part in walk(*node.args[1::2])
+        if part.op == "reduce" and part not in usual and node.args[0].variables <= part.variables
+    }
 
 
 def split_axes(nest: Nest) -> tuple[list[Expr], list[Expr]]:

@@ -14,6 +14,7 @@ from weldnn.backends.gpu.schedules.nests import (
     define_position,
     extents_of,
     position_at,
+    rare_conditions,
     shared_reductions,
     single_nest,
     split_axes,
@@ -46,6 +47,7 @@ class Rows:
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
         self.reductions = shared_reductions(nest)
+        self.rare = rare_conditions(nest)
         self.outer, self.inner = split_axes(nest)
         self.count = element_count(extents_of(self.outer))
         self.are_neighbours = self._are_neighbours()
@@ -82,7 +84,8 @@ class Rows:
 
         for node in self.reductions:
             total = writer.new_cell(neutral(node.data, node.dtype))
-            with own_share(node.args[1:]) as (points, is_mine):
+            # Only the loop is skipped, since all threads must reach the barriers after it.
+            with writer.when(self.rare.get(node, True)), own_share(node.args[1:]) as (points, is_mine):
                 terms = [substitute(node.args[0], at) for at in points]
                 before = writer.bind(writer.get(total))
                 after = functools.reduce(functools.partial(combine_terms, node.data), terms, before)
@@ -91,6 +94,8 @@ class Rows:
             writer.remember(
                 node, writer(_combine(writer, node, writer.bind(total), member, team.members, stride))
             )
+        if self.rare:
+            writer.hoist(store.value for store in self.nest.stores)
         with own_share(self.inner) as (points, is_mine), writer.when(is_inside & is_mine):
             writer.store_all([store for at in points for store in stores_at(self.nest.stores, at)])
 
@@ -141,7 +146,8 @@ def _teams(task: Task) -> Iterator[Team]:
 
 def _cost(task: Task, team: Team) -> float:
     rows = _analysed(task)
-    lengths = [*map(term_count, rows.reductions), element_count(extents_of(rows.inner))]
+    usual = [node for node in rows.reductions if node not in rows.rare]
+    lengths = [*map(term_count, usual), element_count(extents_of(rows.inner))]
     trips = sum(math.ceil(task.typical(length) / (team.members * team.width)) for length in lengths)
     rounds = math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions)
     neighbours = team.rows if rows.are_neighbours else team.members
@@ -150,7 +156,7 @@ def _cost(task: Task, team: Team) -> float:
         threads=team.members * team.rows,
         instructions=40 + (6 + 4 * team.width) * trips + rounds * (10 + 2 * min(team.members, _RADIX)),
         loads=trips * max(8 / neighbours, team.width / 4) + rounds * min(team.members, _RADIX) / 4,
-        round_trips=len(rows.reductions) + trips / (8 if team.width == 1 else 4),
+        round_trips=len(usual) + trips / (8 if team.width == 1 else 4),
         barriers=rounds,
     )
     return cycles(task.target, usage)
