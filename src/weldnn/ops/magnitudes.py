@@ -16,7 +16,6 @@ from weldnn.expr import (
     Expr,
     absolute,
     constant,
-    maximum,
     multiply_add,
     rarely_each,
     select,
@@ -72,12 +71,15 @@ def root_of_squares(total: Total) -> Expr:
     return scaled_sum(total, lambda scale, squares: [sqrt(squares) / scale])[0]
 
 
+def scaled_epsilon(epsilon: float, scale: Expr) -> Expr:
+    """What stands for `epsilon` beside the squares of values times `scale`. It does not shrink to 0."""
+    shrunk = max(epsilon * _SHRINK**2, SMALLEST_NORMAL) if epsilon > 0 else 0.0
+    return select(scale < 1.0, shrunk, select(scale > 1.0, epsilon * _GROW**2, float(epsilon)))
+
+
 def inverse_deviation(variance: Expr, epsilon: float, scale: Expr) -> Expr:
-    """1 / sqrt(variance + epsilon), for values times `scale`. An epsilon does not shrink to 0."""
-    scaled = scale * epsilon * scale
-    if epsilon > 0:
-        scaled = select(scale < 1.0, maximum(scaled, SMALLEST_NORMAL), scaled)
-    return 1.0 / sqrt(variance + scaled)
+    """1 / sqrt(variance + epsilon), given the variance of values times `scale`."""
+    return 1.0 / sqrt(variance + scaled_epsilon(epsilon, scale))
 
 
 class Standardizer(NamedTuple):

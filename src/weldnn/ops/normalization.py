@@ -22,7 +22,7 @@ from weldnn.graph import (
     same_shape,
 )
 from weldnn.ops.elementwise import apply, as_type
-from weldnn.ops.magnitudes import Standardizer, root_of_squares, scaled_sum
+from weldnn.ops.magnitudes import Standardizer, root_of_squares, scaled_epsilon, scaled_sum
 from weldnn.ops.movement import reshape
 from weldnn.ops.reduction import Normalize, Reduce, check_axes, reduce_axes
 
@@ -65,7 +65,7 @@ class LocalResponseNorm(Operator):
 
         least = abs(self.bias / self.alpha) if self.alpha else math.inf
         scale, squares = scaled_sum(total, lambda *both: both, least=least)
-        base = squares * self.alpha + scale * self.bias * scale
+        base = squares * self.alpha + scaled_epsilon(self.bias, scale)
         if self.beta == 0.75:
             # The usual exponent, by two roots in place of a logarithm and an exponential.
             divisor = expr.sqrt(base) * expr.sqrt(expr.sqrt(base))

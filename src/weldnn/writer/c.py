@@ -18,6 +18,7 @@ from weldnn.expr import (
     INT16,
     INT32,
     INT64,
+    SMALLEST_NORMAL,
     UINT8,
     UINT16,
     UINT32,
@@ -29,6 +30,7 @@ from weldnn.expr import (
     constant,
 )
 from weldnn.expr.arithmetic import Storage
+from weldnn.expr.rewrite import rebuild
 from weldnn.plan.memory import Buffer, Role
 from weldnn.writer.base import Value, Writer
 from weldnn.writer.dialects import LIBRARY, Dialect
@@ -57,6 +59,10 @@ _TYPES = {
 }
 _REGISTERS = {"float": "f", "int": "r", "uint": "r", "ushort": "h"}
 _WRAPPING = ("add", "subtract", "multiply", "shift_left")
+# The arguments of each primitive in which a constant can keep a value away from zero.
+_EPSILON_PLACES = dict.fromkeys(
+    ("add", "subtract", "minimum", "maximum", "less", "less_equal", "equal"), (0, 1)
+) | {"select": (1, 2), "multiply_add": (2,)}
 
 
 def is_constant(storage: Storage) -> bool:
@@ -79,6 +85,18 @@ def _is_sigmoid(node: Expr) -> bool:
     if divisor.op != "add" or divisor.args[0].op != "exp" or divisor.args[1] != 1.0:
         return False
     return dividend == 1.0 or divisor.args[0].args[0] is -dividend
+
+
+def _with_normal_epsilon(node: Expr) -> Expr:
+    """A denormal constant that is added or compared becomes the smallest normal one, and so still guards."""
+    places = _EPSILON_PLACES.get(node.op, ())
+    args = [
+        constant(math.copysign(SMALLEST_NORMAL, arg.low), FLOAT32)
+        if place in places and arg.is_constant and 0 < abs(arg.low) < SMALLEST_NORMAL
+        else arg
+        for place, arg in enumerate(node.args)
+    ]
+    return node if tuple(args) == node.args else rebuild(node, args)
 
 
 class CWriter(Writer):
@@ -270,6 +288,8 @@ class CWriter(Writer):
             operands = (f"(uint){self(arg).text}" for arg in args)
             text = self.spell("quotient" if op == "floor_divide" else "remainder", *operands)
             return self.bind(self.declare(INDEX, text))
+        if self.dialect.flushes_denormals and (guarded := _with_normal_epsilon(node)) is not node:
+            return guarded
         if _is_sigmoid(node):
             # A sigmoid is inexact anyway, and exact division would cost more than all the rest of it.
             return self.bind(self.operation("quick_divide", FLOAT32, *map(self, args)))

@@ -13,6 +13,8 @@ class Dialect:
     prelude: str
     spellings: Mapping[str, str]
     assembly: Mapping[str, str]
+    # Whether the device may take denormal numbers for zero.
+    flushes_denormals: bool = False
 
     def extended(self, prelude: str = "", **spellings: str) -> Dialect:
         return replace(self, prelude=self.prelude + prelude, spellings={**self.spellings, **spellings})

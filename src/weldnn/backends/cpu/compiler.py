@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from weldnn import formulas, system
@@ -15,7 +16,8 @@ from weldnn.backends.cpu.schedules import choose_kernels
 from weldnn.backends.cpu.schedules.base import Kernel
 from weldnn.backends.cpu.target import Target
 from weldnn.expr import Expr
-from weldnn.graph import Graph
+from weldnn.graph import Graph, Node
+from weldnn.plan.denormals import nodes_needing_denormals
 
 _LONG_SOURCE = 1 << 20
 
@@ -24,8 +26,16 @@ def write_program(
     graph: Graph, symbols: Sequence[Expr], target: Target, threads: int
 ) -> tuple[Program, list[Kernel]]:
     isa, threads = instruction_set(target), min(threads, MOST_THREADS)
-    kernels = choose_kernels(graph, isa, threads)
+    needing = nodes_needing_denormals(graph)
+    kernels = [_with_denormals(kernel, needing) for kernel in choose_kernels(graph, isa, threads)]
     return Program(kernels, isa, threads, len(graph.inputs) + len(graph.outputs), symbols), kernels
+
+
+def _with_denormals(kernel: Kernel, needing: set[Node]) -> Kernel:
+    """The kernel, which turns denormals on for its own run if one of its nodes needs them."""
+    if needing.isdisjoint(node for group in kernel.groups for node in group.nodes):
+        return kernel
+    return dataclasses.replace(kernel, emit=lambda writer, *share: writer.with_denormals(kernel.emit, *share))
 
 
 def compile_artifact(

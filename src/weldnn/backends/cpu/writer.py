@@ -25,6 +25,7 @@ from weldnn.expr import (
     cast,
     clamp,
     constant,
+    gradual_exp,
     lane,
     select,
     substitute,
@@ -79,6 +80,7 @@ class KernelWriter(LlvmWriter):
         super().__init__(module, parameters)
         self.isa = isa
         self.native = isa.native
+        self._keeps_denormals = False
         # The mask that `first_lanes` set, and its count.
         self._tail: tuple[Expr, Expr] | None = None
 
@@ -87,9 +89,18 @@ class KernelWriter(LlvmWriter):
         values = [as_expr(arg) for arg in args]
         passed = [value for value in values if not value.is_constant]
         inner = KernelWriter(self.module, self.isa, [INDEX] * len(passed))
+        inner._keeps_denormals = self._keeps_denormals
         arguments = iter(inner.arguments)
         body(inner, *(v if v.is_constant else inner.bind(next(arguments), (v.low, v.high)) for v in values))
         self.call(inner.finish(name), *map(self, passed))
+
+    def with_denormals(self, body: Callable[..., None], *args: Dim) -> None:
+        """Call `body(writer, *args)` in the mode in which denormal numbers are not zero."""
+        outer, self._keeps_denormals = self._keeps_denormals, True
+        with self.isa.default_float_mode(self, keeps_denormals=True):
+            # Within one function, LLVM could move arithmetic across the change of mode.
+            self.subroutine("with_denormals", body, *args)
+        self._keeps_denormals = outer
 
     @contextlib.contextmanager
     def first_lanes(self, count: Dim, lanes: int) -> Iterator[None]:
@@ -152,6 +163,8 @@ class KernelWriter(LlvmWriter):
         return self.shuffle(found, range(indices.lanes)) if found else None
 
     def lower(self, node: Expr) -> Expr | None:
+        if node.op == "exp" and self._keeps_denormals:
+            return gradual_exp(*node.args)
         if node.op in ("less", "less_equal") and node.lanes > 1 and node.args[0].dtype is INDEX:
             # A test of consecutive positions becomes a test of the lane's number, which is narrow.
             margin, varying = split_lanes(node.args[1] - node.args[0] + (node.op == "less_equal"))

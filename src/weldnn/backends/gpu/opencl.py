@@ -100,6 +100,7 @@ def _target_of(device: cl.Device) -> Target:
         device.image_max_buffer_size if vendor.startswith("qualcomm") and device.image_support else 0,
         min(device.max_mem_alloc_size, 1 << 30),
         not is_gpu(device),
+        not device.single_fp_config & cl.device_fp_config.DENORM,
     )
 
 

@@ -27,6 +27,8 @@ class Target:
     pool_bytes: int = 1 << 30
     # A CPU behind OpenCL, for which unrolled loops would only cost compile time.
     is_processor: bool = False
+    # OpenCL leaves denormal numbers to each device.
+    flushes_denormals: bool = False
     # Whether the user asked for float16 or bfloat16.
     reduces_precision: bool = False
 

@@ -73,5 +73,10 @@ class InstructionSet(abc.ABC):
         """Wait a few dozen cycles inside a spin loop."""
 
     @abc.abstractmethod
-    def default_float_mode(self, writer: LlvmWriter) -> contextlib.AbstractContextManager[None]:
-        """Inside, floats round to nearest and denormals are zero. The caller's mode comes back afterwards."""
+    def default_float_mode(
+        self, writer: LlvmWriter, keeps_denormals: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside, floats round to nearest and denormals are zero, unless `keeps_denormals`.
+
+        The caller's mode comes back afterwards.
+        """

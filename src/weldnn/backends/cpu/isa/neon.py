@@ -11,8 +11,8 @@ from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
 from weldnn.writer.base import Value
 from weldnn.writer.llvm import LlvmWriter, suffix
 
-# Round to nearest and flush denormals to zero.
-_FLOAT_MODE = 1 << 24
+# With no other bit set, floats round to nearest.
+_FLUSH_TO_ZERO = 1 << 24
 
 
 def _widening_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
@@ -85,8 +85,10 @@ class Neon(InstructionSet):
         writer.intrinsic("aarch64.isb", None, 1, writer.literal(15, INT32))
 
     @contextlib.contextmanager
-    def default_float_mode(self, writer: LlvmWriter) -> Iterator[None]:
+    def default_float_mode(self, writer: LlvmWriter, keeps_denormals: bool = False) -> Iterator[None]:
         saved = writer.intrinsic("aarch64.get.fpcr", INT64, 1)
-        writer.intrinsic("aarch64.set.fpcr", None, 1, writer.literal(_FLOAT_MODE, INT64))
+        writer.intrinsic(
+            "aarch64.set.fpcr", None, 1, writer.literal(0 if keeps_denormals else _FLUSH_TO_ZERO, INT64)
+        )
         yield
         writer.intrinsic("aarch64.set.fpcr", None, 1, saved)

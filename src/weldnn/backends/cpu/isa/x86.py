@@ -12,8 +12,10 @@ from weldnn.expr import BFLOAT16, BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT
 from weldnn.writer.base import Value
 from weldnn.writer.llvm import POINTER, LlvmWriter, suffix, typed
 
-# Every exception masked, round to nearest, flush to zero, denormals are zero.
-_FLOAT_MODE = 0x9FC0
+# Every exception masked, and round to nearest.
+_FLOAT_MODE = 0x1F80
+# Flush to zero, and denormals are zero.
+_NO_DENORMALS = 0x8040
 
 
 class X86(InstructionSet):
@@ -110,9 +112,11 @@ class X86(InstructionSet):
         writer.intrinsic("x86.sse2.pause", None, 1)
 
     @contextlib.contextmanager
-    def default_float_mode(self, writer: LlvmWriter) -> Iterator[None]:
+    def default_float_mode(self, writer: LlvmWriter, keeps_denormals: bool = False) -> Iterator[None]:
         saved, ours = writer.cell(INT32), writer.cell(INT32)
-        writer.put(ours, writer.literal(_FLOAT_MODE, INT32))
+        writer.put(
+            ours, writer.literal(_FLOAT_MODE if keeps_denormals else _FLOAT_MODE | _NO_DENORMALS, INT32)
+        )
         writer.intrinsic("x86.sse.stmxcsr", None, 1, Value(saved.text, POINTER))
         writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(ours.text, POINTER))
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -118,7 +118,7 @@ def dialect_for(target: Target) -> Dialect:
             await_inputs=_AWAIT_INPUTS,
             prefetch='asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
         )
-    return dialect.with_ptx(target.architecture)
+    return replace(dialect.with_ptx(target.architecture), flushes_denormals=target.flushes_denormals)
 
 
 class Place(NamedTuple):
