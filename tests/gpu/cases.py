@@ -1,7 +1,9 @@
 """Small networks that reach every GPU schedule, and ways to force a schedule's less usual candidates."""
 
 import contextlib
+import dataclasses
 import random
+import types
 import unittest.mock
 
 import numpy as np
@@ -19,6 +21,22 @@ DEVICES = ("opencl:desktop", "opencl:mobile", "cuda:desktop", "cuda:mobile")
 def require(device):
     if reason := missing_reason(device):
         pytest.skip(reason)
+
+
+def pretend_cuda_device(monkeypatch, architecture, family):
+    """From here on, `cuda` compiles its kernels and loads nothing. Gives each source with its binary."""
+    cuda, built = pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError), {}
+
+    def build(source):
+        return built.setdefault(source, cuda.compile_source(source, architecture))
+
+    target = dataclasses.replace(cuda.target_for(architecture, 100), family=family)
+    driver = types.SimpleNamespace(
+        name="absent", version="", target=target, build=build, build_launcher=bytes, check_process=bool
+    )
+    monkeypatch.setattr(cuda, "open_driver", lambda number: driver)
+    monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(close=bool))
+    return built
 
 
 def _convolve(trial, x, channels, size, **options):

@@ -1,8 +1,6 @@
 """CUDA's kernels compile without a GPU. With one, tensors go in and out through DLPack."""
 
-import dataclasses
 import gc
-import types
 import weakref
 
 import numpy as np
@@ -10,10 +8,10 @@ import pytest
 from support import assert_close
 
 import weldnn
-from gpu.cases import any_candidate, is_matrix, make_trial, require
+from gpu.cases import any_candidate, is_matrix, make_trial, pretend_cuda_device, require
 from weldnn.backends.gpu import dlpack
 
-cuda = pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError)
+pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError)
 
 
 @pytest.mark.parametrize(
@@ -27,17 +25,7 @@ cuda = pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError)
     ],
 )
 def test_kernels_compile_without_a_gpu(architecture, family, case, dtype, wanted, monkeypatch):
-    built = {}
-
-    def build(source):
-        return built.setdefault(source, cuda.compile_source(source, architecture))
-
-    target = dataclasses.replace(cuda.target_for(architecture, 100), family=family)
-    driver = types.SimpleNamespace(
-        name="absent", version="", target=target, build=build, build_launcher=bytes, check_process=bool
-    )
-    monkeypatch.setattr(cuda, "open_driver", lambda number: driver)
-    monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(close=bool))
+    built = pretend_cuda_device(monkeypatch, architecture, family)
     trial = make_trial(case, dtype)
     for traced in trial.outputs:
         trial.net.output(traced.name, traced.value)
