@@ -66,7 +66,8 @@ Without it
 
 ## ONNX
 
-{onnx_count} operators have converters, from opset 7 on. Other domains than ONNX's own stand before the name.
+{onnx_count} operators have converters, for opsets 7 to 29. Other domains than ONNX's own \
+stand before the name.
 
 {onnx}
 

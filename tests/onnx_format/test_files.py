@@ -147,6 +147,15 @@ def test_bad_external_data_is_refused(tmp_path, location, offset, problem):
         load(folder / "model.onnx")
 
 
+def test_the_stated_length_of_external_data_must_fit(tmp_path):
+    m = _with_external_data("weights.bin")
+    m.initializers[0].external_data.add(key="length", value="4")
+    (tmp_path / "weights.bin").write_bytes(bytes(8))
+    (tmp_path / "model.onnx").write_bytes(m.data())
+    with pytest.raises(weldnn.InvalidModelError, match="length '4', wanted 8"):
+        load(tmp_path / "model.onnx")
+
+
 def test_external_data_needs_a_path():
     with pytest.raises(weldnn.InvalidModelError, match="by its path"):
         load(_with_external_data("weights.bin").data())

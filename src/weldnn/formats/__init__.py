@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from weldnn.errors import InvalidModelError
+from weldnn.errors import InvalidModelError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from weldnn.formats.request import ModelFile, ReadRequest
@@ -23,15 +23,32 @@ _FOREIGN_STARTS = {
 }
 
 
+class NotAModelError(InvalidModelError):
+    """The bytes cannot be parsed as a model: they are cut short, damaged, or another kind of file."""
+
+
+def _flatbuffer_mark(data: bytes) -> bytes:
+    """The four bytes that say what a flatbuffer holds."""
+    # An ONNX file starts with the tags of its IR version and its producer. It has the producer's name in
+    # this place, and that may well be "ORTModule".
+    return b"" if data[0:3:2] == b"\x08\x12" else data[4:8]
+
+
 def format_of(data: bytes) -> str:
     """Either "tflite" or "onnx", by content. ONNX has no mark of its own, so its reader has the last word."""
-    if data[4:8] == b"TFL3":
+    mark = _flatbuffer_mark(data)
+    if mark == b"TFL3":
         return "tflite"
+    if mark == b"ORTM":
+        raise UnsupportedModelError(
+            "the file is in ONNX Runtime's own .ort format, which weldnn does not read; "
+            "load the .onnx file that it was made from"
+        )
     if not data:
-        raise InvalidModelError("the file is empty")
+        raise NotAModelError("the file is empty")
     for start, kind in _FOREIGN_STARTS.items():
         if data.startswith(start):
-            raise InvalidModelError(f"the file is not a .tflite or .onnx model: it is {kind}")
+            raise NotAModelError(f"the file is not a .tflite or .onnx model: it is {kind}")
     return "onnx"
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from weldnn import expr
-from weldnn.expr import INDEX, INT64, Dim, DType, Expr, cast, checked, element_count, select
+from weldnn import expr, limits
+from weldnn.errors import InputError
+from weldnn.expr import INDEX, INT8, INT64, Dim, DType, Expr, cast, checked, element_count, select
 from weldnn.graph import (
     Assign,
     Graph,
+    HostOperator,
     Index,
     Operand,
     Operator,
@@ -29,6 +32,7 @@ from weldnn.graph import (
     same_size,
     unflatten,
 )
+from weldnn.ops.control import data_size, new_size_name
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
 from weldnn.ops.movement import copy_step, insert_axis, reshape, slice_axis
 
@@ -229,6 +233,32 @@ class Range(Operator):
     def compute(self, index: Index, start: Operand, step: Operand) -> Expr:
         first, stride = (operand[[0] * len(operand.shape)] for operand in (start, step))
         return cast(index[0], first.dtype) * stride + first
+
+
+def range_length(start: float, limit: float, step: float) -> int | None:
+    """How many values a range of floats has, or None if it has no end within our limit.
+
+    The quotient is taken in float64: from 0 to 1 in steps of float32(0.04) there are 26 values, not 25.
+    """
+    trips = (limit - start) / step if step else math.nan
+    return math.ceil(max(trips, 0)) if trips <= limits.TENSOR_ELEMENTS else None
+
+
+@dataclass(frozen=True)
+class MeasureRange(HostOperator):
+    """Inputs: a start, a limit and a step. Gives an empty tensor whose second size is `range_length`."""
+
+    size_name: str = field(default_factory=new_size_name, repr=False)
+
+    def infer(self, *bounds: Tensor) -> TensorType:
+        return TensorType((0, data_size(self.size_name)), INT8)
+
+    def run(self, *bounds: np.ndarray) -> Sequence[np.ndarray]:
+        start, limit, step = (bound.item() for bound in bounds)
+        length = range_length(start, limit, step)
+        if length is None:
+            raise InputError(f"the range from {start} to {limit} in steps of {step} is too long")
+        return [np.empty((0, length), np.int8)]
 
 
 @dataclass(frozen=True)

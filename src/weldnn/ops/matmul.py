@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType, Expr, cast, reduce, table
-from weldnn.graph import Index, Operand, Operator, Tensor, TensorType, broadcast_shapes, require, same_size
+from weldnn.graph import (
+    HostOperator,
+    Index,
+    Operand,
+    Operator,
+    Tensor,
+    TensorType,
+    broadcast_shapes,
+    require,
+    same_size,
+)
 
 
 def sum_type(
@@ -77,3 +90,21 @@ class MatMul(Operator):
 
         total = reduce("sum", left.shape[-1:], product)
         return total + bias[column] if bias else total
+
+
+@dataclass(frozen=True)
+class ScaledIntegerSum(HostOperator):
+    """The sum of int64 inputs, each times its factor, rounded towards zero. Later inputs broadcast.
+
+    float32 would lose the low digits of the integers, and only the host has float64.
+    """
+
+    factors: tuple[float, ...]
+
+    def infer(self, *terms: Tensor) -> TensorType:
+        return TensorType(terms[0].shape, INT64)
+
+    def run(self, *terms: np.ndarray) -> Sequence[np.ndarray]:
+        with np.errstate(all="ignore"):
+            total = sum(term * np.float64(factor) for term, factor in zip(terms, self.factors))
+            return [np.asarray(total).astype(np.int64)]

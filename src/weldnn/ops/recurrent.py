@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeAlias
 
 from weldnn import expr
@@ -213,6 +213,7 @@ class GRU(Recurrence):
 @dataclass(frozen=True)
 class LSTM(Recurrence):
     """The gates are output, forget, cell and input. A `coupled` layer has no input gate: it is 1 - forget.
+    With `couples_forget` too, the second gate is the input gate, and forget is 1 - input.
 
     Also takes `first_cell` [B, H], and optionally `peepholes` [gates * H] (the cell gate's are unused),
     `projection` [H, R] with `projection_bias` [R], and for layer normalisation of each gate `norm_scale`
@@ -222,6 +223,7 @@ class LSTM(Recurrence):
     gates = 4
     states = ("hidden", "cell")
     coupled: bool = False
+    couples_forget: bool = field(default=False, kw_only=True)
     gate_activation: Activation = SIGMOID
     cell_activation: Activation = TANH
     output_activation: Activation = TANH
@@ -254,8 +256,11 @@ class LSTM(Recurrence):
         def gate(start: int, activation: Activation = self.gate_activation) -> Expr:
             return _activate(activation, self._normalized(now, start, unit, units))
 
-        admitted = 1.0 - gate(forget) if self.coupled else gate(admit)
-        next_cell = gate(forget) * cell + admitted * gate(candidate, self.cell_activation)
+        kept = gate(forget)
+        admitted = 1.0 - kept if self.coupled else gate(admit)
+        if self.couples_forget:
+            kept, admitted = admitted, kept
+        next_cell = kept * cell + admitted * gate(candidate, self.cell_activation)
         steps: list[Step] = [
             *now.recall(column, now.driven(column)),
             *peep(forget, admit),

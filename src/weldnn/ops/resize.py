@@ -157,6 +157,10 @@ class Resize(Operator):
             f"a {self.mode} resize has an input of type bool, wanted a number",
         )
         shape = source.shape
+        if self._crops:
+            # A crop's mapping needs static sizes. Asking for them now makes the runtime compile for each.
+            for entry, axis in enumerate(self.axes):
+                self._mapping(entry, shape[axis])
         for axis, size in zip(self.axes, self.sizes):
             message = f"cannot resize the empty axis {axis} of {list(source.shape)} to {size}"
             require((shape[axis] > 0) | (size <= 0), message)

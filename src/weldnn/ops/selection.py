@@ -12,6 +12,8 @@ from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType
 from weldnn.graph import HostOperator, Tensor, TensorType, known_sizes, replaced, require, same_size
 from weldnn.ops.control import data_size, new_size_name
 
+_ABOVE_INFINITY = np.float32(np.inf).view(np.int32) + 1
+
 
 def _count(count: Tensor, name: str) -> Dim:
     require(count.type.size == 1 and count.dtype.is_integer, f"the count is {count.type}, wanted one integer")
@@ -43,10 +45,14 @@ class TopK(HostOperator):
         size, length = count.item(), source.shape[self.axis]
         if not 0 <= size <= length:
             raise InputError(f"top-k is asked for {size} elements of {length}")
-        keys: np.ndarray = source if source.dtype.kind in "iub" else source.astype(np.float32, copy=False)
-        if self.largest:
-            keys = -keys if keys.dtype.kind == "f" else ~keys
-        order = np.argsort(keys, self.axis, kind="stable").take(np.arange(size), self.axis)
+        keys: np.ndarray = source
+        if source.dtype.kind not in "iub":
+            # A float's bits, as an integer in the same order. NaN ranks above infinity, and -0 equals 0.
+            reals = source.astype(np.float32, copy=False)
+            sizes = np.minimum(np.abs(reals).view(np.int32), _ABOVE_INFINITY)
+            keys = np.where(reals < 0, -sizes, sizes)
+        order = np.argsort(~keys if self.largest else keys, self.axis, kind="stable")
+        order = order.take(np.arange(size), self.axis)
         return np.take_along_axis(source, order, self.axis), order.astype(self.index_dtype.numpy)
 
 
@@ -125,7 +131,8 @@ class NonMaxSuppression(HostOperator):
 
     def run(self, boxes: np.ndarray, scores: np.ndarray, *settings: np.ndarray) -> Sequence[np.ndarray]:
         if self.centred:
-            centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+            # A box of negative size covers nothing.
+            centres, halves = boxes[..., :2], np.maximum(boxes[..., 2:], 0) / 2
             boxes = np.concatenate([centres - halves, centres + halves], axis=-1)
         limit, overlap, floor = (setting.item() for setting in settings)
         rows = [

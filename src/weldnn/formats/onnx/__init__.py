@@ -12,6 +12,7 @@ from weldnn.formats.onnx import (  # noqa: F401
     quantized,
     reduction,
     signals,
+    windows,
 )
 from weldnn.formats.onnx.file import describe_onnx, read_onnx
 from weldnn.formats.onnx.functions import supported_operators

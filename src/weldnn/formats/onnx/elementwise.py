@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
@@ -117,16 +118,26 @@ def celu(node: Node) -> Tensor:
 
 @converts("Clip")
 def clip(node: Node) -> Tensor:
-    result, bounds = node[0], [node.number("min", -math.inf), node.number("max", math.inf)]
-    given = {side: node.single(node[side + 1]) for side in range(2) if node.optional(side + 1)}
-    values = {side: known.stored_value(node[side + 1]) for side in given}
-    if any(value is None for value in values.values()):
-        for side, bound in given.items():
-            result = node.apply(("maximum", "minimum")[side], result, bound)
-        return result
-    for side, value in values.items():
-        bounds[side] = np.asarray(value).item()
-    return node.apply("clip", result, parameters=tuple(bounds))
+    source = node[0]
+    # A bound that is left out is the largest finite number, so it still clips an infinity.
+    largest = float(ml_dtypes.finfo(source.dtype.numpy).max) if source.dtype.is_float else math.inf
+    bounds, varying = [node.number("min", -largest), node.number("max", largest)], {}
+    for side in range(2):
+        if given := node.optional(side + 1):
+            bound, value = node.single(given), known.stored_value(given)
+            if value is None:
+                varying[side] = bound
+            else:
+                bounds[side] = value.item()
+    if not varying:
+        return node.apply("clip", source, parameters=tuple(bounds))
+    # The lower bound goes first, so that the upper one wins where they cross.
+    for side, fixed in enumerate([(bounds[0], math.inf), (-math.inf, bounds[1])]):
+        if side in varying:
+            source = node.apply(("maximum", "minimum")[side], source, varying[side])
+        else:
+            source = node.apply("clip", source, parameters=fixed)
+    return source
 
 
 @converts("Max", "Min", "Sum", "Mean")

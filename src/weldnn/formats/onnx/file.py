@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError
+from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import Dim, symbol
+from weldnn.formats import NotAModelError
+from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.scope import (
     Lacking,
     Reading,
@@ -38,6 +40,11 @@ def describe_onnx(data: bytes, request: ReadRequest) -> Interface:
 
 def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
     model = _parse(data)
+    try:
+        for message in (model, model.graph, *model.opset_import):
+            fields.check(message)
+    except UnsupportedModelError as error:
+        raise _lacks([str(error)]) from None
     graph, store = Graph(), TensorStore(request)
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
@@ -55,29 +62,33 @@ def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
         graph.outputs = dict(zip(names, scope.tensors(names)))
     except Lacking as lacking:
         raise (
-            UnsupportedModelError(f"weldnn lacks what this model needs: {'; '.join(lacking.features)}")
-            if lacking.features or not lacking.request
-            else lacking.request
+            _lacks(lacking.features) if lacking.features or not lacking.request else lacking.request
         ) from None
     interface = _interface(model, request)
     outputs = tuple(_as_built(info, graph.outputs[info.name]) for info in interface.outputs)
     return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
 
 
+def _lacks(features: Iterable[str]) -> UnsupportedModelError:
+    return UnsupportedModelError(f"weldnn lacks what this model needs: {'; '.join(features)}")
+
+
 def _parse(data: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        raise InvalidModelError(
-            "the file is not a .tflite or .onnx model, or is cut short or damaged"
-        ) from None
-    require(
-        len(model.graph.output) > 0,
-        "the file is not a .tflite or .onnx model, or is cut short: it has no outputs",
-    )
-    require(
-        len(model.opset_import) > 0 or model.ir_version < 3, "the ONNX model is cut short: it names no opset"
-    )
+    except DecodeError as error:
+        # Only the text tells protobuf's own limits from a damaged file.
+        reason = str(error).lower()
+        if "depth" in reason:
+            raise UnsupportedModelError("the model nests deeper than protobuf can parse") from None
+        if "alloc" in reason:
+            raise MemoryError("protobuf could not parse the file") from None
+        raise NotAModelError("the file is not a .tflite or .onnx model, or is cut short or damaged") from None
+    if not model.HasField("graph"):
+        raise NotAModelError("the file is not a .tflite or .onnx model, or is cut short: it has no graph")
+    if not model.opset_import and model.ir_version >= 3:
+        raise NotAModelError("the ONNX model is cut short: it names no opset")
+    require(len(model.graph.output) > 0, "the ONNX model has no outputs")
     for info in (*model.graph.input, *model.graph.output):
         require(isinstance(info.name, str) and info.name != "", f"an input or output is named {info.name!r}")
     return model
@@ -171,8 +182,9 @@ def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> N
 def _add_input(
     graph: Graph, info: onnx.ValueInfoProto, shapes: Mapping[str, Any], pinned: Mapping[str, int]
 ) -> Tensor:
-    require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
     declared = _declared(info)
+    fields.check_input(info)
+    require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
     dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
     if shape is None:
         raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")

@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, defs
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
-from weldnn.formats.onnx.node import CONVERTERS, Node
+from weldnn.formats.onnx.node import CONVERTERS, Node, check_type
 from weldnn.graph import Tensor, require
 
 # onnx.defs.OpSchema, whose type stub leaves out its functions.
@@ -25,24 +25,30 @@ class Signature:
 
     schema: Schema
     attributes: dict[str, int]
+    required: tuple[str, ...]
+    defaults: dict[str, Any]
     input_counts: range
     input_types: tuple[frozenset[str], ...]
 
     def check(self, node: Node) -> None:
+        # This runs for every node, so a message is only built when it is needed.
         counts = self.input_counts
-        require(
-            len(node.values) in counts,
-            f"there are {len(node.values)} inputs, wanted {counts[0]} to {counts[-1]}",
-        )
-        for name in node.attributes:
+        if len(node.values) not in counts:
+            raise InvalidModelError(
+                f"there are {len(node.values)} inputs, wanted {counts[0]} to {counts[-1]}"
+            )
+        for name, attribute in node.attributes.items():
             if name not in self.attributes:
                 raise UnsupportedModelError(f"the attribute {name!r}")
-            node.attribute(name, self.attributes[name])
+            check_type(attribute, self.attributes[name])
+        for name in self.required:
+            if name not in node.attributes:
+                raise InvalidModelError(f"attribute {name} is missing")
         for position, value in enumerate(node.values):
             if isinstance(value, Tensor):
                 allowed = self.input_types[min(position, len(self.input_types) - 1)]
-                name = value.dtype.name.replace("float32", "float")
-                require(f"tensor({name})" in allowed, f"input {position} cannot have type {value.dtype}")
+                if value.dtype.name not in allowed:
+                    raise InvalidModelError(f"input {position} cannot have type {value.dtype}")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,8 +59,10 @@ def signature(name: str, domain: str, opset: int) -> Signature | None:
     return Signature(
         schema,
         {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        tuple(name for name, attribute in schema.attributes.items() if attribute.required),
+        {default.name: onnx.helper.get_attribute_value(default) for default in _defaults(schema)},
         range(schema.min_input, schema.max_input + 1),
-        tuple(frozenset(parameter.types) for parameter in schema.inputs),
+        tuple(frozenset(map(_type_name, parameter.types)) for parameter in schema.inputs),
     )
 
 
@@ -67,8 +75,6 @@ def body(schema: Schema, node: Node, opset: int) -> FunctionProto:
     for position, parameter in enumerate(schema.inputs):
         if parameter.option == defs.OpSchema.FormalParameterOption.Single:
             require(node.value(position) is not None, f"input {position} is missing")
-    for name, attribute in schema.attributes.items():
-        require(name in node.attributes or not attribute.required, f"attribute {name} is missing")
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
     version = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_function:
@@ -92,11 +98,19 @@ def body(schema: Schema, node: Node, opset: int) -> FunctionProto:
     function = FunctionProto.FromString(encoded)
     if not function.node:
         raise InvalidModelError("the inputs and attributes do not fit each other")
-    defaults = (attribute.default_value for attribute in schema.attributes.values())
-    function.attribute_proto.extend(
-        default for default in defaults if default.type != AttributeProto.UNDEFINED
-    )
+    function.attribute_proto.extend(_defaults(schema))
     return function
+
+
+def _type_name(text: str) -> str:
+    """Our name for a type in a schema, such as float32 for "tensor(float)"."""
+    name = text.removeprefix("tensor(").removesuffix(")")
+    return "float32" if name == "float" else name
+
+
+def _defaults(schema: Schema) -> list[AttributeProto]:
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    return [default for default in defaults if default.type != AttributeProto.UNDEFINED]
 
 
 def _type_of(tensor: Tensor | None) -> onnx.TypeProto:

@@ -14,30 +14,36 @@ from weldnn.ops.quantization import Dequantize
 
 
 def _plus(node: Node, source: Tensor, position: int) -> Tensor:
-    return node.apply("add", source, node[position]) if node.optional(position) else source
+    """The sum with an optional input, in the type that arithmetic uses."""
+    source, addend = node.widened(source), node.optional(position)
+    return node.apply("add", source, node.widened(addend)) if addend else source
 
 
-@converts("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+@converts("com.microsoft.Gelu")
 def gelu(node: Node) -> Tensor:
-    return node.apply("gelu_tanh" if "Fast" in node.kind else "gelu", _plus(node, node[0], 1))
+    return node.apply("gelu", node[0])
+
+
+@converts("com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def biased_gelu(node: Node) -> Tensor:
+    result = node.apply("gelu_tanh" if "Fast" in node.kind else "gelu", _plus(node, node[0], 1))
+    return node.cast(result, node[0].dtype)
 
 
 @converts("com.microsoft.QuickGelu")
 def quick_gelu(node: Node) -> Tensor:
-    gate = node.apply("sigmoid", node.apply("multiply", node[0], node.number("alpha", 1.702)))
-    return node.apply("multiply", node[0], gate)
+    source = node.widened(node[0])
+    gate = node.apply("sigmoid", node.apply("multiply", source, node.number("alpha", 1.702)))
+    return node.cast(node.apply("multiply", source, gate), node[0].dtype)
 
 
 @converts("com.microsoft.SkipLayerNormalization")
-def skip_layer_norm(node: Node) -> list[Tensor]:
-    if node.wants(1) or node.wants(2):
-        raise UnsupportedModelError("the statistics for training")
-    total = node.apply("add", _plus(node, node[0], 4), node[1])
+def skip_layer_norm(node: Node) -> list[Tensor | None]:
+    total = node.apply("add", _plus(node, node[0], 4), node.widened(node[1]))
     epsilon = node.number("epsilon", 1e-12)
-    return [
-        layer_norm(node.graph, total, node[2], node.optional(3), epsilon, (total.rank - 1,)),
-        *[total] * 3,
-    ]
+    result = layer_norm(node.graph, total, node[2], node.optional(3), epsilon, (total.rank - 1,))
+    # The two between are statistics for training.
+    return [node.cast(result, node[0].dtype), None, None, node.cast(total, node[0].dtype)]
 
 
 @converts("com.microsoft.FusedMatMul")
@@ -45,10 +51,13 @@ def fused_matmul(node: Node) -> Tensor:
     if node.flag("transBatchA") or node.flag("transBatchB"):
         raise UnsupportedModelError("transposed batch axes")
     left, right = (linear.transposed_if(node, name, node[at]) for at, name in enumerate(("transA", "transB")))
-    return node.apply("multiply", linear.matrix_product(node, left, right), node.number("alpha", 1.0))
+    return linear.scaled_product(node, left, right, node.number("alpha", 1.0))
 
 
 def _scaled(node: Node, product: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
+    if node[0].rank == 1 and right_scale.rank > 1:
+        # The product of a vector has no axis for the rows.
+        right_scale = node.reshape(right_scale, (*right_scale.shape[:-2], right_scale.shape[-1]))
     return node.apply(
         "multiply", node.cast(product, FLOAT32), node.apply("multiply", left_scale, right_scale)
     )
@@ -58,7 +67,7 @@ def _scaled(node: Node, product: Tensor, left_scale: Tensor, right_scale: Tensor
 def scaled_integer_matmul(node: Node) -> Tensor:
     product = quantized.integer_product(node, node[0], node[1], node.optional(4), node.optional(5))
     result = _scaled(node, product, node.widened(node[2]), node.widened(node[3]))
-    return _plus(node, node.cast(result, node[2].dtype), 6)
+    return node.cast(_plus(node, result, 6), node[2].dtype)
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul")

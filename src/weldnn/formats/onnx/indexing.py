@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT64, as_dim, maximum
+from weldnn.expr import FLOAT32, INT64, Dim, as_dim, as_expr, maximum, walk
+from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
@@ -62,21 +63,41 @@ def one_hot(node: Node) -> Tensor:
     return indexing.one_hot(node.graph, node[0], depth, on, off, node.integer("axis", -1), from_end=True)
 
 
+def _float_range_length(node: Node, *bounds: Tensor) -> Dim:
+    start, limit, step = bounds = tuple(map(node.widened, bounds))
+    values = [bound.value.item() for bound in bounds if bound.value is not None]
+    if len(values) == len(bounds):
+        length = indexing.range_length(*values)
+        require(length is not None, f"the range with start, limit and step {values} is too long")
+        return length or 0
+    trips = node.apply("ceil", node.apply("divide", node.apply("subtract", limit, start), step))
+    known.ask_for_settings(node.scope.root, trips)
+    # A range up to a free size keeps a formula for its length, if that can do without rounded floats.
+    sizes = known_sizes(node.cast(node.apply("maximum", trips, 0.0), INT64))
+    if sizes and not any(part.dtype.is_float for part in walk(as_expr(sizes[0]))):
+        return sizes[0]
+    return node.add(indexing.MeasureRange(), *bounds).shape[1]
+
+
 @converts("Range")
 def number_range(node: Node) -> Tensor:
     start, limit, step = (node.single(node[position]) for position in range(3))
+    if start.dtype.computed is start.dtype:
+        # It applies only to 16-bit floats.
+        node.integer("stash_type", 1)
+    else:
+        node.check_stash_type()
     if start.dtype.is_float:
-        span = node.apply("subtract", node.widened(limit), node.widened(start))
-        trips = node.apply("ceil", node.apply("divide", span, node.widened(step)))
-        require(trips.value is None or bool(trips.value < 2.0**62), "the range has no end")
-        count = node.size(node.cast(node.apply("maximum", trips, 0.0), INT64))
+        count = _float_range_length(node, start, limit, step)
     elif (first := known_sizes(start)) and (last := known_sizes(limit)) and step.value is not None:
         stride = int(step.value)
         require(stride != 0, "the step is 0")
         distance = last[0] - first[0] if stride > 0 else first[0] - last[0]
         count = ceil_divide(as_dim(maximum(distance, 0)), abs(stride))
     else:
-        backwards = node.apply("floor_divide", node.apply("subtract", start, limit), step)
+        # The distance between the bounds may not fit their own type.
+        wide = [node.cast(bound, INT64) for bound in (start, limit, step)]
+        backwards = node.apply("floor_divide", node.apply("subtract", *wide[:2]), wide[2])
         count = node.size(node.apply("maximum", node.apply("negative", backwards), 0))
     return node.add(indexing.Range(count), start, step)
 

@@ -1,119 +1,23 @@
-"""Convolution, pooling, normalisation and resampling. ONNX has channels first, weldnn's operators last."""
+"""Normalisation and resampling. ONNX has channels first, weldnn's operators last."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from onnx import AttributeProto
+from onnx import AttributeProto, TensorProto
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, Dim, as_dim, maximum
+from weldnn.expr import FLOAT32, Dim
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
-from weldnn.graph import Shape, Tensor, require
+from weldnn.graph import Tensor, require
 from weldnn.ops import normalization, resize, sampling, spatial
-from weldnn.ops.convolution import Convolution, TransposedConvolution, outputs_first
 from weldnn.ops.movement import Broadcast
-from weldnn.ops.pooling import MaxPoolIndices, Pool
 from weldnn.ops.reduction import Reduce
-from weldnn.ops.window import Window
 
 # What a resize does to one axis: its size, its scale if one is stated, and its region.
 _Target: TypeAlias = "tuple[Dim, Any, tuple[float, float]]"
-
-
-def _automatic_padding(node: Node) -> str:
-    return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-
-
-def _stated_window(node: Node, size: Shape) -> Window:
-    count = len(size)
-    ones = (1,) * count
-    pads = (_automatic_padding(node) == "NOTSET" and node.integers("pads", ())) or (0, 0) * count
-    require(len(pads) == 2 * count, f"there are {len(pads)} pads, wanted {2 * count}")
-    strides, dilations = node.integers("strides", ()) or ones, node.integers("dilations", ()) or ones
-    return Window(tuple(map(int, size)), strides, dilations, tuple(zip(pads, pads[count:])))
-
-
-def window_over(node: Node, source: Tensor, size: Shape) -> Window:
-    """The node's window over a tensor with channels last."""
-    require(source.rank == len(size) + 2, f"a window of {list(size)} does not fit rank {source.rank}")
-    window, padding = _stated_window(node, size), _automatic_padding(node)
-    if not padding.startswith("SAME"):
-        return window
-    return Window.same(
-        source.shape[1:-1], window.size, window.strides, window.dilations, padding == "SAME_LOWER"
-    )
-
-
-def convolve(node: Node, source: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-    source, weights = node.channels_last(source), node.channels_last(weights)
-    layer = Convolution(window_over(node, source, weights.shape[1:-1]), node.integer("group", 1))
-    return node.channels_first(node.add(layer, source, weights, bias))
-
-
-@converts("Conv")
-def convolution(node: Node) -> Tensor:
-    return convolve(node, node[0], node[1], node.optional(2))
-
-
-@converts("ConvTranspose")
-def transposed_convolution(node: Node) -> Tensor:
-    source, weights, groups = node.channels_last(node[0]), node[1], node.integer("group", 1)
-    require(weights.rank == source.rank, f"the weights have rank {weights.rank}, wanted {source.rank}")
-    channels, _, *size = weights.shape
-    require(groups > 0 and int(channels) % groups == 0, f"group is {groups}, wanted a divisor of {channels}")
-    weights = outputs_first(node.graph, weights, groups)
-    window, automatic = _stated_window(node, tuple(size)), _automatic_padding(node)
-    extras = node.integers("output_padding", ()) or (0,) * len(size)
-    wanted: Shape = node.integers("output_shape", ())[-len(size) :]
-    if not wanted and automatic.startswith("SAME"):
-        wanted = tuple(length * stride for length, stride in zip(source.shape[1:-1], window.strides))
-    require(
-        len(extras) == len(size) and len(wanted) in (0, len(size)),
-        "the output's shape or padding does not fit",
-    )
-    padding = []
-    for axis, (before, after) in enumerate(window.padding):
-        if wanted:
-            full = (source.shape[axis + 1] - 1) * window.strides[axis] + window.spans[axis]
-            excess = full + extras[axis] - wanted[axis]
-            before = as_dim((maximum(excess, 0) + (automatic != "SAME_UPPER")) // 2)
-            after = excess - before
-        padding.append((before, as_dim(after - extras[axis])))
-    layer = TransposedConvolution(dataclasses.replace(window, padding=tuple(padding)), groups)
-    return node.channels_first(node.add(layer, source, weights, node.optional(2)))
-
-
-def pool_over(node: Node, source: Tensor, kind: str) -> Pool:
-    window = window_over(node, source, node.integers("kernel_shape"))
-    ceil = node.flag("ceil_mode") and not _automatic_padding(node).startswith("SAME")
-    layer = Pool(kind, window, ceil, node.flag("count_include_pad"), float(node.integer("p", 2)))
-    if layer.count_padding and set(window.dilations) != {1}:
-        # ONNX counts as padding what a last window overhangs. PyTorch does not, so its exports need the
-        # other rule, as ONNX Runtime has it; but its averages are never dilated.
-        return dataclasses.replace(layer, window=layer.covering, ceil=False)
-    return layer
-
-
-@converts("AveragePool", "LpPool", "MaxPool")
-def pool(node: Node) -> list[Tensor]:
-    source = node.channels_last(node[0])
-    layer = pool_over(
-        node, source, {"AveragePool": "average", "LpPool": "lp", "MaxPool": "maximum"}[node.kind]
-    )
-    results = [node.add(layer, source)]
-    if node.wants(1) and node.kind == "MaxPool":
-        results.append(node.add(MaxPoolIndices(layer, node.flag("storage_order")), source))
-    return [node.channels_first(result) for result in results]
-
-
-@converts("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node) -> Tensor:
-    source, kind = node.channels_last(node[0]), "maximum" if node.kind == "GlobalMaxPool" else "mean"
-    return node.channels_first(node.add(Reduce(kind, tuple(range(1, source.rank - 1))), source))
 
 
 def _epsilon(node: Node) -> float:
@@ -134,7 +38,8 @@ def batch_norm(node: Node) -> list[Tensor]:
         source = node.reshape(source, (*source.shape[:1], -1))
         scale, bias, *statistics = (node.reshape(vector, (-1,)) for vector in (scale, bias, *statistics))
     running = []
-    if node.flag("training_mode"):
+    # Until opset 14, a node trains if it has outputs for the statistics.
+    if node.flag("training_mode") if node.opset >= 14 else any(node.outputs[1:]):
         momentum, stored = node.number("momentum", 0.9), statistics
         moments = _moments(node, source, (0, *range(2, source.rank)))
         statistics = [node.reshape(moment, (-1,)) for moment in moments]
@@ -155,6 +60,7 @@ def instance_norm(node: Node) -> Tensor:
 
 @converts("GroupNormalization")
 def group_norm(node: Node) -> Tensor:
+    node.check_stash_type()
     source, groups, vectors = node[0], node.integer("num_groups"), [node[1], node[2]]
     if node.opset < 21 and groups > 0 and source.rank > 1 and vectors[0].shape == (groups,):
         # Until then there is one scale and one bias for each group.
@@ -165,19 +71,24 @@ def group_norm(node: Node) -> Tensor:
     return normalization.group_norm(node.graph, source, vectors[0], vectors[1], _epsilon(node), 1, groups)
 
 
-@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+@converts("LayerNormalization")
 def layer_norm(node: Node) -> list[Tensor]:
+    node.check_stash_type()
     source, axes = node[0], tuple(range(node.axis(-1), node[0].rank))
-    centre = node.kind == "LayerNormalization"
-    result = normalization.layer_norm(
-        node.graph, source, node[1], node.optional(2), _epsilon(node), axes, centre
-    )
-    if not centre:
-        return [node.cast(result, node[1].dtype)]
-    if not (node.wants(1) or node.wants(2)):
+    result = normalization.layer_norm(node.graph, source, node[1], node.optional(2), _epsilon(node), axes)
+    # The statistics have the stash type.
+    if not (node.wants(1) or node.wants(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
         return [result]
     mean, variance = _moments(node, source, axes)
     return [result, mean, node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))]
+
+
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(node: Node) -> Tensor:
+    node.check_stash_type()
+    source, axes = node.widened(node[0]), tuple(range(node.axis(-1), node[0].rank))
+    result = normalization.layer_norm(node.graph, source, node[1], None, _epsilon(node), axes, centre=False)
+    return node.cast(result, node[1].dtype)
 
 
 @converts("LpNormalization")
@@ -251,7 +162,9 @@ def resize_axes(node: Node) -> Tensor:
     axes = distinct_axes(node.integers("axes", range(source.rank)), source.rank)
     lengths = [source.shape[axis] for axis in axes]
     sizes = node.sizes(node[3]) if node.optional(3) else ()
-    scales: list[Any] = [None] * len(sizes) if sizes else _floats(node, 2)
+    scales: list[Any] = _floats(node, 2)
+    require(not (sizes and scales), "there are both scales and sizes, wanted one of them")
+    scales = scales or [None] * len(sizes)
     whole = [0.0] * len(axes) + [1.0] * len(axes)
     bounds = (coordinates == "tf_crop_and_resize" and _floats(node, 1)) or whole
     require(

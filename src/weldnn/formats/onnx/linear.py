@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from weldnn.expr import Dim, element_count
+from weldnn.expr import INT64, UINT32, Dim, element_count
 from weldnn.formats.onnx.node import Node, converts
-from weldnn.graph import Tensor, broadcast_shapes, require, same_size
-from weldnn.ops.matmul import MatMul
+from weldnn.graph import Tensor, broadcast_shapes, require, same_shape, same_size
+from weldnn.ops.matmul import MatMul, ScaledIntegerSum
 from weldnn.ops.movement import Broadcast, drop_axes, slice_axis
 from weldnn.ops.reduction import Reduce
 
@@ -42,24 +42,51 @@ def transposed_if(node: Node, flag: str, matrices: Tensor) -> Tensor:
     last = matrices.rank - 1
     return (
         node.transpose(matrices, (*range(last - 1), last, last - 1))
-        if node.flag(flag) and last > 0
+        if node.integer(flag, 0) and last > 0
         else matrices
     )
+
+
+def scaled_product(
+    node: Node, left: Tensor, right: Tensor, alpha: float, addend: Tensor | None = None, beta: float = 1.0
+) -> Tensor:
+    """alpha * left @ right + beta * addend, rounded to the type of `left` only once."""
+    dtype = left.dtype
+    if alpha == 1 and addend is None:
+        return matrix_product(node, left, right)
+    for operand in filter(None, (right, addend)):
+        require(operand.dtype is dtype, f"cannot combine {left.type} and {operand.type}")
+    factors: list[float] = [alpha, beta]
+    is_fractional = False
+    if dtype.is_integer:
+        is_fractional = not all(factor.is_integer() and abs(factor) < 2**31 for factor in factors)
+        factors = factors if is_fractional else [int(factor) for factor in factors]
+    # A factor below 1 may bring back into range a product that the operands' type cannot hold.
+    wide = INT64 if is_fractional else dtype.computed
+    terms = [matrix_product(node, node.cast(left, wide), node.cast(right, wide))]
+    if addend:
+        message = f"the addend {addend.type} does not fit {terms[0].type}"
+        same_shape(broadcast_shapes(terms[0].shape, addend.shape), terms[0].shape, message)
+        terms.append(node.cast(addend, wide))
+    if is_fractional:
+        return node.cast(node.add(ScaledIntegerSum(tuple(factors[: len(terms)])), *terms), dtype)
+    terms = [
+        term if factor == 1 else node.apply("multiply", term, factor) for term, factor in zip(terms, factors)
+    ]
+    return node.cast(node.apply("add", *terms) if addend else terms[0], dtype)
 
 
 def general_product(node: Node, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
     require(left.rank > 0 and right.rank == 2, f"cannot multiply {left.type} by {right.type}")
     left, right = transposed_if(node, "transA", left), transposed_if(node, "transB", right)
     alpha, width = node.number("alpha", 1.0), right.shape[1]
-    if addend and alpha == beta == 1 and addend.shape in ((width,), (1, width)):
+    if addend is None or beta == 0:
+        return scaled_product(node, left, right, alpha)
+    # A sum of unsigned integers is signed, so it takes no bias of their type.
+    if alpha == beta == 1 and addend.shape in ((width,), (1, width)) and left.dtype is not UINT32:
         bias = node.reshape(addend, (width,))
         return as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair, bias))
-    result = matrix_product(node, left, right)
-    result = node.apply("multiply", result, alpha) if alpha != 1 else result
-    if addend and beta:
-        require(addend.rank <= result.rank, f"the addend {addend.type} does not fit {result.type}")
-        result = node.apply("add", result, node.apply("multiply", addend, beta) if beta != 1 else addend)
-    return result
+    return scaled_product(node, left, right, alpha, addend, beta)
 
 
 @converts("Gemm")
@@ -134,7 +161,9 @@ def einsum(node: Node) -> Tensor:
     equation = node.text("equation").replace(" ", "")
     given, arrow, wanted = equation.partition("->")
     require(given.count(",") + 1 == len(node.inputs), f"{equation!r} does not fit {len(node.inputs)} inputs")
-    terms = [(tensor, _labels(part, tensor.rank)) for tensor, part in zip(node.inputs, given.split(","))]
+    # With more than one product, the results between them must not be rounded to 16 bits.
+    tensors = [node.widened(tensor) for tensor in node.inputs] if len(node.inputs) > 2 else node.inputs
+    terms = [(tensor, _labels(part, tensor.rank)) for tensor, part in zip(tensors, given.split(","))]
     every = [label for _, labels in terms for label in labels]
     if not arrow:
         wanted = "..." + "".join(
@@ -146,4 +175,5 @@ def einsum(node: Node) -> Tensor:
     for position in range(1, len(terms)):
         later = {label for _, labels in terms[position + 1 :] for label in labels}
         term = _contracted(node, term, terms[position], later.union(result))
-    return _arranged(node, _reduced(node, term, set(result)), *([label] for label in result))
+    arranged = _arranged(node, _reduced(node, term, set(result)), *([label] for label in result))
+    return node.cast(arranged, node[0].dtype)

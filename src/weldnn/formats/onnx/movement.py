@@ -7,7 +7,7 @@ from onnx import AttributeProto
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import INT64, Dim, as_dim, clamp, element_count, maximum, select
+from weldnn.expr import INT32, INT64, Dim, as_dim, clamp, element_count, maximum, select
 from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
@@ -62,7 +62,7 @@ def size(node: Node) -> Tensor:
 @converts("Reshape")
 def reshape(node: Node) -> Tensor:
     source, sizes = node[0], node.sizes(node[1])
-    if 0 in sizes and not node.flag("allowzero"):
+    if not node.flag("allowzero") and 0 in sizes:
         require(0 not in sizes[source.rank :], f"cannot reshape {list(source.shape)} to {list(sizes)}")
         sizes = tuple(source.shape[axis] if size == 0 else size for axis, size in enumerate(sizes))
     return node.reshape(source, sizes)
@@ -88,7 +88,9 @@ def squeeze(node: Node) -> Tensor:
 
 @converts("Unsqueeze")
 def unsqueeze(node: Node) -> Tensor:
-    listed = node.listed("axes", 1) or ()
+    listed = node.listed("axes", 1)
+    require(listed is not None, "the axes are missing")
+    listed = listed or ()
     rank, sizes = node[0].rank + len(listed), iter(node[0].shape)
     axes = set(distinct_axes(listed, rank))
     return node.add(Reshape(tuple(1 if axis in axes else next(sizes) for axis in range(rank))), node[0])
@@ -131,6 +133,12 @@ def _offsets(node: Node, name: str, position: int) -> Shape:
     return node.sizes(source, -_FARTHEST)
 
 
+def _axes_or_first(node: Node, count: int) -> tuple[int, ...]:
+    """The axes of a slice or a pad, which may be none at all. Left out, they are the first `count`."""
+    listed = node.listed("axes", 3)
+    return distinct_axes(range(count) if listed is None else listed, node[0].rank)
+
+
 def _bound(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
     if isinstance(position, int) and abs(position) >= limits.TENSOR_ELEMENTS:
         return high if position > 0 else low
@@ -140,7 +148,7 @@ def _bound(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
 @converts("Slice")
 def slice_ranges(node: Node) -> Tensor:
     source, starts, ends = node[0], _offsets(node, "starts", 1), _offsets(node, "ends", 2)
-    axes = distinct_axes(node.listed("axes", 3) or range(len(starts)), source.rank)
+    axes = _axes_or_first(node, len(starts))
     steps = node.listed("steps", 4) or (1,) * len(axes)
     require(
         len(starts) == len(ends) == len(axes) == len(steps),
@@ -156,7 +164,9 @@ def slice_ranges(node: Node) -> Tensor:
             distance = _bound(end, size, 0, size) - first
         else:
             first = _bound(start, size, 0, size - 1)
-            distance = first - _bound(end, size, -1, size - 1)
+            # ONNX Runtime takes the largest integer for "to the end" in this direction too.
+            last = -1 if end in (INT32.high, INT64.high) else _bound(end, size, -1, size - 1)
+            distance = first - last
         counts[axis] = ceil_divide(maximum(distance, 0), abs(step))
         firsts[axis], strides[axis] = first, 1 if counts[axis] == 1 else step
     if tuple(counts) == source.shape and min(strides, default=1) > 0:
@@ -168,7 +178,7 @@ def slice_ranges(node: Node) -> Tensor:
 def pad(node: Node) -> Tensor:
     source, mode = node[0], node.choice("mode", "constant", "reflect", "edge", "wrap")
     pads = _offsets(node, "pads", 1)
-    axes = distinct_axes(node.listed("axes", 3) or range(source.rank), source.rank)
+    axes = _axes_or_first(node, source.rank)
     require(len(pads) == 2 * len(axes), f"there are {len(pads)} pads, wanted {2 * len(axes)}")
     given = dict(zip(axes, zip(pads, pads[len(axes) :])))
     widths = tuple(given.get(axis, (0, 0)) for axis in range(source.rank))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, TensorProto
 
-from weldnn.errors import InvalidModelError
+from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import Dim, DType
 from weldnn.formats.onnx import known
 from weldnn.formats.onnx.tensors import supported_type
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 # A constant of a type that weldnn lacks stays an array: a cast or a dequantisation can still take it.
 Value: TypeAlias = "Tensor | np.ndarray"
-Converter: TypeAlias = "Callable[[Node], Value | Sequence[Value]]"
+# None stands for an output that the converter cannot make, which matters only if the model uses it.
+Converter: TypeAlias = "Callable[[Node], Value | Sequence[Value | None]]"
 _Converter = TypeVar("_Converter", bound=Converter)
+_Choice = TypeVar("_Choice", int, str)
 _REQUIRED: Any = object()
 
 # Operators of other domains than ONNX's own have the domain and a dot before their name.
@@ -41,13 +43,18 @@ def converts(*names: str) -> Callable[[_Converter], _Converter]:
 
 @dataclass
 class Node:
-    """`node[i]` is an input that must be there. The attribute getters check the type, and take a default."""
+    """`node[i]` is an input that must be there. The attribute getters check the type, and take a default.
+
+    The getters record what they give, and what is left over when the converter returns is refused.
+    """
 
     scope: Scope
     kind: str
     values: Sequence[Value | None]
     attributes: Mapping[str, AttributeProto]
     outputs: Sequence[str]
+    # The names of attributes and the positions of inputs, of those that the node has.
+    read: set[str | int] = field(default_factory=set)
 
     @property
     def graph(self) -> Graph:
@@ -58,7 +65,10 @@ class Node:
         return self.scope.opsets.get("", 0)
 
     def value(self, position: int) -> Value | None:
-        return self.values[position] if position < len(self.values) else None
+        if position >= len(self.values):
+            return None
+        self.read.add(position)
+        return self.values[position]
 
     def optional(self, position: int) -> Tensor | None:
         value = self.value(position)
@@ -87,17 +97,19 @@ class Node:
         if attribute is None:
             require(default is not _REQUIRED, f"attribute {name} is missing")
             return default
-        require(
-            attribute.type == kind,
-            f"attribute {name} is no {AttributeProto.AttributeType.Name(kind).lower()}",
-        )
+        check_type(attribute, kind)
+        self.read.add(name)
         return onnx.helper.get_attribute_value(attribute)
 
     def integer(self, name: str, default: Any = _REQUIRED) -> int:
         return self.attribute(name, AttributeProto.INT, default)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.integer(name, default))
+        return bool(self.code(name, int(default), int(not default)))
+
+    def code(self, name: str, *choices: int) -> int:
+        """An integer attribute that stands for one of a few things. The first choice is its default."""
+        return _chosen(name, self.integer(name, choices[0]), choices)
 
     def number(self, name: str, default: Any = _REQUIRED) -> float:
         return self.attribute(name, AttributeProto.FLOAT, default)
@@ -110,9 +122,12 @@ class Node:
 
     def choice(self, name: str, *choices: str) -> str:
         """A text attribute. The first choice is its default."""
-        text = self.text(name) or choices[0]
-        require(text in choices, f"attribute {name} is {text!r}, wanted one of {', '.join(choices)}")
-        return text
+        return _chosen(name, self.text(name) or choices[0], choices)
+
+    def check_stash_type(self) -> None:
+        """Our intermediate results are float32. Refuse a node that wants them rounded below its own type."""
+        own = onnx.helper.np_dtype_to_tensor_dtype(self[0].dtype.numpy)
+        self.code("stash_type", *dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, own)))
 
     def axis(self, default: Any = _REQUIRED) -> int:
         """The attribute `axis` of the first input, counted from the front."""
@@ -184,6 +199,21 @@ class Node:
 
     def channels_first(self, source: Tensor) -> Tensor:
         return channels_first(self.graph, source)
+
+
+def check_type(attribute: AttributeProto, kind: int) -> None:
+    if attribute.type != kind:
+        wanted = AttributeProto.AttributeType.Name(kind).lower()
+        raise InvalidModelError(f"attribute {attribute.name} is no {wanted}")
+
+
+def _chosen(name: str, value: _Choice, choices: Sequence[_Choice]) -> _Choice:
+    # A later release of the format may have added it, so the model is not called invalid.
+    if value not in choices:
+        raise UnsupportedModelError(
+            f"the value {value!r} of the attribute {name!r}, which is none of {', '.join(map(str, choices))}"
+        )
+    return value
 
 
 def _plain(number: float) -> np.generic:

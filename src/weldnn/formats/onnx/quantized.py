@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
 from weldnn.expr import FLOAT32, INT8, INT32, UINT8, DType, element_count
-from weldnn.formats.onnx import known, layers, linear
+from weldnn.formats.onnx import known, linear, windows
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.reduction import softmax_from
 from weldnn.formats.onnx.tensors import element_type
@@ -55,21 +56,27 @@ def _spread(node: Node, parameter: Tensor, source: Tensor, axis: int, block: int
 
 
 def _parameters(
-    node: Node, source: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType, axis: int
+    node: Node,
+    source: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    dtype: DType,
+    axis: int,
+    block: int = 0,
 ) -> list[Tensor]:
     if scale.value is not None:
         require(bool(np.all(np.isfinite(scale.value))), "a scale is not finite")
     pair = scale, zero_point or node.graph.constant(0, dtype)
-    return [_spread(node, parameter, source, axis, node.integer("block_size", 0)) for parameter in pair]
+    return [_spread(node, parameter, source, axis, block) for parameter in pair]
 
 
-def _real(node: Node, position: int, axis: int = 0) -> Tensor:
+def _real(node: Node, position: int, axis: int = 0, block: int = 0) -> Tensor:
     """The input at `position`, dequantised by the scale and zero point that follow it."""
     source, scale = _stored(node, position) or node[position], node.widened(node[position + 1])
     return node.add(
         Dequantize(),
         source,
-        *_parameters(node, source, scale, _stored(node, position + 2), source.dtype, axis),
+        *_parameters(node, source, scale, _stored(node, position + 2), source.dtype, axis, block),
     )
 
 
@@ -88,20 +95,49 @@ def _real_bias(node: Node, position: int, input_scale: int, weight_scale: int) -
     scale = node.apply(
         "multiply", node.single(node.widened(node[input_scale])), node.widened(node[weight_scale])
     )
+    if scale.type.size != 1:
+        # One bias for all the columns still takes the scale of each.
+        scale = node.reshape(scale, (-1,))
+        bias = bias if bias.shape[-1:] == scale.shape else node.add(Broadcast(scale.shape), bias)
     return node.add(Dequantize(), bias, *_parameters(node, bias, scale, None, bias.dtype, -1))
+
+
+def _block_size(node: Node) -> int:
+    block = node.integer("block_size", 0)
+    require(block >= 0, f"block_size is {block}, wanted a positive number")
+    return block
+
+
+def _division_type(node: Node) -> DType:
+    """The type in which a quantisation divides by its scale, and so to which it rounds the quotient."""
+    if node.kind != "QuantizeLinear" or node.opset < 23:
+        return FLOAT32
+    code = node.code("precision", 0, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    return element_type(code) if code else node[1].dtype if node[1].dtype.is_float else FLOAT32
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(node: Node) -> Tensor:
-    code = node.integer("output_dtype", 0)
+    code, given = node.integer("output_dtype", 0), node.optional(2)
+    dtype = element_type(code) if code else given.dtype if given else UINT8
+    require(given is None or given.dtype is dtype, f"output_dtype is {dtype}, unlike the zero point")
     source = node[0] if node[0].dtype.is_float else node.cast(node[0], FLOAT32)
-    return _quantized(node, source, 1, element_type(code) if code else UINT8, node.integer("axis", 1))
+    scale, zero_point = _parameters(
+        node, source, node.cast(node[1], FLOAT32), given, dtype, node.integer("axis", 1), _block_size(node)
+    )
+    precision = _division_type(node)
+    if precision is not FLOAT32:
+        source = node.apply("divide", node.cast(source, precision), node.cast(scale, precision))
+        scale = node.graph.constant(1, FLOAT32)
+    return node.add(Quantize(), source, scale, zero_point)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(node: Node) -> Tensor:
-    code = node.integer("output_dtype", 0)
-    return node.cast(_real(node, 0, node.integer("axis", 1)), element_type(code) if code else node[1].dtype)
+    code, real = node.integer("output_dtype", 0), _real(node, 0, node.integer("axis", 1), _block_size(node))
+    dtype = element_type(code) if code else node[1].dtype
+    require(dtype.is_float, f"the result has type {dtype}, wanted a float")
+    return node.cast(real, dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -117,7 +153,7 @@ def dynamic_quantize(node: Node) -> list[Tensor]:
 
 @converts("QLinearConv")
 def quantized_convolution(node: Node) -> Tensor:
-    result = layers.convolve(node, _real(node, 0, 1), _real(node, 3), _real_bias(node, 8, 1, 4))
+    result = windows.convolve(node, _real(node, 0, 1), _real(node, 3), _real_bias(node, 8, 1, 4))
     return _quantized(node, result, 6, node[0].dtype, 1)
 
 
@@ -129,7 +165,7 @@ def quantized_matmul(node: Node) -> Tensor:
 
 @converts("com.microsoft.QGemm")
 def quantized_gemm(node: Node) -> Tensor:
-    weights = _real(node, 3, 0 if node.flag("transB") else 1)
+    weights = _real(node, 3, 0 if node.integer("transB", 0) else 1)
     # The bias joins the integer sum, so alpha scales it too.
     result = linear.general_product(
         node, _real(node, 0), weights, _real_bias(node, 6, 1, 4), node.number("alpha", 1.0)
@@ -147,12 +183,12 @@ def quantized_arithmetic(node: Node) -> Tensor:
 def quantized_pool(node: Node) -> Tensor:
     is_last = node.flag("channels_last")
     source = _real(node, 0) if is_last else node.channels_last(_real(node, 0))
-    layer = (
-        Reduce("mean", tuple(range(1, source.rank - 1)))
-        if "Global" in node.kind
-        else layers.pool_over(node, source, "average")
-    )
-    result = node.add(layer, source)
+    if "Global" in node.kind:
+        result = node.add(Reduce("mean", tuple(range(1, source.rank - 1))), source)
+    else:
+        source, layer = windows.pool_over(node, source, "average")
+        # Unlike ONNX Runtime's pool of floats, this one then divides by the size of the whole window.
+        result = node.add(windows.counting_overhang(layer), source)
     return _quantized(node, result if is_last else node.channels_first(result), 3, node[0].dtype)
 
 
@@ -246,9 +282,9 @@ def integer_matmul(node: Node) -> Tensor:
 @converts("ConvInteger")
 def integer_convolution(node: Node) -> Tensor:
     source, weights, zero_point = node.channels_last(node[0]), node.channels_last(node[1]), node.optional(2)
+    window = windows.filter_window(node, source, weights)
     image = _Operand.of(node, source, zero_point and node.single(zero_point), -1, False)
     filters = _Operand.of(node, weights, node.optional(3), 0, True)
-    window = layers.window_over(node, source, weights.shape[1:-1])
     if zero_point and image.varying and window.is_padded:
         # Padding reads as the zero point, and the convolution does not know this one.
         source, window = pad_ahead(node.graph, source, window, node.single(zero_point))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT32, element_count
+from weldnn.expr import FLOAT32, INT64, element_count
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
@@ -28,8 +28,25 @@ def _kept(node: Node, result: Tensor, axes: tuple[int, ...]) -> Tensor:
     return result if node.flag("keepdims", True) else drop_axes(node.graph, result, axes)
 
 
+def _whole_norm(node: Node, source: Tensor, axes: tuple[int, ...], estimate: Tensor) -> Tensor:
+    """The L2 norm of integers, rounded down, from an estimate that float32 has left without low digits."""
+    squares = node.apply("square", node.cast(source, INT64))
+    total = node.add(Reduce("sum", axes), squares) if axes else squares
+
+    def excess(root: Tensor) -> Tensor:
+        # Both squares may wrap around, but their difference is small, so it comes out right.
+        return node.apply("subtract", total, node.apply("square", root))
+
+    # One step of Newton's method lands on the root, or one above it.
+    root = node.cast(estimate, INT64)
+    slope = node.apply("maximum", node.apply("add", root, root), 1)
+    root = node.apply("add", root, node.apply("floor_divide", excess(root), slope))
+    return node.apply("subtract", root, node.cast(node.apply("less", excess(root), 0), INT64))
+
+
 def _reduced_axes(node: Node) -> tuple[int, ...]:
-    listed = node.listed("axes", 1) or range(0 if node.flag("noop_with_empty_axes") else node[0].rank)
+    default = range(0 if node.flag("noop_with_empty_axes") else node[0].rank)
+    listed = node.listed("axes", 1) or default
     return tuple(sorted({normal_axis(axis, node[0].rank) for axis in listed}))
 
 
@@ -37,6 +54,8 @@ def _reduced_axes(node: Node) -> tuple[int, ...]:
 def euclidean_norm(node: Node) -> Tensor:
     axes = _reduced_axes(node)
     result = node.add(EuclideanNorm(axes), node.cast(node[0], FLOAT32))
+    if node[0].dtype.is_integer:
+        result = _whole_norm(node, node[0], axes, result)
     return _kept(node, node.cast(result, node[0].dtype), axes)
 
 

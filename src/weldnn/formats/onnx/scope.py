@@ -18,12 +18,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
-from weldnn.formats.onnx import functions
+from weldnn.formats.onnx import fields, functions, opsets, unread
 from weldnn.formats.onnx.node import CONVERTERS, Node, Value
 from weldnn.formats.onnx.tensors import TensorStore, element_type
 from weldnn.graph import Graph, Literal, Tensor, require
-
-OLDEST_OPSET = 7
 
 
 class Lacking(UnsupportedModelError):
@@ -99,8 +97,7 @@ def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str
 
 
 def operator_name(node: NodeProto) -> str:
-    name = f"{domain_of(node)}.{node.op_type}" if domain_of(node) else f"{node.op_type}"
-    return name if name.isprintable() and len(name) < 100 else repr(name[:100])
+    return opsets.qualified(node.op_type, domain_of(node))
 
 
 def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
@@ -166,6 +163,7 @@ class Scope:
         require(
             len(proto.input) == len(inputs), f"a subgraph takes {len(proto.input)} inputs, not {len(inputs)}"
         )
+        fields.check(proto)
         names = stored_tensors(proto) | {info.name: tensor for info, tensor in zip(proto.input, inputs)}
         inner = self.nested(self.names.new_child(names))
         inner.convert(proto.node)
@@ -204,7 +202,7 @@ class Scope:
         for proto in nodes:
             kind, outputs = operator_name(proto), list(proto.output)
             label = str(proto.name or (outputs[0] if outputs else kind))
-            results: Sequence[Value | Lacking]
+            results: Sequence[Value | Lacking | None]
             try:
                 with self.graph.adding_for(self.origin or label):
                     results = self._results(proto, kind, outputs, label)
@@ -217,65 +215,66 @@ class Scope:
             for position, name in enumerate(outputs):
                 if name:
                     require(name not in self.names.maps[0], f"tensor {name!r} is made twice")
-                    missing = position >= len(results)
-                    self.names[name] = (
-                        Lacking([f"{kind}: output {position}"]) if missing else results[position]
-                    )
+                    result = results[position] if position < len(results) else None
+                    self.names[name] = Lacking([f"{kind}: output {position}"]) if result is None else result
 
     def _results(
         self, proto: NodeProto, kind: str, outputs: list[str], label: str
-    ) -> Sequence[Value | Lacking]:
+    ) -> Sequence[Value | Lacking | None]:
         values: list[Any] = [self.value(name) if name else None for name in proto.input]
-        if any(isinstance(value, Lacking) for value in values) or not self._is_known(proto):
+        if any(isinstance(value, Lacking) for value in values) or self._gap(proto):
             Lacking.raise_any([*values, Lacking(self._evident_gaps(proto))])
+        fields.check(proto)
         node = Node(self, kind, values, self._attributes(proto), outputs)
         if local := self.reading.local_function(proto):
+            unread.check_local_call(node, local)
             return self._call(local, node, label)
-        signature = self._signature(proto)
+        opset = self.opsets.get(domain_of(proto), 0)
+        signature = functions.signature(proto.op_type, domain_of(proto), opset)
         if signature:
             signature.check(node)
         if kind not in CONVERTERS:
             assert signature
-            return self._call(
-                functions.body(signature.schema, node, self.opsets[domain_of(proto)]), node, label
-            )
+            unread.check_standard_call(node, signature)
+            return self._call(functions.body(signature.schema, node, opset), node, label)
         results = CONVERTERS[kind](node)
+        unread.check_converted(node, signature)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
 
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
-        attributes = {}
+        attributes: dict[str, AttributeProto] = {}
         for attribute in proto.attribute:
-            require(isinstance(attribute.name, str), "an attribute's name is not text")
-            if not attribute.ref_attr_name:
-                attributes[attribute.name] = attribute
-            elif attribute.ref_attr_name in self.call_attributes:
-                own = attributes[attribute.name] = AttributeProto()
-                own.CopyFrom(self.call_attributes[attribute.ref_attr_name])
-                own.name = attribute.name
+            name, reference = attribute.name, attribute.ref_attr_name
+            if not isinstance(name, str):
+                raise InvalidModelError("an attribute's name is not text")
+            fields.check_attribute(attribute)
+            # The standard leaves these names to tools, for notes that do not change the operator.
+            if name.startswith("__") and not reference and not self.reading.local_function(proto):
+                continue
+            if name in attributes:
+                require(attributes[name] == attribute, f"attribute {name} has two values")
+            if not reference:
+                attributes[name] = attribute
+                continue
+            require(self.origin is not None, f"attribute {name} refers to a function's, outside any function")
+            if reference in self.call_attributes:
+                own = attributes[name] = AttributeProto()
+                own.CopyFrom(self.call_attributes[reference])
+                own.name = name
         return attributes
 
-    def _signature(self, proto: NodeProto) -> functions.Signature | None:
-        return functions.signature(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
-
-    def _is_known(self, proto: NodeProto) -> bool:
+    def _gap(self, proto: NodeProto) -> str | None:
         if self.reading.local_function(proto):
-            return True
-        if operator_name(proto) in CONVERTERS:
-            if domain_of(proto) or self.opsets.get("", 0) >= OLDEST_OPSET:
-                return True
-            # In an older opset, those that did not change until then.
-            pair = self._signature(proto), functions.signature(proto.op_type, "", OLDEST_OPSET)
-            versions = {signature.schema.since_version if signature else None for signature in pair}
-            return len(versions) == 1 and None not in versions
-        signature = self._signature(proto)
-        return signature is not None and functions.has_body(signature.schema)
+            return None
+        if proto.overload:
+            return f"the overload {proto.overload!r} of {operator_name(proto)}"
+        return opsets.gap(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
 
     def _evident_gaps(self, proto: NodeProto) -> Iterator[str]:
         """What a node lacks whatever its inputs are."""
         for node in all_nodes([proto]):
-            if not self._is_known(node):
-                is_old = operator_name(node) in CONVERTERS
-                yield f"opsets before {OLDEST_OPSET}" if is_old else f"operator {operator_name(node)}"
+            if gap := self._gap(node):
+                yield gap
             for attribute in node.attribute:
                 if (node.op_type, attribute.name) == ("Cast", "to") and attribute.i:
                     try:
@@ -285,6 +284,10 @@ class Scope:
 
     def _call(self, function: FunctionProto, node: Node, label: str) -> list[Value | Lacking]:
         require(len(node.values) <= len(function.input), f"the function takes {len(function.input)} inputs")
+        for message in (function, *function.opset_import):
+            fields.check(message)
+        for default in function.attribute_proto:
+            fields.check_attribute(default)
         inner = self.nested(
             ChainMap({name: node.value(position) for position, name in enumerate(function.input)}),
             opsets={**self.opsets, **opsets_of(function)},

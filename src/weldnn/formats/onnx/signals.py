@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from onnx import AttributeProto
 
 from weldnn.errors import UnsupportedModelError
+from weldnn.expr import FLOAT32
 from weldnn.formats.onnx.elementwise import ACTIVATIONS
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.graph import Tensor, normal_axis, require, same_size
 from weldnn.ops import recurrent, spectral
-from weldnn.ops.elementwise import Elementwise
+from weldnn.ops.elementwise import Elementwise, Where
 from weldnn.ops.movement import Concat, split, stack, unstack
 
 _DEFAULT_ACTIVATIONS = {
@@ -32,7 +33,10 @@ def _activations(node: Node, directions: int) -> list[list[Elementwise]]:
     """The functions of each direction. Those that have parameters take them in turn from the node's lists."""
     defaults = _DEFAULT_ACTIVATIONS[node.kind]
     names = node.attribute("activations", AttributeProto.STRINGS, None) or defaults * directions
-    require(len(names) >= len(defaults) * directions, f"there are too few activations: {len(names)}")
+    wanted = len(defaults) * directions
+    # The standard's default for an RNN names two, whatever the direction.
+    fits = len(names) == wanted or (node.kind == "RNN" and len(names) == 2)
+    require(fits, f"there are {len(names)} activations, wanted {wanted}")
     given = {
         key: iter(node.attribute(f"activation_{key}", AttributeProto.FLOATS, ())) for key in ("alpha", "beta")
     }
@@ -53,10 +57,10 @@ def _parts(node: Node, source: Tensor, count: int) -> list[Tensor]:
 
 
 def _lstm_order(node: Node, gates: Sequence[Tensor]) -> Tensor:
-    """From ONNX's input, output, forget and cell gates. If coupled, 1 - sigmoid(x) is sigmoid(-x)."""
+    """From ONNX's input, output, forget and cell gates. A coupled layer does not use its forget gate."""
     admit, output, forget, cell = gates
     if node.flag("input_forget"):
-        return node.add(Concat(0), output, node.apply("negative", admit), cell)
+        return node.add(Concat(0), output, admit, cell)
     return node.add(Concat(0), output, forget, cell, admit)
 
 
@@ -64,6 +68,7 @@ def _one_direction(
     node: Node, source: Tensor, given: dict[str, Tensor], functions: list[Elementwise], reverse: bool
 ) -> list[Tensor]:
     limit = node.number("clip", math.inf)
+    require(limit > 0, f"clip is {limit}, wanted a positive number")
     gate, *others = ((Elementwise("clip", (-limit, limit)), function) for function in functions)
     weights = [given.pop("input"), given.pop("recurrent")]
     biases = _parts(node, given.pop("bias"), 2) if "bias" in given else []
@@ -71,14 +76,15 @@ def _one_direction(
     if node.kind == "RNN":
         layer = recurrent.SimpleRecurrence(gate, reverse=reverse)
     elif node.kind == "GRU":
-        layer = recurrent.GRU(node.flag("linear_before_reset"), gate, others[0], reverse=reverse)
+        layer = recurrent.GRU(node.integer("linear_before_reset", 0) != 0, gate, others[0], reverse=reverse)
         if biases and layer.reset_after:
             update, reset, given["candidate_bias"] = _parts(node, biases[1], 3)
             biases[1] = node.add(Concat(0), update, reset, node.apply("subtract", reset, reset))
     else:
-        layer = recurrent.LSTM(node.flag("input_forget"), gate, others[0], (functions[2],), reverse=reverse)
-        if layer.coupled and functions[0].function not in ("sigmoid", "hard_sigmoid"):
-            raise UnsupportedModelError(f"coupled gates with the activation {functions[0].function}")
+        coupled = node.flag("input_forget")
+        layer = recurrent.LSTM(
+            coupled, gate, others[0], (functions[2],), couples_forget=coupled, reverse=reverse
+        )
         weights, biases = (
             [_lstm_order(node, _parts(node, part, 4)) for part in group] for group in (weights, biases)
         )
@@ -109,12 +115,22 @@ def recurrent_layer(node: Node) -> list[Tensor]:
             require(tensor.rank == rank and int(tensor.shape[0]) == len(reversals), message)
             for given, part in zip(operands, unstack(node.graph, node.widened(tensor), 0)):
                 given[name] = part
+    if "hidden_size" in node.attributes:
+        units = node.integer("hidden_size")
+        same_size(node[2].shape[2], units, f"hidden_size is {units}, but the weights are {node[2].type}")
     source = node.widened(time_first(node[0]))
     results = [
         _one_direction(node, source, *arguments)
         for arguments in zip(operands, _activations(node, len(reversals)), reversals)
     ]
     sequences, *states = (list(parts) for parts in zip(*results))
+    if lengths := node.optional(4):
+        # The standard does not say what an empty sequence ends in. ONNX Runtime gives zeros.
+        is_empty, zero = (
+            node.reshape(node.apply("equal", lengths, 0), (-1, 1)),
+            node.graph.constant(0, FLOAT32),
+        )
+        states = [[node.add(Where(), is_empty, zero, part) for part in parts] for parts in states]
     sequence = stack(node.graph, sequences, 1)
     outputs = [node.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence]
     outputs += [stack(node.graph, parts, int(batch_first)) for parts in states]

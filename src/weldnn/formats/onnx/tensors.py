@@ -14,22 +14,24 @@ from onnx import TensorProto
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import DType
+from weldnn.formats.onnx import fields
 from weldnn.formats.request import ReadRequest
 from weldnn.graph import require
 
-# Several of these share a byte.
-_PACKED_BITS: dict[int, int] = {
-    TensorProto.INT4: 4,
-    TensorProto.UINT4: 4,
-    TensorProto.INT2: 2,
-    TensorProto.UINT2: 2,
+# Elements of these types are stored without gaps, so several share a byte.
+_PACKED_BITS = {
+    **dict.fromkeys(("int2", "uint2"), 2),
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
 }
 
 
 def numpy_type(code: int) -> np.dtype:
     if code == TensorProto.STRING:
         raise UnsupportedModelError("element type string")
-    require(code in onnx.helper.get_all_tensor_dtypes(), f"element type {code} does not exist")
+    require(code > 0, f"element type {code} does not exist")
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise UnsupportedModelError(f"element type {code}, which onnx {onnx.__version__} does not know")
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
@@ -66,10 +68,13 @@ class TensorStore:
                 f"and {limits.TENSOR_ELEMENTS} elements"
             )
         if isinstance(tensor, onnx.SparseTensorProto):
+            fields.check(tensor)
             return self._densified(tensor, shape)
+        fields.check_tensor(tensor)
         stored = numpy_type(tensor.data_type)
         problem = f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
-        length = -(-math.prod(shape) * _PACKED_BITS.get(tensor.data_type, 8 * stored.itemsize) // 8)
+        bits = _PACKED_BITS.get(stored.name, 8) if stored.itemsize == 1 else 8 * stored.itemsize
+        length = -(-math.prod(shape) * bits // 8)
         if tensor.data_location == TensorProto.EXTERNAL:
             raw = self._external(tensor, length)
         elif tensor.HasField("raw_data"):
@@ -97,8 +102,8 @@ class TensorStore:
         return dense.reshape(shape)
 
     def _external(self, tensor: TensorProto, length: int) -> bytes:
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = fields.get("location", ""), fields.get("offset", "0")
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
         where = f"the external data {location!r} of tensor {tensor.name!r}"
         if self._folder is None:
             raise InvalidModelError(
@@ -107,6 +112,9 @@ class TensorStore:
         require(isinstance(location, str) and "\0" not in location, f"{where} has no valid file name")
         valid = isinstance(offset, str) and offset.isdecimal() and len(offset) < 19
         require(valid, f"{where} has the offset {offset!r}")
+        # A length of 0 stands for none.
+        stated = entries.get("length", "0")
+        require(stated in ("0", str(length)), f"{where} has the length {stated!r}, wanted {length}")
         relative = PurePosixPath(os.path.normpath(location))
         inside = not relative.is_absolute() and ".." not in relative.parts
         if inside and self._fetch:

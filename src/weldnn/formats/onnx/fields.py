@@ -1,0 +1,121 @@
+"""Refuses the fields of ONNX's protobuf messages that the reader would otherwise pass over.
+
+Each release of ONNX may add fields, and a new one may change what the old ones mean. So a field that is set
+must be listed here, whether or not the installed `onnx` package knows it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import onnx
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import AttributeProto, TensorProto
+
+from weldnn.errors import InvalidModelError, UnsupportedModelError
+
+# The field that holds an attribute's value, by the attribute's type.
+_ATTRIBUTE_VALUES = {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.GRAPH: "g",
+    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
+    AttributeProto.TYPE_PROTO: "tp",
+    AttributeProto.FLOATS: "floats",
+    AttributeProto.INTS: "ints",
+    AttributeProto.STRINGS: "strings",
+    AttributeProto.TENSORS: "tensors",
+    AttributeProto.GRAPHS: "graphs",
+    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
+    AttributeProto.TYPE_PROTOS: "type_protos",
+}
+_VALUE_FIELDS = frozenset(_ATTRIBUTE_VALUES.values())
+_TYPED_DATA = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+_READ = {
+    "ModelProto": ("ir_version", "opset_import", "graph", "functions"),
+    "OperatorSetIdProto": ("domain", "version"),
+    "GraphProto": ("node", "initializer", "sparse_initializer", "input", "output"),
+    "FunctionProto": (
+        *("domain", "overload", "opset_import"),
+        *("input", "output", "attribute", "attribute_proto", "node"),
+    ),
+    "NodeProto": ("domain", "op_type", "overload", "input", "output", "attribute"),
+    "AttributeProto": ("type", "ref_attr_name", *_VALUE_FIELDS),
+    "TensorProto": ("dims", "data_type", "raw_data", "data_location", "external_data", *_TYPED_DATA),
+    "SparseTensorProto": ("dims", "values", "indices"),
+    "ValueInfoProto": ("type",),
+    "TypeProto": ("tensor_type",),
+    "Tensor": ("elem_type", "shape"),
+    "TensorShapeProto": ("dim",),
+    "Dimension": ("dim_value", "dim_param"),
+}
+_HARMLESS = {
+    # Text for people and tools.
+    *("name", "doc_string", "metadata_props", "denotation"),
+    *("producer_name", "producer_version", "domain", "model_version"),
+    # How to train the model, which inference leaves out.
+    "training_info",
+    # Hints on how to spread the work over several devices.
+    *("configuration", "device_configurations"),
+    # The types of intermediate tensors, which the operators decide.
+    "value_info",
+    # Notes on which tensors hold the scales of others. The operators that use a scale take it as an input.
+    "quantization_annotation",
+}
+_EXTERNAL_KEYS = {
+    *("location", "offset", "length"),
+    # These do not say where the data is or what it means. `onnx` adds the second while it loads a model.
+    *("checksum", "basepath"),
+}
+
+
+@functools.cache
+def _unlisted(descriptor: Any) -> frozenset[str]:
+    return frozenset(descriptor.fields_by_name).difference(_READ[descriptor.name], _HARMLESS)
+
+
+def check(message: Any) -> None:
+    """Refuse a field of this message that is neither read nor harmless. Its parts are not looked into."""
+    descriptor = message.DESCRIPTOR
+    if unknown := UnknownFieldSet(message):
+        raise UnsupportedModelError(
+            f"field {unknown[0].field_number} of {descriptor.full_name}, "
+            f"which onnx {onnx.__version__} does not know"
+        )
+    for name in _unlisted(descriptor):
+        # Not by `ListFields`, which would copy each tensor's data.
+        has_presence = descriptor.fields_by_name[name].has_presence
+        if message.HasField(name) if has_presence else len(getattr(message, name)):
+            raise UnsupportedModelError(f"the field {name!r} of {descriptor.full_name}")
+
+
+def check_attribute(attribute: AttributeProto) -> None:
+    check(attribute)
+    own = _ATTRIBUTE_VALUES.get(attribute.type)
+    for field, value in attribute.ListFields():
+        # Some writers spell out a zero for each of the other types.
+        if field.name != own and field.name in _VALUE_FIELDS and value:
+            raise InvalidModelError(
+                f"attribute {attribute.name} has a value in {field.name!r}, against its type"
+            )
+
+
+def check_tensor(tensor: TensorProto) -> None:
+    check(tensor)
+    is_external = tensor.data_location == TensorProto.EXTERNAL
+    places = [name for name in _TYPED_DATA if getattr(tensor, name)]
+    places += ["raw_data"] if is_external or tensor.HasField("raw_data") else []
+    if len(places) > 1:
+        raise InvalidModelError(f"tensor {tensor.name!r} has data in {' and '.join(places)}")
+    for entry in tensor.external_data if is_external else ():
+        if entry.key not in _EXTERNAL_KEYS:
+            raise UnsupportedModelError(f"the key {entry.key!r} of external data")
+
+
+def check_input(info: onnx.ValueInfoProto) -> None:
+    tensor_type = info.type.tensor_type
+    for message in (info, info.type, tensor_type, tensor_type.shape, *tensor_type.shape.dim):
+        check(message)
