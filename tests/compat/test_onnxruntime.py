@@ -1,8 +1,10 @@
 """Each test does to weldnn's session what applications do to ONNX Runtime's, which is the judge."""
 
+import errno
 import pickle
 import subprocess
 import sys
+import unittest.mock
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnxruntime
 import pytest
 from support import assert_close
 
+import weldnn
 from weldnn.compat import onnxruntime as stand_in
 from weldnn.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 
@@ -102,6 +105,88 @@ def test_only_a_bad_file_raises_what_makes_applications_delete_it(path, tmp_path
             stand_in.InferenceSession(tmp_path / f"{name}.onnx")
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "cut.onnx" / "cache"))
     assert_close(stand_in.InferenceSession(path).run(None, FEED)[0], FEED["x"] * 2)
+
+
+def _save_as_ort(path, target):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(target)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(path, options)
+
+
+def test_a_valid_ort_file_is_refused_by_name(path, tmp_path):
+    _save_as_ort(path, tmp_path / "scaled.ort")
+    data = (tmp_path / "scaled.ort").read_bytes()
+    assert_close(onnxruntime.InferenceSession(data).run(None, FEED)[0], FEED["x"] * 2)
+    for source in (tmp_path / "scaled.ort", data):
+        with pytest.raises(errors.NotImplemented, match=r"\.ort format"):
+            stand_in.InferenceSession(source)
+
+
+@pytest.mark.parametrize("producer", ["ORTModule", "TFL3 converter"])
+def test_a_producer_is_not_taken_for_the_mark_of_another_format(producer):
+    data = onnx.parser.parse_model(MODEL.replace('"test"', f'"{producer}"')).SerializeToString()
+    assert data[4:8] == producer[:4].encode()
+    assert_close(stand_in.InferenceSession(data).run(None, FEED)[0], FEED["x"] * 2)
+
+
+def _nest_deeply(model):
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
+    graph.name = "innermost"
+
+
+def _add_missing_weights(model):
+    weights = model.graph.initializer.add(name="weights", data_type=1, data_location="EXTERNAL")
+    weights.external_data.add(key="location", value="absent.bin")
+    model.graph.node[1].input[1] = "weights"
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "cause"),
+    [
+        (
+            lambda model: setattr(model.graph.input[0].type.tensor_type, "elem_type", 99),
+            "NotImplemented",
+            "99",
+        ),
+        (lambda model: model.graph.input[0].type.sequence_type.SetInParent(), "NotImplemented", "sequence"),
+        (lambda model: setattr(model.opset_import[0], "version", 999), "NotImplemented", "opset 999"),
+        (_nest_deeply, "NotImplemented", "nests deeper"),
+        (lambda model: model.graph.ClearField("output"), "InvalidGraph", "no outputs"),
+        (_add_missing_weights, "InvalidGraph", "absent.bin"),
+    ],
+)
+@pytest.mark.parametrize("batch", [None, 2])
+def test_a_whole_file_that_cannot_run_is_not_called_damaged(tmp_path, change, kind, cause, batch):
+    model, options = onnx.parser.parse_model(MODEL), stand_in.SessionOptions()
+    change(model)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    if batch:
+        options.add_free_dimension_override_by_name("batch", batch)
+    with pytest.raises(getattr(errors, kind), match=cause):
+        stand_in.InferenceSession(tmp_path / "model.onnx", options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (OSError(errno.EMFILE, "Too many open files"), errors.Fail),
+        (weldnn.InvalidModelError("cannot read the model: Too many open files"), errors.InvalidGraph),
+        (TimeoutError("the application's own alarm"), TimeoutError),
+    ],
+)
+def test_a_fault_of_the_machine_is_not_blamed_on_the_file(path, monkeypatch, fault, kind):
+    monkeypatch.setattr(weldnn, "load", unittest.mock.Mock(side_effect=fault))
+    with pytest.raises(kind, match=r"open files|alarm"):
+        stand_in.InferenceSession(path)
+
+
+def test_a_failed_download_is_not_a_missing_file(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unittest.mock.Mock(side_effect=OSError("offline")))
+    with pytest.raises(errors.InvalidGraph, match="cannot download"):
+        stand_in.InferenceSession("hf://owner/repository/model.onnx")
 
 
 @pytest.mark.parametrize(

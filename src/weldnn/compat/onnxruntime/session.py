@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 import weldnn
-from weldnn import system
 from weldnn.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from weldnn.compat.onnxruntime.options import RunOptions, SessionOptions
 from weldnn.compat.onnxruntime.providers import Providers, backends_for, providers_of
+from weldnn.formats import NotAModelError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime.sources import open_source
 
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
 _ERRORS: dict[type, type[weldnn.WeldError]] = {
     weldnn.InputError: errors.InvalidArgument,
+    NotAModelError: errors.InvalidProtobuf,
     weldnn.InvalidModelError: errors.InvalidGraph,
     weldnn.UnsupportedModelError: errors.NotImplemented,
     weldnn.DeviceError: errors.RuntimeException,
@@ -87,7 +88,7 @@ class InferenceSession:
     ) -> list[np.ndarray]:
         try:
             outputs = self.weldnn_model.run(input_feed)
-        except weldnn.WeldError as error:
+        except (weldnn.WeldError, OSError) as error:
             raise _translated(error) from None
         if not output_names:
             return [*outputs.values()]
@@ -130,7 +131,11 @@ class InferenceSession:
         """A run is never tried again on another provider."""
 
 
-def _translated(error: weldnn.WeldError) -> weldnn.WeldError:
+def _translated(error: Exception) -> Exception:
+    """ONNX Runtime's error of this kind. Never the system's OSError, which applications blame on the file."""
+    if isinstance(error, OSError) and error.errno is None:
+        # The application's own, such as the TimeoutError of its signal handler.
+        return error
     return next((own for kind, own in _ERRORS.items() if isinstance(error, kind)), errors.Fail)(str(error))
 
 
@@ -145,25 +150,19 @@ def _load(
             else None
         )
         return weldnn.load(source, backends, threads=threads, shapes=shapes)
-    except weldnn.InvalidModelError as error:
-        raise _fault_of_file(source)(str(error)) from None
-    except weldnn.WeldError as error:
-        raise _translated(error) from None
+    except (weldnn.WeldError, OSError) as error:
+        raise errors.NoSuchFile(str(error)) if _is_missing(source) else _translated(error) from None
 
 
-def _fault_of_file(source: str | bytes | os.PathLike[str]) -> type[weldnn.WeldError]:
-    if not isinstance(source, bytes):
-        try:
-            os.close(system.open_regular_file(os.fspath(source)))
-        except FileNotFoundError:
-            return errors.NoSuchFile
-        except (OSError, ValueError):
-            return errors.Fail
+def _is_missing(source: str | bytes | os.PathLike[str]) -> bool:
+    """Whether the model's own file is absent, as against out of reach or a download that failed."""
+    if isinstance(source, bytes) or str(source).startswith("hf://"):
+        return False
     try:
-        open_source(source).interface()
-    except weldnn.InvalidModelError:
-        return errors.InvalidProtobuf
-    return errors.InvalidGraph
+        os.stat(source)
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def _node_argument(info: TensorInfo, sizes: Mapping[str, int]) -> NodeArg:
