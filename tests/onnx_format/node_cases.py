@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,6 +23,11 @@ INEXACT = (
     "test_attention_4d_causal_fp16_expanded",
     "test_dft_inverse",
     "test_dft_inverse_opset19",
+)
+REFUSED = frozenset(
+    line
+    for line in Path(__file__).with_name("refused_cases.txt").read_text().splitlines()
+    if line and not line.startswith("#")
 )
 
 
@@ -66,3 +72,9 @@ def verdict(case, backend):
     except (AssertionError, weldnn.WeldError) as error:
         return "wrong", " ".join(str(error).split())
     return "passed", ""
+
+
+def is_expected(case, outcome):
+    if case.name in REFUSED:
+        return outcome == "refused"
+    return outcome == "passed" or (outcome == "wrong" and case.name in INEXACT)

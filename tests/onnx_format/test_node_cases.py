@@ -1,12 +1,11 @@
 """ONNX's own node tests. Compiled backends get a sample; `benchmarks/onnx_node_tests.py` runs them all."""
 
 import random
-from collections import Counter
 
 import numpy as np
 import pytest
 
-from onnx_format.node_cases import INEXACT, is_listed, node_cases, verdict
+from onnx_format.node_cases import INEXACT, REFUSED, is_expected, is_listed, node_cases, verdict
 from weldnn.compat import onnx_backend
 
 _SAMPLES = {"cpu": 220, "opencl": 35}
@@ -18,10 +17,12 @@ def test_node_cases(backend):
         cases = random.Random(0).sample(list(filter(is_listed, cases)), _SAMPLES[backend])
     verdicts = [(case, *verdict(case, backend)) for case in cases]
     assert [
-        (case.name, why) for case, outcome, why in verdicts if outcome == "wrong" and case.name not in INEXACT
+        (case.name, outcome, why) for case, outcome, why in verdicts if not is_expected(case, outcome)
     ] == []
-    listed = Counter(outcome for case, outcome, _ in verdicts if is_listed(case))
-    assert listed["passed"] >= 0.97 * listed.total()
+
+
+def test_each_refused_case_exists():
+    assert sorted(REFUSED - {case.name for case in node_cases()}) == []
 
 
 def _inverse_transform(signal, *axis):
