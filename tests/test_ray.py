@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 
 import numpy as np
 import pytest
@@ -7,6 +8,12 @@ from onnx_format.sketch import Sketch
 from support import assert_close
 
 import weldnn
+
+# Ray looks for clouds' metadata services as it starts, so it must have no way out of this machine.
+if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    pytest.skip(
+        "Ray runs only in a network namespace with nothing but loopback; see .ci/run", allow_module_level=True
+    )
 
 # Despite its name, this keeps Ray on loopback on every system. Ray reads it when it is imported.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
