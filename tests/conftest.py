@@ -27,6 +27,53 @@ settings.load_profile("repeatable")
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--expected-skips",
+        type=Path,
+        metavar="FILE",
+        help="fail a test that skips, unless a line of FILE is the start of its reason",
+    )
+
+
+def _fail_unexpected_skip(report, config):
+    path = config.getoption("expected_skips")
+    if path and report.skipped and not hasattr(report, "wasxfail"):
+        # Tests may have changed the working folder.
+        lines = (config.invocation_params.dir / path).read_text().splitlines()
+        expected = tuple(line for line in lines if line and not line.startswith("#"))
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith(expected):
+            report.outcome, report.longrepr = "failed", f"a skip that {path} does not list: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _fail_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A whole file may skip, as when it cannot import a package."""
+    return _fail_unexpected_skip((yield), collector.config)
+
+
+def _is_opencl_variation(item):
+    return any(
+        item.callspec.params["backend"] == "opencl"
+        and all(item.callspec.params[name] in values for name, values in mark.kwargs.items())
+        for mark in item.iter_markers("opencl_variation")
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """OpenCL kernels are slow to build, so it takes minor variations of a test only in a wider search."""
+    if "WELDNN_TEST_SEEDS" not in os.environ:
+        config.hook.pytest_deselected(items=list(filter(_is_opencl_variation, items)))
+        items[:] = [item for item in items if not _is_opencl_variation(item)]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment():
     """Tests neither read nor fill the user's kernel cache, and choose their own backends."""

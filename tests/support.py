@@ -9,7 +9,6 @@ import platform
 import unittest.mock
 
 import numpy as np
-import pytest
 
 from weldnn.backends.base import Options
 from weldnn.backends.registry import open_backend
@@ -136,12 +135,6 @@ def run_guarded(model, inputs, like):
 def seeds(count):
     """The seeds of a property test: the first `count`, or the range START:STOP in WELDNN_TEST_SEEDS."""
     return range(*map(int, os.environ.get("WELDNN_TEST_SEEDS", str(count)).split(":")))
-
-
-def spare_opencl(backend, is_variation):
-    """OpenCL kernels are slow to build, so it takes minor variations of a test only in a wider search."""
-    if backend == "opencl" and is_variation and "WELDNN_TEST_SEEDS" not in os.environ:
-        pytest.skip("set WELDNN_TEST_SEEDS to run this variation on OpenCL")
 
 
 @contextlib.contextmanager

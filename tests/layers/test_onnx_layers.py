@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from support import assert_close, largest_step, random_array, run_guarded, seeds, spare_opencl
+from support import assert_close, largest_step, random_array, run_guarded, seeds
 
 import weldnn
 
@@ -171,8 +171,8 @@ def _outputs(family, dtype, seed, backend):
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint8"])
 @pytest.mark.parametrize("family", [_weighted, _unweighted])
+@pytest.mark.opencl_variation(dtype=["float16", "uint8"])
 def test_layers_agree_with_onnx_runtime(backend, family, dtype, seed):
-    spare_opencl(backend, dtype in ("float16", "uint8"))
     file, expected = _case(family, dtype, seed)
     actual, alike = (_outputs(family, dtype, seed, name) for name in (backend, "reference"))
     for name, layer in file.layers.items():

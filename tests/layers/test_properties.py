@@ -10,7 +10,7 @@ import random
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import BACKENDS, TARGETS, compile_options, seeds, spare_opencl
+from support import BACKENDS, TARGETS, compile_options, seeds
 
 from layers.generators import LAYERS
 from layers.networks import NETWORKS
@@ -54,8 +54,9 @@ def test_lower_instruction_sets(family, dtype, seed, instructions):
         *itertools.product(["chain"], ["uint8", "float16"]),
     ],
 )
+@pytest.mark.opencl_variation(dtype=["uint8", "int16", "float16", "bfloat16"])
+@pytest.mark.opencl_variation(family=["residual", "attention"])
 def test_fused_networks_equal_unfused(family, dtype, seed, backend):
-    spare_opencl(backend, dtype not in ("float32", "int8") or family in ("residual", "attention"))
     _trial(family, dtype, seed).check(backends=[backend], threads=2 - seed % 2)
 
 

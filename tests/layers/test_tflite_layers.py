@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from support import assert_close, largest_step, random_array, run_guarded, seeds, spare_opencl
+from support import assert_close, largest_step, random_array, run_guarded, seeds
 from tflite_writer import NONE, RELU, RELU6, RELU_N1_TO_1, SAME, VALID, ModelWriter, Type, run_litert
 
 import weldnn
@@ -201,8 +201,8 @@ def _outputs(family, dtype, seed, backend, rounding):
     ("family", "dtype"),
     [(_weighted, "float32"), (_weighted, "float16"), (_arithmetic, "float32"), (_movement, "float32")],
 )
+@pytest.mark.opencl_variation(dtype=["float16", "uint8"])
 def test_float_layers(backend, family, dtype, seed):
-    spare_opencl(backend, dtype in ("float16", "uint8"))
     file, _, expected = _case(family, dtype, seed)
     for layer, actual, wanted in zip(file.layers, _outputs(family, dtype, seed, backend, "float"), expected):
         assert_close(actual, wanted, what=str(layer))
@@ -211,8 +211,8 @@ def test_float_layers(backend, family, dtype, seed):
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("family", [_weighted, _arithmetic, _movement])
+@pytest.mark.opencl_variation(dtype=["float16", "uint8"])
 def test_quantised_layers_are_within_a_step_and_alike_on_every_backend(backend, family, dtype, seed):
-    spare_opencl(backend, dtype in ("float16", "uint8"))
     file, _, expected = _case(family, dtype, seed)
     outputs, alike = (_outputs(family, dtype, seed, name, "float") for name in (backend, "reference"))
     for layer, actual, wanted, same in zip(file.layers, outputs, expected, alike, strict=True):
@@ -223,8 +223,8 @@ def test_quantised_layers_are_within_a_step_and_alike_on_every_backend(backend, 
 @pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("family", [_weighted, _arithmetic])
+@pytest.mark.opencl_variation(dtype=["float16", "uint8"])
 def test_fixed_point_rounding_equals_litert(backend, family, dtype, seed):
-    spare_opencl(backend, dtype in ("float16", "uint8"))
     file, _, expected = _case(family, dtype, seed)
     outputs = _outputs(family, dtype, seed, backend, "fixed_point")
     for layer, actual, wanted in zip(file.layers, outputs, expected, strict=True):

@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
-from support import spare_opencl
 
 import weldnn
 from onnx_format.sketch import Sketch
@@ -200,9 +199,9 @@ def test_einsum(backend, free):
 
 @pytest.mark.parametrize(("free", "units"), [(False, 19), (True, 128), (True, 192)])
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+@pytest.mark.opencl_variation(units=[192], kind=["GRU", "LSTM"])
 def test_recurrent_layers(backend, free, units, kind):
     """The sizes give plain weights, panels, and panels that are read in blocks."""
-    spare_opencl(backend, units == 192 and kind != "RNN")
     m, gates = Sketch(free=free), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind]
     x, lengths = m.input("4", "3", 5), m.input("3", dtype=np.int32, value=[4, 1, 3])
     extras = {
