@@ -119,7 +119,9 @@ def test_a_failed_enqueue_names_the_call():
 
 def test_a_forked_child_gets_a_clear_error_and_exits(device):
     result = _python(f"""
-        import gc, os, sys, numpy as np, weldnn
+        import gc, os, sys, warnings, numpy as np, weldnn
+        # From 3.12, Python warns of any fork beside threads, and the driver has some.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         net = weldnn.Network()
         net.output("y", net.relu(net.input("x", [3], "float32")))
         model, x = net.compile(backends=[{device!r}]), np.float32([1, -2, 3])
