@@ -48,6 +48,15 @@ equal to LiteRT bit for bit |
 
 Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlow) operators are refused.
 
+### Fields
+
+weldnn knows the schema of LiteRT 2.4. A field that differs from its default, and that the reader does not
+use, is refused by name: `FullyConnectedOptions.quant_spec` or `Tensor.external_buffer`, for example. So are a
+field of a newer schema (`slot 11 of Tensor`), an unknown enum value or union member, a newer version of an
+operator, a spare input, and an unknown option of a custom operator. Only the subgraphs that the entry point
+runs count. Fields that cannot change a result, such as labels and calibration ranges, are listed with their
+reasons in `formats/tflite/harmless.py`.
+
 ### Shapes, signatures and state
 
 - A declared shape is static, even with a -1 in its signature. Any other can be given with `shapes=`; `run`

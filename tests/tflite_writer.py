@@ -137,8 +137,8 @@ class ModelWriter(SubgraphWriter):
     def metadata(self, name, data):
         self.model.metadata.append(schema.MetadataT(name, self._model_buffer(data)))
 
-    def to_bytes(self):
-        builder = flatbuffers.Builder()
+    def to_bytes(self, builder=None):
+        builder = builder or flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 

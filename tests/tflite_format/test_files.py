@@ -160,7 +160,7 @@ def test_all_that_is_lacking_is_listed_in_one_line():
         weldnn.load(model.to_bytes())
     for lack in (
         "UNIQUE",
-        "activation number 5",
+        "activation SIGN_BIT",
         r"'Odd\nName'",
         "float64",
         "FlexErf",
@@ -180,7 +180,6 @@ DAMAGE = {
     r"CONV_2D 0: strides is \[0, 2\]": lambda cases: setattr(
         cases.table.operators[0].builtinOptions, "strideH", 0
     ),
-    "padding is 7": lambda cases: setattr(cases.table.operators[0].builtinOptions, "padding", 7),
     "positive finite": lambda cases: cases.table.tensors[0].quantization.scale.fill(np.nan),
     "within int8": lambda cases: cases.table.tensors[0].quantization.zeroPoint.fill(300),
     "quantised on axis 4": lambda cases: setattr(

@@ -13,6 +13,7 @@ from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
 _ELEMENTWISE = {
+    **ACTIVATIONS,
     "ABS": Elementwise("absolute"),
     "ADD": Elementwise("add"),
     "ATAN2": Elementwise("atan2"),
@@ -43,10 +44,7 @@ _ELEMENTWISE = {
     "NOT_EQUAL": Elementwise("not_equal"),
     "POW": Elementwise("power"),
     "PRELU": Elementwise("prelu"),
-    "RELU": ACTIVATIONS[1],
-    "RELU6": ACTIVATIONS[3],
     "RELU_0_TO_1": Elementwise("clip", (0.0, 1.0)),
-    "RELU_N1_TO_1": ACTIVATIONS[2],
     "RIGHT_SHIFT": Elementwise("shift_right"),
     "ROUND": Elementwise("round"),
     "RSQRT": Elementwise("rsqrt"),
@@ -56,7 +54,6 @@ _ELEMENTWISE = {
     "SQUARE": Elementwise("square"),
     "SQUARED_DIFFERENCE": Elementwise("squared_difference"),
     "SUB": Elementwise("subtract"),
-    "TANH": Elementwise("tanh"),
 }
 _REDUCTIONS = {
     "MEAN": "mean",
@@ -78,12 +75,12 @@ def _elementwise(operation: Operation) -> Tensor:
 
 @converts("LEAKY_RELU")
 def _leaky_relu(operation: Operation) -> Tensor:
-    return operation.graph.add(Elementwise("leaky_relu", (operation.option("Alpha"),)), operation.real(0))
+    return operation.graph.add(Elementwise("leaky_relu", (operation.option("alpha"),)), operation.real(0))
 
 
 @converts("GELU")
 def _gelu(operation: Operation) -> Tensor:
-    function = "gelu_tanh" if operation.option("Approximate") else "gelu"
+    function = "gelu_tanh" if operation.option("approximate") else "gelu"
     return apply(operation.graph, function, operation.real(0))
 
 
@@ -149,7 +146,7 @@ def _reduce(operation: Operation) -> Tensor:
         result = integer_mean(graph, source, axes)
     else:
         result = graph.add(Reduce(kind, axes), source)
-    return result if operation.option("KeepDims") else drop_axes(graph, result, axes)
+    return result if operation.option("keep_dims") else drop_axes(graph, result, axes)
 
 
 @converts("ARG_MAX", "ARG_MIN")
@@ -157,6 +154,7 @@ def _arg_reduce(operation: Operation) -> Tensor:
     # Quantisation keeps the order of values.
     source, dtype = operation.stored(0), element_type(operation.output())
     require(dtype.is_integer, f"the output has type {dtype}, wanted an integer")
+    operation.check_option("output_type", operation.output().type.upper())
     axis = normal_axis(operation.integer(1), source.rank)
     op = ArgReduce("maximum" if operation.name == "ARG_MAX" else "minimum", axis, dtype)
     return drop_axes(operation.graph, operation.graph.add(op, source), (axis,))
@@ -166,12 +164,12 @@ def _arg_reduce(operation: Operation) -> Tensor:
 def _cumulative_sum(operation: Operation) -> Tensor:
     source = operation.real(0)
     axis = normal_axis(operation.integer(1), source.rank)
-    op = CumulativeSum(axis, bool(operation.option("Exclusive")), bool(operation.option("Reverse")))
+    op = CumulativeSum(axis, operation.option("exclusive"), operation.option("reverse"))
     return operation.graph.add(op, source)
 
 
 @converts("SOFTMAX", "LOG_SOFTMAX")
 def _softmax(operation: Operation) -> Tensor:
     source = operation.real(0)
-    op = Softmax(source.rank - 1, operation.option("Beta", 1.0), logarithm=operation.name == "LOG_SOFTMAX")
+    op = Softmax(source.rank - 1, operation.option("beta", 1.0), logarithm=operation.name == "LOG_SOFTMAX")
     return operation.graph.add(op, source)

@@ -21,7 +21,7 @@ _MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLE
 
 @converts("VAR_HANDLE")
 def _variable_handle(operation: Operation) -> Handle:
-    parts = (operation.option(field) or b"" for field in ("Container", "SharedName"))
+    parts = map(operation.option, ("container", "shared_name"))
     return Handle(b":".join(parts).decode(errors="backslashreplace"))
 
 
@@ -48,7 +48,7 @@ def _call_once(operation: Operation) -> list[Tensor]:
     """What the subgraph assigns is what the variables start with, and go back to on a reset."""
     graph = Graph()
     variables = Variables(graph, is_main=False)
-    operation.scope.nested(operation.option("InitSubgraphIndex"), graph, variables).call([])
+    operation.scope.nested(operation.option("init_subgraph_index"), graph, variables).call([])
     for handle, tensor in variables.current.items():
         if tensor.value is None:
             raise UnsupportedModelError("a variable whose first value is not a constant")
@@ -58,7 +58,7 @@ def _call_once(operation: Operation) -> list[Tensor]:
 
 @converts("STABLEHLO_COMPOSITE", takes_complex=True)
 def _composite(operation: Operation) -> list[Value]:
-    return _inline(operation, operation.option("DecompositionSubgraphIndex"), operation.positions)
+    return _inline(operation, operation.option("decomposition_subgraph_index"), operation.positions)
 
 
 def _inline(operation: Operation, subgraph: int, positions: range) -> list[Value]:
@@ -126,7 +126,7 @@ def _tensors(values: Sequence[Value], dropped: set[int]) -> list[Tensor]:
 @converts("IF", takes_complex=True)
 def _if(operation: Operation) -> Sequence[Value]:
     condition, positions = operation.stored(0), operation.positions[1:]
-    branches = [operation.option(f"{branch}SubgraphIndex") for branch in ("Then", "Else")]
+    branches = [operation.option(f"{branch}_subgraph_index") for branch in ("then", "else")]
     require(condition.type.size == 1, f"the condition is {condition.type}, wanted one bool")
     if condition.value is not None:
         return _inline(operation, branches[not condition.value.item()], positions)
@@ -156,7 +156,7 @@ def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list
 
 @converts("WHILE", takes_complex=True)
 def _while(operation: Operation) -> Sequence[Value]:
-    test, body = (operation.option(f"{part}SubgraphIndex") for part in ("Cond", "Body"))
+    test, body = (operation.option(f"{part}_subgraph_index") for part in ("cond", "body"))
     operands = [operation.value(position) for position in operation.positions]
     record = operation.scope.reading.file.subgraph(body)
     if (unrolled := _unrolled(operation.scope, test, body, operands)) is not None:

@@ -1,43 +1,22 @@
-"""The flatbuffer as plain records. Every offset and index in it is checked here, once."""
+"""The file as plain records. Every index in it is checked here, once."""
 
 from __future__ import annotations
 
-import contextlib
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import tflite
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.tflite import schema
+from weldnn.formats.tflite.tables import Decoder, Table
 
 Item = TypeVar("Item")
 
 _NO_BYTES = np.empty(0, np.uint8)
-
-
-def _names(enumeration: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enumeration).items() if isinstance(number, int)}
-
-
-_OPERATORS = _names(tflite.BuiltinOperator)
-_OPTIONS = _names(tflite.BuiltinOptions)
-_MORE_OPTIONS = _names(tflite.BuiltinOptions2)
-_INDEX_VECTORS = _names(tflite.SparseIndexVector)
-# The last four are newer than the schema package.
-_TYPES = _names(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
-
-
-@contextlib.contextmanager
-def decoding(part: str) -> Iterator[None]:
-    """The flatbuffers library verifies nothing: a bad offset ends in one of these errors."""
-    try:
-        yield
-    except (struct.error, TypeError, ValueError, LookupError, OverflowError, AssertionError):
-        raise InvalidModelError(f"the file is truncated or damaged: cannot read {part}") from None
+_BUILTIN = frozenset(schema.OPERATORS)
 
 
 @dataclass(frozen=True)
@@ -68,7 +47,6 @@ class TensorRecord:
     scales: np.ndarray
     zero_points: np.ndarray
     quantized_axis: int
-    has_other_quantization: bool
     is_variable: bool
     sparsity: Sparsity | None
 
@@ -76,12 +54,16 @@ class TensorRecord:
 @dataclass(frozen=True)
 class OperatorRecord:
     name: str
+    version: int
     # An optional tensor that is left out has the number -1.
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     intermediates: tuple[int, ...]
-    options: Any
+    # The table of options that this kind of operator has, at its defaults if the file leaves it out.
+    options: Table
     custom_options: np.ndarray
+    # The operator's own table, which knows what is left unread after its converter.
+    table: Table
 
 
 @dataclass(frozen=True)
@@ -90,6 +72,8 @@ class Subgraph:
     operators: list[OperatorRecord]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    # What the subgraph and its tensors set, and the reader does not use.
+    unread: list[str]
 
 
 @dataclass(frozen=True)
@@ -108,162 +92,145 @@ class File:
         if bytes(data[4:8]) != b"TFL3":
             raise InvalidModelError("this is not a TFLite file: it lacks the identifier TFL3")
         self._bytes = np.frombuffer(data, np.uint8)
-        # Tables may share their parts, so a small file could otherwise stand for endless records.
-        self._entries_left = len(self._bytes)
-        with decoding("its tables"):
-            model = tflite.Model.GetRootAs(data)
-            if model.Version() != 3:
-                raise UnsupportedModelError(f"the schema version is {model.Version()}, wanted 3")
-            self.description = self._text(model.Description())
-            self._buffers = [self._buffer(buffer) for buffer in self._tables(model, "Buffers")]
-            self._codes = [self._code(code) for code in self._tables(model, "OperatorCodes")]
-            self.subgraphs = [self._subgraph(subgraph) for subgraph in self._tables(model, "Subgraphs")]
-            _entry(self.subgraphs, 0, "subgraph")
-            self.signatures = {
-                self._text(signature.SignatureKey()): self._signature(signature)
-                for signature in self._tables(model, "SignatureDefs")
-            }
-            self.metadata = {
-                self._text(entry.Name()): _entry(self._buffers, entry.Buffer(), "buffer")
-                for entry in self._tables(model, "Metadata")
-            }
+        self._decoder = Decoder(data)
+        model = self._decoder.root("Model")
+        if model["version"] != 3:
+            raise UnsupportedModelError(f"the schema version is {model['version']}, wanted 3")
+        self.description = _text(model["description"])
+        self._buffers = [self._contents(buffer, "data", "offset", "size") for buffer in model["buffers"]]
+        self._codes = [(_operator_name(code), code["version"]) for code in model["operator_codes"]]
+        self.subgraphs = [self._subgraph(subgraph) for subgraph in model["subgraphs"]]
+        _entry(self.subgraphs, 0, "subgraph")
+        self.signatures = {
+            _text(signature["signature_key"]): self._signature(signature)
+            for signature in model["signature_defs"]
+        }
+        self.metadata = {
+            _text(entry["name"]): _entry(self._buffers, entry["buffer"], "buffer")
+            for entry in model["metadata"]
+        }
+        # What is set outside the subgraphs, and the reader does not use.
+        self.unread = model.unread(apart="subgraphs")
 
     def subgraph(self, number: int) -> Subgraph:
         return _entry(self.subgraphs, number, "subgraph")
 
-    def _spend(self, entries: int) -> None:
-        self._entries_left -= entries
-        if self._entries_left < 0:
-            raise InvalidModelError("the file is damaged: it lists more entries than it has bytes")
+    def _integers(self, vector: np.ndarray) -> tuple[int, ...]:
+        self._decoder.spend(len(vector))
+        return tuple(vector.tolist())
 
-    def _tables(self, table: Any, field: str) -> Iterator[Any]:
-        count = getattr(table, field + "Length")()
-        self._spend(4 * count)
-        if count > 8 * limits.NODES:
-            raise UnsupportedModelError(f"the file lists {count} {field}; the limit is {8 * limits.NODES}")
-        return map(getattr(table, field), range(count))
-
-    def _integers(self, vector: np.ndarray | int) -> tuple[int, ...]:
-        self._spend(len(_array(vector)))
-        return tuple(_array(vector).tolist())
-
-    def _text(self, text: bytes | None) -> str:
-        self._spend(len(text or b"") // 4)
-        return (text or b"").decode(errors="replace")
-
-    def _past_the_tables(self, offset: int, size: int) -> np.ndarray:
-        if offset + size > len(self._bytes):
+    def _contents(self, table: Table, inline: str, offset: str, size: str) -> np.ndarray:
+        """Bytes that lie either in the field `inline`, or after the flatbuffer, which cannot exceed 2 GB."""
+        # An offset of 1 is what the converter leaves where there is no data.
+        start, end = table[offset], table[offset] + table[size]
+        if table[inline].size or start <= 1:
+            return table[inline]
+        if end > len(self._bytes):
             raise InvalidModelError(
-                f"the file is truncated: a buffer ends at byte {offset + size} of {len(self._bytes)}"
+                f"the file is truncated: a buffer ends at byte {end} of {len(self._bytes)}"
             )
-        return self._bytes[offset : offset + size]
+        return self._bytes[start:end]
 
-    def _buffer(self, buffer: Any) -> np.ndarray:
-        # An offset of 1 is what the converter leaves in a buffer that has no data.
-        if buffer.Offset() > 1:
-            return self._past_the_tables(buffer.Offset(), buffer.Size())
-        return _array(buffer.DataAsNumpy())
-
-    def _code(self, code: Any) -> str:
-        number = code.BuiltinCode()
-        if number == tflite.BuiltinOperator.CUSTOM:
-            return self._text(code.CustomCode())
-        return _OPERATORS.get(number, f"number {number}")
-
-    def _subgraph(self, subgraph: Any) -> Subgraph:
-        if (count := subgraph.OperatorsLength()) > limits.NODES:
+    def _subgraph(self, subgraph: Table) -> Subgraph:
+        if (count := len(subgraph["operators"])) > limits.NODES:
             raise UnsupportedModelError(f"the model has {count} operators; the limit is {limits.NODES}")
-        tensors = [self._tensor(tensor) for tensor in self._tables(subgraph, "Tensors")]
+        tensors = [self._tensor(tensor) for tensor in subgraph["tensors"]]
+        operators = [self._operator(operator, tensors) for operator in subgraph["operators"]]
+        inputs, outputs = (self._numbers(subgraph[field], tensors) for field in ("inputs", "outputs"))
+        unread = subgraph.unread(apart="operators")
+        if any(tensors[number].is_variable for number in inputs):
+            unread.append("Tensor.is_variable on an input")
+        if any(tensor.is_variable and tensor.data.size for tensor in tensors):
+            unread.append("Tensor.buffer on a variable")
+        return Subgraph(tensors, operators, inputs, outputs, unread)
 
-        def numbers(vector: np.ndarray | int, optional: bool = False) -> tuple[int, ...]:
-            values = self._integers(vector)
-            for number in values:
-                if not (optional and number == -1):
-                    _entry(tensors, number, "tensor")
-            return values
+    def _numbers(
+        self, vector: np.ndarray, tensors: list[TensorRecord], optional: bool = False
+    ) -> tuple[int, ...]:
+        numbers = self._integers(vector)
+        for number in numbers:
+            if not (optional and number == -1):
+                _entry(tensors, number, "tensor")
+        return numbers
 
-        operators = [self._operator(operator, numbers) for operator in self._tables(subgraph, "Operators")]
-        return Subgraph(
-            tensors, operators, numbers(subgraph.InputsAsNumpy()), numbers(subgraph.OutputsAsNumpy())
-        )
-
-    def _tensor(self, tensor: Any) -> TensorRecord:
-        shape = self._integers(tensor.ShapeAsNumpy())
-        quantization, sparsity, buffer = tensor.Quantization(), tensor.Sparsity(), tensor.Buffer()
+    def _tensor(self, tensor: Table) -> TensorRecord:
+        shape, buffer, sparsity = self._integers(tensor["shape"]), tensor["buffer"], tensor["sparsity"]
+        quantization = tensor["quantization"] or Table("QuantizationParameters")
         return TensorRecord(
-            name=self._text(tensor.Name()),
+            name=_text(tensor["name"]),
             shape=shape,
-            shape_signature=self._integers(tensor.ShapeSignatureAsNumpy()) or shape,
-            type=_TYPES.get(tensor.Type(), f"number {tensor.Type()}").lower(),
+            shape_signature=self._integers(tensor["shape_signature"]) or shape,
+            type=tensor["type"].removeprefix("TensorType ").lower(),
             data=_entry(self._buffers, buffer, "buffer") if buffer else _NO_BYTES,
-            scales=_array(quantization.ScaleAsNumpy()) if quantization else _NO_BYTES,
-            zero_points=_array(quantization.ZeroPointAsNumpy()) if quantization else _NO_BYTES,
-            quantized_axis=quantization.QuantizedDimension() if quantization else 0,
-            has_other_quantization=bool(quantization and quantization.DetailsType()),
-            is_variable=tensor.IsVariable(),
+            scales=quantization["scale"],
+            zero_points=quantization["zero_point"],
+            quantized_axis=quantization["quantized_dimension"],
+            is_variable=tensor["is_variable"],
             sparsity=self._sparsity(sparsity) if sparsity else None,
         )
 
-    def _sparsity(self, sparsity: Any) -> Sparsity:
-        def indices(kind: int, table: Any) -> np.ndarray | None:
-            vector = _union(_INDEX_VECTORS, kind, table)
-            return _array(vector.ValuesAsNumpy()) if vector else None
-
-        levels = [
-            Level(level.DenseSize(), None, None)
-            if level.Format() == tflite.DimensionType.DENSE
-            else Level(
-                -1,
-                indices(level.ArraySegmentsType(), level.ArraySegments()),
-                indices(level.ArrayIndicesType(), level.ArrayIndices()),
-            )
-            for level in self._tables(sparsity, "DimMetadata")
-        ]
+    def _sparsity(self, sparsity: Table) -> Sparsity:
         return Sparsity(
-            self._integers(sparsity.TraversalOrderAsNumpy()),
-            self._integers(sparsity.BlockMapAsNumpy()),
-            levels,
+            self._integers(sparsity["traversal_order"]),
+            self._integers(sparsity["block_map"]),
+            [_level(level) for level in sparsity["dim_metadata"]],
         )
 
-    def _operator(self, operator: Any, numbers: Callable[..., tuple[int, ...]]) -> OperatorRecord:
-        offset = operator.LargeCustomOptionsOffset()
+    def _operator(self, operator: Table, tensors: list[TensorRecord]) -> OperatorRecord:
+        name, version = _entry(self._codes, operator["opcode_index"], "operator code")
+        wanted = schema.OPTIONS_TABLES.get(name, "")
+        # The fields of a table that belongs to another kind of operator stay unread.
+        tables = operator["builtin_options"], operator["builtin_options_2"]
+        options = next((table for table in tables if table and table.name == wanted), None)
         return OperatorRecord(
-            name=_entry(self._codes, operator.OpcodeIndex(), "operator code"),
-            inputs=numbers(operator.InputsAsNumpy(), optional=True),
-            outputs=numbers(operator.OutputsAsNumpy()),
-            intermediates=numbers(operator.IntermediatesAsNumpy()),
-            options=_union(_OPTIONS, operator.BuiltinOptionsType(), operator.BuiltinOptions())
-            or _union(_MORE_OPTIONS, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()),
-            custom_options=self._past_the_tables(offset, operator.LargeCustomOptionsSize())
-            if offset > 1
-            else _array(operator.CustomOptionsAsNumpy()),
+            name=name,
+            version=version,
+            inputs=self._numbers(operator["inputs"], tensors, optional=True),
+            outputs=self._numbers(operator["outputs"], tensors),
+            intermediates=self._numbers(operator["intermediates"], tensors),
+            options=options or Table(wanted),
+            custom_options=self._contents(
+                operator, "custom_options", "large_custom_options_offset", "large_custom_options_size"
+            ),
+            table=operator,
         )
 
-    def _signature(self, signature: Any) -> Signature:
-        subgraph = self.subgraph(signature.SubgraphIndex())
+    def _signature(self, signature: Table) -> Signature:
+        subgraph = self.subgraph(signature["subgraph_index"])
         inputs, outputs = (
-            {self._text(entry.Name()): entry.TensorIndex() for entry in self._tables(signature, field)}
-            for field in ("Inputs", "Outputs")
+            {_text(entry["name"]): entry["tensor_index"] for entry in signature[field]}
+            for field in ("inputs", "outputs")
         )
         for number in (*inputs.values(), *outputs.values()):
             _entry(subgraph.tensors, number, "tensor")
-        return Signature(signature.SubgraphIndex(), inputs, outputs)
+        return Signature(signature["subgraph_index"], inputs, outputs)
 
 
-def _entry(entries: list[Item], number: int, kind: str) -> Item:
+def _operator_name(code: Table) -> str:
+    # The first field is a byte, which the operators outgrew. Tools write either field, or both.
+    number = max(code["deprecated_builtin_code"], code["builtin_code"])
+    name = schema.OPERATORS[number] if 0 <= number < len(schema.OPERATORS) else f"number {number}"
+    if name != "CUSTOM":
+        return name
+    # An application's own operator need not do what the builtin one of that name does.
+    name = _text(code["custom_code"])
+    return f"{name} (custom)" if name in _BUILTIN else name
+
+
+def _level(level: Table) -> Level:
+    """Writers may fill in the fields of the other format too, which mean nothing."""
+    size, vectors = level["dense_size"], (level["array_segments"], level["array_indices"])
+    segments, indices = (
+        vector["values"] if vector and vector.name in schema.TABLES else None for vector in vectors
+    )
+    return Level(size, None, None) if level["format"] == "DENSE" else Level(-1, segments, indices)
+
+
+def _text(text: bytes) -> str:
+    return text.decode(errors="replace")
+
+
+def _entry(entries: Sequence[Item], number: int, kind: str) -> Item:
     if not 0 <= number < len(entries):
         raise InvalidModelError(f"the file is damaged: it refers to {kind} {number} and has {len(entries)}")
     return entries[number]
-
-
-def _array(vector: np.ndarray | int) -> np.ndarray:
-    """The generated accessors give 0 for a vector that is absent."""
-    return vector if isinstance(vector, np.ndarray) else _NO_BYTES
-
-
-def _union(names: dict[int, str], kind: int, table: Any) -> Any:
-    if table is None or kind == 0 or kind not in names:
-        return None
-    member = getattr(tflite, names[kind])()
-    member.Init(table.Bytes, table.Pos)
-    return member

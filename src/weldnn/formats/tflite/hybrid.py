@@ -49,7 +49,7 @@ def float_weights(operation: Operation, position: int) -> Tensor:
 
 def rounded_rows(operation: Operation, source: Tensor) -> Tensor:
     """The floats that a hybrid layer sees in place of `source`."""
-    graph, is_asymmetric = operation.graph, operation.option("AsymmetricQuantizeInputs")
+    graph, is_asymmetric = operation.graph, operation.option("asymmetric_quantize_inputs")
     parameters = _range_of(graph, source, (source.rank - 1,), is_asymmetric)
     return graph.add(Dequantize(), graph.add(Quantize(), source, *parameters), *parameters)
 
@@ -66,7 +66,7 @@ def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: i
 
 
 def hybrid_matmul(operation: Operation, source: Tensor, weights: HybridWeights, bias: list[Tensor]) -> Tensor:
-    graph, is_asymmetric = operation.graph, operation.option("AsymmetricQuantizeInputs")
+    graph, is_asymmetric = operation.graph, operation.option("asymmetric_quantize_inputs")
     scale, zero_point = _range_of(graph, source, (source.rank - 1,), is_asymmetric)
     sums = graph.add(MatMul(), graph.add(Quantize(), source, scale, zero_point), weights.values)
     totals = np.sum(np.asarray(weights.values.value), axis=-2, keepdims=True, dtype=np.int32)

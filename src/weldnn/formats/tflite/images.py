@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import as_expr
-from weldnn.formats.tflite.layers import SAME, VALID, window_of
+from weldnn.formats.tflite.layers import window_of
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.graph import Tensor, require
 from weldnn.ops import spatial
@@ -17,11 +17,11 @@ _POOLS_3D = {"AveragePool3D": "average", "MaxPool3D": "maximum"}
 
 
 def _pooled(
-    operation: Operation, kind: str, padding: int, size: tuple[int, ...], strides: tuple[int, ...]
+    operation: Operation, kind: str, padding: str, size: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:
     source = operation.real(0)
     extent = source.shape[1:-1]
-    if padding == SAME and len(extent) == len(size):
+    if padding == "SAME" and len(extent) == len(size):
         # A window this large already covers the input from everywhere; a larger one only costs time.
         size = tuple(min(span, 2 * as_expr(length).high + 1) for span, length in zip(size, extent))
     return operation.graph.add(Pool(kind, window_of(padding, extent, size, strides)), source)
@@ -29,9 +29,9 @@ def _pooled(
 
 @converts(*_POOLS)
 def _pool(operation: Operation) -> Tensor:
-    size = operation.option("FilterHeight"), operation.option("FilterWidth")
-    strides = operation.option("StrideH"), operation.option("StrideW")
-    padding = operation.option("Padding")
+    size = operation.option("filter_height"), operation.option("filter_width")
+    strides = operation.option("stride_h"), operation.option("stride_w")
+    padding = operation.option("padding")
     return operation.activated(_pooled(operation, _POOLS[operation.name], padding, size, strides))
 
 
@@ -41,21 +41,19 @@ def _pool_3d(operation: Operation) -> Tensor:
     if options["data_format"] != "NDHWC":
         raise UnsupportedModelError(f"{operation.name} with channels first")
     size, strides, padding = tuple(options["ksize"]), tuple(options["strides"]), options["padding"]
-    require(padding in ("SAME", "VALID"), f"the padding is {padding!r}, wanted SAME or VALID")
     for values in (size, strides):
         require(
             len(values) == 5 and values[::4] == (1, 1),
             f"the window has {list(values)}, wanted [1, D, H, W, 1]",
         )
-    kind = _POOLS_3D[operation.name]
-    return _pooled(operation, kind, SAME if padding == "SAME" else VALID, size[1:4], strides[1:4])
+    return _pooled(operation, _POOLS_3D[operation.name], padding, size[1:4], strides[1:4])
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 def _resize(operation: Operation) -> Tensor:
     source, sizes = operation.stored(0), operation.sizes(1, 2)
     require(source.rank == 4, f"the input has shape {list(source.shape)}, wanted rank 4")
-    corners, centres = operation.option("AlignCorners"), operation.option("HalfPixelCenters")
+    corners, centres = operation.option("align_corners"), operation.option("half_pixel_centers")
     if corners and centres:
         raise UnsupportedModelError("a resize with both aligned corners and half-pixel centres")
     if operation.name == "RESIZE_BILINEAR":
@@ -76,15 +74,15 @@ def _l2_normalization(operation: Operation) -> Tensor:
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
 def _local_response_normalization(operation: Operation) -> Tensor:
-    source, radius = operation.real(0), operation.option("Radius")
-    op = LocalResponseNorm(source.rank - 1, radius, radius, *map(operation.option, ("Bias", "Alpha", "Beta")))
+    source, radius = operation.real(0), operation.option("radius")
+    op = LocalResponseNorm(source.rank - 1, radius, radius, *map(operation.option, ("bias", "alpha", "beta")))
     return operation.graph.add(op, source)
 
 
 @converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
 def _move_blocks(operation: Operation) -> Tensor:
     move = spatial.space_to_depth if operation.name == "SPACE_TO_DEPTH" else spatial.depth_to_space
-    return move(operation.graph, operation.stored(0), operation.option("BlockSize"))
+    return move(operation.graph, operation.stored(0), operation.option("block_size"))
 
 
 @converts("SPACE_TO_BATCH_ND")

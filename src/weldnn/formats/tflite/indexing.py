@@ -16,9 +16,9 @@ from weldnn.ops.spectral import real_fourier_transform
 
 @converts("GATHER")
 def _gather(operation: Operation) -> Tensor:
-    indices, shared = operation.stored(1), operation.option("BatchDims")
+    indices, shared = operation.stored(1), operation.option("batch_dims")
     shared += indices.rank if shared < 0 else 0
-    return gather(operation.graph, operation.stored(0), indices, operation.option("Axis"), shared)
+    return gather(operation.graph, operation.stored(0), indices, operation.option("axis"), shared)
 
 
 @converts("GATHER_ND")
@@ -60,7 +60,7 @@ def _sparse_to_dense(operation: Operation) -> Tensor:
 @converts("ONE_HOT")
 def _one_hot(operation: Operation) -> Tensor:
     (depth,), on, off = operation.sizes(1, 1), operation.stored(2), operation.stored(3)
-    return one_hot(operation.graph, operation.stored(0), depth, on, off, operation.option("Axis"))
+    return one_hot(operation.graph, operation.stored(0), depth, on, off, operation.option("axis"))
 
 
 @converts("RANGE")

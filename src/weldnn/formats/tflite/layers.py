@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.formats.tflite.file import decoding
 from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights
 from weldnn.formats.tflite.operation import Operation, converts
+from weldnn.formats.tflite.tables import decoding
 from weldnn.graph import Shape, Tensor, require, same_size
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
@@ -18,20 +18,18 @@ from weldnn.ops.movement import reshape
 from weldnn.ops.quantization import Quantization, dequantize
 from weldnn.ops.window import Window
 
-SAME, VALID = 0, 1
-
 
 def window_of(
-    padding: int,
+    padding: str,
     extent: Shape,
     size: Shape,
     strides: tuple[int, ...],
     dilations: tuple[int, ...] | None = None,
 ) -> Window:
-    require(padding in (SAME, VALID), f"the padding is {padding}, wanted 0 (same) or 1 (valid)")
+    require(padding in ("SAME", "VALID"), f"the padding is {padding!r}, wanted SAME or VALID")
     require(len(extent) == len(size), f"the input has {len(extent)} spatial axes, wanted {len(size)}")
     geometry = tuple(map(int, size)), strides, dilations or (1,) * len(size)
-    return Window.same(extent, *geometry) if padding == SAME else Window.valid(*geometry)
+    return Window.same(extent, *geometry) if padding == "SAME" else Window.valid(*geometry)
 
 
 def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1) -> list[Tensor]:
@@ -52,18 +50,18 @@ def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1
 
 # For each: the order of the file's weight axes that gives [O, *window, C / groups], and the spatial axes.
 _CONVOLUTIONS = {
-    "CONV_2D": ((0, 1, 2, 3), "HW"),
-    "DEPTHWISE_CONV_2D": ((3, 1, 2, 0), "HW"),
-    "CONV_3D": ((4, 0, 1, 2, 3), "DHW"),
-    "TRANSPOSE_CONV": ((0, 1, 2, 3), "HW"),
-    "CONV_3D_TRANSPOSE": ((3, 0, 1, 2, 4), "DHW"),
+    "CONV_2D": ((0, 1, 2, 3), "hw"),
+    "DEPTHWISE_CONV_2D": ((3, 1, 2, 0), "hw"),
+    "CONV_3D": ((4, 0, 1, 2, 3), "dhw"),
+    "TRANSPOSE_CONV": ((0, 1, 2, 3), "hw"),
+    "CONV_3D_TRANSPOSE": ((3, 0, 1, 2, 4), "dhw"),
 }
 
 
 def _window(operation: Operation, shape: Shape, weights: Tensor, axes: str) -> Window:
-    strides = tuple(operation.option(f"Stride{axis}") for axis in axes)
-    dilations = tuple(operation.option(f"Dilation{axis}Factor", 1) for axis in axes)
-    return window_of(operation.option("Padding"), shape[1:-1], weights.shape[1:-1], strides, dilations)
+    strides = tuple(operation.option(f"stride_{axis}") for axis in axes)
+    dilations = tuple(operation.option(f"dilation_{axis}_factor", 1) for axis in axes)
+    return window_of(operation.option("padding"), shape[1:-1], weights.shape[1:-1], strides, dilations)
 
 
 @converts("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
@@ -111,15 +109,19 @@ def _transposed_convolution(operation: Operation) -> Tensor:
 @converts("Convolution2DTransposeBias")
 def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
     """The options are the bytes of a C structure, which counts the kinds of padding from 1."""
+    options = operation.custom_bytes()
     with decoding("the options"):
-        padding, across, down = struct.unpack_from("<3i", operation.record.custom_options.data)
+        number, across, down = struct.unpack_from("<3i", options)
+    if any(options[12:]):
+        raise UnsupportedModelError(f"options of {operation.name} past its padding and strides")
+    padding = {1: "SAME", 2: "VALID"}.get(number, str(number))
     source, weights = operation.real(0), operation.real(1, (0, 1, 2, 3))
     size, strides = weights.shape[1:3], (down, across)
     extent = tuple(
-        length * stride if padding - 1 == SAME else (length - 1) * stride + span
+        length * stride if padding == "SAME" else (length - 1) * stride + span
         for length, stride, span in zip(source.shape[1:-1], strides, size)
     )
-    window = _cropped_to(extent, window_of(padding - 1, extent, size, strides), source.shape[1:-1])
+    window = _cropped_to(extent, window_of(padding, extent, size, strides), source.shape[1:-1])
     return operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 2))
 
 
@@ -132,7 +134,7 @@ def _product(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tens
 
 @converts("FULLY_CONNECTED")
 def _fully_connected(operation: Operation) -> Tensor:
-    if operation.option("WeightsFormat"):
+    if operation.option("weights_format") != "DEFAULT":
         raise UnsupportedModelError("FULLY_CONNECTED with shuffled weights")
     graph, source, weights = operation.graph, operation.stored(0), operation.stored(1)
     require(weights.rank == 2, f"the weights have shape {list(weights.shape)}, wanted a matrix")
@@ -143,7 +145,7 @@ def _fully_connected(operation: Operation) -> Tensor:
         rows = dequantize(graph, rows, quantization)
     result = operation.as_declared(operation.activated(_product(operation, rows, (1, 0))))
     return reshape(
-        graph, result, (*source.shape[:-1], units) if operation.option("KeepNumDims") else (-1, units)
+        graph, result, (*source.shape[:-1], units) if operation.option("keep_num_dims") else (-1, units)
     )
 
 
@@ -154,4 +156,4 @@ def _batch_matmul(operation: Operation) -> Tensor:
         require(rank >= 2, f"input {position} has rank {rank}, wanted 2 or more")
         return (*range(rank - 2), rank - 1, rank - 2) if operation.option(option) else tuple(range(rank))
 
-    return _product(operation, operation.real(0, order(0, "AdjX")), order(1, "AdjY"))
+    return _product(operation, operation.real(0, order(0, "adj_x")), order(1, "adj_y"))

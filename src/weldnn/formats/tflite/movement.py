@@ -43,9 +43,10 @@ def _reshaped(operation: Operation, shape: Shape) -> Tensor:
 
 @converts("RESHAPE", takes_complex=True)
 def _reshape(operation: Operation) -> Tensor:
+    # Converters write both, and then the input wins.
+    shape = operation.option_integers("new_shape")
     if operation.has(1) and operation.stored(1).rank == 1:
         return _reshaped(operation, operation.sizes(1))
-    shape = operation.option_integers("NewShape")
     # Old converters wrote the shape of a scalar as [0].
     return _reshaped(operation, () if shape == (0,) else shape)
 
@@ -53,7 +54,7 @@ def _reshape(operation: Operation) -> Tensor:
 @converts("SQUEEZE", takes_complex=True)
 def _squeeze(operation: Operation) -> Tensor:
     shape = _shape(operation)
-    axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("SqueezeDims")}
+    axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("squeeze_dims")}
     axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
     return drop_axes(operation.graph, operation.stored(0), axes)
 
@@ -73,8 +74,8 @@ def _transpose(operation: Operation) -> Tensor:
 
 @converts("CONCATENATION", takes_complex=True)
 def _concatenation(operation: Operation) -> Tensor:
-    axis = normal_axis(operation.option("Axis"), len(_shape(operation)))
-    if operation.option("FusedActivationFunction"):
+    axis = normal_axis(operation.option("axis"), len(_shape(operation)))
+    if operation.activation():
         return operation.activated(
             operation.graph.add(Concat(axis), *map(operation.real, operation.positions))
         )
@@ -83,14 +84,16 @@ def _concatenation(operation: Operation) -> Tensor:
 
 @converts("PACK", takes_complex=True)
 def _pack(operation: Operation) -> Tensor:
-    axis = normal_axis(operation.option("Axis"), len(_shape(operation)) + 1)
+    operation.check_option("values_count", len(operation.positions))
+    axis = normal_axis(operation.option("axis"), len(_shape(operation)) + 1)
     return stack(operation.graph, list(map(operation.stored_like_output, operation.positions)), axis)
 
 
 @converts("UNPACK", takes_complex=True)
 def _unpack(operation: Operation) -> list[Tensor]:
     shape, count = _shape(operation), len(operation.record.outputs)
-    axis = normal_axis(operation.option("Axis"), len(shape))
+    axis = normal_axis(operation.option("axis"), len(shape))
+    operation.check_option("num", count)
     require(int(shape[axis]) == count, f"there are {count} outputs, wanted {shape[axis]}")
     return unstack(operation.graph, operation.stored(0), axis)
 
@@ -99,6 +102,7 @@ def _unpack(operation: Operation) -> list[Tensor]:
 def _split(operation: Operation) -> list[Tensor]:
     shape, count = _shape(operation, 1), len(operation.record.outputs)
     axis = normal_axis(operation.integer(0), len(shape))
+    operation.check_option("num_splits", count)
     require(count > 0, "there are no outputs")
     return split(operation.graph, operation.stored(1), axis, (shape[axis] // count,) * count)
 
@@ -107,6 +111,7 @@ def _split(operation: Operation) -> list[Tensor]:
 def _split_v(operation: Operation) -> list[Tensor]:
     shape, sizes = _shape(operation), operation.sizes(1, len(operation.record.outputs))
     axis = normal_axis(operation.integer(2), len(shape))
+    operation.check_option("num_splits", len(sizes))
     rest = shape[axis] - sum(size for size in sizes if size != -1)
     sizes = tuple(rest if size == -1 else size for size in sizes)
     return split(operation.graph, operation.stored(0), axis, sizes)
@@ -187,11 +192,12 @@ def _strided_slice(operation: Operation) -> Tensor:
     ends, strides = operation.sizes(2, len(begins), signed=True), operation.integers(3, len(begins))
     require(0 not in strides, f"strides are {list(strides)}, wanted no zero")
     whole_begin, whole_end, ellipsis, new, shrunk = (
-        {entry for entry in range(len(begins)) if operation.option(name + "Mask") >> entry & 1}
-        for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
+        {entry for entry in range(len(begins)) if operation.option(name + "_mask") >> entry & 1}
+        for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     )
     skipped = len(shape) - (len(begins) - len(ellipsis | new))
     require(len(ellipsis) <= 1 and skipped >= 0, f"the slice does not fit an input of rank {len(shape)}")
+    ends_are_lengths = operation.option("offset")
     starts: list[Dim] = [0] * len(shape)
     counts, steps = list(shape), [1] * len(shape)
     result: list[Dim] = []
@@ -207,7 +213,7 @@ def _strided_slice(operation: Operation) -> Tensor:
         if entry in shrunk:
             starts[axis], counts[axis] = 0 if entry in whole_begin else _from_front(begin, shape[axis]), 1
         else:
-            if operation.option("Offset"):
+            if ends_are_lengths:
                 end += _from_front(begin, shape[axis])
             starts[axis], counts[axis] = _span(
                 shape[axis],
@@ -239,9 +245,8 @@ def _pad(operation: Operation) -> Tensor:
 
 @converts("MIRROR_PAD")
 def _mirror_pad(operation: Operation) -> Tensor:
-    source, mode = operation.stored(0), operation.option("Mode")
-    require(mode in (0, 1), f"the mode is {mode}, wanted 0 (reflect) or 1 (symmetric)")
-    return operation.graph.add(Pad(operation.pairs(1, source.rank), ("reflect", "symmetric")[mode]), source)
+    source, mode = operation.stored(0), operation.option("mode").lower()
+    return operation.graph.add(Pad(operation.pairs(1, source.rank), mode), source)
 
 
 @converts("TILE", takes_complex=True)
@@ -274,6 +279,7 @@ def _zeros_like(operation: Operation) -> Tensor:
 
 @converts("SHAPE", takes_complex=True)
 def _shape_of(operation: Operation) -> Tensor:
+    operation.check_option("out_type", operation.output().type.upper())
     return operation.graph.literal(_shape(operation), element_type(operation.output()))
 
 

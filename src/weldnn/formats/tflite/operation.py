@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +13,9 @@ from flatbuffers import flexbuffers
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import FLOAT32, Dim
-from weldnn.formats.tflite.file import OperatorRecord, TensorRecord, decoding
+from weldnn.formats.tflite.file import OperatorRecord, TensorRecord
+from weldnn.formats.tflite.harmless import is_harmless
+from weldnn.formats.tflite.tables import decoding, fields_of
 from weldnn.formats.tflite.tensors import element_type, quantization_of
 from weldnn.formats.tflite.variables import Handle
 from weldnn.graph import Tensor, require
@@ -33,13 +34,13 @@ CONVERTERS: dict[str, Converter] = {}
 # The operators whose converters know that a complex tensor has one more axis than the file says.
 TAKES_COMPLEX: set[str] = set()
 
-# By the schema's numbers: RELU, RELU_N1_TO_1, RELU6 and TANH.
 ACTIVATIONS = {
-    1: Elementwise("clip", (0.0, np.inf)),
-    2: Elementwise("clip", (-1.0, 1.0)),
-    3: Elementwise("clip", (0.0, 6.0)),
-    4: Elementwise("tanh"),
+    "RELU": Elementwise("clip", (0.0, np.inf)),
+    "RELU_N1_TO_1": Elementwise("clip", (-1.0, 1.0)),
+    "RELU6": Elementwise("clip", (0.0, 6.0)),
+    "TANH": Elementwise("tanh"),
 }
+_MOST_CUSTOM_OPTIONS = 64
 _FLEXIBLE: dict[type, Callable[[Any], Any]] = {
     bool: lambda entry: entry.AsBool,
     int: lambda entry: entry.AsInt,
@@ -77,12 +78,20 @@ class Operation:
         self.record = record
         self.name = record.name
         self.positions = range(len(record.inputs))
+        # What the converter has yet to read, besides the options, with the name that it is refused by.
+        self._unread: dict[int | str, str] = {
+            position: f"input {position} of {self.name}" for position in self.positions if self.has(position)
+        }
+        for field in ("intermediates", "custom_options"):
+            if len(getattr(record, field)):
+                self._unread[field] = f"Operator.{field} of {self.name}"
 
     def has(self, position: int) -> bool:
         return position in self.positions and self.record.inputs[position] != -1
 
     def number(self, position: int) -> int:
         require(self.has(position), f"input {position} is missing")
+        self._unread.pop(position, None)
         return self.record.inputs[position]
 
     def input(self, position: int) -> TensorRecord:
@@ -161,32 +170,55 @@ class Operation:
             require(value >= 0, f"input {position} is {list(values)}, wanted no negative width")
         return tuple(zip(values[::2], values[1::2]))
 
-    def option(self, accessor: str, default: Any = 0) -> Any:
-        """A field of the options table, by the name of its accessor. The table may be left out."""
-        with decoding("the options"):
-            return getattr(self.record.options, accessor, lambda: default)()
+    def option(self, field: str, otherwise: Any = None) -> Any:
+        """A field of the options, by the schema's name. An enum's value is its name too.
+
+        A converter of several kinds of operator gives `otherwise` for the kinds that have no such field.
+        """
+        options = self.record.options
+        return options[field] if otherwise is None or field in fields_of(options.name) else otherwise
 
     def option_integers(self, field: str) -> tuple[int, ...]:
-        values = self.option(field + "AsNumpy")
-        return tuple(values.tolist()) if isinstance(values, np.ndarray) else ()
+        return tuple(self.option(field).tolist())
+
+    def check_option(self, field: str, wanted: int | str) -> None:
+        """For a field that repeats what the operator's tensors say, if it is set."""
+        if field in self.record.options.values:
+            require(self.option(field) == wanted, f"{field} is {self.option(field)}, wanted {wanted}")
+
+    def intermediates(self) -> list[TensorRecord]:
+        self._unread.pop("intermediates", None)
+        return [self.scope.subgraph.tensors[number] for number in self.record.intermediates]
+
+    def custom_bytes(self) -> bytes:
+        self._unread.pop("custom_options", None)
+        return self.record.custom_options.tobytes()
 
     def custom_options(self, **kinds: Any) -> dict[str, Any]:
         """Entries of a custom operator's FlexBuffers map. Each is asked for by its type or its default."""
         found = {}
         with decoding("the options"):
-            entries = flexbuffers.GetRoot(self.record.custom_options.tobytes()).AsMap
-            for name, kind in kinds.items():
-                with contextlib.suppress(KeyError):
-                    found[name] = _FLEXIBLE[kind if isinstance(kind, type) else type(kind)](entries[name])
+            entries = flexbuffers.GetRoot(self.custom_bytes()).AsMap
+            require(len(entries) <= _MOST_CUSTOM_OPTIONS, f"there are {len(entries)} options")
+            for position, entry in enumerate(entries.Keys):
+                key = entry.AsKey
+                if (kind := kinds.get(key)) is not None:
+                    found[key] = _FLEXIBLE[kind if isinstance(kind, type) else type(kind)](entries[position])
+                elif not is_harmless(self.name, key):
+                    self._unread[f"option {key}"] = f"{self.name}.{key}"
         for name, kind in kinds.items():
             require(name in found or not isinstance(kind, type), f"the option {name} is missing")
         return kinds | found
 
+    def unread(self) -> list[str]:
+        """Names for all that the operator sets and its converter did not read."""
+        return [*self._unread.values(), *self.record.table.unread()]
+
     def activation(self) -> Elementwise | None:
-        number = self.option("FusedActivationFunction")
-        if number and number not in ACTIVATIONS:
-            raise UnsupportedModelError(f"fused activation number {number}")
-        return ACTIVATIONS.get(number)
+        name = self.option("fused_activation_function", "NONE")
+        if name != "NONE" and name not in ACTIVATIONS:
+            raise UnsupportedModelError(f"fused activation {name}")
+        return ACTIVATIONS.get(name)
 
     def activated(self, tensor: Tensor) -> Tensor:
         """The result after the operator's fused activation."""

@@ -66,11 +66,12 @@ def _blamed(error: InvalidModelError, file: File, entry: Signature, request: Rea
 def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
     graph = Graph()
     reading = Reading(file, graph)
+    reading.lack(file.unread)
     scope = Scope(reading, entry.subgraph, graph, Variables(graph))
     for name, number in entry.inputs.items():
         record = scope.subgraph.tensors[number]
         if record.type not in ELEMENT_TYPES:
-            reading.lacks[f"element type {record.type}"] = None
+            reading.lack([f"element type {record.type}"])
             continue
         shape = enumerate(request.shapes.get(name, record.shape))
         kind = tensor_type(

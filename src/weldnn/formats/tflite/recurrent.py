@@ -9,6 +9,7 @@ import numpy as np
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT8, INT16, Dim, DType
+from weldnn.formats.tflite.file import TensorRecord
 from weldnn.formats.tflite.hybrid import float_weights, rounded_rows
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import quantization_of
@@ -33,8 +34,14 @@ def _activation(operation: Operation) -> Activation:
     return (function,) if function else ()
 
 
+def _require_tanh(operation: Operation, layer: str) -> None:
+    """For the layers that have no other activation. Writers may leave the field out."""
+    if (name := operation.option("fused_activation_function")) not in ("NONE", "TANH"):
+        raise UnsupportedModelError(f"{layer} with the activation {name}")
+
+
 def _is_batch_major(operation: Operation) -> bool:
-    return operation.stored(0).rank == 3 and not operation.option("TimeMajor", True)
+    return not operation.option("time_major", True) and operation.stored(0).rank == 3
 
 
 def _sequence(operation: Operation) -> Tensor:
@@ -83,9 +90,11 @@ def _simple_recurrence(operation: Operation) -> Tensor:
 
 @converts("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 def _lstm(operation: Operation) -> Tensor | list[Tensor]:
-    if operation.option("KernelType"):
+    # Converters list these for every LSTM, but only an integer one has a use for their scales.
+    intermediates = operation.intermediates()
+    if operation.option("kernel_type", "FULL") == "BASIC":
         return _basic_lstm(operation)
-    if operation.option("DiagonalRecurrentTensors"):
+    if operation.option("diagonal_recurrent_tensors", False):
         raise UnsupportedModelError("an LSTM with diagonal recurrent weights")
     graph, source = operation.graph, _sequence(operation)
     gates = 4 if operation.has(_INPUT_WEIGHTS[3]) else 3
@@ -112,7 +121,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
         others["projection"] = operation.transposed(read(_PROJECTION), (1, 0))
         if operation.has(_PROJECTION_BIAS):
             others["projection_bias"] = read(_PROJECTION_BIAS)
-    clips = [limit if limit > 0 else math.inf for limit in map(operation.option, ("CellClip", "ProjClip"))]
+    clips = [limit if limit > 0 else math.inf for limit in map(operation.option, ("cell_clip", "proj_clip"))]
     arguments = source, weights[0], weights[1], None if is_normalized else bias
     if source.dtype.is_float:
         activation = _activation(operation)
@@ -125,7 +134,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
         )
         sequence, hidden, cell = recurrent(graph, layer, *arguments, **others)
     else:
-        integer_layer = _integer_layer(operation, gates, *clips)
+        integer_layer = _integer_layer(operation, intermediates, gates, *clips)
         sequence, hidden, cell = integer_lstm(
             graph, integer_layer, _unit(operation, 0)[1], *arguments, **others
         )
@@ -147,8 +156,14 @@ def _unit(operation: Operation, position: int) -> tuple[float, int]:
     return _single(operation.quantization(position))
 
 
-def _integer_layer(operation: Operation, gates: int, cell_clip: float, projection_clip: float) -> IntegerLSTM:
-    intermediates = [operation.scope.subgraph.tensors[number] for number in operation.record.intermediates]
+def _integer_layer(
+    operation: Operation,
+    intermediates: list[TensorRecord],
+    gates: int,
+    cell_clip: float,
+    projection_clip: float,
+) -> IntegerLSTM:
+    _require_tanh(operation, "an integer LSTM")
     if operation.stored(0).dtype is not INT8 or len(intermediates) != 5:
         raise UnsupportedModelError("an integer LSTM that does not have int8 data and int16 gates")
 
@@ -188,9 +203,8 @@ def _integer_layer(operation: Operation, gates: int, cell_clip: float, projectio
 
 def _basic_lstm(operation: Operation) -> list[Tensor]:
     """One step, with one matrix for the gates input, cell, forget and output."""
-    graph = operation.graph
-
-    source = operation.real(0)
+    _require_tanh(operation, "a basic LSTM")
+    graph, source = operation.graph, operation.real(0)
     joined = graph.add(Concat(source.rank - 1), source, operation.real(1))
     sums = graph.add(MatMul(), joined, operation.real(2, (1, 0)), operation.real(3))
     admit, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from weldnn import limits
@@ -10,6 +10,7 @@ from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes,
 from weldnn.expr import Dim
 from weldnn.formats.tflite.file import File, OperatorRecord
 from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
+from weldnn.formats.tflite.schema import NEWEST_VERSIONS
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
 from weldnn.formats.tflite.variables import Handle, Variables
 from weldnn.graph import Graph, Shape, Tensor, known_sizes, require
@@ -26,6 +27,9 @@ class Reading:
     # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
     lacks: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
+
+    def lack(self, names: Iterable[str]) -> None:
+        self.lacks.update(dict.fromkeys(names))
 
 
 class Scope:
@@ -119,6 +123,7 @@ class Scope:
 
     def convert(self) -> None:
         reading = self.reading
+        reading.lack(self.subgraph.unread)
         reading.operators_read += len(self.subgraph.operators)
         require(
             reading.operators_read <= limits.NODES,
@@ -134,7 +139,7 @@ class Scope:
                     raise
                 self._stand_in(record)
             except UnsupportedModelError as error:
-                reading.lacks[str(error)] = None
+                reading.lack([str(error)])
                 self._stand_in(record)
             except InvalidModelError as error:
                 # After a stand-in, an error says nothing about the file.
@@ -147,11 +152,16 @@ class Scope:
             raise UnsupportedModelError(
                 f"operator {record.name if record.name.isprintable() else ascii(record.name)}"
             )
+        if record.version > NEWEST_VERSIONS.get(record.name, 1):
+            raise UnsupportedModelError(f"version {record.version} of {record.name}")
+        # With these noted first, an error that they cause is not blamed on the file.
+        self.reading.lack([*record.table.unknown, *record.options.unknown])
         types = {self.subgraph.tensors[number].type for number in record.inputs if number != -1}
         if "complex64" in types and record.name not in TAKES_COMPLEX:
             raise UnsupportedModelError(f"{record.name} on complex64")
         operation = Operation(self, record)
         results = CONVERTERS[record.name](operation)
+        self.reading.lack(operation.unread())
         results = results if isinstance(results, Sequence) else [results]
         require(
             len(results) == len(record.outputs),

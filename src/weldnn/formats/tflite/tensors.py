@@ -40,8 +40,6 @@ def tensor_type(record: TensorRecord, shape: Shape | None = None) -> TensorType:
 
 
 def quantization_of(record: TensorRecord) -> Quantization | None:
-    if record.has_other_quantization:
-        raise UnsupportedModelError("blockwise or custom quantisation")
     if not record.scales.size or not element_type(record).is_integer:
         return None
     scales = record.scales
