@@ -144,7 +144,6 @@ UNREAD = {
         "QuantizationParameters",
         {"detailsType": 2, "details": BLOCKS},
     ),
-    "OperatorCode.custom_code": ("OperatorCode", {"customCode": "Faster"}),
     "version 99 of FULLY_CONNECTED": ("OperatorCode", {"version": 99}),
     "operator number 999": ("OperatorCode", {"builtinCode": 999}),
     "operator MUL (custom)": ("OperatorCode", {"builtinCode": 32, "customCode": "MUL"}),
@@ -186,6 +185,7 @@ def test_harmless_fields_and_stored_defaults_change_nothing():
     for table, fields in {
         "Model": {"metadataBuffer": [1]},
         "SubGraph": {"name": "body", "debugMetadataIndex": 0},
+        "OperatorCode": {"customCode": "FULLY_CONNECTED"},
         "Tensor": {"hasRank": True},
         "QuantizationParameters": {"min": [-4.0], "max": [4.0]},
         "Operator": {"mutatingVariableInputs": [False] * 3, "debugMetadataIndex": 0, "customOptions": []},

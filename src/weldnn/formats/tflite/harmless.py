@@ -5,6 +5,9 @@ _REASONS = {
     "It is a label, for people or for tools.": """
         SubGraph.name SubGraph.debug_metadata_index Operator.debug_metadata_index Model.metadata_buffer
         """,
+    "It is read for custom operators. On a builtin one, where ai-edge-quantizer sets it, it is a label.": """
+        OperatorCode.custom_code
+        """,
     "It is deprecated, and LiteRT does not read it.": """
         SignatureDef.deprecated_tag ResizeBilinearOptions.new_height ResizeBilinearOptions.new_width
         """,
