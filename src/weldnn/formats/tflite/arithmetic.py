@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 
+from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32
+from weldnn.formats.tflite.file import TensorRecord
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
-from weldnn.formats.tflite.tensors import element_type
-from weldnn.graph import Tensor, normal_axis, require
-from weldnn.ops.elementwise import FUNCTIONS, Elementwise, Where, apply, as_type
+from weldnn.formats.tflite.tensors import element_type, is_packed, value_range
+from weldnn.graph import Graph, Literal, Tensor, normal_axis, require
+from weldnn.ops.elementwise import FUNCTIONS, Elementwise, Where, apply, as_type, clip
 from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
@@ -25,7 +28,6 @@ _ELEMENTWISE = {
     "EQUAL": Elementwise("equal"),
     "EXP": Elementwise("exp"),
     "FLOOR": Elementwise("floor"),
-    "FLOOR_DIV": Elementwise("floor_divide"),
     "FLOOR_MOD": Elementwise("floor_modulo"),
     "GREATER": Elementwise("greater"),
     "GREATER_EQUAL": Elementwise("greater_equal"),
@@ -45,7 +47,6 @@ _ELEMENTWISE = {
     "POW": Elementwise("power"),
     "PRELU": Elementwise("prelu"),
     "RELU_0_TO_1": Elementwise("clip", (0.0, 1.0)),
-    "RIGHT_SHIFT": Elementwise("shift_right"),
     "ROUND": Elementwise("round"),
     "RSQRT": Elementwise("rsqrt"),
     "SIGN": Elementwise("sign"),
@@ -71,6 +72,27 @@ def _elementwise(operation: Operation) -> Tensor:
     op = _ELEMENTWISE[operation.name]
     inputs = map(operation.real, range(FUNCTIONS[op.function].inputs))
     return operation.activated(operation.graph.add(op, *inputs))
+
+
+@converts("FLOOR_DIV")
+def _floor_divide(operation: Operation) -> Tensor:
+    graph, left, right = operation.graph, operation.real(0), operation.real(1)
+    result = apply(graph, "floor_divide", left, right)
+    if not result.dtype.is_float:
+        return result
+    # LiteRT divides in float64, so 1 // 0.1 is 9. In float32 such a quotient rounds up to a whole number,
+    # which shows in a remainder that is nearly the whole divisor.
+    is_whole = apply(graph, "equal", apply(graph, "divide", left, right), result)
+    share = apply(graph, "divide", apply(graph, "floor_modulo", left, right), right)
+    rounded_up = apply(graph, "and", is_whole, apply(graph, "greater", share, 0.5))
+    return apply(graph, "subtract", result, as_type(graph, rounded_up, result.dtype))
+
+
+@converts("RIGHT_SHIFT")
+def _right_shift(operation: Operation) -> Tensor:
+    """A count outside the type's bits is taken as the nearest one inside."""
+    graph, source = operation.graph, operation.real(0)
+    return apply(graph, "shift_right", source, clip(graph, operation.real(1), 0, source.dtype.bits - 1))
 
 
 @converts("LEAKY_RELU")
@@ -122,10 +144,24 @@ def _cast(operation: Operation) -> Tensor:
     )
     if from_complex and not to_complex:
         source = unstack(graph, source, -1)[0]
+    # Arithmetic on sizes stays in range, and the simpler it is the more can be proved of it.
+    if source.dtype.is_float and dtype.is_integer and not isinstance(source.op, Literal):
+        return _saturating_cast(graph, as_type(graph, source, FLOAT32), operation.output())
+    if is_packed(operation.output()):
+        raise UnsupportedModelError(f"CAST from {operation.input(0).type} to {operation.output().type}")
     result = as_type(graph, source, dtype)
     if to_complex and not from_complex:
         return stack(graph, [result, graph.add(Broadcast(result.shape), operation.zero())], -1)
     return result
+
+
+def _saturating_cast(graph: Graph, source: Tensor, target: TensorRecord) -> Tensor:
+    """As in LiteRT, a float outside the target's range gives its nearest end, and NaN the upper one."""
+    dtype, (low, high) = element_type(target), value_range(target)
+    # The upper end of a wide type is no float32, so clipping to it would not do.
+    fits = apply(graph, "less", source, float(high))
+    truncated = as_type(graph, clip(graph, source, low, math.inf), dtype)
+    return graph.add(Where(), fits, truncated, graph.constant(high, dtype))
 
 
 @converts("REAL", "IMAG", "COMPLEX_ABS", takes_complex=True)

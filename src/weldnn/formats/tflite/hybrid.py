@@ -13,7 +13,7 @@ from weldnn.graph import Graph, Tensor, require
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.quantization import Dequantize, Quantize, dequantize, range_with_zero
+from weldnn.ops.quantization import Dequantize, Quantize, range_with_zero
 from weldnn.ops.window import pad_ahead
 
 # Keeps the scale of an input of zeros, and its inverse, finite.
@@ -27,24 +27,28 @@ class HybridWeights:
     scales: np.ndarray
 
 
-def _signed_weights(operation: Operation, position: int) -> Tensor | None:
-    """An input that is a constant of symmetric bytes. Converters once declared these as uint8."""
+def stored_weights(operation: Operation, position: int) -> Tensor:
+    """The weights of an operator that works on floats, as stored.
+
+    Before the format had int8, converters declared symmetric signed bytes as uint8. LiteRT reads them signed.
+    """
     weights, quantization = operation.stored(position), operation.quantization(position)
-    if weights.value is None or weights.dtype not in (INT8, UINT8):
-        return None
-    if quantization is None or any(quantization.zero_points):
-        return None
+    if weights.dtype is not UINT8 or quantization is None or any(quantization.zero_points):
+        return weights
+    if weights.value is None:
+        return operation.graph.add(Cast(INT8), weights)
     return operation.graph.constant(weights.value.view(np.int8))
 
 
-def float_weights(operation: Operation, position: int) -> Tensor:
+def float_weights(operation: Operation, position: int, order: tuple[int, ...] | None = None) -> Tensor:
     """Weights, hybrid or not, for a layer that runs in floats."""
-    weights, quantization = _signed_weights(operation, position), operation.quantization(position)
-    return (
-        dequantize(operation.graph, weights, quantization)
-        if weights and quantization
-        else operation.real(position)
-    )
+    return operation.real(position, order, stored_weights(operation, position))
+
+
+def layer_weights(operation: Operation, order: tuple[int, ...]) -> Tensor:
+    """Input 1 as real numbers, with its axes in `order`, whether the layer's data is float or quantised."""
+    is_float = operation.stored(0).dtype.is_float
+    return float_weights(operation, 1, order) if is_float else operation.real(1, order)
 
 
 def rounded_rows(operation: Operation, source: Tensor) -> Tensor:
@@ -56,8 +60,15 @@ def rounded_rows(operation: Operation, source: Tensor) -> Tensor:
 
 def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: int) -> HybridWeights | None:
     """The weights of a hybrid layer, with their axes in `order`. None for any other layer."""
-    weights, quantization = _signed_weights(operation, 1), operation.quantization(1)
-    if weights is None or quantization is None or operation.stored(0).dtype is not FLOAT32:
+    if operation.stored(0).dtype is not FLOAT32:
+        return None
+    weights, quantization = stored_weights(operation, 1), operation.quantization(1)
+    if (
+        weights.value is None
+        or weights.dtype is not INT8
+        or quantization is None
+        or any(quantization.zero_points)
+    ):
         return None
     values = operation.transposed(weights, order)
     scales = np.asarray(quantization.constants(operation.graph, weights.rank, INT8)[0].value).reshape(-1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from weldnn.expr import BOOL, INT32
+from weldnn.formats.tflite.hybrid import stored_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, require
@@ -28,10 +29,11 @@ def _gather_nd(operation: Operation) -> Tensor:
 
 @converts("EMBEDDING_LOOKUP")
 def _embedding_lookup(operation: Operation) -> Tensor:
-    graph, indices, table = operation.graph, operation.stored(0), operation.stored(1)
-    rows, quantization = graph.add(Gather(0), table, indices), operation.quantization(1)
+    graph, indices, quantization = operation.graph, operation.stored(0), operation.quantization(1)
     if quantization is None or not element_type(operation.output()).is_float:
-        return rows
+        return graph.add(Gather(0), operation.stored(1), indices)
+    table = stored_weights(operation, 1)
+    rows = graph.add(Gather(0), table, indices)
     # Only the rows that are looked up are dequantised, each with its own scale if it has one.
     parameters = quantization.constants(graph, table.rank, table.dtype)
     if len(quantization.scales) > 1 and quantization.axis == 0:
@@ -66,7 +68,7 @@ def _one_hot(operation: Operation) -> Tensor:
 @converts("RANGE")
 def _range(operation: Operation) -> Tensor:
     graph = operation.graph
-    start, limit, step = (reshape(graph, operation.stored(position), ()) for position in range(3))
+    start, limit, step = (reshape(graph, operation.real(position), ()) for position in range(3))
     # The count is ceil((limit - start) / step).
     behind = apply(graph, "floor_divide", apply(graph, "subtract", start, limit), step)
     count = graph.add(Cast(INT32), apply(graph, "negative", behind))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights
+from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights, layer_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tables import decoding
 from weldnn.graph import Shape, Tensor, require, same_size
@@ -68,10 +68,10 @@ def _window(operation: Operation, shape: Shape, weights: Tensor, axes: str) -> W
 def _convolution(operation: Operation) -> Tensor:
     order, axes = _CONVOLUTIONS[operation.name]
     hybrid = hybrid_weights(operation, order, 0)
-    source, weights = operation.real(0), hybrid.values if hybrid else operation.real(1, order)
+    source, weights = operation.real(0), hybrid.values if hybrid else layer_weights(operation, order)
     window = _window(operation, source.shape, weights, axes)
     require(weights.shape[-1] > 0, f"the weights have shape {list(weights.shape)}, wanted some channels")
-    # The depth multiplier follows from the shapes too: converters have written wrong ones.
+    # The depth multiplier follows from the shapes too.
     op = Convolution(window, groups=max(int(source.shape[-1]) // int(weights.shape[-1]), 1))
     bias = _bias(operation, 2)
     result = (
@@ -129,7 +129,7 @@ def _product(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tens
     """`left` times input 1 with its axes in `order`, plus the bias."""
     if hybrid := hybrid_weights(operation, order, -1):
         return hybrid_matmul(operation, left, hybrid, _bias(operation, 2))
-    return operation.graph.add(MatMul(), left, operation.real(1, order), *_bias(operation, 2))
+    return operation.graph.add(MatMul(), left, layer_weights(operation, order), *_bias(operation, 2))
 
 
 @converts("FULLY_CONNECTED")

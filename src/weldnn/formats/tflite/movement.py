@@ -213,14 +213,16 @@ def _strided_slice(operation: Operation) -> Tensor:
         if entry in shrunk:
             starts[axis], counts[axis] = 0 if entry in whole_begin else _from_front(begin, shape[axis]), 1
         else:
-            if ends_are_lengths:
-                end += _from_front(begin, shape[axis])
             starts[axis], counts[axis] = _span(
                 shape[axis],
                 None if entry in whole_begin else begin,
-                None if entry in whole_end else end,
+                None if entry in whole_end or ends_are_lengths else end,
                 step,
             )
+            if ends_are_lengths and entry not in whole_end:
+                # A length has the sign of its step.
+                wanted = ceil_divide(end if step > 0 else -end, abs(step))
+                counts[axis] = as_dim(clamp(as_expr(wanted), 0, counts[axis]))
             steps[axis] = step
             result.append(counts[axis])
         axis += 1

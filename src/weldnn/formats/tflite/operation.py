@@ -16,10 +16,10 @@ from weldnn.expr import FLOAT32, Dim
 from weldnn.formats.tflite.file import OperatorRecord, TensorRecord
 from weldnn.formats.tflite.harmless import is_harmless
 from weldnn.formats.tflite.tables import decoding, fields_of
-from weldnn.formats.tflite.tensors import element_type, quantization_of
+from weldnn.formats.tflite.tensors import element_type, is_packed, quantization_of, value_range
 from weldnn.formats.tflite.variables import Handle
 from weldnn.graph import Tensor, require
-from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.elementwise import Cast, Elementwise, as_type, clip
 from weldnn.ops.movement import transpose
 from weldnn.ops.quantization import Quantization, dequantize, quantize
 
@@ -111,11 +111,16 @@ class Operation:
         """An input in the type that the file gives it."""
         return self.scope.tensor(self.number(position))
 
-    def real(self, position: int, permutation: tuple[int, ...] | None = None) -> Tensor:
-        """An input, dequantised if it is quantised, and with its axes reordered before that."""
-        tensor, quantization = self.stored(position), self.quantization(position)
-        if tensor.dtype.size >= 4 and self.input(position).type == self.output().type:
-            # Arithmetic on wide integers ignores their scales.
+    def real(
+        self, position: int, permutation: tuple[int, ...] | None = None, stored: Tensor | None = None
+    ) -> Tensor:
+        """An input, dequantised if it is quantised, and with its axes reordered before that.
+
+        `stored` takes the place of the input's own stored values.
+        """
+        tensor, quantization = stored or self.stored(position), self.quantization(position)
+        if tensor.dtype.size >= 4 and self.output().type in (self.input(position).type, "bool"):
+            # Arithmetic on wide integers, and comparisons of them, ignore their scales.
             quantization = None
         if permutation:
             tensor = self.transposed(tensor, permutation)
@@ -128,7 +133,7 @@ class Operation:
         source, wanted = self.quantization(position), quantization_of(self.output())
         if source is None or wanted is None or source == wanted:
             return self.stored(position)
-        return quantize(self.graph, self.real(position), wanted, element_type(self.output()))
+        return self._quantized(self.real(position), self.output(), wanted)
 
     def zero(self) -> Tensor:
         """What the output stores for the number 0."""
@@ -238,6 +243,10 @@ class Operation:
         if value.dtype.is_float and dtype.is_float:
             return self.graph.add(Cast(dtype), value)
         quantization = quantization_of(record)
-        if value.dtype is not FLOAT32 or quantization is None:
+        if not value.dtype.is_float or quantization is None:
             raise InvalidModelError(f"output {position} has type {dtype}, wanted {value.dtype}")
-        return quantize(self.graph, value, quantization, dtype)
+        return self._quantized(as_type(self.graph, value, FLOAT32), record, quantization)
+
+    def _quantized(self, value: Tensor, record: TensorRecord, quantization: Quantization) -> Tensor:
+        result = quantize(self.graph, value, quantization, element_type(record))
+        return clip(self.graph, result, *value_range(record)) if is_packed(record) else result

@@ -34,6 +34,17 @@ def element_type(record: TensorRecord) -> DType:
     return ELEMENT_TYPES[record.type]
 
 
+def value_range(record: TensorRecord) -> tuple[int, int]:
+    """The least and the greatest value of an integer tensor. A packed type has fewer than it widens to."""
+    dtype = element_type(record)
+    _, bits = _PACKED.get(record.type, (dtype, dtype.bits))
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if dtype.is_signed else (0, 2**bits - 1)
+
+
+def is_packed(record: TensorRecord) -> bool:
+    return record.type in _PACKED
+
+
 def tensor_type(record: TensorRecord, shape: Shape | None = None) -> TensorType:
     shape = record.shape if shape is None else shape
     return TensorType((*shape, 2) if record.type == "complex64" else shape, element_type(record))
