@@ -42,11 +42,20 @@ run, as LiteRT does, and sum in int32; recurrent layers quantise their input lik
 float32; transposed convolutions run in float32 |
 | float16 weights | widened while loading; the model computes in float32 |
 | int4, uint4 and int2 weights | widened to 8 bits while loading |
+| int4, uint4 and int2 results | held in 8 bits, and saturated to their own range |
+| uint8 weights or embedding tables with zero point 0, in a float operator | \
+read as int8, as old converters meant |
 | sparse weights, in blocks or not | made dense while loading |
 | integer LSTM (int8 data, int16 gates) | by the format's fixed-point steps; without layer normalisation, \
 equal to LiteRT bit for bit |
 
 Blockwise quantisation, LSTMs with int8 gates or int16 data, and Flex (TensorFlow) operators are refused.
+
+A `CAST` from floats to integers saturates, as in LiteRT. Where LiteRT's kernels pass over what a file says,
+weldnn follows the file. It applies the zero point of int8 weights and a fused `TANH`, and it rescales when
+the tensors of a pool, `MAXIMUM`, `MINIMUM` or `SELECT` differ in scale. `RESIZE_NEAREST_NEIGHBOR` finds its
+pixels exactly, where LiteRT's float32 position can fall just short of a whole number (26 pixels to 22, for
+example).
 
 ### Fields
 
@@ -66,8 +75,10 @@ reasons in `formats/tflite/harmless.py`.
 - `load(path, signature="name")` reads that entry point, and uses its names for the inputs and outputs. \
 Without it
   the first subgraph runs, under the names of its tensors. Each loaded model has its own variables, so two
-  signatures of one file do not share them.
-- Resource variables and the states of recurrent layers last from run to run, until `model.reset()`.
+  signatures of one file do not share them; those of [one interpreter](switching.md#variables) do.
+- Resource variables and the states of recurrent layers last from run to run, whatever the shapes of the
+  inputs, until `model.reset()`. A recurrent layer also starts afresh when its batch changes, and inside a
+  branch, loop or composite at each call. A resource variable cannot change its shape.
 - A `WHILE` whose counter is a constant, as in Keras's recurrent layers, is unrolled, up to 128 trips and
   6,000 operators in the model. Other loops go through Python on each trip, which is several times slower
   than LiteRT.

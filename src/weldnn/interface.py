@@ -58,6 +58,7 @@ class Signature:
 
     inputs: dict[str, str]
     outputs: dict[str, str]
+    subgraph: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,16 @@ ON_OPENCL = {
     "test_an_empty_frame_after_a_busy_one_leaves_no_boxes[opencl]",
     "test_an_index_out_of_range_is_an_input_error[opencl]",
     "test_a_loop_changes_a_variable[opencl]",
+    "test_a_cast_from_floats_saturates[opencl]",
+    "test_computed_narrow_integers_saturate[opencl]",
     "test_detection[opencl-uint8]",
+    "test_edges_of_arithmetic[opencl]",
     "test_hybrid_layers[opencl]",
     "test_layers_with_weights[opencl-int8]",
     "test_lstm[opencl-float-projected]",
     "test_lstm[opencl-integer-normalised]",
     "test_lstm[opencl-integer-projected]",
+    "test_old_hybrid_weights_are_signed[opencl]",
     "test_small_model[opencl-tiny_kws_int8]",
 }
 

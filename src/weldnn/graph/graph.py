@@ -28,6 +28,10 @@ class State:
     input: str
     output: str
     initial: np.ndarray
+    # Programs whose states have the same key share one value. By default it is the name of the input.
+    key: tuple[str | int, ...] = ()
+    # If another program left a value of another shape, start from `initial` and do not raise an error.
+    may_restart: bool = True
 
 
 class Graph:

@@ -12,6 +12,7 @@ from weldnn.errors import DeviceError, InputError
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import ModelSource, Source, open_source
+from weldnn.runtime.state import KeptState
 from weldnn.runtime.variants import Variants
 
 if TYPE_CHECKING:
@@ -63,9 +64,15 @@ def compile_graph(graph: Graph, interface: Interface | None = None, **options: A
 
 
 def load_source(
-    source: Source, options: LoadOptions, wrap: Callable[[str, Backend], Backend] = lambda _, backend: backend
+    source: Source,
+    options: LoadOptions,
+    wrap: Callable[[str, Backend], Backend] = lambda _, backend: backend,
+    state: KeptState | None = None,
 ) -> Model:
-    """A listed backend whose device is missing is passed over, unless it is the only one."""
+    """A listed backend whose device is missing is passed over, unless it is the only one.
+
+    Models that are given the same `state` share their variables.
+    """
     names = options.backend_names()
     if names == ["auto"]:
         from weldnn.runtime.auto import fastest_backends
@@ -83,4 +90,6 @@ def load_source(
             unavailable[name] = str(error)
     if not backends:
         raise DeviceError("; ".join(unavailable.values()))
-    return Model(Variants(source, options, backends, backend_options), options, unavailable)
+    return Model(
+        Variants(source, options, backends, backend_options), options, unavailable, state or KeptState()
+    )

@@ -28,7 +28,9 @@ _RESIZE_HINT = "; to resize a TFLite model, load it with shapes="
 class Model:
     """What `weldnn.load` and `Network.compile` give. Any number of threads may run it at once."""
 
-    def __init__(self, variants: Variants, options: LoadOptions, unavailable: Mapping[str, str]) -> None:
+    def __init__(
+        self, variants: Variants, options: LoadOptions, unavailable: Mapping[str, str], state: KeptState
+    ) -> None:
         pinned, interface = options.pinned_shapes(), variants.general.interface
         inputs = tuple(
             dataclasses.replace(info, shape=pinned.get(info.name, info.shape)) for info in interface.inputs
@@ -53,7 +55,7 @@ class Model:
         }
         self._hint = _RESIZE_HINT if interface.format == "tflite" and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
-        self._state = KeptState()
+        self._state = state
         self._shortcut: Shortcut | None = None
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
@@ -68,7 +70,7 @@ class Model:
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
-        self._state.restore()
+        self._state.assign({})
 
     @property
     def state(self) -> Snapshot:
@@ -187,7 +189,7 @@ class Model:
             results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
             arrays.check_targets(targets, results)
             if hidden and trace is None:
-                state.snapshot = variant.states, found[-hidden:]
+                state.keep(variant.states, found[-hidden:])
         self._remember(variant, sizes)
         return results
 

@@ -2,45 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from weldnn import system
+from weldnn.errors import UnsupportedModelError
 
 Execute = Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
-# A program's initial values, which stand for their shapes and types, and the values now.
-Snapshot = tuple[Sequence[np.ndarray], Sequence[np.ndarray]]
+Key = tuple[str | int, ...]
+
+
+class Variable(NamedTuple):
+    """One of a program's states. `graph.State` explains the fields."""
+
+    key: Key
+    may_restart: bool
+    initial: np.ndarray
+
+
+# The variables of the program that ran last, their values in its order, and all values from before it ran.
+# Another run of the same program, which is the usual case, then needs no look-up by key.
+Snapshot = tuple[Sequence[Variable], Sequence[np.ndarray], Mapping[Key, np.ndarray]]
 
 
 class KeptState:
-    """Runs that use it hold `lock`, and so take turns. They replace the snapshot and never change it."""
+    """The values of variables, shared by all the programs that have their keys.
+
+    Runs that use it hold `lock`, and so take turns. They replace the snapshot and never change it.
+    """
 
     def __init__(self) -> None:
         self.lock = system.Lock()
-        self.snapshot: Snapshot = ((), ())
+        self.snapshot: Snapshot = ((), (), {})
 
-    def restore(self, snapshot: Snapshot = ((), ())) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         with self.lock:
             self.snapshot = snapshot
 
-    def values(self, first: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """For the program with these initial values."""
-        owner, values = self.snapshot
-        if first is owner:
-            return values
-        # A program for other inputs may need a state of another shape, which starts afresh.
-        kinds = [[(array.shape, array.dtype) for array in arrays] for arrays in (first, values)]
-        return values if kinds[0] == kinds[1] else first
+    def by_key(self) -> dict[Key, np.ndarray]:
+        variables, values, earlier = self.snapshot
+        return {**earlier, **{variable.key: value for variable, value in zip(variables, values)}}
 
-    def hidden_in(self, execute: Execute, first: Sequence[np.ndarray], inputs: int) -> Execute:
+    def assign(self, values: Mapping[Key, np.ndarray]) -> None:
+        """Variables that are not among these go back to their initial values."""
+        self.restore(((), (), values))
+
+    def values(self, variables: Sequence[Variable]) -> Sequence[np.ndarray]:
+        """What a run of the program with these variables starts from."""
+        latest, values, _ = self.snapshot
+        if variables is latest:
+            return values
+        kept = self.by_key()
+        return [_fitting(variable, kept.get(variable.key, variable.initial)) for variable in variables]
+
+    def keep(self, variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
+        """Take in the results of a run."""
+        latest, _, earlier = self.snapshot
+        self.snapshot = variables, values, earlier if variables is latest else self.by_key()
+
+    def hidden_in(self, execute: Execute, variables: Sequence[Variable], inputs: int) -> Execute:
         """`execute` as it would be without the state's arrays, for a model with this many visible inputs."""
-        shapes, dtypes = [array.shape for array in first], [array.dtype for array in first]
+        shapes = [variable.initial.shape for variable in variables]
+        dtypes = [variable.initial.dtype for variable in variables]
 
         def run(arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
             after = [*map(np.empty, shapes, dtypes)]
             with self.lock:
-                execute((*arrays[:inputs], *self.values(first), *arrays[inputs:], *after), sizes)
-                self.snapshot = first, after
+                execute((*arrays[:inputs], *self.values(variables), *arrays[inputs:], *after), sizes)
+                self.keep(variables, after)
 
         return run
+
+
+def _fitting(variable: Variable, value: np.ndarray) -> np.ndarray:
+    initial = variable.initial
+    if (value.shape, value.dtype) == (initial.shape, initial.dtype):
+        return value
+    if variable.may_restart:
+        return initial
+    raise UnsupportedModelError(
+        f"variable {variable.key[-1]!r} was given {value.dtype}{list(value.shape)} and is now read as "
+        f"{initial.dtype}{list(initial.shape)}; a variable cannot change its shape or type"
+    )

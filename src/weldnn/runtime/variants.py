@@ -32,6 +32,7 @@ from weldnn.runtime.arrays import check_shape
 from weldnn.runtime.options import TUNING_LEVELS, LoadOptions
 from weldnn.runtime.program import Program, Resources
 from weldnn.runtime.sources import Source
+from weldnn.runtime.state import Variable
 
 if TYPE_CHECKING:
     from weldnn.formats.request import ReadRequest
@@ -58,8 +59,10 @@ class Variant:
         self.needed_value: str | None = stored.get("needed_value")
         self.reason: str = stored.get("reason", "")
         self.program = Program(stored["program"], resources) if "program" in stored else None
-        # The first value of each state.
-        self.states = [resources.array(first) for first in stored.get("states", ())]
+        self.states = [
+            Variable(tuple(key), may_restart, resources.array(initial))
+            for key, may_restart, initial in stored.get("states", ())
+        ]
 
 
 class Variants:
@@ -246,7 +249,10 @@ class Variants:
                     raise WeldError(f"{location!r} has changed since the model was loaded; load it again")
             graph = file.graph
             _put_states_last(graph)
-            stored["states"] = [compiler.array(state.initial) for state in graph.states]
+            stored["states"] = [
+                [state.key or [state.input], state.may_restart, compiler.array(state.initial)]
+                for state in graph.states
+            ]
             with typical_for([tensor.shape for tensor in graph.inputs.values()]):
                 stored["program"] = compiler.program(graph)
             return cache.Entry(stored | {"interface": file.interface.to_json()}, compiler.artifacts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import weldnn
 from weldnn.compat.tflite.details import details_of, known_sizes
 from weldnn.compat.tflite.models import ArgumentError, Models, RunError
 from weldnn.compat.tflite.options import Delegate, OpResolverType, load_options
+from weldnn.compat.tflite.variables import Shapes, Variables
 from weldnn.interface import TensorInfo
 
 Details = dict[str, Any]
@@ -33,8 +35,9 @@ class Interpreter:
         if bool(model_path) == bool(model_content):
             raise ArgumentError("give either model_path or model_content")
         options = load_options(experimental_delegates, num_threads, experimental_op_resolver_type)
+        self._variables = Variables()
         try:
-            self._models = Models(model_path or model_content or b"", options)
+            self._models = Models(model_path or model_content or b"", options, self._variables.state)
             self._interface = interface = self._models.interface(None)
         except weldnn.WeldError as error:
             raise ArgumentError(str(error)) from error
@@ -48,6 +51,8 @@ class Interpreter:
         self._extras: tuple[int, ...] = ()
         # None until `allocate_tensors`, and again after a resize.
         self._model: weldnn.Model | None = None
+        # The shapes of the inputs when it was allocated.
+        self._shapes: Shapes = {}
         self._results: dict[str, np.ndarray] = {}
         # The latest run's inputs and the state before it, from which to compute an intermediate later.
         self._latest: tuple[dict[str, np.ndarray], Any] | None = None
@@ -83,6 +88,7 @@ class Interpreter:
             return None
         if self._model and not self._results and info.shape != known_sizes(info.shape):
             # Only a run can tell a free size.
+            self._variables.allocate(0, self._shapes)
             state = self._model.state
             self.invoke()
             self._model.state, self._latest = state, None
@@ -100,11 +106,14 @@ class Interpreter:
         ):
             raise RunError(f"input {info.name!r} has the shape signature {list(allowed)}, not {list(shape)}")
         self._feed[info.name], self._model = np.zeros(shape, info.dtype), None
+        self._variables.resize(0, input_index, shape)
 
     def allocate_tensors(self) -> None:
         if self._model is None:
             self._use(self._extras)
             self._results, self._latest = {}, None
+            self._shapes = _shapes(self._interface.inputs, self._feed)
+            self._variables.allocate(0, self._shapes)
 
     def _use(self, extras: tuple[int, ...]) -> None:
         resized = _resized(self._interface.inputs, self._feed)
@@ -128,6 +137,9 @@ class Interpreter:
 
     def invoke(self) -> None:
         model = self._model or self.weldnn_model
+        if self._variables.allocated.get(0) is not self._shapes:
+            # A signature runner has used the same subgraph, perhaps with other shapes.
+            self._variables.allocate(0, self._shapes)
         latest = self._feed.copy(), model.state
         try:
             self._results = model.run(self._feed)
@@ -157,12 +169,20 @@ class Interpreter:
                 self._latest[0][name] = self._feed[name].copy()
             return self._feed[name]
         if number not in self._outputs:
+            if number in self._variable_tensors:
+                return self._variables.tensor(self._variable_tensors[number])
             self._expose(int(number))
         info = self._outputs[number]
         if info.name not in self._results:
             # Nothing has run yet.
             self._results[info.name] = np.zeros(known_sizes(info.shape), info.dtype)
         return self._results[info.name]
+
+    @functools.cached_property
+    def _variable_tensors(self) -> dict[int, TensorInfo]:
+        return {
+            number: tensor.info for number, tensor in enumerate(self._models.tensors(0)) if tensor.is_variable
+        }
 
     def _expose(self, number: int) -> None:
         """Fused kernels keep no intermediates, so compile a model that gives this one, and repeat the run."""
@@ -178,9 +198,8 @@ class Interpreter:
         model.state = state
 
     def reset_all_variables(self) -> None:
-        self._models.reset()
-        if self._model:
-            self._model.reset()
+        """As in LiteRT, this leaves resource variables alone. `weldnn_model.reset()` resets those too."""
+        self._variables.reset_tensors()
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {
@@ -200,16 +219,19 @@ class SignatureRunner:
 
     def __init__(self, interpreter: Interpreter, signature_key: str) -> None:
         self._models, self._key = interpreter._models, signature_key
-        self._tensor_names = interpreter._interface.signatures[signature_key]
+        self._variables = interpreter._variables
+        self._signature = interpreter._interface.signatures[signature_key]
         self._interface = self._models.interface(signature_key)
         self._model: weldnn.Model | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._numbered_shapes: Shapes = {}
 
     def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         shapes = {name: array.shape for name, array in inputs.items()}
         if self._model is None or shapes != self._shapes:
             self._model = self._models.get(self._key, _resized(self._interface.inputs, inputs))
-            self._shapes = shapes
+            self._shapes, self._numbered_shapes = shapes, _shapes(self._interface.inputs, inputs)
+        self._variables.allocate(self._signature.subgraph, self._numbered_shapes)
         try:
             return self._model.run(inputs)
         except weldnn.WeldError as error:
@@ -217,11 +239,15 @@ class SignatureRunner:
 
     def get_input_details(self) -> dict[str, Details]:
         infos = self._model.inputs if self._model else self._interface.inputs
-        return {info.name: details_of(info, name=self._tensor_names.inputs[info.name]) for info in infos}
+        return {info.name: details_of(info, name=self._signature.inputs[info.name]) for info in infos}
 
     def get_output_details(self) -> dict[str, Details]:
         infos = self._model.outputs if self._model else self._interface.outputs
-        return {info.name: details_of(info, name=self._tensor_names.outputs[info.name]) for info in infos}
+        return {info.name: details_of(info, name=self._signature.outputs[info.name]) for info in infos}
+
+
+def _shapes(infos: Sequence[TensorInfo], arrays: dict[str, np.ndarray]) -> Shapes:
+    return {info.number: arrays[info.name].shape for info in infos if info.name in arrays}
 
 
 def _resized(infos: Sequence[TensorInfo], arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:

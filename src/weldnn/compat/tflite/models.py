@@ -13,6 +13,7 @@ from weldnn.interface import Interface
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import open_source
+from weldnn.runtime.state import KeptState
 
 if TYPE_CHECKING:
     from weldnn.formats.tflite.description import TensorDetails
@@ -29,10 +30,16 @@ class RunError(weldnn.WeldError, RuntimeError):
 
 
 class Models:
-    """One for each signature, set of input shapes and set of extra outputs. The latest few stay loaded."""
+    """One for each signature, set of input shapes and set of extra outputs. The latest few stay loaded.
 
-    def __init__(self, file: str | os.PathLike[str] | bytes, options: Mapping[str, Any]) -> None:
+    They all keep their variables in `state`.
+    """
+
+    def __init__(
+        self, file: str | os.PathLike[str] | bytes, options: Mapping[str, Any], state: KeptState
+    ) -> None:
         self._source = open_source(file)
+        self._state = state
         self._options = vars(LoadOptions(**options))
         self._loaded: dict[object, weldnn.Model] = {}
         self._sizes_seen: dict[object, set[int]] = collections.defaultdict(set)
@@ -47,7 +54,7 @@ class Models:
         if model is None:
             chosen: dict[str, Any] = {"signature": signature, "shapes": loosened, "extra_outputs": extras}
             try:
-                model = load_source(self._source, LoadOptions(**self._options | chosen))
+                model = load_source(self._source, LoadOptions(**self._options | chosen), state=self._state)
             except weldnn.WeldError as error:
                 raise RunError(str(error)) from error
             for oldest in list(self._loaded)[: 1 - limits.LOADED_VARIANTS]:
@@ -80,14 +87,14 @@ class Models:
             raise ArgumentError(str(error)) from error
 
     def readable_tensors(self) -> list[int]:
-        """Those that the first subgraph's operators take or give, but for handles and strings."""
+        """Those that the first subgraph's operators take or give, but for handles, strings and variables."""
         from weldnn.formats.tflite.file import File
         from weldnn.formats.tflite.tensors import ELEMENT_TYPES
 
         main = File(self._source.data()).subgraph(0)
         used = {number for operator in main.operators for number in (*operator.inputs, *operator.outputs)}
-        return sorted(number for number in used if number >= 0 and main.tensors[number].type in ELEMENT_TYPES)
-
-    def reset(self) -> None:
-        for model in self._loaded.values():
-            model.reset()
+        return [
+            number
+            for number, tensor in enumerate(main.tensors)
+            if number in used and tensor.type in ELEMENT_TYPES and not tensor.is_variable
+        ]

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.expr import BOOL
 from weldnn.formats.tflite.operation import Operation, Value, converts
 from weldnn.formats.tflite.scope import Scope
+from weldnn.formats.tflite.sharing import MAY_USE_VARIABLES
 from weldnn.formats.tflite.tensors import tensor_type
 from weldnn.formats.tflite.variables import Handle, Variables
 from weldnn.graph import Graph, Tensor, TensorType, require
 from weldnn.ops.control import If, While, settle_body
+from weldnn.ops.elementwise import Where
 
 # A trip through Python costs far more than a step of a recurrent layer, but each unrolled trip must compile.
 # The count of operators is for the whole model.
 _MOST_UNROLLED_TRIPS = 128
 _MOST_UNROLLED_OPERATORS = 6000
-_MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
 
 
 @converts("VAR_HANDLE")
 def _variable_handle(operation: Operation) -> Handle:
-    parts = map(operation.option, ("container", "shared_name"))
-    return Handle(b":".join(parts).decode(errors="backslashreplace"))
+    return Handle.of_resource(operation.record)
 
 
 def _handle(operation: Operation) -> Handle:
@@ -34,7 +37,11 @@ def _handle(operation: Operation) -> Handle:
 
 @converts("READ_VARIABLE")
 def _read_variable(operation: Operation) -> Tensor:
-    return operation.scope.variables.read(_handle(operation), tensor_type(operation.output()))
+    handle, declared = _handle(operation), operation.output()
+    if not declared.shape:
+        # That may mean a shape that the file does not know.
+        declared = operation.scope.reading.sharing.assigned.get(handle, declared)
+    return operation.scope.variables.read(handle, tensor_type(operation.output(), declared.shape))
 
 
 @converts("ASSIGN_VARIABLE")
@@ -43,16 +50,35 @@ def _assign_variable(operation: Operation) -> list[Tensor]:
     return []
 
 
-@converts("CALL_ONCE")
-def _call_once(operation: Operation) -> list[Tensor]:
-    """What the subgraph assigns is what the variables start with, and go back to on a reset."""
+def initial_values(scope: Scope, subgraph: int) -> dict[Handle, np.ndarray]:
+    """What an initialiser assigns."""
     graph = Graph()
     variables = Variables(graph, is_main=False)
-    operation.scope.nested(operation.option("init_subgraph_index"), graph, variables).call([])
-    for handle, tensor in variables.current.items():
-        if tensor.value is None:
-            raise UnsupportedModelError("a variable whose first value is not a constant")
-        operation.scope.variables.initial[handle] = tensor.value
+    scope.nested(subgraph, graph, variables).call([])
+    values = {
+        handle: tensor.value for handle, tensor in variables.current.items() if tensor.value is not None
+    }
+    if len(values) < len(variables.current):
+        raise UnsupportedModelError("a variable whose first value is not a constant")
+    return values
+
+
+@converts("CALL_ONCE")
+def _call_once(operation: Operation) -> list[Tensor]:
+    graph, scope, subgraph = operation.graph, operation.scope, operation.option("init_subgraph_index")
+    values, variables = initial_values(scope, subgraph), scope.variables
+    if subgraph in scope.reading.sharing.common_initialisers:
+        # Nothing can come before it, so these are what the variables start with, and go back to on a reset.
+        variables.initial.update(values)
+        return []
+    flag = Handle.of_initialiser(subgraph)
+    has_run = variables.read(flag, TensorType((), BOOL))
+    for handle, value in values.items():
+        first = graph.constant(value)
+        if (kept := variables.read(handle, first.type)).type != first.type:
+            raise UnsupportedModelError(f"a variable that changes from {kept.type} to {first.type}")
+        variables.current[handle] = graph.add(Where(), has_run, kept, first)
+    variables.current[flag] = graph.constant(True)
     return []
 
 
@@ -77,7 +103,7 @@ class _Crossing:
     ) -> None:
         self._scope, self._operands, self._fixed = scope, operands, fixed
         names = {op.name for number in subgraphs for op in scope.reading.file.subgraph(number).operators}
-        variables = scope.variables.every_value() if names & _MAY_USE_VARIABLES else {}
+        variables = scope.variables.every_value() if names & MAY_USE_VARIABLES else {}
         self._handles = list(variables)
         self.inputs = _tensors(operands, fixed) + list(variables.values())
 
@@ -141,15 +167,23 @@ def _if(operation: Operation) -> Sequence[Value]:
 def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list[Value] | None:
     """The results of a loop whose counter is a constant, if it ends soon enough."""
     before = dict(scope.variables.current)
+    # The variable tensors of the two subgraphs last from trip to trip.
+    local_variables: dict[int, dict[int, Tensor]] = {test: {}, body: {}}
+
+    def call(subgraph: int, arguments: list[Value]) -> list[Value]:
+        inner = scope.nested(subgraph)
+        inner.local_variables = local_variables[subgraph]
+        return inner.call(arguments)
+
     for _ in range(_MOST_UNROLLED_TRIPS + 1):
-        conditions = _tensors(scope.nested(test).call(operands), set())
+        conditions = _tensors(call(test, operands), set())
         if len(conditions) != 1 or conditions[0].value is None or conditions[0].type.size != 1:
             break
         if not conditions[0].value.item():
             return operands
         if scope.reading.operators_read > _MOST_UNROLLED_OPERATORS:
             break
-        operands = scope.nested(body).call(operands)
+        operands = call(body, operands)
     scope.variables.restore(before)
     return None
 
@@ -161,6 +195,9 @@ def _while(operation: Operation) -> Sequence[Value]:
     record = operation.scope.reading.file.subgraph(body)
     if (unrolled := _unrolled(operation.scope, test, body, operands)) is not None:
         return unrolled
+    file = operation.scope.reading.file
+    if any(tensor.is_variable for number in (test, body) for tensor in file.subgraph(number).tensors):
+        raise UnsupportedModelError("a variable tensor inside a loop that is not unrolled")
     fixed = {
         at
         for at, (operand, before, after) in enumerate(zip(operands, record.inputs, record.outputs))

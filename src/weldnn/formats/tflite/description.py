@@ -104,7 +104,7 @@ def _signature(file: File, signature: Signature) -> interface.Signature:
         {name: tensors[number].name for name, number in named.items()}
         for named in (signature.inputs, signature.outputs)
     )
-    return interface.Signature(inputs, outputs)
+    return interface.Signature(inputs, outputs, signature.subgraph)
 
 
 def describe_tflite(data: bytes | memoryview, request: ReadRequest | None = None) -> Interface:

@@ -24,6 +24,7 @@ from weldnn.formats.tflite import (  # noqa: F401
 from weldnn.formats.tflite.description import entry_point, interface_of
 from weldnn.formats.tflite.file import File, Signature
 from weldnn.formats.tflite.scope import Reading, Scope
+from weldnn.formats.tflite.sharing import Sharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
 from weldnn.formats.tflite.variables import Variables
 from weldnn.graph import Graph
@@ -65,7 +66,7 @@ def _blamed(error: InvalidModelError, file: File, entry: Signature, request: Rea
 
 def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
     graph = Graph()
-    reading = Reading(file, graph)
+    reading = Reading(file, graph, Sharing(file))
     reading.lack(file.unread)
     scope = Scope(reading, entry.subgraph, graph, Variables(graph))
     for name, number in entry.inputs.items():
@@ -80,11 +81,14 @@ def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
         scope.values[number] = graph.input(name, kind.shape, kind.dtype)
         if name in request.values:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
+    for number in reading.sharing.other_initialisers:
+        # They give their variables a type and a first value even where this entry point does not call them.
+        scope.variables.initial.update(control.initial_values(scope, number))
     scope.convert()
     if reading.lacks:
         raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(reading.lacks)}")
     graph.outputs = {name: scope.tensor(number) for name, number in entry.outputs.items()}
-    scope.variables.finish()
+    scope.variables.finish(reading.sharing.shared)
     return graph
 
 

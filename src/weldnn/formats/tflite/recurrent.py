@@ -75,7 +75,7 @@ def _state(
 
 def _keep(operation: Operation, position: int, state: Tensor) -> None:
     if operation.input(position).is_variable:
-        operation.scope.variables.current[operation.scope.handle(operation.number(position))] = state
+        operation.scope.assign(operation.number(position), state)
 
 
 @converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")

@@ -11,8 +11,9 @@ from weldnn.expr import Dim
 from weldnn.formats.tflite.file import File, OperatorRecord
 from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
 from weldnn.formats.tflite.schema import NEWEST_VERSIONS
+from weldnn.formats.tflite.sharing import Sharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
-from weldnn.formats.tflite.variables import Handle, Variables
+from weldnn.formats.tflite.variables import Handle, Variables, filled
 from weldnn.graph import Graph, Shape, Tensor, known_sizes, require
 from weldnn.ops.control import sizes_from_data
 from weldnn.ops.movement import Concat
@@ -24,6 +25,7 @@ class Reading:
 
     file: File
     main: Graph
+    sharing: Sharing
     # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
     lacks: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
@@ -48,6 +50,8 @@ class Scope:
         self.variables = variables
         self.depth = depth
         self.values: dict[int, Value] = {}
+        # LiteRT resets a subgraph's variable tensors whenever an operator calls it, so these are not kept.
+        self.local_variables: dict[int, Tensor] = {}
 
     def value(self, number: int) -> Value:
         if number in self.values:
@@ -70,15 +74,22 @@ class Scope:
             )
         return value
 
-    def handle(self, number: int) -> Handle:
-        """The variable behind a tensor that an operator changes in place."""
-        return Handle(f"{self.number}/{number}")
-
     def variable(self, number: int, shape: Shape | None = None) -> Tensor:
-        record, handle = self.subgraph.tensors[number], self.handle(number)
-        quantization = quantization_of(record)
+        """The value now of a variable tensor, which operators change in place."""
+        record = self.subgraph.tensors[number]
+        kind, quantization = tensor_type(record, shape), quantization_of(record)
         zero = quantization.zero_points[0] if quantization and record.type == "int8" else 0
-        return self.variables.read(handle, tensor_type(record, shape), zero)
+        if not self.depth:
+            return self.variables.read(Handle.of_tensor(self.number, number), kind, zero)
+        return self.local_variables.get(number) or self.graph.constant(filled(kind, zero))
+
+    def assign(self, number: int, value: Value) -> None:
+        if isinstance(value, Handle) or not self.subgraph.tensors[number].is_variable:
+            self.values[number] = value
+        elif self.depth:
+            self.local_variables[number] = value
+        else:
+            self.variables.current[Handle.of_tensor(self.number, number)] = value
 
     def sizes(self, tensor: Tensor, signed: bool = False) -> tuple[Dim, ...]:
         """The elements of an integer tensor that decides a shape. Those from data become free sizes."""
@@ -168,8 +179,8 @@ class Scope:
             f"there are {len(record.outputs)} outputs, wanted {len(results)}",
         )
         for position, (number, result) in enumerate(zip(record.outputs, results)):
-            self.values[number] = (
-                result if isinstance(result, Handle) else operation.as_declared(result, position)
+            self.assign(
+                number, result if isinstance(result, Handle) else operation.as_declared(result, position)
             )
 
     def _stand_in(self, record: OperatorRecord) -> None:

@@ -1,21 +1,48 @@
-"""Values that last from one run to the next: resource variables, and the state of recurrent layers."""
+"""Values that last from run to run: resource variables, and the variable tensors of recurrent layers."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.formats.tflite.description import unused_name
+from weldnn.formats.tflite.file import OperatorRecord
 from weldnn.graph import Graph, State, Tensor, TensorType
 
 
 @dataclass(frozen=True)
 class Handle:
-    """What a resource tensor holds: the name of a variable."""
+    """Names a variable, and is what a resource tensor holds. The drop-in tells the kinds apart by `key`."""
 
-    name: str
+    key: tuple[str | int, ...]
+    # For the names of the graph's hidden inputs and outputs.
+    label: str
+
+    @staticmethod
+    def of_resource(operator: OperatorRecord) -> Handle:
+        """What a VAR_HANDLE gives."""
+        parts = [
+            operator.options[field].decode(errors="backslashreplace")
+            for field in ("container", "shared_name")
+        ]
+        return Handle(("resource", *parts), ":".join(parts))
+
+    @staticmethod
+    def of_tensor(subgraph: int, number: int) -> Handle:
+        return Handle(("tensor", subgraph, number), f"{subgraph}/{number}")
+
+    @staticmethod
+    def of_initialiser(subgraph: int) -> Handle:
+        """A flag that says whether a CALL_ONCE has run this subgraph."""
+        return Handle(("initialised", subgraph), f"initialised {subgraph}")
+
+
+def filled(kind: TensorType, fill: int = 0) -> np.ndarray:
+    """A view, as a damaged file may declare any size."""
+    return np.broadcast_to(np.array(fill).astype(kind.dtype.numpy), tuple(map(int, kind.shape)))
 
 
 class Variables:
@@ -34,12 +61,13 @@ class Variables:
         if handle not in self.current:
             if not self._is_main:
                 raise UnsupportedModelError("a variable that is first read inside a subgraph")
-            # A view, as a damaged file may declare any size.
-            blank = np.broadcast_to(np.array(fill).astype(kind.dtype.numpy), tuple(map(int, kind.shape)))
-            start = self._graph.constant(self.initial.setdefault(handle, blank))
-            name = unused_name(f"state:{handle.name}", self._graph.inputs)
-            self.current[handle] = self._carried[handle] = self._graph.input(name, start.shape, start.dtype)
+            start = self._graph.constant(self.initial.setdefault(handle, filled(kind, fill)))
+            self.current[handle] = self._carried[handle] = self._input(handle, start.type)
         return self.current[handle]
+
+    def _input(self, handle: Handle, kind: TensorType) -> Tensor:
+        name = unused_name(f"state:{handle.label}", self._graph.inputs)
+        return self._graph.input(name, kind.shape, kind.dtype)
 
     def every_value(self) -> dict[Handle, Tensor]:
         for handle, value in self.initial.items():
@@ -56,18 +84,31 @@ class Variables:
     def carries(self, tensor: Tensor) -> bool:
         return tensor in self._carried.values()
 
-    def finish(self) -> None:
-        """A variable that is read and then changed becomes a state, and one that is only read a constant."""
-        graph = self._graph
-        changed = {handle for handle, before in self._carried.items() if self.current[handle] is not before}
-        for handle, before in self._carried.items():
-            if handle in changed:
-                after = self.current[handle]
+    def finish(self, shared: Collection[Handle]) -> None:
+        """Make a state of each variable that is read and then changed, and of each that is `shared`.
+
+        Any other that is read becomes a constant.
+        """
+        graph, constants = self._graph, []
+        for handle, after in self.current.items():
+            before = self._carried.get(handle)
+            if before is None:
+                if handle in shared:
+                    # The run replaces the variable without reading it, so whatever it held will do.
+                    self._add_state(
+                        handle, self._input(handle, after.type), filled(after.type), may_restart=True
+                    )
+            elif after is not before or handle in shared:
                 if after.type != before.type:
                     raise UnsupportedModelError(f"a variable that changes from {before.type} to {after.type}")
-                name = unused_name(f"next:{handle.name}", graph.outputs)
-                graph.outputs[name] = after
-                graph.states.append(State(before.name, name, self.initial[handle]))
-        for handle, before in self._carried.items():
-            if handle not in changed:
-                graph.replace(graph.inputs.pop(before.name), graph.constant(self.initial[handle]))
+                # The state of a recurrent layer has a row for each of the batch.
+                self._add_state(handle, before, self.initial[handle], may_restart=handle.key[0] == "tensor")
+            else:
+                constants.append(handle)
+        for handle in constants:
+            graph.replace(graph.inputs.pop(self._carried[handle].name), graph.constant(self.initial[handle]))
+
+    def _add_state(self, handle: Handle, before: Tensor, initial: np.ndarray, may_restart: bool) -> None:
+        name = unused_name(f"next:{handle.label}", self._graph.outputs)
+        self._graph.outputs[name] = self.current[handle]
+        self._graph.states.append(State(before.name, name, initial, handle.key, may_restart))
