@@ -14,7 +14,7 @@ import re
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -118,26 +118,6 @@ def open_regular_file(path: str | Path) -> int:
 def is_trusted(status: os.stat_result) -> bool:
     """Whether only this user or the administrator can have written a file."""
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def call_in_thread(work: Callable[[], bytes]) -> bytes:
-    """The caller only waits, and so still answers signals."""
-    outcome: list[bytes | Exception] = []
-
-    def call() -> None:
-        try:
-            outcome.append(work())
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=call, name="weldnn-compile")
-    thread.start()
-    # A signal may be delivered to any thread, in which case only a timeout wakes this one.
-    while thread.is_alive():
-        thread.join(0.1)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
 
 
 class Lock:

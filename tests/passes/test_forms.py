@@ -61,15 +61,16 @@ def normalised(draft, x):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])
-def test_affine_work_folds_into_weights_on_both_sides(draft, groups):
-    x = normalised(draft, draft.convolve(normalised(draft, image(draft)), 8, window(3), groups))
-    x = draft.negative(normalised(draft, draft.dense(normalised(draft, draft.tanh(x)), 3)))
+def test_scales_fold_into_weights_on_both_sides_and_offsets_into_the_bias(draft, groups):
+    scales = np.arange(8) + 0.5
+    x = normalised(draft, draft.convolve(draft.divide(image(draft), scales[:4]), 8, window(3), groups))
+    x = draft.negative(normalised(draft, draft.dense(draft.multiply(draft.tanh(x), scales), 3)))
     assert draft.output(x).check() == {"Convolution": 1, "tanh": 1, "MatMul": 1}
 
 
-def test_an_offset_stays_before_a_padded_convolution(draft):
-    x = draft.convolve(normalised(draft, image(draft)), 8, window(3, padding=1))
-    assert draft.output(x).check() == {"multiply_add": 1, "Convolution": 1}
+def test_an_offset_is_not_multiplied_out(draft):
+    x = draft.convolve(normalised(draft, image(draft)), 8, window(3))
+    assert draft.output(x).check() == {"subtract": 1, "multiply_add": 1, "Convolution": 1}
 
 
 def test_the_scale_of_attention_folds_through_the_split_into_heads(draft):
@@ -104,7 +105,7 @@ def test_a_large_offset_is_not_multiplied_out(draft):
 def test_a_transposed_convolution_becomes_a_convolution_with_its_activation(draft, geometry, groups):
     x = draft.convolve(image(draft), 8, geometry, groups, TransposedConvolution)
     left = draft.output(draft.prelu(normalised(draft, x), draft.constant(8))).check()
-    assert set(left) <= {"Convolution", "prelu", "Reshape", "Transpose", "Slice"}
+    assert set(left) <= {"Convolution", "prelu", "Reshape", "Transpose", "Slice", "Concat", "Broadcast"}
     assert [user.op.name for user in operators(draft.optimized(), Convolution)[0].output.consumers] == [
         "prelu"
     ]
@@ -162,7 +163,7 @@ def test_windows_over_the_whole_image():
 
 @pytest.mark.parametrize("axis", [1, 3])
 def test_work_after_a_concat_moves_into_its_parts(draft, axis):
-    whole = draft.add(Concat(axis), *(draft.convolve(image(draft), 3) for _ in range(2)))
+    whole = draft.add(Concat(axis), *(draft.convolve(image(draft), 6) for _ in range(2)))
     assert draft.output(draft.clip(normalised(draft, whole))).check() == {
         "Convolution": 2,
         "clip": 2,
@@ -266,7 +267,7 @@ def test_reduced_precision_on_each_backend(draft, backend, precision, limit):
 
 def test_a_failing_pass_is_named_and_the_graphs_before_it_are_dumped(draft, monkeypatch, tmp_path):
     monkeypatch.setenv("WELDNN_DUMP", str(tmp_path))
-    monkeypatch.setattr(passes, "fold_affine", lambda graph: 1 / 0)
+    monkeypatch.setattr(passes, "fold_affine", lambda graph, **_: 1 / 0)
     with pytest.raises(ZeroDivisionError, match="'affine' pass"):
         small_network(draft).optimized()
     assert "Convolution" in next(tmp_path.glob("*layout*")).read_text()

@@ -98,7 +98,9 @@ def test_unsigned_weights_become_signed(draft, zero_points):
     draft.check()
     for node in operators(draft.optimized(), Convolution):
         assert node.inputs[1].dtype is INT8
-        assert set(node.op.weight_zero_points) == {zero - 128 for zero in zero_points}
+        # A phase of the transposed layer has few weights, which may fit a byte once they are centred.
+        allowed = [{zero - 128 for zero in zero_points}, *[{0}] * (node.op.window.size != (3, 3))]
+        assert set(node.op.weight_zero_points) in allowed
 
 
 @pytest.mark.parametrize("step", [None, 1.0, 2**-12])

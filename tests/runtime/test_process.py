@@ -26,6 +26,7 @@ from .models import (
     dense,
     dense_result,
     in_new_process,
+    layer_chain,
     noise,
     onnx_bytes,
     reshaping_tflite,
@@ -335,3 +336,41 @@ def test_a_cache_from_a_newer_processor_is_not_used_on_one_without_avx(wide_mode
     results = {in_new_process(code, wide_model, WELDNN_CPU=level) for level in (None, "generic")}
     old = {"prefix": (emulator, "-cpu", "Nehalem"), "OPENBLAS_CORETYPE": None}
     assert results == {in_new_process(code, wide_model, **old)}
+
+
+def test_a_child_forked_while_another_thread_compiles_can_compile(wide_model):
+    code = """
+        import os, signal, sys, threading, time, warnings, numpy as np, weldnn
+        warnings.simplefilter("ignore", DeprecationWarning)
+        done = threading.Event()
+        def compile_again_and_again():
+            while not done.is_set():
+                weldnn.load(sys.argv[1])
+        threading.Thread(target=compile_again_and_again).start()
+        for turn in range(6):
+            time.sleep(0.017 * turn + 0.05)
+            if not (child := os.fork()):
+                signal.alarm(100)
+                weldnn.load(sys.argv[1]).run(np.ones((64, 512), "f"))
+                os._exit(0)
+            print(os.waitpid(child, 0)[1])
+        done.set()
+    """
+    assert in_new_process(code, wide_model, WELDNN_CACHE_MB=0).split() == ["0"] * 6
+
+
+def test_an_exception_from_a_signal_handler_passes_through_a_compile(tmp_path):
+    (tmp_path / "deep").write_bytes(layer_chain(3000))
+    code = """
+        import signal, sys, weldnn
+        for delay, kind in ((0.05, TimeoutError), (0.2, ValueError), (0.4, KeyError), (0.6, RuntimeError)):
+            def handler(*_):
+                raise kind("from the handler")
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            try:
+                weldnn.load(sys.argv[1])
+            except Exception as error:
+                print(type(error) is kind)
+    """
+    assert in_new_process(code, tmp_path / "deep", WELDNN_CACHE_MB=0).split() == ["True"] * 4

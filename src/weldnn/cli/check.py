@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def check(loading: Loading, feeding: Feeding) -> Report:
-    """Compare each fused kernel with the NumPy reference, on this machine, and name the first that differs.
+    """Compare the compiled model with the graph as written, and name the first pass or kernel that differs.
 
     Fusion stays as it is in a normal run. Inputs that are not given are noise.
 
@@ -33,14 +33,14 @@ def check(loading: Loading, feeding: Feeding) -> Report:
         "agrees": found.agrees,
         "first_difference": next(iter(wrong), None),
         "kernels": kernels,
+        "first_changing_pass": found.first_changing_pass and dataclasses.asdict(found.first_changing_pass),
     }
     devices = [f"{name}: {device}" for name, device in model.devices.items()]
     if found.agrees:
         return Report(data, [*devices, str(found)])
     rows = [_row(checked) for checked in found.kernels if not checked.agrees]
-    return Report(
-        data, [*devices, Table([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)], str(found)
-    )
+    tables = [Table([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)] if rows else []
+    return Report(data, [*devices, *tables], str(found))
 
 
 def _row(checked: "KernelCheck") -> list[object]:

@@ -151,19 +151,21 @@ class Evaluator:
         if not axes:
             return self(body)
         scope = self.spanning(axes)
+        wide = np.float64 if body.dtype.is_float and kind == "sum" else body.dtype.numpy
         is_contraction = (
             kind == "sum" and body.op == "multiply" and (body.dtype.is_float or body.dtype.size == 4)
         )
         operands = body.args if is_contraction else (body,)
         if max(map(scope._volume, operands)) > _LARGEST_OPERAND:
             parts = (self.fixing(axes[0], at)._reduce(kind, body, axes[1:]) for at in range(extents[0]))
-            return functools.reduce(combine, parts)
+            return functools.reduce(combine, (np.asarray(part, wide) for part in parts)).astype(
+                body.dtype.numpy
+            )
         rank = scope._axes[axes[0]] + 1
         arrays = [np.array(scope(operand), ndmin=rank, copy=None) for operand in operands]
         arrays = [np.broadcast_to(array, (*extents, *array.shape[len(axes) :])) for array in arrays]
         if is_contraction:
             return _contract(arrays, len(axes), body)
-        wide = np.float64 if body.dtype.is_float and kind == "sum" else body.dtype.numpy
         return combine.reduce(arrays[0], tuple(range(len(axes))), dtype=wide).astype(body.dtype.numpy)
 
     def _volume(self, value: Expr) -> int:

@@ -46,6 +46,8 @@ class Graph:
         # For each size that data decides, the host result that sets it. These count as needed, and come
         # first.
         self.measured: dict[Expr, Tensor] = {}
+        # Told of each `replace`, so that a checker can follow a tensor through the passes.
+        self.on_replace: Callable[[Tensor, Tensor], None] | None = None
         self._origins: tuple[str, ...] = ()
         self._folding_room = limits.FOLDED_IN_ALL
 
@@ -143,6 +145,8 @@ class Graph:
         )
         if old.dtype is not new.dtype or not same_shape:
             raise AssertionError(f"a rewrite changed {old.type} into {new.type}")
+        if self.on_replace:
+            self.on_replace(old, new)
         for node in old.consumers:
             node.inputs[node.inputs.index(old)] = new
         new.consumers += old.consumers

@@ -21,12 +21,14 @@ class Convolution(Operator):
 
     Depthwise is `groups` = C with weights [C * multiplier, *window, 1].
     Padding reads as the input's zero point. `weight_zero_points` has one value, or one an output channel.
+    `is_direct` forbids algorithms such as Winograd's, which do not add up the products as they are written.
     """
 
     window: Window
     groups: int = 1
     input_zero_point: int = 0
     weight_zero_points: tuple[int, ...] = (0,)
+    is_direct: bool = False
 
     def infer(self, source: Tensor, weights: Tensor, bias: Tensor | None = None) -> TensorType:
         rank = len(self.window.size) + 2

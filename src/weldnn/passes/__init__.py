@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,39 +10,62 @@ import numpy as np
 from weldnn import settings
 from weldnn.errors import WeldError
 from weldnn.graph import Graph
-from weldnn.passes import dilation, windows
+from weldnn.passes import dilation, quantized, windows
 from weldnn.passes.affine import fold_affine
 from weldnn.passes.epilogues import gather_epilogues
 from weldnn.passes.group_norm import split_group_norm
 from weldnn.passes.idioms import restore_idioms
 from weldnn.passes.layout import sink_transposes
 from weldnn.passes.precision import reduce_precision
-from weldnn.passes.quantized import fold_quantization
 from weldnn.passes.rewriting import rewrite
+from weldnn.passes.sensitivity import find_sensitivity
 from weldnn.passes.signs import unify_signs
 from weldnn.passes.simplify import simplify
+from weldnn.passes.transposed import expand_transposed_convolutions
 from weldnn.passes.volumes import flatten_volumes
 
-__all__ = ["optimize"]
+__all__ = ["optimize", "run_passes"]
 
 
-def optimize(
-    graph: Graph, *, rounding: str = "float", precision: str = "float32", signed_activations: bool = False
-) -> None:
-    """Rewrite the graph in place. Its inputs and outputs keep their names, shapes and types."""
+def optimize(graph: Graph, **options: object) -> None:
+    """Rewrite the graph in place, with the options of `run_passes`."""
+    for _ in run_passes(graph, **options):  # type: ignore[arg-type]
+        pass
+
+
+def run_passes(
+    graph: Graph,
+    *,
+    rounding: str = "float",
+    precision: str = "float32",
+    signed_activations: bool = False,
+    is_subgraph: bool = False,
+) -> Iterator[str]:
+    """Rewrite the graph in place, and give the name of each pass once it has run.
+
+    The graph's inputs and outputs keep their names, shapes and types.
+    """
+
+    def keep_direct(graph: Graph) -> None:
+        # One exact zero says nothing of a sum over a whole axis, as in the L2 norm that ends many networks.
+        levels = find_sensitivity(graph, is_subgraph, through_reductions=False)
+        rewrite(graph, windows.keep_direct.given(levels=levels))
+
     passes: list[tuple[str, Callable[[Graph], None]]] = [
         ("dilation", lambda graph: rewrite(graph, dilation.restore_dilation)),
         ("simplify", simplify),
         ("idioms", restore_idioms),
         ("layout", sink_transposes),
-        ("quantization", partial(fold_quantization, rounding=rounding)),
+        ("quantization", partial(quantized.fold_layers, rounding=rounding)),
+        ("lookup tables", partial(quantized.fold_elementwise, rounding=rounding)),
         ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
         ("windows", lambda graph: rewrite(graph, windows.trim_taps, windows.whole_image, windows.add_height)),
         ("group norm", lambda graph: rewrite(graph, split_group_norm)),
         ("epilogues", gather_epilogues),
-        ("affine", fold_affine),
-        ("transposed convolution", windows.expand_transposed_convolutions),
+        ("affine", partial(fold_affine, exact_outputs=is_subgraph)),
+        ("transposed convolution", expand_transposed_convolutions),
         ("volumes", flatten_volumes),
+        ("direct convolution", keep_direct),
         ("signs", partial(unify_signs, signed=signed_activations)),
         ("precision", partial(reduce_precision, precision=precision)),
         ("simplify", simplify),
@@ -60,6 +83,7 @@ def optimize(
                 )
             raise
         _dump(graph, number, name)
+        yield name
     graph.prune()
 
 

@@ -1,4 +1,12 @@
-"""Multiplications and additions by constants: they merge, fold into weights, or become one `multiply_add`."""
+"""Makes multiplications and additions by constants cheaper, wherever that changes no more than rounding.
+
+A scale and an offset after a convolution or matmul, as batch norm leaves them, fold into its weights and
+bias. A scale before one folds into its weights. Elsewhere a division becomes a multiplication, and a
+multiplication and an addition become one `multiply_add`.
+
+Two offsets are never added up ahead of time, and an offset is never multiplied out. Either would lose the
+small term of `(1 - mask) * -1e9 + bias` or of `1 - p + 1e-8`.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +16,29 @@ from typing import Any
 import numpy as np
 
 from weldnn.expr import FLOAT32
-from weldnn.graph import Graph, Node, Operator, Pattern, Tensor
-from weldnn.ops.convolution import Convolution, TransposedConvolution
-from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, apply
-from weldnn.ops.fixed_point import QuantizeByThresholds
+from weldnn.graph import Graph, Node, Tensor
+from weldnn.ops.convolution import Convolution
+from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.quantization import Quantize
 from weldnn.passes.rewriting import (
     arguments,
     compact,
+    is_function,
     is_per_channel,
     is_private,
     operands,
     rewrite,
     rule,
 )
+from weldnn.passes.sensitivity import (
+    LARGE_CONSTANT,
+    Sensitivity,
+    find_sensitivity,
+    has_trained_weights,
+    is_large_constant,
+)
 
-# An offset is multiplied out only up to this size, past which the sum would cancel too many bits.
-_LARGEST_OFFSET = 256.0
-_STEP_FUNCTIONS = ("floor", "ceil", "round", "sign", "floor_divide", "floor_modulo", "truncating_modulo")
+Levels = dict[Tensor, Sensitivity]
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class Affine:
 
     @staticmethod
     def of(tensor: Tensor) -> Affine | None:
-        if not isinstance(tensor.op, Elementwise) or not tensor.dtype.is_float:
+        if not isinstance(tensor.op, Elementwise) or tensor.dtype is not FLOAT32:
             return None
         inputs, function = operands(tensor), tensor.op.function
         data = [position for position, each in enumerate(inputs) if each.value is None]
@@ -63,87 +75,54 @@ class Affine:
             case _:
                 return None
         affine = Affine(inputs[data[0]], *(np.asarray(term, np.float64) for term in terms))
-        return affine if _fits(affine.scale, affine.offset) else None
-
-    @property
-    def has_small_offset(self) -> bool:
-        return bool(
-            np.all(abs(self.offset) <= _LARGEST_OFFSET * abs(self.scale)) or np.all(abs(self.offset) <= 1)
-        )
+        return affine if _fits(affine.scale) and _fits(affine.offset) else None
 
     @property
     def is_per_channel(self) -> bool:
         return is_per_channel(self.scale) and is_per_channel(self.offset)
 
-    def build(self, graph: Graph) -> Tensor:
-        scale, offset = (np.asarray(array, np.float32) for array in (self.scale, self.offset))
-        if np.all(scale == 1):
-            return apply(graph, "add", self.source, graph.constant(offset)) if offset.any() else self.source
-        if not offset.any():
-            return apply(graph, "multiply", self.source, graph.constant(scale))
-        return apply(graph, "multiply_add", self.source, graph.constant(scale), graph.constant(offset))
 
-
-def _fits(*arrays: Any) -> bool:
+def _fits(array: np.ndarray) -> bool:
     """Whether float32 holds these as normal numbers or zeros."""
-    sizes = map(np.abs, arrays)
-    return all(
-        np.all((size == 0) | ((size > 2.0**-126) & (size <= np.finfo(np.float32).max))) for size in sizes
-    )
+    size = np.abs(array)
+    return bool(np.all((size == 0) | ((size > 2.0**-126) & (size <= np.finfo(np.float32).max))))
 
 
-def fold_affine(graph: Graph) -> None:
-    rewrite(graph, _merge.given(exact=_exact_tensors(graph)), _fold_before)
-    rewrite(graph, _contract.given(exact=_exact_tensors(graph)))
+def fold_affine(graph: Graph, exact_outputs: bool) -> None:
+    # The tensors that a rule adds have no sensitivity on record, so each round starts with a new analysis.
+    for rules in (
+        (_invert_divisor,),
+        (_merge_scales,),
+        (_fold_into_producer, _fold_into_reader),
+        (_contract,),
+    ):
+        levels = find_sensitivity(graph, exact_outputs)
+        rewrite(graph, *(each.given(levels=levels) for each in rules))
 
 
-def _exact_tensors(graph: Graph) -> set[Tensor]:
-    """The floats that lead to a rounding or a comparison, where the last bit can be worth a whole step."""
-    exact: set[Tensor] = set()
-    for node in reversed(graph.nodes()):
-        op = node.op
-        if isinstance(op, Elementwise):
-            has_steps = op.function in _STEP_FUNCTIONS or FUNCTIONS[op.function].is_test
-        elif isinstance(op, Quantize):
-            has_steps = node.inputs[1].value is not None
-        else:
-            has_steps = isinstance(op, Cast | QuantizeByThresholds) and not op.dtype.is_float
-        is_local = isinstance(op, Operator) and op.pattern is not Pattern.REDUCTION
-        if has_steps or (is_local and node.output in exact):
-            exact.update(tensor for tensor in node.inputs if tensor.dtype.is_float)
-    return exact
-
-
-def _has_weights(tensor: Tensor) -> bool:
-    """Whether a tensor comes from a float layer with constant weights."""
-    is_layer = isinstance(tensor.op, Convolution | MatMul) and tensor.dtype is FLOAT32
-    return is_layer and all(each.value is not None and each.value.size for each in operands(tensor)[1:])
+def _is_foldable(node: Node | None) -> bool:
+    """Whether this is a float32 convolution or matmul with trained weights and a constant bias, if any."""
+    if node is None or not isinstance(node.op, Convolution | MatMul) or node.output.dtype is not FLOAT32:
+        return False
+    return all(each.value is not None for each in node.inputs[1:]) and has_trained_weights(node)
 
 
 @rule(Elementwise)
-def _merge(graph: Graph, op: Elementwise, node: Node, exact: set[Tensor]) -> Tensor | None:
-    outer = Affine.of(node.output) if node.output.dtype is FLOAT32 else None
-    if outer is None or not is_private(graph, outer.source):
+def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
+    """layer(x) * scale + offset, as the layer with other weights and another bias."""
+    affine = None if levels[node.output] else Affine.of(node.output)
+    if affine is None or not affine.is_per_channel or not is_private(graph, affine.source):
         return None
-    if outer.is_per_channel and _has_weights(outer.source):
-        return _fold_after(graph, outer)
-    if node.output in exact:
-        return None
-    if (inner := Affine.of(outer.source)) and inner.has_small_offset:
-        merged = Affine(inner.source, inner.scale * outer.scale, inner.offset * outer.scale + outer.offset)
-        is_small = max(merged.scale.size, merged.offset.size) <= max(
-            array.size for array in (inner.scale, inner.offset, outer.scale, outer.offset)
-        )
-        return merged.build(graph) if is_small and _fits(merged.scale, merged.offset) else None
-    return None
-
-
-def _fold_after(graph: Graph, affine: Affine) -> Tensor | None:
     layer = affine.source
+    if not _is_foldable(layer.producer):
+        return None
     source, weights, *bias = operands(layer)
+    scaled_bias = bias[0].value * affine.scale if bias else np.zeros(())
+    # The new sum starts from the offset, which large terms would swallow before they cancel.
+    if affine.offset.any() and max(abs(scaled_bias).max(), abs(affine.scale).max()) > LARGE_CONSTANT:
+        return None
+    offset = np.broadcast_to(affine.offset + scaled_bias, int(layer.shape[-1]))
     scale = affine.scale.astype(np.float32)
-    total = affine.offset + (bias[0].value * affine.scale if bias else 0)
-    offset = np.broadcast_to(total, int(layer.shape[-1]))
     if np.any(scale != 1):
         spread = scale if isinstance(layer.op, MatMul) else scale.reshape((-1,) + (1,) * (weights.rank - 1))
         scaled = np.asarray(weights.value) * spread
@@ -155,41 +134,61 @@ def _fold_after(graph: Graph, affine: Affine) -> Tensor | None:
 
 
 @rule(Convolution, MatMul)
-def _fold_before(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
+def _fold_into_reader(graph: Graph, op: Convolution | MatMul, node: Node, levels: Levels) -> Tensor | None:
+    """layer(x * scale), as the layer with other weights."""
     source, weights, *bias = node.inputs
-    affine = Affine.of(source) if _has_weights(node.output) and is_private(graph, source) else None
-    if affine is None or not affine.is_per_channel or not affine.has_small_offset:
+    affine = Affine.of(source) if is_private(graph, source) and not levels[node.output] else None
+    if affine is None or affine.offset.any() or not affine.is_per_channel or not _is_foldable(node):
         return None
     values: Any = weights.value
-    depth = values.shape[-2] if isinstance(op, MatMul) else values.shape[-1] * op.groups
-    scale, offset = (np.broadcast_to(array, depth) for array in (affine.scale, affine.offset))
     if isinstance(op, MatMul):
-        if weights.rank != 2:
-            return None
-        scaled, added = values * scale[:, None].astype(np.float32), offset.astype(np.float32) @ values
+        scaled = values * affine.scale.astype(np.float32).reshape(-1, 1)
     else:
-        # Padding would have to read as the offset.
-        is_padded = isinstance(op, TransposedConvolution) or op.window.is_padded
-        if is_padded and offset.any():
-            return None
+        scale = np.broadcast_to(affine.scale.astype(np.float32), values.shape[-1] * op.groups)
         grouped = values.reshape(op.groups, len(values) // op.groups, -1, values.shape[-1])
-        scaled = (grouped * scale.astype(np.float32).reshape(op.groups, 1, 1, -1)).reshape(values.shape)
-        added = np.einsum("gotc,gc->go", grouped, offset.reshape(op.groups, -1)).reshape(-1)
-    total = added + (bias[0].value if bias else 0)
-    if not np.isfinite(scaled).all() or not np.isfinite(total).all():
+        scaled = (grouped * scale.reshape(op.groups, 1, 1, -1)).reshape(values.shape)
+    if not np.isfinite(scaled).all():
         return None
-    offsets = [graph.constant(total, FLOAT32)] if bias or total.any() else []
-    return graph.add(op, affine.source, graph.constant(scaled, FLOAT32), *offsets)
+    return graph.add(op, affine.source, graph.constant(scaled, FLOAT32), *bias)
 
 
 @rule(Elementwise)
-def _contract(graph: Graph, op: Elementwise, node: Node, exact: set[Tensor]) -> Tensor | None:
-    if node.output.dtype is not FLOAT32 or node.output in exact:
+def _invert_divisor(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
+    affine = Affine.of(node.output) if op.function == "divide" else None
+    if affine is None:
         return None
-    if op.function == "divide" and (affine := Affine.of(node.output)):
-        return affine.build(graph)
-    if op.function == "add":
-        for product, addend in (node.inputs, node.inputs[::-1]):
-            if (factors := arguments(product, "multiply")) and is_private(graph, product):
-                return apply(graph, "multiply_add", *factors, addend)
+    if levels[node.output] is Sensitivity.EXACT and not _is_power_of_two(affine.scale):
+        return None
+    return apply(graph, "multiply", affine.source, graph.constant(affine.scale, FLOAT32))
+
+
+@rule(Elementwise)
+def _merge_scales(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
+    outer = Affine.of(node.output) if op.function == "multiply" else None
+    if outer is None or not is_function(outer.source, "multiply") or not is_private(graph, outer.source):
+        return None
+    inner = Affine.of(outer.source)
+    if inner is None or min(inner.scale.size, outer.scale.size) > 1 or not _fits(inner.scale * outer.scale):
+        return None
+    if levels[node.output] is Sensitivity.EXACT:
+        return None
+    scale = (inner.scale * outer.scale).astype(np.float32)
+    return (
+        inner.source if np.all(scale == 1) else apply(graph, "multiply", inner.source, graph.constant(scale))
+    )
+
+
+def _is_power_of_two(values: np.ndarray) -> bool:
+    return bool(np.all(abs(np.frexp(values)[0]) == 0.5))
+
+
+@rule(Elementwise)
+def _contract(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
+    """a * b + c with one rounding. Where the two terms cancel, that leaves noise in place of zero."""
+    if op.function != "add" or node.output.dtype is not FLOAT32 or levels[node.output]:
+        return None
+    for product, addend in (node.inputs, node.inputs[::-1]):
+        factors = arguments(product, "multiply")
+        if factors and is_private(graph, product) and not any(map(is_large_constant, (addend, *factors))):
+            return apply(graph, "multiply_add", *factors, addend)
     return None

@@ -15,6 +15,7 @@ from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.movement import Reshape, reshape
 from weldnn.ops.reduction import Normalize, Reduce, Softmax
 from weldnn.passes.rewriting import arguments, is_function, operands, rewrite, rule, scalar
+from weldnn.passes.sensitivity import is_large_constant
 
 # Models write these constants with five or six digits.
 _TOLERANCE = 2e-5
@@ -56,6 +57,9 @@ def _linear_forms(tensor: Tensor) -> Iterator[tuple[Tensor, float, float]]:
         if not scalar(other) or source.shape != tensor.shape:
             return
         if tensor.op.function == "add":
+            # Adding a large number and taking it off again is a way to round.
+            if is_large_constant(other):
+                return
             offset += slope * scalar(other)
         else:
             slope *= scalar(other) if tensor.op.function == "multiply" else 1 / scalar(other)
@@ -188,7 +192,10 @@ def _spread_normalization(graph: Graph, op: Elementwise, node: Node) -> Tensor |
 
 @rule(Elementwise)
 def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    """exp(x) / sum(exp(x)), or x - log(sum(exp(x))), where x may have had its maximum taken off."""
+    """exp(x) / sum(exp(x)), or x - log(sum(exp(x))), where x has had its maximum taken off.
+
+    Without that step a row that is all masked gives 0 / 0, which a model may go on to test for.
+    """
     if op.function not in ("divide", "subtract"):
         return None
     left, right = node.inputs
@@ -201,7 +208,8 @@ def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     if left is not (logits if is_logarithm else powers):
         return None
     (axis,) = total.op.axes
-    return graph.add(Softmax(axis, logarithm=is_logarithm), _less_its(logits, "maximum", (axis,)) or logits)
+    source = _less_its(logits, "maximum", (axis,))
+    return source and graph.add(Softmax(axis, logarithm=is_logarithm), source)
 
 
 @rule(Reshape)

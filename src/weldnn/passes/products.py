@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT8, UINT8, DType, as_expr, element_count
+from weldnn.expr import FLOAT32, INT8, INT64, UINT8, DType, element_count
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.elementwise import Cast, apply
+from weldnn.ops.elementwise import Cast, apply, as_type
 from weldnn.ops.matmul import MatMul, sum_type
 from weldnn.passes.encoded import Encoded, activation, encoded
 from weldnn.passes.rewriting import rule
@@ -37,7 +40,8 @@ class Product:
         if any(array.ndim and (array.ndim != rank or array.size != len(array)) for array in parameters):
             return None
         flat = (array.reshape(-1) if array.ndim else array for array in parameters)
-        return Product(node, source, Encoded(weights.tensor, *flat))
+        product = Product(node, source, Encoded(weights.tensor, *flat))
+        return None if product.can_overflow() else product
 
     @property
     def unit(self) -> np.ndarray:
@@ -48,12 +52,60 @@ class Product:
     def dtype(self) -> DType:
         return sum_type(self.source.tensor, self.weights.tensor, None)
 
-    @property
+    @functools.cached_property
     def reach(self) -> int:
         """The largest size that a sum can have, before the bias."""
         shape = self.weights.tensor.shape
-        depth = element_count(shape[-2:-1] if isinstance(self.node.op, MatMul) else shape[1:])
-        return as_expr(depth).high * self.source.reach * self.weights.reach
+        length = element_count(shape[-2:-1] if isinstance(self.node.op, MatMul) else shape[1:])
+        # A free length could be anything. Sums of real data over one stay far below the limit of their type.
+        if not isinstance(length, int):
+            return self.dtype.high
+        return length * self.source.reach * self.weights.reach
+
+    def reach_with(self, bias: Sequence[Tensor]) -> int:
+        largest = (
+            part.dtype.high if part.value is None else int(abs(part.value.astype(float)).max())
+            for part in bias
+        )
+        return min(self.reach + sum(largest), INT64.high)
+
+    @functools.cached_property
+    def sum_range(self) -> tuple[Any, Any]:
+        """The least and the largest sum that any input can give, before the bias: by channel, if known."""
+        weights, dtype = self.weights.tensor.value, self.source.tensor.dtype
+        if weights is None:
+            return -self.reach, self.reach
+        if isinstance(self.node.op, MatMul):
+            weights = np.moveaxis(weights, -1, 0)
+        centred = weights.reshape(len(weights), -1) - self.weights.zero_points.astype(np.int32).reshape(-1, 1)
+        rising, falling = (part.sum(1, np.int64) for part in (centred.clip(min=0), centred.clip(max=0)))
+        low, high = dtype.low - self.source.zero_point, dtype.high - self.source.zero_point
+        return rising * low + falling * high, rising * high + falling * low
+
+    def can_overflow(self, bias: Sequence[Tensor] = ()) -> bool:
+        """Whether some input makes a sum of these very weights and this bias too large for its type."""
+        if self.reach_with(bias) <= self.dtype.high:
+            return False
+        offset = bias[0].value if bias else 0
+        return offset is None or any(np.abs(end + offset).max() > self.dtype.high for end in self.sum_range)
+
+    def with_room(self, graph: Graph, bias: list[Tensor], step: float) -> tuple[Product, list[Tensor]]:
+        """The layer with a bias that cannot overflow, if that changes no result by a fraction of `step`.
+
+        Quantisers push the bias of a channel with tiny weights up to the limit of int32. A slightly smaller
+        bias in a slightly larger unit has the same value, and the tiny sums hardly notice the change of unit.
+        """
+        if not self.can_overflow(bias) or (values := bias[0].value) is None:
+            return self, bias
+        (low, high), limit = self.sum_range, self.dtype.high
+        smaller = np.clip(values, -limit - low, limit - high)
+        growth = np.where(smaller == values, 1, values / smaller)
+        if not np.all(
+            (growth - 1) * np.maximum(-low, high) * abs(self.unit) < step * _COARSEST_BIAS_STEP / 2
+        ):
+            return self, bias
+        weights = dataclasses.replace(self.weights, scales=(self.weights.scales * growth).astype(np.float32))
+        return dataclasses.replace(self, weights=weights), [graph.constant(smaller, self.dtype)]
 
     def integer_bias(self, graph: Graph, step: float) -> list[Tensor] | None:
         """Any bias in the unit of the sums, or None if it cannot be had to a fraction of `step`."""
@@ -85,7 +137,10 @@ class Product:
             weight_zero_points=tuple(self.weights.zero_points.reshape(-1).tolist()),
         )
         with graph.adding_for(*self.node.origins):
-            return graph.add(op, self.source.tensor, self.weights.tensor, *bias)
+            if not bias or not self.can_overflow(bias):
+                return graph.add(op, self.source.tensor, self.weights.tensor, *bias)
+            sums = graph.add(op, self.source.tensor, self.weights.tensor)
+            return apply(graph, "add", as_type(graph, sums, INT64), as_type(graph, bias[0], INT64))
 
 
 @rule(Convolution, MatMul)

@@ -22,7 +22,7 @@ from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Reshape, Slice, Transpose
 from weldnn.ops.normalization import EuclideanNorm, LpNormalize
 from weldnn.ops.pooling import Pool
-from weldnn.ops.quantization import Dequantize, Quantize
+from weldnn.ops.quantization import Dequantize, Quantize, Saturating
 from weldnn.ops.reduction import Reduce, Softmax, count_over
 from weldnn.ops.resize import Resize
 from weldnn.passes import products
@@ -43,21 +43,28 @@ from weldnn.passes.rewriting import (
     rewrite,
     rule,
 )
-from weldnn.passes.scaling import SCALINGS, FloatScaling
+from weldnn.passes.scaling import SCALINGS, FixedPointScaling, FloatScaling
 
 # The sum of a row of at most this many entries of a softmax table fits int32 with 20 bits to each.
 _LONGEST_NARROW_ROW = 2047
 
 
-def fold_quantization(graph: Graph, rounding: str) -> None:
-    scaling = SCALINGS[rounding]
-    if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
-        return
-    rewrite(graph, _move_weights, _sink_dequantize, _fold_layer.given(scaling=scaling), _raise_quantize)
-    rewrite(graph, products.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
-    rewrite(graph, _fold_leftovers)
-    tabulate(graph)
-    rewrite(graph, _quantize_reals.given(scaling=scaling))
+def is_quantized(graph: Graph) -> bool:
+    return any(isinstance(node.op, Quantize | Dequantize | Saturating) for node in graph.nodes())
+
+
+def fold_layers(graph: Graph, rounding: str) -> None:
+    if is_quantized(graph):
+        fold_layer = _fold_layer.given(scaling=SCALINGS[rounding])
+        rewrite(graph, _move_weights, _sink_dequantize, fold_layer, _raise_quantize)
+        rewrite(graph, products.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
+        rewrite(graph, _fold_leftovers)
+
+
+def fold_elementwise(graph: Graph, rounding: str) -> None:
+    if is_quantized(graph):
+        tabulate(graph)
+        rewrite(graph, _quantize_reals.given(scaling=SCALINGS[rounding]))
 
 
 @rule(Reshape, Transpose, Slice)
@@ -195,11 +202,9 @@ def _product(scaling: FloatScaling, node: Node) -> Tensor | None:
     bias = product.integer_bias(scaling.graph, float(scaling.target.scale))
     if bias is None:
         return None
-    offsets = (
-        product.dtype.high if part.value is None else abs(part.value.astype(float)).max() for part in bias
-    )
-    reach = min(product.reach + int(sum(offsets)), product.dtype.high)
-    return scaling.product(product, product.sums(scaling.graph, bias), reach)
+    if not isinstance(scaling, FixedPointScaling):
+        product, bias = product.with_room(scaling.graph, bias, float(scaling.target.scale))
+    return scaling.product(product, product.sums(scaling.graph, bias), product.reach_with(bias))
 
 
 def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:

@@ -91,6 +91,19 @@ def arguments(tensor: Tensor, name: str) -> list[Tensor]:
     return operands(tensor) if is_function(tensor, name) else []
 
 
+def is_non_negative(tensor: Tensor, depth: int = 8) -> bool:
+    """Whether the last `depth` operators before a tensor show that none of its elements has a minus sign."""
+    op = tensor.op
+    if tensor.value is not None:
+        return not np.signbit(tensor.value).any()
+    if is_function(tensor, "square", "squared_difference", "absolute", "exp", "sigmoid", "softplus"):
+        return True
+    keeps_sign = is_function(tensor, "add", "multiply", "divide") or isinstance(
+        op, Reduce | Reshape | Transpose
+    )
+    return keeps_sign and depth > 0 and all(is_non_negative(each, depth - 1) for each in operands(tensor))
+
+
 def folded(graph: Graph, node: Node) -> Tensor | None:
     """The node's result as a constant, if all its inputs are constants and it is small enough to store."""
     results = graph.folded(node) if all(tensor.value is not None for tensor in node.inputs) else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from weldnn.expr import FLOAT32, INT32, INT64, Dim, as_expr
 from weldnn.graph import Graph, Tensor
+from weldnn.ops.elementwise import as_type, clip
 from weldnn.ops.fixed_point import (
     FixedPointAdd,
     FixedPointAverage,
@@ -118,7 +119,11 @@ class FixedPointScaling(FloatScaling):
             * product.weights.scales.astype(np.float64)
             / float(self.target.scale)
         )
+        if sums.dtype is not product.dtype:
+            # LiteRT's own sum may wrap here, and the fixed-point product has no room for more bits.
+            sums = as_type(self.graph, clip(self.graph, sums, INT32.low, INT32.high), INT32)
         if isinstance(product.node.op, MatMul):
+            reach = min(reach, product.dtype.high)
             return self._shifted(
                 sums, fixed_multiplier(real, 61 - min(max(reach.bit_length(), 9), 46)), "away"
             )

@@ -25,7 +25,7 @@ from weldnn.ops.movement import (
 )
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import Reduce
-from weldnn.passes.rewriting import arguments, folded, is_function, operands, rewrite, rule, scalar
+from weldnn.passes.rewriting import arguments, folded, is_non_negative, operands, rewrite, rule, scalar
 
 # Larger constants are weights, which count as equal only when they are one tensor.
 _LARGEST_COMPARED = 4096
@@ -155,7 +155,7 @@ def arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
         return None
     if function == "power" and keeps_shape and scalar(right) in _POWERS:
         # A power and a square root differ at -0 and -inf.
-        is_same = abs(scalar(right)) != 0.5 or _is_never_negative(left)
+        is_same = abs(scalar(right)) != 0.5 or is_non_negative(left)
         return apply(graph, _POWERS[scalar(right)], left) if is_same else None
     if function in ("maximum", "minimum") and keeps_shape and math.isfinite(scalar(right) or 0.0):
         bounds = (scalar(right), math.inf) if function == "maximum" else (-math.inf, scalar(right))
@@ -165,18 +165,6 @@ def arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     if function == "reciprocal" and (inner := arguments(left, "sqrt")):
         return apply(graph, "rsqrt", *inner)
     return None
-
-
-def _is_never_negative(tensor: Tensor, depth: int = 6) -> bool:
-    """Whether no element can have a minus sign, as in a variance plus an epsilon."""
-    if tensor.value is not None:
-        return not np.signbit(tensor.value).any()
-    is_sum = is_function(tensor, "add") or (
-        isinstance(tensor.op, Reduce) and tensor.op.kind in ("sum", "mean")
-    )
-    if depth and (is_sum or isinstance(tensor.op, Reshape)):
-        return all(_is_never_negative(term, depth - 1) for term in operands(tensor))
-    return is_function(tensor, "square", "squared_difference", "absolute")
 
 
 def _clip(graph: Graph, op: Elementwise, source: Tensor) -> Tensor | None:
@@ -200,5 +188,10 @@ def _merge_repeats(graph: Graph) -> None:
         if isinstance(node.op, HostOperator):
             continue
         earlier = first.setdefault((node.op, *map(_identity, node.inputs)), node)
-        for old, new in zip(node.outputs, earlier.outputs):
-            graph.replace(old, new)
+        if earlier is not node:
+            for old, new in zip(node.outputs, earlier.outputs):
+                graph.replace(old, new)
+            # A step that several nodes of the file share, such as dequantising their input, is named by each
+            # of its readers. Left on it, those names would all pass to whichever reader takes it in last.
+            named = {name for user in earlier.output.consumers for name in user.origins}
+            earlier.origins = tuple(name for name in earlier.origins if name not in named)

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from weldnn import limits
 from weldnn.expr import Dim, as_dim, as_expr
 from weldnn.graph import Graph, Node, Tensor, ceil_divide
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Pad, Slice, reshape, transpose
+from weldnn.ops.movement import Pad, reshape
 from weldnn.ops.pooling import Pool
-from weldnn.ops.quantization import Lookup, Saturating
+from weldnn.ops.quantization import Saturating
 from weldnn.ops.reduction import Reduce
-from weldnn.ops.spatial import interleaved
 from weldnn.ops.window import Window
-from weldnn.passes.rewriting import channelwise_users, is_function, operands, rule, scalar
+from weldnn.passes.rewriting import is_function, operands, rule, scalar
+from weldnn.passes.sensitivity import Sensitivity, has_trained_weights
 
 
 def _spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...], Any] | None:
@@ -126,91 +122,13 @@ def add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | Non
     return reshape(graph, graph.add(replace(op, window=window), *images, *node.inputs[2:]), node.output.shape)
 
 
-def expand_transposed_convolutions(graph: Graph) -> None:
-    """Each becomes a convolution with a channel for every position within a stride, and depth-to-space.
-
-    The elementwise work that follows moves before the depth-to-space, where it fuses with the convolution.
-    """
-    for node in graph.prune():
-        if isinstance(node.op, TransposedConvolution) and _is_expandable(node.op, node):
-            with graph.adding_for(*node.origins):
-                _expand(graph, node.op, node)
-
-
-def _is_expandable(op: TransposedConvolution, node: Node) -> bool:
-    window = op.window
-    return (
-        all(tensor.value is not None and tensor.value.size for tensor in node.inputs[1:])
-        and all(isinstance(width, int) and width >= 0 for width, _ in window.padding)
-        and all(isinstance(width, int) for _, width in window.padding)
-        and 2 * len(window.size) + 2 + (op.groups > 1) <= limits.RANK
-        and 0 not in node.output.shape
-        # Zeros fill the gaps of dilations and strides, and soon cost more than the expansion saves.
-        and math.prod(map(max, window.spans, window.strides)) <= 16 * math.prod(window.size)
-    )
-
-
-def _expand(graph: Graph, op: TransposedConvolution, node: Node) -> None:
-    source, weights, *bias = node.inputs
-    window, count, channels = op.window, len(op.window.size), int(weights.shape[0])
-    phases = math.prod(window.strides)
-
-    def spread(values: Any) -> np.ndarray:
-        """Values for each channel, in the new order: group, position within the stride, channel."""
-        values = np.reshape(values, -1)
-        return (
-            values if values.size == 1 else np.repeat(values.reshape(op.groups, 1, -1), phases, 1).reshape(-1)
-        )
-
-    taps = tuple(int(ceil_divide(span, stride)) for span, stride in zip(window.spans, window.strides))
-    padding, starts = [], []
-    for size, span, stride, (before, after) in zip(taps, window.spans, window.strides, window.padding):
-        skipped = min(before // stride, size - 1)
-        padding.append((size - 1 - skipped, max((span - after - 1) // stride, 0)))
-        starts.append(before - skipped * stride)
-    layer = Convolution(
-        Window(taps, (1,) * count, (1,) * count, tuple(padding)),
-        op.groups,
-        op.input_zero_point,
-        tuple(spread(op.weight_zero_points).tolist()),
-    )
-    offsets = (graph.constant(np.resize(spread(part.value), channels * phases)) for part in bias)
-    result = graph.add(layer, source, graph.constant(_phase_weights(op, weights, taps)), *offsets)
-    last = node.output
-    for user in channelwise_users(graph, last):
-        constants = user.inputs[1:]
-        if not isinstance(user.op, Lookup):
-            constants = [graph.constant(spread(tensor.value)) for tensor in constants]
-        with graph.adding_for(*user.origins):
-            result, last = graph.add(user.op, result, *constants), user.output
-    result = _depth_to_space(graph, result, window.strides, op.groups)
-    if result.shape != last.shape:
-        result = graph.add(Slice((0, *starts, 0), last.shape, (1,) * last.rank), result)
-    graph.replace(last, result)
-
-
-def _phase_weights(op: TransposedConvolution, weights: Tensor, taps: tuple[int, ...]) -> np.ndarray:
-    """Output q * stride + r is the sum over j of input q - j times weight r + j * stride."""
-    assert weights.value is not None
-    window, (channels, *_, depth) = op.window, weights.value.shape
-    count = len(taps)
-    full = np.empty((channels, *map(int.__mul__, taps, window.strides), depth), weights.dtype.numpy)
-    full[...] = np.reshape(op.weight_zero_points, (-1,) + (1,) * (count + 1))
-    full[:, *(slice(0, span, step) for span, step in zip(window.spans, window.dilations))] = weights.value
-    parts = full.reshape(op.groups, -1, *map(int, interleaved(taps, window.strides)), depth)
-    tap_axes = tuple(range(2, 2 * count + 2, 2))
-    order = (0, *(axis + 1 for axis in tap_axes), 1, *tap_axes, 2 * count + 2)
-    return np.flip(parts, tap_axes).transpose(order).reshape(-1, *taps, depth)
-
-
-def _depth_to_space(graph: Graph, source: Tensor, blocks: tuple[int, ...], groups: int) -> Tensor:
-    if set(blocks) == {1}:
-        return source
-    batch, *extent, channels = source.shape
-    count, depth = len(blocks), channels // math.prod(blocks)
-    group_axes = (count + 1,) * (groups > 1)
-    parts = reshape(graph, source, (batch, *extent, *(groups,) * len(group_axes), *blocks, depth // groups))
-    first_block = count + 1 + len(group_axes)
-    pixels = (axis for at in range(count) for axis in (1 + at, first_block + at))
-    moved = transpose(graph, parts, (0, *pixels, *group_axes, parts.rank - 1))
-    return reshape(graph, moved, (batch, *(size * block for size, block in zip(extent, blocks)), depth))
+@rule(Convolution)
+def keep_direct(
+    graph: Graph, op: Convolution, node: Node, levels: dict[Tensor, Sensitivity]
+) -> Tensor | None:
+    """Marks a float convolution whose results the model may rely on to be exact, such as counts of a mask."""
+    if op.is_direct or not node.output.dtype.is_float:
+        return None
+    if not levels[node.output] and has_trained_weights(node):
+        return None
+    return graph.add(replace(op, is_direct=True), *node.inputs)

@@ -1,4 +1,4 @@
-"""Compares each kernel of a backend with the reference, on the machine at hand."""
+"""Checks a compiled model on the machine at hand: each pass, then each kernel."""
 
 from __future__ import annotations
 
@@ -14,24 +14,28 @@ from weldnn.backends.reference import LiveArtifact, evaluate_into
 from weldnn.errors import printable
 from weldnn.expr import Expr
 from weldnn.expr.evaluate import Evaluator
+from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, Pattern, Tensor
+from weldnn.interface import Interface
+from weldnn.plan.symbols import pinned_copy
+from weldnn.runtime.arrays import as_real_pairs
 from weldnn.runtime.compiler import in_own_memory
+from weldnn.runtime.differences import FLOAT_TOLERANCES, distance
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
 from weldnn.runtime.networks import GraphSource
 from weldnn.runtime.options import LoadOptions
+from weldnn.runtime.pass_checking import PassCheck, check_passes
 from weldnn.runtime.reports import Kernel
-from weldnn.runtime.sources import ModelSource, open_source
+from weldnn.runtime.sources import ModelSource, Source, open_source
 
-# The relative L2 error that one kernel may have, by the narrowest floats in it.
-_TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 # Procedures have no pattern.
 _SUMMING = (Pattern.REDUCTION, Pattern.SAMPLING, None)
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """`error` is the relative L2 error for floats, and the largest difference for other types."""
+    """`error` is a relative error for floats, and the largest difference for other types."""
 
     kernel: Kernel
     error: float
@@ -44,22 +48,33 @@ class KernelCheck:
 
 @dataclass(frozen=True)
 class Check:
-    """The kernels that ran, in the plan's order."""
+    """The kernels that ran, in the plan's order, and the passes before them."""
 
     kernels: tuple[KernelCheck, ...]
+    passes: tuple[PassCheck, ...] = ()
 
     @property
     def first_difference(self) -> KernelCheck | None:
         return next((checked for checked in self.kernels if not checked.agrees), None)
 
     @property
+    def first_changing_pass(self) -> PassCheck | None:
+        return next((checked for checked in self.passes if not checked.agrees), None)
+
+    @property
     def agrees(self) -> bool:
-        return self.first_difference is None
+        return self.first_difference is None and self.first_changing_pass is None
 
     def __str__(self) -> str:
+        if changing := self.first_changing_pass:
+            return printable(
+                f"the {changing.name!r} pass is the first that changes the result of the graph as written,"
+                f" at {changing.place}: its error is {changing.error:.3g}, where {changing.tolerance:.3g}"
+                " is allowed"
+            )
         wrong = self.first_difference
         if wrong is None:
-            return f"all {len(self.kernels)} kernels agree with the reference"
+            return f"all {len(self.kernels)} kernels agree with the reference, and no pass changes the result"
         kernel = wrong.kernel
         return printable(
             f"kernel {kernel.number} ({kernel.backend} {kernel.schedule}: {' + '.join(kernel.operators)};"
@@ -69,16 +84,46 @@ class Check:
 
 
 def check(model: ModelSource | Graph, inputs: Any = None, **options: Any) -> Check:
-    """Run a model with the options of `load`, and compare what each kernel stores with the reference.
+    """Run a model with the options of `load`, and compare it with the graph as the file wrote it.
 
-    The reference gets the inputs that the kernel got, so one kernel's error is never charged to the next.
+    That graph is evaluated in NumPy before the passes and after each. Then what each kernel stores is
+    compared with NumPy's result for the same inputs, so one kernel's error is never charged to the next.
     """
-    source = GraphSource(model) if isinstance(model, Graph) else open_source(model)
-    with load_source(source, LoadOptions(**options), lambda _, backend: _CheckedBackend(backend)) as loaded:
-        return _findings(loaded, inputs)
+    source = _RecordingSource(GraphSource(model) if isinstance(model, Graph) else open_source(model))
+    backends: list[Backend] = []
+
+    def wrap(_: str, backend: Backend) -> Backend:
+        backends.append(backend)
+        return _CheckedBackend(backend)
+
+    with load_source(source, LoadOptions(**options), wrap) as loaded:
+        kernels = _check_kernels(loaded, inputs)
+        given = {name: as_real_pairs(array) for name, array in loaded.plain_inputs(inputs).items()}
+    given |= {state.input: state.initial for state in source.graph.states}
+    arrays = [given[name] for name in source.graph.inputs]
+    first = backends[0]
+    return Check(
+        kernels, tuple(check_passes(source.graph, arrays, first.options.rounding, first.signed_activations))
+    )
 
 
-def _findings(model: Model, inputs: Any) -> Check:
+class _RecordingSource(Source):
+    """Keeps the graph as it was last read, which is the one that was compiled for the inputs at hand."""
+
+    def __init__(self, inner: Source) -> None:
+        self._inner, self.address, self.folder = inner, inner.address, inner.folder
+        self.graph = Graph()
+
+    def read(self, request: ReadRequest) -> ModelFile:
+        file = self._inner.read(request)
+        self.graph = pinned_copy(file.graph, {})
+        return file
+
+    def describe(self, request: ReadRequest) -> Interface:
+        return self._inner.describe(request)
+
+
+def _check_kernels(model: Model, inputs: Any) -> tuple[KernelCheck, ...]:
     trace = model.trace(inputs)
     plan = model.plan
     worst: dict[int, KernelCheck] = {}
@@ -87,7 +132,7 @@ def _findings(model: Model, inputs: Any) -> Check:
         if isinstance(executable, _CheckedExecutable):
             for stored, (error, tolerance) in zip(step.report["kernels"], executable.errors):
                 worst[stored["number"]] = KernelCheck(plan.kernels[stored["number"]], error, tolerance)
-    return Check(tuple(worst[number] for number in sorted(worst)))
+    return tuple(worst[number] for number in sorted(worst))
 
 
 class _CheckedBackend(Backend):
@@ -146,7 +191,7 @@ class _CheckedExecutable(Executable):
         self.errors = self.errors or [(0.0, 0.0)] * len(self.kernels)
         for place, kernel in enumerate(self.kernels):
             found = [
-                (_error(actual[tensor], expected[tensor]), self._tolerance(kernel, tensor))
+                (distance(actual[tensor], expected[tensor]), self._tolerance(kernel, tensor))
                 for tensor in kernel.outputs
                 if tensor in expected
             ]
@@ -164,24 +209,10 @@ class _CheckedExecutable(Executable):
     def _tolerance(self, kernel: KernelReport, output: Tensor) -> float:
         if output.dtype.is_float:
             types = {tensor.dtype.name for node in kernel.nodes for tensor in node.outputs} | {self.precision}
-            return max(_TOLERANCES.get(name, 0.0) for name in types)
+            return max(FLOAT_TOLERANCES.get(name, 0.0) for name in types)
         # Floats that are summed in another order may round to the next integer.
         has_float_sums = any(
             node.inputs and node.inputs[0].dtype.is_float and getattr(node.op, "pattern", None) in _SUMMING
             for node in kernel.nodes
         )
         return float(has_float_sums and output.dtype.is_integer and output.dtype.size <= 2)
-
-
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
-    is_exact = expected.dtype.kind in "iub"
-    same = (actual == expected) | ((actual != actual) & (expected != expected))
-    if same.all():
-        return 0.0
-    with np.errstate(all="ignore"):
-        wide = expected.astype(np.float64)
-        difference = np.abs(actual.astype(np.float64) - wide)[~same]
-        if is_exact:
-            return max(1.0, float(difference.max()))
-        error = np.linalg.norm(difference) / max(float(np.linalg.norm(wide[np.isfinite(wide)])), 1e-30)
-    return float(error) if np.isfinite(error) else np.inf

@@ -13,6 +13,7 @@ from weldnn.backends.base import Artifact, Backend, KernelReport, Options
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import BOOL, DType, Expr, as_expr
 from weldnn.graph import Graph, Tensor
+from weldnn.passes.quantized import is_quantized
 from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
 from weldnn.plan.symbols import node_symbols, symbols_in
 from weldnn.runtime.journal import Journal
@@ -83,12 +84,17 @@ class Compiler:
                 f"subgraphs are nested deeper than the limit of {limits.SUBGRAPH_DEPTH}"
             )
         self._dump("read", graph)
-        passes.optimize(
-            graph,
-            rounding=self._options.rounding,
-            precision=self._options.precision,
-            signed_activations=next(iter(self._backends.values())).signed_activations,
-        )
+        # The reference judges the other backends, so it runs the graph as the file wrote it. Only the
+        # integer forms of quantised layers, and a reduced precision, are part of what a graph means.
+        options = self._options
+        if list(self._backends) != ["reference"] or is_quantized(graph) or options.precision != "float32":
+            passes.optimize(
+                graph,
+                rounding=options.rounding,
+                precision=options.precision,
+                signed_activations=next(iter(self._backends.values())).signed_activations,
+                is_subgraph=depth > 0,
+            )
         self._dump("optimized", graph)
         return place(graph, self._backends)
 

@@ -102,8 +102,12 @@ class Model:
     def trace(self, inputs: Any = None) -> Trace:
         """The raw record of one timed run, which `profile` sums up."""
         trace: Trace = []
-        self._execute(self._plain_inputs(self._named_inputs(inputs)), {}, trace)
+        self._execute(self.plain_inputs(inputs), {}, trace)
         return trace
+
+    def plain_inputs(self, inputs: Any) -> dict[str, np.ndarray]:
+        """What `run` would hand to the kernels: a checked, contiguous array for each name."""
+        return self._plain_inputs(self._named_inputs(inputs))
 
     def close(self) -> None:
         """Free the code, the weights and device memory. A run in another thread finishes first."""

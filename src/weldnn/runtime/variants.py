@@ -17,6 +17,7 @@ import xxhash
 
 from weldnn import limits, system
 from weldnn.backends.base import Backend, Options
+from weldnn.background import call_in_background
 from weldnn.errors import (
     DeviceError,
     InputError,
@@ -184,6 +185,9 @@ class Variants:
             raise _refusal(shapes, values, error) from None
 
     def _obtain(self, shapes: Shapes, values: Arrays) -> Variant:
+        return call_in_background(lambda: self._read_or_compile(shapes, values))
+
+    def _read_or_compile(self, shapes: Shapes, values: Arrays) -> Variant:
         source = self.source
         if source is None:
             raise InputError("the network was built for other shapes")

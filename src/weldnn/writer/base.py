@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from weldnn.expr import (
@@ -30,6 +30,7 @@ from weldnn.expr import (
     cast,
     constant,
     equal,
+    minimum,
     placeholder,
     rarely_each,
     select,
@@ -39,6 +40,11 @@ from weldnn.expr import (
 from weldnn.expr.arithmetic import REDUCERS, Storage, apply, binary, neutral
 from weldnn.expr.functions import EXPANSIONS
 from weldnn.writer.halves import convert_half
+
+# How many terms a float sum adds up in one variable, which keeps its error below 1e-5.
+SUM_BLOCK = 128
+# The same for the accumulators of a matmul, which fill the registers and so are costly to set aside.
+MATMUL_SUM_BLOCK = 4096
 
 
 class Value(NamedTuple):
@@ -59,6 +65,8 @@ class Writer(abc.ABC):
         self._values: dict[Any, Value] = {}
         self._scopes: list[list[Any]] = [[]]
         self._bound: set[Expr] = set()
+        # For the variable of a float sum: how many times the loops that are open add to it, at most.
+        self._term_counts: dict[Value, int] = {}
         # The vector lanes that may touch memory, if not all.
         self.mask: Expr | None = None
 
@@ -100,7 +108,9 @@ class Writer(abc.ABC):
     def put(self, cell: Value, value: Value) -> None: ...
 
     @abc.abstractmethod
-    def render_loop(self, start: Expr, stop: Expr, step: Expr) -> contextlib.AbstractContextManager[Value]:
+    def render_loop(
+        self, start: Expr, stop: Expr, step: Expr, unroll: int
+    ) -> contextlib.AbstractContextManager[Value]:
         """Open a loop and give its counter."""
 
     @abc.abstractmethod
@@ -151,17 +161,19 @@ class Writer(abc.ABC):
                 self._bound.discard(key)
 
     @contextlib.contextmanager
-    def loop(self, stop: Dim, start: Dim = 0, step: Dim = 1, counter: Expr | None = None) -> Iterator[Expr]:
+    def loop(
+        self, stop: Dim, start: Dim = 0, step: Dim = 1, counter: Expr | None = None, unroll: int = 0
+    ) -> Iterator[Expr]:
         """Count from `start`, which is not negative, to below `stop`.
 
-        `counter` is a variable to use for that.
+        `counter` is a variable to use for that. `unroll` is a hint to a GPU's compiler.
         """
         first, last = as_expr(start), as_expr(stop)
         if counter is None and (first + step >= last) == 1 and (first < last) == 1:
             with self.scope():
                 yield first
             return
-        with self.render_loop(first, last, as_expr(step)) as value, self.scope():
+        with self.render_loop(first, last, as_expr(step), unroll) as value, self.scope():
             yield self.define(variable(last) if counter is None else counter, value)
 
     def loop_over(self, counter: Expr) -> contextlib.AbstractContextManager[Expr]:
@@ -308,12 +320,77 @@ class Writer(abc.ABC):
             points = itertools.product(*(range(extent) for extent in extents))
             return self(functools.reduce(combine, (substitute(body, dict(zip(axes, at))) for at in points)))
         total = self.new_cell(neutral(node.data, node.dtype), node.lanes)
+        with self.reduction_loops([node], [total], axes, lambda: self.hoist([body])) as (partial,):
+            self.put(partial, self(combine(self.bind(self.get(partial)), body)))
+        return self.get(total)
+
+    @contextlib.contextmanager
+    def reduction_loops(
+        self,
+        nodes: Sequence[Expr],
+        totals: Sequence[Value],
+        axes: Sequence[Expr],
+        before_loop: Callable[[], None] = lambda: None,
+        unrolling: Callable[[Expr], int] = lambda _: 0,
+    ) -> Iterator[Sequence[Value]]:
+        """Loops over `axes` for reductions into `totals`. Gives the variables that the innermost one updates.
+
+        Those of a long float sum are partial sums, each of a block of terms. See `summing_loop`.
+        """
+        sums = [place for place, node in enumerate(nodes) if node.data == "sum"]
+        partials = list(totals)
         with contextlib.ExitStack() as loops:
             for axis in axes:
-                self.hoist([body])
-                loops.enter_context(self.loop_over(axis))
-            self.put(total, self(combine(self.bind(self.get(total)), body)))
-        return self.get(total)
+                before_loop()
+                outer = [partials[place] for place in sums]
+                loop = self.summing_loop(axis.data.extent, outer, counter=axis, unroll=unrolling(axis))
+                for place, partial in zip(sums, loops.enter_context(loop)[1]):
+                    partials[place] = partial
+            yield partials
+
+    @contextlib.contextmanager
+    def summing_loop(
+        self,
+        trips: Dim,
+        totals: Sequence[Value],
+        block: int = SUM_BLOCK,
+        levels: int = 3,
+        counter: Expr | None = None,
+        unroll: int = 0,
+    ) -> Iterator[tuple[Expr, Sequence[Value]]]:
+        """A loop that adds to the variables `totals`. Gives its counter, and the variables to add to instead.
+
+        A float32 sum of a million terms drifts by a percent, as each is rounded to the last bit of a large
+        total. So no float variable gets more than about `block` terms, counting those of the summing loops
+        around this one. A longer loop is cut into up to `levels` nested loops, each of which sums into new
+        variables and then adds those to the ones outside it.
+        """
+        trips = as_expr(trips)
+        floats = [total for total in totals if total.dtype.is_float]
+        steps = [block**level for level in reversed(range(1, levels)) if floats and trips.high > block**level]
+        start, stop, length = constant(0), trips, trips.high
+        with contextlib.ExitStack() as loops:
+            for step in (*steps, 1):
+                count = -(-length // step)
+                if floats:
+                    terms = self._term_counts.get(floats[0], 1)
+                    if terms > 1 and terms * count > block:
+                        partials = loops.enter_context(self._partial_sums(floats))
+                        renamed = dict(zip(floats, partials))
+                        totals, floats, terms = [renamed.get(total, total) for total in totals], partials, 1
+                    self._term_counts[floats[0]] = terms * count
+                    loops.callback(self._term_counts.__setitem__, floats[0], terms)
+                if step > 1:
+                    start = loops.enter_context(self.loop(stop, start, step))
+                    stop, length = minimum(start + step, trips), step
+            yield loops.enter_context(self.loop(stop, start, counter=counter, unroll=unroll)), totals
+
+    @contextlib.contextmanager
+    def _partial_sums(self, totals: Sequence[Value]) -> Iterator[list[Value]]:
+        partials = [self.new_cell(constant(0, total.dtype), total.lanes) for total in totals]
+        yield partials
+        for total, partial in zip(totals, partials):
+            self.put(total, self.primitive("add", total.dtype, (self.get(total), self.get(partial))))
 
 
 def combine_terms(kind: str, total: Expr, term: Expr) -> Expr:

@@ -225,16 +225,6 @@ class CWriter(Writer):
         key = dtype, next(self._turns)
         return self._exchanges.setdefault(key, Buffer(dtype, self.threads, Role.SCRATCH))
 
-    @contextlib.contextmanager
-    def unrolled_loop(self, stop: Dim, times: int, counter: Expr | None = None) -> Iterator[Expr]:
-        """A loop that the device's compiler unrolls `times` times, so that its loads overlap."""
-        if stop != 1 and "unroll" in self.dialect.spellings:
-            self(as_expr(stop))
-            self.line(self.spell("unroll", times))
-            self._statement -= self._depth == 1
-        with self.loop(stop, counter=counter) as position:
-            yield position
-
     # Memory.
 
     @staticmethod
@@ -330,8 +320,12 @@ class CWriter(Writer):
         self.line(f"{cell.text} = {value.text};")
 
     @contextlib.contextmanager
-    def render_loop(self, start: Expr, stop: Expr, step: Expr) -> Iterator[Value]:
+    def render_loop(self, start: Expr, stop: Expr, step: Expr, unroll: int) -> Iterator[Value]:
         first, last, stride, name = self(start).text, self(stop).text, self(step).text, self.new_name()
+        if unroll and "unroll" in self.dialect.spellings:
+            self.line(self.spell("unroll", unroll))
+            # The hint and its loop are one statement.
+            self._statement -= self._depth == 1
         with self._block(f"for (int {name} = {first}; {name} < {last}; {name} += {stride})"):
             yield Value(name, INDEX)
 

@@ -351,7 +351,7 @@ class LlvmWriter(Writer):
         self.line(f"br i1 {again[0].text}, label %{label}, label %{label}_end\n{label}_end:")
 
     @contextlib.contextmanager
-    def render_loop(self, start: Expr, stop: Expr, step: Expr) -> Iterator[Value]:
+    def render_loop(self, start: Expr, stop: Expr, step: Expr, unroll: int) -> Iterator[Value]:
         counter, limit, stride = self.new_cell(start), self(stop), self(step)
         with self.render_branch(self(start < stop)), self.repeat() as again:
             position = self.get(counter)

@@ -7,7 +7,6 @@ Every buffer starts on a 16-byte boundary.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -254,19 +253,22 @@ class WideWriter(CWriter):
             last = axes.pop()
             terms = [[substitute(body, {last: at}) for at in range(extents[-1])] for (body,) in terms]
         totals = [self.new_cell(neutral(node.data, node.dtype)) for node in nodes]
-        with contextlib.ExitStack() as loops:
-            for axis, extent in zip(axes, extents):
-                self.hoist(part for term in terms for part in term if _has_reduction(part))
-                times = extent.high if is_short else 4 if axis is axes[-1] else 1
-                loops.enter_context(self.unrolled_loop(extent, times, axis))
+
+        def hoist_inner_reductions() -> None:
+            self.hoist(part for term in terms for part in term if _has_reduction(part))
+
+        def unrolling(axis: Expr) -> int:
+            return axis.data.extent.high if is_short else 4 if axis is axes[-1] else 1
+
+        with self.reduction_loops(nodes, totals, axes, hoist_inner_reductions, unrolling) as partials:
             results = [
                 functools.reduce(
-                    functools.partial(combine_terms, node.data), parts, self.bind(self.get(total))
+                    functools.partial(combine_terms, node.data), parts, self.bind(self.get(partial))
                 )
-                for node, parts, total in zip(nodes, terms, totals)
+                for node, parts, partial in zip(nodes, terms, partials)
             ]
-            for total, value in zip(totals, self.values(results)):
-                self.put(total, value)
+            for partial, value in zip(partials, self.values(results)):
+                self.put(partial, value)
         for node, total in zip(nodes, totals):
             self.remember(node, total)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from weldnn import formulas, system
+from weldnn import formulas
 from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.cpu.frame import MOST_THREADS
 from weldnn.backends.cpu.isa import instruction_set
@@ -18,8 +18,6 @@ from weldnn.backends.cpu.target import Target
 from weldnn.expr import Expr
 from weldnn.graph import Graph, Node
 from weldnn.plan.denormals import nodes_needing_denormals
-
-_LONG_SOURCE = 1 << 20
 
 
 def write_program(
@@ -43,7 +41,7 @@ def compile_artifact(
 ) -> tuple[Artifact, list[KernelReport]]:
     program, kernels = write_program(graph, symbols, target, threads)
     program.write_python_entry()
-    code, entries = link(_compile_interruptibly(str(program.module), target))
+    code, entries = link(compile_object(str(program.module), target))
     description = {
         "entries": entries,
         "arguments": program.arguments,
@@ -52,13 +50,6 @@ def compile_artifact(
     }
     artifact = Artifact(description, {"code": memoryview(code), "constants": program.constants()})
     return artifact, [_report(kernel) for kernel in kernels]
-
-
-def _compile_interruptibly(source: str, target: Target) -> bytes:
-    """LLVM cannot be interrupted, so long work goes to a thread that Ctrl-C leaves to finish by itself."""
-    if len(source) < _LONG_SOURCE:
-        return compile_object(source, target)
-    return system.call_in_thread(lambda: compile_object(source, target))
 
 
 def _report(kernel: Kernel) -> KernelReport:

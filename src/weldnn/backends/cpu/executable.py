@@ -49,6 +49,10 @@ class CpuExecutable(Executable):
         words[Context.CONSTANTS] = self._constants.ctypes.data
         words[Context.POOL] = self._pool.address if self._pool else 0
         words[Context.LAST] = description["kernels"]
+        words[Context.TUPLE_ITEMS], words[Context.ARRAY_DATA] = (
+            tuple.__basicsize__ // 8,
+            object.__basicsize__ // 8,
+        )
         return _Workspace(words)
 
     def _resize(self, workspace: _Workspace, sizes: tuple[int, ...]) -> None:

@@ -20,6 +20,10 @@ class Context(enum.IntEnum):
     # The kernels to run are those from FIRST to below LAST, so that the profiler can take them one by one.
     FIRST = enum.auto()
     LAST = enum.auto()
+    # How many words into a Python tuple its items start, and how far into an array its address is. These
+    # differ between versions of Python, which may share a cache.
+    TUPLE_ITEMS = enum.auto()
+    ARRAY_DATA = enum.auto()
     ARGUMENTS = enum.auto()
 
 

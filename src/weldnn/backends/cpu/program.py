@@ -36,9 +36,6 @@ from weldnn.writer.llvm import POINTER, Function, Module
 
 # A thread needs this many cycles of work to pay for handing it over and for moving data between cores.
 CYCLES_FOR_A_THREAD = 6000
-# A tuple's items and an array's data follow the object's header.
-_TUPLE_ITEMS = tuple.__basicsize__ // 8
-_ARRAY_DATA = object.__basicsize__ // 8
 
 
 def _aligned(size: Dim, alignment: int = 64) -> Dim:
@@ -184,7 +181,9 @@ class Program:
         for slot in range(self.arguments):
             context.set(
                 Context.ARGUMENTS + slot,
-                Words(writer, arrays.pointer(_TUPLE_ITEMS + slot)).pointer(_ARRAY_DATA),
+                Words(writer, arrays.pointer(context.number(Context.TUPLE_ITEMS) + slot)).pointer(
+                    context.number(Context.ARRAY_DATA)
+                ),
             )
         self.finish_entry(writer, context, "call")
 

@@ -315,22 +315,42 @@ class KernelWriter(LlvmWriter):
         nothing = neutral(node.data, node.dtype)
         total = self.new_cell(nothing, lanes)
 
-        def add(start: Expr, count: Dim) -> None:
+        def add(partial: Value, start: Expr, count: Dim) -> None:
             term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), nothing)
             with self.first_lanes(count, lanes):
-                self.put(total, self(combine_terms(node.data, self.bind(self.get(total)), term)))
+                self.put(partial, self(combine_terms(node.data, self.bind(self.get(partial)), term)))
 
         outer, self.mask = self.mask, None
-        with contextlib.ExitStack() as loops:
-            for other in axes:
-                if other is not axis:
-                    self.hoist([body])
-                    loops.enter_context(self.loop_over(other))
+        others = [other for other in axes if other is not axis]
+        whole, rest = axis.data.extent // lanes, axis.data.extent % lanes
+        with self.reduction_loops([node], [total], others, lambda: self.hoist([body])) as (partial,):
             self.hoist([body])
-            self.vector_loop(axis.data.extent, lanes, add)
+            if whole != 0:
+                with self.summing_loop(whole, [partial] if node.data == "sum" else []) as (run, sums):
+                    add(sums[0] if sums else partial, run * lanes, lanes)
+            if rest != 0:
+                with self.when(rest > 0):
+                    add(partial, whole * lanes, rest)
         self.mask = outer
-        value = self.get(total)
+        return self.combine_lanes(REDUCERS[node.data], self.get(total))
+
+    def combine_lanes(self, op: str, value: Value) -> Value:
+        """One scalar from all the lanes of a vector."""
         while value.lanes > 1:
             halves = [self.resize(value, value.lanes // 2, start) for start in (0, value.lanes // 2)]
-            value = self.primitive(REDUCERS[node.data], node.dtype, halves)
+            value = self.primitive(op, value.dtype, halves)
         return value
+
+    def sum_each(self, vectors: Sequence[Value]) -> Value:
+        """A lane for each vector, with the sum of its lanes. This shares the shuffles among the vectors."""
+        count, values = len(vectors), list(vectors)
+        while len(values) > 1 or values[0].lanes > count:
+            pairs = [values[at : at + 2] for at in range(0, len(values), 2)]
+            width = len(pairs[0]) * values[0].lanes
+            values = [
+                self.primitive(
+                    "add", pair[0].dtype, [self.shuffle(pair, range(odd, width, 2)) for odd in (0, 1)]
+                )
+                for pair in pairs
+            ]
+        return values[0]

@@ -137,7 +137,8 @@ class _Loops:
     ) -> None:
         nodes = list(walk(*(store.value for store in stores), usual=True))
         reductions = [node for node in nodes if node.op == "reduce"]
-        if along is None and len(axes) > 1 and len(nodes) < 200 and _is_short(axes[-1], reductions):
+        is_unrolled = along is None and len(axes) > 1 and len(nodes) < 200 and _is_short(axes[-1], reductions)
+        if is_unrolled:
             *axes, short = axes
             stores = [
                 store for at in range(short.high + 1) for store in _moved(stores, {short: constant(at)})
@@ -155,7 +156,7 @@ class _Loops:
         if self.vector_axis is not None and along is None:
             self._widen(self.vector_axis, nodes, bool(reductions))
         self.row_first: _Loops | None = None
-        if reductions and self.axes and self.axes[-1] is self.vector_axis:
+        if reductions and not is_unrolled and self.axes and self.axes[-1] is self.vector_axis:
             self._keep_row(self.axes[-1], reductions, nodes, isa)
 
     def _keep_row(self, axis: Expr, reductions: list[Expr], nodes: list[Expr], isa: InstructionSet) -> None:

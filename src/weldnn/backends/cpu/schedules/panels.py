@@ -32,7 +32,7 @@ from weldnn.expr.arithmetic import Storage
 from weldnn.expr.node import memoised
 from weldnn.graph import flatten
 from weldnn.plan.memory import typical
-from weldnn.writer.base import Value
+from weldnn.writer.base import MATMUL_SUM_BLOCK, Value
 
 # The cost model's machine: two dot steps and two loads in a cycle, and four cycles before a total is ready
 # again.
@@ -150,14 +150,17 @@ def accumulate(
     height, by_lane = len(totals), writer.isa.multiplies_by_lane
     if dot.is_paired:
         totals = _exchange_halves(writer, [*totals, *[totals[-1]] * (height % 2)])
-    cells = [[writer.cell(dot.total, lanes) for _ in row] for row in totals]
+    results = [writer.cell(dot.total, lanes) for row in totals for _ in row]
 
-    def keep(values: Sequence[Sequence[Value]]) -> None:
-        for cell, value in zip(itertools.chain(*cells), itertools.chain(*values)):
+    def keep(cells: Sequence[Value], values: Sequence[Sequence[Value]]) -> None:
+        for cell, value in zip(cells, itertools.chain(*values)):
             writer.put(cell, value)
 
-    def run(offsets: list[Expr], before: Expr, first: Expr, count: int) -> None:
-        sums = [[writer.get(cell) for cell in row] for row in cells]
+    def read(cells: Sequence[Value]) -> list[list[Value]]:
+        return [list(map(writer.get, cells[at : at + columns])) for at in range(0, len(cells), columns)]
+
+    def run(cells: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int) -> None:
+        sums = read(cells)
 
         @functools.cache
         def words(pixel: int, skipped: int = 0) -> Value:
@@ -188,25 +191,28 @@ def accumulate(
             line = 64 // dot.weight.size
             for at in range(0, ahead[1] * count, line):
                 writer.prefetch(weights, ahead[0] + (before + first) * ahead[1] + at)
-        keep(sums)
+        keep(cells, sums)
 
-    keep(totals)
+    keep(results, totals)
+    # With few registers a step is short, and the loop's own instructions would be a fifth of it.
+    is_short = writer.isa.registers < 32 and typical(steps) >= 16
+    together = 16 // (dot.depth * dot.activation.size) if by_lane else 4 if is_short else 1
+    whole, block = as_expr(steps) // together, MATMUL_SUM_BLOCK // together
     with contextlib.ExitStack() as loops:
-        segment = [loops.enter_context(writer.loop(extent)) for extent in segments]
+        segment: list[Expr] = []
+        outer: Sequence[Value] = results
+        for extent in segments:
+            position, outer = loops.enter_context(writer.summing_loop(extent, outer, block, levels=1))
+            segment.append(position)
         offsets, before = pixels(*segment), flatten(segment, segments) * steps
         writer.hoist(offset - polynomial.split(offset)[0] for offset in offsets)
-        # With few registers a step is short, and the loop's own instructions would be a fifth of it.
-        is_short = writer.isa.registers < 32 and typical(steps) >= 16
-        together = 16 // (dot.depth * dot.activation.size) if by_lane else 4 if is_short else 1
-        whole = as_expr(steps) // together
         if whole != 0:
-            with writer.loop(whole) as step:
-                run(offsets, before, step * together, together)
+            with writer.summing_loop(whole, outer, block, levels=2) as (step, inner):
+                run(inner, offsets, before, step * together, together)
         if whole * together != steps:
             with writer.loop(steps, whole * together) as step:
-                run(offsets, before, step, 1)
-    results = [[writer.get(cell) for cell in row] for row in cells]
-    return _exchange_halves(writer, results)[:height] if dot.is_paired else results
+                run(outer, offsets, before, step, 1)
+    return _exchange_halves(writer, read(results))[:height] if dot.is_paired else read(results)
 
 
 def _exchange_halves(writer: KernelWriter, rows: Sequence[Sequence[Value]]) -> list[list[Value]]:

@@ -21,7 +21,6 @@ from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter, Packed
 from weldnn.expr import (
     FLOAT32,
-    INDEX,
     Dim,
     Expr,
     absolute,
@@ -37,8 +36,7 @@ from weldnn.expr import (
     minimum,
     multiply_add,
     positions,
-    reduce,
-    table,
+    select,
 )
 from weldnn.graph import Node, ceil_divide, unflatten
 from weldnn.ops.convolution import Convolution
@@ -48,6 +46,9 @@ from weldnn.plan.memory import Buffer, Role, typical
 # For each size of output square, the polynomials are evaluated at 0, at plus and minus these, and at
 # infinity. Points on both sides of 1 keep the rounding error near that of a direct sum.
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+# The transforms give each pixel of a square an error of up to 1e-6 of the square's largest pixel. Where
+# that is over this many times the smallest, the square is summed directly instead.
+_WIDEST_RANGE = 32.0
 
 
 def refusal(node: Node) -> str | None:
@@ -58,6 +59,8 @@ def refusal(node: Node) -> str | None:
         (1, 1),
     ):
         return "it is not a 3x3 convolution with unit steps"
+    if op.is_direct:
+        return "the model may rely on its sums being exact"
     weights = node.inputs[1].value
     if op.groups > 1 or weights is None or node.inputs[0].dtype is not FLOAT32:
         return "it has groups, weights given at run time, or data that is not float32"
@@ -140,6 +143,7 @@ class Winograd:
         self.inputs = Buffer(FLOAT32, points * self.input_pitch, Role.SCRATCH)
         self.results = Buffer(FLOAT32, points * self.result_pitch, Role.SCRATCH)
         self.halfway = Buffer(FLOAT32, points * max(self.depth, self.panel_width), Role.SCRATCH)
+        self.sums = Buffer(FLOAT32, size * size * self.panel_width, Role.SCRATCH)
         transforms = (
             points * (5 * math.ceil(self.depth / isa.lanes) + 4 * math.ceil(self.channels / isa.lanes)) + 100
         )
@@ -169,6 +173,12 @@ class Winograd:
         weights = self.product.weights.reshape(self.channels, 9, self.depth).astype(np.float32, copy=False)
         transformed = np.kron(matrix, matrix).astype(np.float32) @ weights
         return Packed(pack_panels(transformed, isa.float_dot, isa.lanes, self.tile.vectors))
+
+    @functools.cached_property
+    def _packed_direct(self) -> Packed:
+        """[vector of channels, row of the window, column and channel of the input, lane]"""
+        isa, weights = self.product.isa, self.product.weights.reshape(self.channels, 3, 3 * self.depth)
+        return Packed(pack_panels(weights, isa.float_dot, isa.lanes, 1))
 
     def _emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
         tiles = as_expr(ceil_divide(self.squares, self.tile.pixels))
@@ -301,14 +311,15 @@ class Winograd:
                     ],
                 ),
             )
+            extent = minimum(self.height - down * size, size), minimum(self.width - across * size, size)
+            with writer.when(~self._emit_sums(writer, panel, extent)):
+                writer.subroutine("winograd_direct", self._emit_directly, batch, down, across, panel)
             pixels = Pixels(square, across * size, size, None if self.width % size == 0 else self.width)
 
             def emit_row(row: Expr, _: Expr, channel: Expr, counts: list[Dim]) -> None:
                 channels, y = channel + lane(lanes), down * size + row
-                places = [(row * span + column - panel) * pitch + channels for column in range(span)]
-                totals = _transform_output(size, [load(self.halfway, place) for place in places])
-                bias = load(product.initial, channels) if product.initial else 0.0
-                values = [[product.finish(total + bias, channels)] for total in totals]
+                places = [(row * size + column - panel) * pitch + channels for column in range(size)]
+                values = [[product.finish(load(self.sums, place), channels)] for place in places]
                 write_results(
                     writer,
                     pixels,
@@ -318,51 +329,78 @@ class Winograd:
                     lambda x, at, value: product.group.stores((batch, y, x, at), value),
                 )
 
-            with writer.loop(minimum(self.height - down * size, size)) as row:
+            with writer.loop(extent[0]) as row:
                 for_channels(writer, self.channels, 1, functools.partial(emit_row, row), vectors)
-            # Every pixel of the input reaches one of these points, in every channel.
-            telling = [row * span + column for row in (0, 1, span - 1) for column in (0, 1, span - 1)]
-            probe = sum(
-                load(self.results, point * self.result_pitch + (square - top) * pitch) for point in telling
-            )
-            with writer.when(~(absolute(as_expr(probe)) < math.inf)):
-                writer.subroutine("winograd_direct", self._emit_directly, batch, down, across, panel)
+
+    def _bias(self, channels: Expr) -> Expr:
+        initial = self.product.initial
+        return load(initial, channels) if initial else constant(0, FLOAT32)
+
+    def _emit_sums(self, writer: KernelWriter, panel: Expr, extent: tuple[Expr, Expr]) -> Expr:
+        """Finish a square's transform into `sums`, and tell whether its real rows and columns are accurate.
+
+        They are not beside a NaN, an infinity or a huge value, which the transforms spread over the square,
+        nor at the edge of a region of zeros. Both show in the pixels' magnitudes, summed over the panel.
+        """
+        size, span, pitch, lanes = self.size, self.span, self.panel_width, writer.isa.lanes
+        # Where every channel has a bias, no result is an exact zero, and noise counts against the bias too.
+        has_biases = self.product.initial is not None and self.product.initial.value.all()
+        smallest, largest = (writer.new_cell(constant(start, FLOAT32), size) for start in (math.inf, 0))
+        with writer.loop(size) as row:
+            magnitudes = [writer.new_cell(constant(0, FLOAT32), lanes) for _ in range(size)]
+
+            def emit_vector(_: Expr, channel: Expr, counts: list[Dim]) -> None:
+                channels = channel + lane(lanes)
+                within = channels - panel * pitch
+                points = [load(self.halfway, (row * span + at) * pitch + within) for at in range(span)]
+                for column, total in enumerate(_transform_output(size, points)):
+                    biased = total + self._bias(channels)
+                    writer.store(self.sums, (row * size + column) * pitch + within, biased)
+                    term = select(lane(lanes) < counts[0], absolute(biased if has_biases else total), 0.0)
+                    writer.put(magnitudes[column], writer(writer.bind(writer.get(magnitudes[column])) + term))
+
+            vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
+            for_channels(writer, self.channels, 1, emit_vector, vectors)
+            found = writer.bind(writer.sum_each([writer.get(cell) for cell in magnitudes]))
+            real = select((lane(size) < extent[1]) & (row < extent[0]), found, math.inf)
+            for cell, extreme, value in ((smallest, minimum, real), (largest, maximum, found)):
+                writer.put(cell, writer(extreme(writer.bind(writer.get(cell)), value)))
+        low, high = (
+            writer.bind(writer.combine_lanes(kind, writer.get(cell)))
+            for kind, cell in (("minimum", smallest), ("maximum", largest))
+        )
+        return (high <= low * _WIDEST_RANGE) & (high < math.inf)
 
     def _emit_directly(
-        self, writer: KernelWriter, batch: Expr, down: Expr, across: Expr, number: Expr
+        self, writer: KernelWriter, batch: Expr, down: Expr, across: Expr, panel: Expr
     ) -> None:
-        """The transforms spread a NaN or an infinity over a whole square, which is then summed plainly."""
-        product, size, span = self.product, self.size, self.span
-        source, matrix = product.group.accessors.operand(product.source), _matrices(size)[1]
-        # Each tap of the weights, from two points of their transform.
-        points = (0, 0, 1, 2, span - 1, span - 1)
-        factors = (1 / matrix[0, 0], 0, 0.5 / matrix[1, 1], -0.5 / matrix[1, 1], 1, 0)
-
-        def emit_panel(panel: Expr, first: Expr, counts: list[Dim]) -> None:
-            rows, columns = (
-                minimum(self.height - down * size, size),
-                minimum(self.width - across * size, size),
-            )
-            row, column, within = axes = positions((rows, columns, sum(counts)))
-            pixel, channel = (down * size + row, across * size + column), first + within
-
-            def weight(inner: Expr, high: Expr, wide: Expr) -> Expr:
-                point = table(points, INDEX, high) * span + table(points, INDEX, wide)
-                place = (point * self.depth + inner) * (len(counts) * writer.isa.lanes) + within
-                value = load(self._packed, panel * (span**2 * self.depth * self.panel_width) + place)
-                return value * (table(factors, FLOAT32, high) * table(factors, FLOAT32, wide))
-
-            def term(high: Expr, wide: Expr, inner: Expr) -> Expr:
-                at, inside = product.convolution.window.source(pixel, (high, wide), source.shape[1:3])
-                parts = (weight(inner, 2 * high + a, 2 * wide + b) for a in (0, 1) for b in (0, 1))
-                return guard(inside, source[batch, *at, inner], 0.0) * sum(parts)
-
-            total = reduce("sum", (3, 3, self.depth), term) + (
-                load(product.initial, channel) if product.initial else 0.0
-            )
-            emit_nest(
+        """Fill `sums` for one square and panel with the plain sums of products."""
+        product, size, span, depth, isa = self.product, self.size, self.span, self.depth, writer.isa
+        source = product.group.accessors.operand(product.source)
+        row, column, inner = axes = positions((span, span, depth))
+        pixel, inside = product.convolution.window.source(
+            (down * size + row, across * size + column), (0, 0), source.shape[1:3]
+        )
+        # A square at the border reaches further than any window does.
+        inside &= (pixel[0] < source.shape[1]) & (pixel[1] < source.shape[2])
+        value = guard(inside, source[batch, *pixel, inner], 0.0)
+        emit_nest(writer, Nest(axes, [Store(self.halfway, (row * span + column) * depth + inner, value)]))
+        # Two rows at a time give enough sums to hide the latency, and fit the registers of any processor.
+        places = [(row, column) for row in range(2) for column in range(size)]
+        stop = minimum((panel + 1) * self.tile.vectors, math.ceil(self.channels / isa.lanes))
+        with writer.loop(stop, panel * self.tile.vectors) as vector, writer.loop(size, 0, 2) as top:
+            channels = vector * isa.lanes + lane(isa.lanes)
+            totals = accumulate(
                 writer,
-                Nest(axes, product.group.stores((batch, *pixel, channel), product.finish(total, channel))),
+                isa.float_dot,
+                [[writer(self._bias(channels))]] * len(places),
+                self.halfway,
+                lambda tap: [((top + y + tap) * span + x) * depth for y, x in places],
+                (3,),
+                3 * depth,
+                self._packed_direct,
+                vector * (9 * depth * isa.lanes),
             )
-
-        for_channels(writer, self.channels, self.tile.vectors, emit_panel, (number, number + 1))
+            for (y, x), (total,) in zip(places, totals):
+                place = ((top + y) * size + x - panel) * self.panel_width + channels
+                writer.store_value(self.sums, place, total)

@@ -84,13 +84,13 @@ def _sum_rows(
     target = result if members == 1 else Buffer(FLOAT32, members * columns, Role.SCRATCH)
     with writer.loop(members * runs, writer.thread, writer.threads) as number:
         totals = [writer.new_cell(constant(0, FLOAT32)) for _ in range(4)]
-        with writer.unrolled_loop(ceil_divide(rows, members), min(math.ceil(expected / members), 16)) as trip:
+        unroll = min(math.ceil(expected / members), 16)
+        with writer.summing_loop(ceil_divide(rows, members), totals, unroll=unroll) as (trip, partials):
             run = trip * (members * runs) + number
             terms = [guard(run < rows * runs, read(run * 4 + lane), 0.0) for lane in range(4)]
-            for total, value in zip(
-                totals, writer.values([writer.bind(a) + b for a, b in zip(totals, terms)])
-            ):
-                writer.put(total, value)
+            values = writer.values([writer.bind(partial) + term for partial, term in zip(partials, terms)])
+            for partial, value in zip(partials, values):
+                writer.put(partial, value)
         writer.store_all(
             [Store(target, number * 4 + lane, writer.bind(total)) for lane, total in enumerate(totals)]
         )

@@ -186,7 +186,7 @@ class PatchWriter:
         TileWriter(writer, self.task.derived(Product), self.patch.tile, region).write()
         store_inside(writer, [(store.offset < self.taps.size, [store]) for store in tap_stores])
         writer.barrier()
-        with writer.unrolled_loop(trips, 1) as trip:
+        with writer.loop(trips, unroll=1) as trip:
             number = trip * writer.threads + writer.thread
             is_inside, elements = only if trips == 1 else self._item(number)
             store_inside(writer, [(is_inside, stores) for stores in elements])

@@ -25,7 +25,7 @@ from weldnn.expr import Expr, element_count, load, select, substitute, walk
 from weldnn.expr.arithmetic import REDUCERS, binary, neutral
 from weldnn.graph import ceil_divide, unflatten
 from weldnn.plan.groups import Nest
-from weldnn.writer.base import combine_terms
+from weldnn.writer.base import Value, combine_terms
 from weldnn.writer.wide import WideWriter
 
 # How many partial results each thread combines in one round.
@@ -73,30 +73,33 @@ class Rows:
         define_position(writer, self.outer, row)
 
         @contextlib.contextmanager
-        def own_share(axes: Sequence[Expr]) -> Iterator[tuple[list[dict[Expr, Expr]], Expr]]:
+        def own_share(
+            axes: Sequence[Expr], sums: Sequence[Value] = ()
+        ) -> Iterator[tuple[list[dict[Expr, Expr]], Expr, Sequence[Value]]]:
             count = element_count(extents_of(axes))
             width = team.width if count % team.width == 0 else 1
-            with writer.unrolled_loop(
-                ceil_divide(count // width, team.members), 8 if width == 1 else 4
-            ) as trip:
+            trips = ceil_divide(count // width, team.members)
+            with writer.summing_loop(trips, sums, unroll=8 if width == 1 else 4) as (trip, partials):
                 places = run_of(writer, trip * team.members + member, width, count)
-                yield [position_at(axes, place.position) for place in places], places[0].is_inside
+                yield [position_at(axes, place.position) for place in places], places[0].is_inside, partials
 
         for node in self.reductions:
             total = writer.new_cell(neutral(node.data, node.dtype))
+            share = own_share(node.args[1:], [total] if node.data == "sum" else [])
             # Only the loop is skipped, since all threads must reach the barriers after it.
-            with writer.when(self.rare.get(node, True)), own_share(node.args[1:]) as (points, is_mine):
+            with writer.when(self.rare.get(node, True)), share as (points, is_mine, sums):
+                (partial,) = sums or [total]
                 terms = [substitute(node.args[0], at) for at in points]
-                before = writer.bind(writer.get(total))
+                before = writer.bind(writer.get(partial))
                 after = functools.reduce(functools.partial(combine_terms, node.data), terms, before)
-                writer.put(total, *writer.values([select(is_mine, after, before)]))
+                writer.put(partial, *writer.values([select(is_mine, after, before)]))
             stride = team.rows if self.are_neighbours else 1
             writer.remember(
                 node, writer(_combine(writer, node, writer.bind(total), member, team.members, stride))
             )
         if self.rare:
             writer.hoist(store.value for store in self.nest.stores)
-        with own_share(self.inner) as (points, is_mine), writer.when(is_inside & is_mine):
+        with own_share(self.inner) as (points, is_mine, _), writer.when(is_inside & is_mine):
             writer.store_all([store for at in points for store in stores_at(self.nest.stores, at)])
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, Expr, constant, eleme
 from weldnn.graph import Index, ceil_divide, unflatten
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer, Role
-from weldnn.writer.base import Value
+from weldnn.writer.base import MATMUL_SUM_BLOCK, Value
 from weldnn.writer.wide import WideWriter
 
 _MATRIX_SHAPES = {
@@ -178,8 +179,8 @@ class TileWriter:
         if is_short:
             self._accumulate(positions, chunks, sums, row_sums)
         else:
-            with self._chunk_loop() as chunk:
-                self._accumulate(positions, [chunk], sums, row_sums)
+            with self._chunk_loop(sums) as (chunk, partial_sums):
+                self._accumulate(positions, [chunk], partial_sums, row_sums)
         parts = [[writer.bind(cell) for cell in row] for row in sums]
         if product.needs_row_sums:
             residuals = [
@@ -205,7 +206,7 @@ class TileWriter:
         return clamped(self.writer, first + self.lane, self.chunks)
 
     @contextlib.contextmanager
-    def _chunk_loop(self) -> Iterator[Place]:
+    def _chunk_loop(self, sums: list[list[Value]]) -> Iterator[tuple[Place, list[list[Value]]]]:
         """Where each tap takes whole trips, taps get their own loop, and their bounds are tested once."""
         writer, tile, product = self.writer, self.tile, self.product
         per_tap = product.chunk_shape(self.layout.step)[-1]
@@ -213,11 +214,14 @@ class TileWriter:
         trips = ceil_divide(self.chunks // taps, tile.lanes)
         expected = max(product.task.typical(trips), 1)
         times = tile.unrolling(expected)
+        tap_times = max(tile.unrolling(expected * taps) // expected, 1)
+        block, width = MATMUL_SUM_BLOCK // self.layout.step, len(self.columns)
         with (
-            writer.unrolled_loop(taps, max(tile.unrolling(expected * taps) // expected, 1)) as tap,
-            writer.unrolled_loop(trips, times) as trip,
+            writer.summing_loop(taps, [*itertools.chain(*sums)], block, 1, unroll=tap_times) as (tap, outer),
+            writer.summing_loop(trips, outer, block, 2, unroll=times) as (trip, inner),
         ):
-            yield self._chunk(tap * per_tap + trip * tile.lanes)
+            rows = [list(inner[start : start + width]) for start in range(0, len(inner), width)]
+            yield self._chunk(tap * per_tap + trip * tile.lanes), rows
 
     def _right(self, chunk: Place) -> list[list[Expr]]:
         return [
@@ -333,7 +337,7 @@ class TileWriter:
         )
         writer.barrier()
         totals = [writer.new_cell(constant(0, shared.dtype)) for _ in offsets]
-        with writer.unrolled_loop(tile.split, tile.split) as part:
+        with writer.loop(tile.split, unroll=tile.split) as part:
             terms = [
                 writer.bind(total) + load(shared, part * tile.pitch + at)
                 for total, at in zip(totals, offsets)

@@ -1,0 +1,98 @@
+"""Runs a compile in a thread of its own, so that signals and forks in the host process cannot upset it.
+
+Python runs signal handlers in the main thread, which here only waits. So an exception from a handler reaches
+the caller as it is, and no `except` in the compiler can mistake it for a fault of the model.
+
+A fork waits for the compiles under way. Their threads hold locks in LLVM, in the import system and in Python's
+library, and the child would inherit those locked, with no thread to free them.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+# A signal may be delivered to any thread, in which case only a timeout wakes the main one.
+_POLL_SECONDS = 0.05
+
+_changed = threading.Condition()
+_working: set[int] = set()
+_forks_waiting = 0
+
+
+class Cancelled(BaseException):
+    """Raised in the compiling thread once its caller has stopped waiting."""
+
+
+def call_in_background(work: Callable[[], _Result]) -> _Result:
+    """The result of `work()`. If the wait is interrupted, the work stops at its next line of Python."""
+    if threading.get_ident() in _working:
+        return work()
+    outcome: dict[str, Any] = {}
+
+    def call() -> None:
+        try:
+            try:
+                with _changed:
+                    _changed.wait_for(lambda: not _forks_waiting)
+                    _working.add(threading.get_ident())
+                if "cancelled" not in outcome:
+                    outcome["result"] = work()
+            finally:
+                _leave()
+        except BaseException as error:
+            # Being cancelled may have cut the first attempt short.
+            _leave()
+            outcome["error"] = error
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(call,), name="weldnn-compile")
+    try:
+        thread.start()
+        while thread.is_alive():
+            thread.join(_POLL_SECONDS)
+    except BaseException:
+        with _changed:
+            outcome["cancelled"] = True
+            if thread.ident in _working:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident), ctypes.py_object(Cancelled)
+                )
+        raise
+    if "error" in outcome:
+        raise outcome.pop("error")
+    return outcome["result"]
+
+
+def _leave() -> None:
+    with _changed:
+        _working.discard(threading.get_ident())
+        _changed.notify_all()
+
+
+def _before_fork() -> None:
+    global _forks_waiting
+    with _changed:
+        _forks_waiting += 1
+        _changed.wait_for(lambda: _working <= {threading.get_ident()})
+
+
+def _after_fork_in_parent() -> None:
+    global _forks_waiting
+    with _changed:
+        _forks_waiting -= 1
+        _changed.notify_all()
+
+
+def _after_fork_in_child() -> None:
+    global _changed, _forks_waiting
+    _changed, _forks_waiting = threading.Condition(), 0
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,108 @@
+"""Compares the graph after each pass with the graph as the file wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn.graph import Graph, Tensor
+from weldnn.graph.interpreter import Interpreter
+from weldnn.ops.quantization import Quantize, Saturating
+from weldnn.passes import run_passes
+from weldnn.plan.symbols import pinned_copy
+from weldnn.runtime.differences import FLOAT_TOLERANCES, distance
+
+# Rounding may decide a near tie of an arg-max or a comparison the other way, in one element of this many.
+_ELEMENTS_FOR_A_TIE = 10_000
+
+
+@dataclass(frozen=True)
+class PassCheck:
+    """The worst change that a pass made, and the output or the file's nodes where it showed."""
+
+    name: str
+    error: float
+    tolerance: float
+    place: str
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def check_passes(
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    rounding: str,
+    signed_activations: bool,
+    outer_sizes: Mapping[str, int] | None = None,
+) -> list[PassCheck]:
+    """One finding for each pass over the graph, then those for each subgraph that ran."""
+    graph = pinned_copy(graph, {})
+    comparison = _Comparison(Interpreter(graph, inputs, outer_sizes or {}))
+    subgraphs = list(comparison.interpreter.subgraphs.values())
+    names = run_passes(
+        graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=outer_sizes is not None
+    )
+    findings = [comparison.after(name) for name in names]
+    for inner in subgraphs:
+        findings += check_passes(inner.graph, inner.inputs, rounding, signed_activations, inner.outer_sizes)
+    return findings
+
+
+class _Comparison:
+    """Judges a graph by its outputs, since only what follows a change shows whether it matters.
+
+    A quantised layer may be one step off, and that would grow through the layers after it. So each is judged
+    by itself, and its readers get the values from before the pass. The next pass starts from the new values.
+    """
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self._expected = interpreter.run()
+        self._quantized: dict[Tensor, np.ndarray] = {}
+        self._note_quantized()
+        interpreter.graph.on_replace = self._follow
+        types = {tensor.dtype.name for tensor in interpreter.values}
+        self._float_tolerance = max(FLOAT_TOLERANCES.get(name, 0.0) for name in (*types, "float32"))
+
+    def _note_quantized(self) -> None:
+        self._quantized = {
+            tensor: value
+            for tensor, value in self.interpreter.values.items()
+            if tensor in self._quantized or isinstance(tensor.op, Quantize | Saturating)
+        }
+
+    def _follow(self, old: Tensor, new: Tensor) -> None:
+        if old in self._quantized:
+            self._quantized.setdefault(new, self._quantized.pop(old))
+
+    def after(self, name: str) -> PassCheck:
+        findings = [PassCheck(name, 0.0, 0.0, "")]
+
+        def judge(tensor: Tensor, value: np.ndarray) -> np.ndarray:
+            before = self._quantized.get(tensor, value)
+            if before is value or not tensor.producer or not (error := distance(value, before)):
+                return value
+            findings.append(PassCheck(name, error, 1.0, f"nodes {', '.join(tensor.producer.origins)}"))
+            return before
+
+        outputs = self.interpreter.run(judge)
+        has_moved_steps = len(findings) > 1
+        for output, actual, expected in zip(self.interpreter.graph.outputs, outputs, self._expected):
+            if expected.dtype.kind in "iub" and actual.shape == expected.shape:
+                error, tolerance = (
+                    float(np.sum(actual != expected)),
+                    float(expected.size // _ELEMENTS_FOR_A_TIE),
+                )
+            else:
+                error, tolerance = distance(actual, expected), self._float_tolerance
+            findings.append(PassCheck(name, error, tolerance, f"output {output!r}"))
+        if has_moved_steps:
+            self._expected = self.interpreter.run()
+        self._note_quantized()
+        return next(
+            (each for each in findings if not each.agrees), max(findings, key=lambda each: each.error)
+        )
