@@ -3,8 +3,8 @@
 Python runs signal handlers in the main thread, which here only waits. So an exception from a handler reaches
 the caller as it is, and no `except` in the compiler can mistake it for a fault of the model.
 
-A fork waits for the compiles under way. Their threads hold locks in LLVM, in the import system and in Python's
-library, and the child would inherit those locked, with no thread to free them.
+A fork waits for the compiles under way. Their threads hold locks in LLVM, in the import system and in
+Python's library, and the child would inherit those locked, with no thread to free them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """ONNX's own node tests. Compiled backends get a sample; `benchmarks/onnx_node_tests.py` runs them all."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,12 +10,17 @@ from onnx_format.node_cases import INEXACT, REFUSED, is_expected, is_listed, nod
 from weldnn.compat import onnx_backend
 
 _SAMPLES = {"cpu": 220, "opencl": 35}
+# The stored answer is LogSoftmax's, which the written-out graph gives only once it is one operator again. The
+# reference runs a graph as it is written.
+_NEEDS_FUSING = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded.*")
 
 
 def test_node_cases(backend):
     cases = node_cases()
     if backend in _SAMPLES:
         cases = random.Random(0).sample(list(filter(is_listed, cases)), _SAMPLES[backend])
+    else:
+        cases = [case for case in cases if not _NEEDS_FUSING.fullmatch(case.name)]
     verdicts = [(case, *verdict(case, backend)) for case in cases]
     assert [
         (case.name, outcome, why) for case, outcome, why in verdicts if not is_expected(case, outcome)
