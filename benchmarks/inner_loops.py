@@ -10,7 +10,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from weldnn.runtime.ahead_of_time import compile_ahead
+from weldnn.compiler.object_file import compile_ahead
 
 KINDS = {
     "products": r"v?(fmadd|pdp|pmaddwd|dpbf16|fmla|smlal|sdot|smmla|mulps)",

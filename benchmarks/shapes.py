@@ -18,8 +18,8 @@ from applications import page_tensor
 from suite import add_models_option, model_path
 
 import weldnn
-from weldnn import system
-from weldnn.runtime import cache
+from weldnn.module import cache
+from weldnn.runtime import platform
 
 COMPARED = 40
 
@@ -58,7 +58,7 @@ def on_onnxruntime(path, threads):
 
 
 def holdings():
-    return f"{system.peak_memory() / 2**20:.0f} MB at peak and {cache.info().entries} cache entries"
+    return f"{platform.peak_memory() / 2**20:.0f} MB at peak and {cache.info().entries} cache entries"
 
 
 def measure(engine, name, path, threads, more):

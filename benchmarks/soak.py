@@ -20,7 +20,7 @@ from runtime.models import dense, in_new_process, layer_chain, noise, two_convol
 from runtime.process import assert_flat, holdings, processor_seconds
 
 import weldnn
-from weldnn.runtime import cache
+from weldnn.module import cache
 
 
 def seconds(work):

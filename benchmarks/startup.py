@@ -17,14 +17,14 @@ from suite import add_models_option, model_path
 
 YARDSTICK = "import numpy, llvmlite.binding"
 FIRST_RESULT = """
-import sys, numpy, weldnn, weldnn.system
+import sys, numpy, weldnn, weldnn.runtime.platform
 model = weldnn.load(sys.argv[1])
 inputs = {}
 for info in model.inputs:
     shape = [size if type(size) is int else 32 if axis else 1 for axis, size in enumerate(info.shape)]
     inputs[info.name] = numpy.ones(shape, info.dtype)
 model.run(inputs)
-print(weldnn.system.peak_memory())
+print(weldnn.runtime.platform.peak_memory())
 """
 
 

@@ -20,13 +20,14 @@ from pathlib import Path
 import numpy as np
 from applications import page_tensor
 
-from weldnn import WeldError, system
-from weldnn.cli.contest import hold_contest, verdict
-from weldnn.cli.engines import ENGINES, PEERS, Job
+from weldnn import WeldError
 from weldnn.cli.images import Normalization, image_layout, read_image
 from weldnn.cli.inputs import invented_input
 from weldnn.formats.request import ReadRequest
+from weldnn.runtime import platform
 from weldnn.runtime.sources import open_source
+from weldnn.tools.bench import hold_contest, verdict
+from weldnn.tools.engines import ENGINES, PEERS, Job
 
 ROOT = Path(__file__).resolve().parents[1]
 SUITE = {
@@ -150,7 +151,7 @@ def tables(rows, thread_counts):
         lines += ["", f"| {' | '.join(titles)} |", "|---|" + "--:|" * (len(titles) - 1)]
         lines += [table_row(row, engines) for row in rows if row["threads"] == threads]
     used = ", ".join(f"{ENGINES[name].title} {versions[name]}" for name in engines)
-    return "\n".join([*lines, "", f"{system.cpu_name()}, {system.usable_cores()} cores; {used}."])
+    return "\n".join([*lines, "", f"{platform.cpu_name()}, {platform.usable_cores()} cores; {used}."])
 
 
 def draw_chart(rows, thread_counts, path):

@@ -9,9 +9,9 @@ from weldnn.errors import DeviceError, InputError, InvalidModelError, Unsupporte
 if TYPE_CHECKING:
     from weldnn.builder import Network, Quantization, Value
     from weldnn.interface import QuantizationInfo, TensorInfo
-    from weldnn.runtime.checking import check
     from weldnn.runtime.loading import load
     from weldnn.runtime.model import Model
+    from weldnn.tools.check import check
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +38,7 @@ _MODULES = {
     "Value": "builder",
     "QuantizationInfo": "interface",
     "TensorInfo": "interface",
-    "check": "runtime.checking",
+    "check": "tools.check",
     "load": "runtime.loading",
 }
 

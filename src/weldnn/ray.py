@@ -9,9 +9,9 @@ import numpy as np
 import ray
 
 import weldnn
-from weldnn import system
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
+from weldnn.runtime import platform
 from weldnn.runtime.sources import ModelSource
 
 
@@ -75,8 +75,8 @@ class Predictor:
 def _assigned_cores() -> int:
     context = ray.get_runtime_context() if ray.is_initialized() else None
     if context is None or context.get_task_id() is None:
-        return system.usable_cores()
-    return max(1, min(int(context.get_assigned_resources().get("CPU", 1)), system.usable_cores()))
+        return platform.usable_cores()
+    return max(1, min(int(context.get_assigned_resources().get("CPU", 1)), platform.usable_cores()))
 
 
 def _filled(rows: np.ndarray, info: TensorInfo, size: int) -> np.ndarray:

@@ -12,9 +12,9 @@ from support import missing_reason
 
 from weldnn import Network, Quantization, load
 from weldnn.backends.cpu.executable import CpuExecutable
-from weldnn.cli import contest
-from weldnn.cli.engines import Start
 from weldnn.interface import Interface, TensorInfo
+from weldnn.tools import bench as contest
+from weldnn.tools.engines import Start
 
 
 @pytest.mark.parametrize(

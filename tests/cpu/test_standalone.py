@@ -10,7 +10,7 @@ from support import assert_close, random_array
 from tflite_writer import RELU6, SAME, ModelWriter, Type
 
 import weldnn
-from weldnn.runtime.ahead_of_time import compile_ahead
+from weldnn.compiler.object_file import compile_ahead
 
 # Each target with the processor that qemu plays. An instruction that the processor lacks would kill the run.
 PROCESSORS = {

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weldnn import expr, formulas
+from weldnn import expr
 from weldnn.errors import NeedsStaticShapes
 from weldnn.expr import INDEX, as_expr, symbol, variable
 from weldnn.expr.evaluate import Evaluator
+from weldnn.module import formulas
 
 many = settings(max_examples=8 * settings.default.max_examples)
 seeded = given(st.randoms(use_true_random=True))

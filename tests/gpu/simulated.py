@@ -9,7 +9,7 @@ from gpu.cases import any_candidate, check_procedures, is_matrix, make_trial
 from weldnn.backends.gpu import compiler, opencl
 from weldnn.backends.gpu.schedules.base import dialect_for
 from weldnn.backends.gpu.target import Target
-from weldnn.writer.wide import WideWriter
+from weldnn.codegen.wide import WideWriter
 
 # One result of mma.sync, from the layout of its fragments in NVIDIA's PTX manual.
 _FRAGMENT = """

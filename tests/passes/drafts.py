@@ -7,6 +7,7 @@ import numpy as np
 from support import assert_close, random_array
 
 from weldnn.backends.reference import evaluate_into
+from weldnn.compiler.graph_source import GraphSource
 from weldnn.expr import INT8, INT32, DType, as_dim, symbol
 from weldnn.expr.evaluate import Evaluator
 from weldnn.graph import Graph, Tensor
@@ -19,7 +20,6 @@ from weldnn.ops.window import Window
 from weldnn.passes import optimize
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.loading import load_source
-from weldnn.runtime.networks import GraphSource
 from weldnn.runtime.options import LoadOptions
 
 

@@ -15,7 +15,7 @@ from support import assert_close, random_array
 from tflite_writer import ModelWriter
 
 import weldnn
-from weldnn.runtime.compiler import Compiler
+from weldnn.compiler.driver import Compiler
 
 
 def onnx_model(text, **weights):

@@ -15,7 +15,7 @@ import weldnn
 from weldnn import limits
 from weldnn.backends.base import Artifact
 from weldnn.backends.cpu import CpuBackend
-from weldnn.runtime import cache
+from weldnn.module import cache
 
 from .models import counting_compilations, dense, dense_result, in_new_process, noise, reshaping_tflite
 
@@ -94,7 +94,7 @@ def test_tuned_code_serves_later_loads():
 
 def test_any_edit_to_the_compiler_changes_the_key(tmp_path):
     shutil.copytree(Path(weldnn.__file__).parent, tmp_path / "weldnn")
-    code = "from weldnn.runtime import cache; print(cache.entry_name('model'))"
+    code = "from weldnn.module import cache; print(cache.entry_name('model'))"
     assert in_new_process(code, PYTHONPATH=tmp_path) == cache.entry_name("model")
     with (tmp_path / "weldnn" / "ops" / "matmul.py").open("a") as file:
         file.write("\n")
@@ -174,7 +174,7 @@ def test_writers_at_once_never_show_a_reader_half_an_entry(caplog):
 def test_a_writer_that_was_killed_leaves_nothing_in_the_way(cache_folder):
     in_new_process("""
         import os
-        from weldnn.runtime import cache
+        from weldnn.module import cache
         os.replace = lambda *paths: os._exit(0)
         cache.write(cache.entry_name("model"), cache.Entry({}))
     """)

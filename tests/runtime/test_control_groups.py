@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from weldnn import system
+from weldnn.runtime import platform
 
 # Every machine has other mounts, whose names need not be text.
 OTHER_MOUNTS = (
@@ -34,7 +34,7 @@ def cores(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(os.fsencode(text))
-        return system.usable_cores(tmp_path)
+        return platform.usable_cores(tmp_path)
 
     return count
 

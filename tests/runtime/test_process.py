@@ -5,7 +5,6 @@ import ctypes
 import ctypes.util
 import gc
 import os
-import platform
 import shutil
 import threading
 import time
@@ -17,9 +16,9 @@ import pytest
 from support import assert_close, missing_reason
 
 import weldnn
-from weldnn import system
 from weldnn.graph import Tensor
-from weldnn.runtime import cache
+from weldnn.module import cache
+from weldnn.runtime import platform
 
 from .models import (
     counting_compilations,
@@ -176,7 +175,7 @@ def test_an_affinity_of_one_core_starts_no_thread(wide_model):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert system.usable_cores() == 1
+        assert platform.usable_cores() == 1
         before = holdings().threads
         weldnn.load(wide_model).run(noise(64, 512))
         assert holdings().threads <= before

@@ -18,13 +18,13 @@ from weldnn.builder.recurrent import RecurrentLayers
 from weldnn.builder.reductions import ReductionLayers
 from weldnn.builder.values import Value
 from weldnn.builder.weighted import WeightedLayers
+from weldnn.compiler.graph_source import GraphSource, tensor_info
 from weldnn.errors import InvalidModelError
 from weldnn.graph import Graph, HostOperator
 from weldnn.interface import Interface, QuantizationInfo, TensorInfo
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
-from weldnn.runtime.networks import GraphSource, tensor_info
 from weldnn.runtime.options import LoadOptions
 
 

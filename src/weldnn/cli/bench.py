@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weldnn import system
 from weldnn.cli import terminal
-from weldnn.cli.engines import ENGINES, PEERS, Job
 from weldnn.cli.options import Feeding, Loading
 from weldnn.cli.terminal import Report, Table, duration
 from weldnn.errors import InputError
+from weldnn.runtime import platform
 from weldnn.runtime.sources import FileSource, open_source
+from weldnn.tools.engines import ENGINES, PEERS, Job
 
 if TYPE_CHECKING:
-    from weldnn.cli.contest import Result
+    from weldnn.tools.bench import Result
 
 
 def bench(
@@ -38,7 +38,7 @@ def bench(
 
     `weldnn bench mobilenet.tflite --threads 1 --against litert,openvino`
     """
-    from weldnn.cli import contest
+    from weldnn.tools import bench as benchmark
 
     peers = list(PEERS if against == "all" else dict.fromkeys(against.replace(",", " ").lower().split()))
     for peer in peers:
@@ -50,15 +50,15 @@ def bench(
             first_load = time.perf_counter() - began
             given = feeding.files(model.interface).read_or_invent()
             model.run(given)
-            is_quantized = contest.is_quantized(model.plan)
-        options = loading.keywords() | {"threads": loading.threads or system.usable_cores()}
+            is_quantized = benchmark.is_quantized(model.plan)
+        options = loading.keywords() | {"threads": loading.threads or platform.usable_cores()}
         inputs = {info.name: given[info.name] for info in model.inputs} | given
         source = open_source(loading.model)
         assert isinstance(source, FileSource)
         job = Job(str(source.path), inputs, [info.name for info in model.outputs], options)
-        results = contest.hold_contest(job, model.interface, peers, seconds, is_quantized, advance)
+        results = benchmark.hold_contest(job, model.interface, peers, seconds, is_quantized, advance)
 
-    ours, judge = results[0], contest.verdict(results)
+    ours, judge = results[0], benchmark.verdict(results)
     failure = ""
     if peers and judge is None:
         failure = "no peer could run the model"

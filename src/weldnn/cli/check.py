@@ -9,7 +9,7 @@ from weldnn.cli.terminal import Report, Table
 from weldnn.runtime.reports import few
 
 if TYPE_CHECKING:
-    from weldnn.runtime.checking import KernelCheck
+    from weldnn.tools.check import KernelCheck
 
 
 def check(loading: Loading, feeding: Feeding) -> Report:

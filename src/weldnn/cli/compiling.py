@@ -68,7 +68,7 @@ def compile_for_target(
 
     `weldnn compile model.tflite --target cortex-a76 -o build`
     """
-    from weldnn.runtime.ahead_of_time import compile_ahead
+    from weldnn.compiler.object_file import compile_ahead
 
     written = [str(path) for path in compile_ahead(file.model, target, output, **file.keywords())]
     return Report({"target": target, "files": written}, written)

@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from weldnn import system
 from weldnn.cli.images import Normalization, read_image
 from weldnn.errors import InputError
 from weldnn.interface import Interface, TensorInfo
+from weldnn.runtime import platform
 from weldnn.runtime.arrays import check_names, plain_input
 
 Arrays: TypeAlias = dict[str, np.ndarray]
@@ -99,7 +99,7 @@ class InputFiles:
 def _read_numpy(path: Path) -> np.ndarray | Arrays | None:
     """None if the content is of another kind."""
     try:
-        with open(system.open_regular_file(path), "rb") as file:
+        with open(platform.open_regular_file(path), "rb") as file:
             if file.read(4) not in _NUMPY_STARTS:
                 return None
             file.seek(0)

@@ -45,7 +45,7 @@ def inspect(
 
 
 def _page(title: str, interface: Interface, plan: Plan) -> str:
-    from weldnn.cli.drawing import draw_page
+    from weldnn.tools.drawing import draw_page
 
     facts = [part for part in _description(interface) if part]
     # A plan without its kernels prints the devices' absences, refusals and why compiling waits.

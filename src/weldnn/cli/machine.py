@@ -2,9 +2,9 @@
 
 import logging
 
-from weldnn import system
 from weldnn.cli.terminal import Report, Table, megabytes
-from weldnn.runtime import cache
+from weldnn.module import cache
+from weldnn.runtime import platform
 
 
 def devices() -> Report:
@@ -14,9 +14,9 @@ def devices() -> Report:
 
     # The table gives the reasons that opening a device would also log.
     logging.getLogger("weldnn").setLevel(logging.ERROR)
-    target, cores = host_target(), system.usable_cores()
+    target, cores = host_target(), platform.usable_cores()
     details = f"usable cores: {cores}; target {target.name}: {' '.join(target.features) or 'no extensions'}"
-    processor = {"backend": "cpu", "device": system.cpu_name(), "details": details}
+    processor = {"backend": "cpu", "device": platform.cpu_name(), "details": details}
     processor_facts = {"cores": cores, "target": target.name, "features": target.features}
     found = [processor | processor_facts, *(listing._asdict() for listing in list_devices())]
     rows = [[entry["backend"], entry["device"] or "none", entry["details"]] for entry in found]

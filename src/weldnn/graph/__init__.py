@@ -30,6 +30,7 @@ from weldnn.graph.shapes import (
     unflatten,
 )
 from weldnn.graph.tensor import Node, Tensor, TensorType
+from weldnn.graph.typical import typical, typical_for
 
 __all__ = [
     "Assign",
@@ -61,5 +62,7 @@ __all__ = [
     "round_up",
     "same_shape",
     "same_size",
+    "typical",
+    "typical_for",
     "unflatten",
 ]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn.expr import Expr, all_of, equal, guard, reduce
-from weldnn.graph import Graph, Index, Operand, Operator, Shape, Tensor, TensorType, require, same_size
+from weldnn.graph import Graph, Index, Node, Operand, Operator, Shape, Tensor, TensorType, require, same_size
 from weldnn.ops.matmul import centred, sum_type
 from weldnn.ops.movement import reshape, transpose
 from weldnn.ops.window import Window
@@ -98,6 +98,11 @@ class TransposedConvolution(Convolution):
             pixel.append(spread // window.strides[axis])
             tests += [equal(spread % window.strides[axis], 0), spread >= 0, pixel[-1] < length]
         return pixel, all_of(tests)
+
+
+def is_depthwise(node: Node) -> bool:
+    """Whether a node is a convolution in which each output channel reads only one input channel."""
+    return isinstance(node.op, Convolution) and node.op.groups > 1 and node.inputs[1].shape[-1] == 1
 
 
 def outputs_first(graph: Graph, weights: Tensor, groups: int) -> Tensor:

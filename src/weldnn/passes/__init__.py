@@ -10,19 +10,20 @@ import numpy as np
 from weldnn import settings
 from weldnn.errors import WeldError
 from weldnn.graph import Graph
-from weldnn.passes import dilation, quantized, windows
-from weldnn.passes.affine import fold_affine
-from weldnn.passes.epilogues import gather_epilogues
-from weldnn.passes.group_norm import split_group_norm
-from weldnn.passes.idioms import restore_idioms
-from weldnn.passes.layout import sink_transposes
+from weldnn.passes.layout.transposes import sink_transposes
 from weldnn.passes.precision import reduce_precision
+from weldnn.passes.quantization import folding
+from weldnn.passes.quantization.signs import unify_signs
 from weldnn.passes.rewriting import rewrite
 from weldnn.passes.sensitivity import find_sensitivity
-from weldnn.passes.signs import unify_signs
-from weldnn.passes.simplify import simplify
-from weldnn.passes.transposed import expand_transposed_convolutions
-from weldnn.passes.volumes import flatten_volumes
+from weldnn.passes.simplify import dilation, windows
+from weldnn.passes.simplify.affine import fold_affine
+from weldnn.passes.simplify.conv3d import flatten_volumes
+from weldnn.passes.simplify.epilogues import gather_epilogues
+from weldnn.passes.simplify.group_norm import split_group_norm
+from weldnn.passes.simplify.identities import simplify
+from weldnn.passes.simplify.idioms import restore_idioms
+from weldnn.passes.simplify.transposed import expand_transposed_convolutions
 
 __all__ = ["optimize", "run_passes"]
 
@@ -56,8 +57,8 @@ def run_passes(
         ("simplify", simplify),
         ("idioms", restore_idioms),
         ("layout", sink_transposes),
-        ("quantization", partial(quantized.fold_layers, rounding=rounding)),
-        ("lookup tables", partial(quantized.fold_elementwise, rounding=rounding)),
+        ("quantization", partial(folding.fold_layers, rounding=rounding)),
+        ("lookup tables", partial(folding.fold_elementwise, rounding=rounding)),
         ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
         ("windows", lambda graph: rewrite(graph, windows.trim_taps, windows.whole_image, windows.add_height)),
         ("group norm", lambda graph: rewrite(graph, split_group_norm)),

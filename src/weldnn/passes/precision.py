@@ -6,11 +6,11 @@ import numpy as np
 
 from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
-from weldnn.ops.convolution import Convolution
+from weldnn.ops.convolution import Convolution, is_depthwise
 from weldnn.ops.elementwise import Cast
 from weldnn.ops.matmul import MatMul
 from weldnn.passes.rewriting import CARRIERS, carried, carry, operands, rewrite, rule
-from weldnn.passes.simplify import drop_cast
+from weldnn.passes.simplify.identities import drop_cast
 
 
 def reduce_precision(graph: Graph, precision: str) -> None:
@@ -23,8 +23,12 @@ def reduce_precision(graph: Graph, precision: str) -> None:
 @rule(Convolution, MatMul)
 def _bfloat16_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
     source, weights, *bias = node.inputs
-    is_depthwise = isinstance(op, Convolution) and op.groups > 1 and weights.shape[-1] == 1
-    if weights.value is None or weights.dtype is not FLOAT32 or source.dtype is not FLOAT32 or is_depthwise:
+    if (
+        weights.value is None
+        or weights.dtype is not FLOAT32
+        or source.dtype is not FLOAT32
+        or is_depthwise(node)
+    ):
         return None
     return graph.add(op, source, graph.constant(weights.value, BFLOAT16), *bias)
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn.expr import Dim
-from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced
+from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced, typical
 from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile, Transpose
 from weldnn.ops.normalization import EuclideanNorm
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.resize import Resize
 from weldnn.plan.groups import Accessors, Group
-from weldnn.plan.memory import Buffer, Role, View, typical
+from weldnn.plan.memory import Buffer, Role, View
 
 # These bound the size of a kernel, and the depth of its expressions.
 _LONGEST_EPILOGUE = 32

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from weldnn.expr import Dim, DType, Expr, as_dim, as_expr, maximum, transform
-from weldnn.expr.node import constant
-from weldnn.graph import Shape, round_up
-
-# A free dimension counts as this wherever a cost or a size must be compared before the run.
-_TYPICAL_SIZE = 128
-_TYPICAL_SIDE = 384
-_guesses: contextvars.ContextVar[dict[Expr, int]] = contextvars.ContextVar("guesses")
+from weldnn.expr import Dim, DType, Expr, as_dim, as_expr, maximum
+from weldnn.graph import Shape, round_up, typical
 
 
 class Role(enum.Enum):
@@ -54,40 +46,6 @@ class View:
     def offset(self, index: Sequence[Dim]) -> Expr:
         terms = (position * stride for position, stride in zip(index, self.strides, strict=True))
         return as_expr(sum(terms, self.start))
-
-
-@contextlib.contextmanager
-def typical_for(shapes: Iterable[Shape]) -> Iterator[None]:
-    """Inside, `typical` takes the first free size of these inputs for a batch of 1, and a 4-D one for
-    an image.
-    """
-    guesses = {
-        size: 1 if axis == 0 else _TYPICAL_SIDE
-        for shape in shapes
-        for axis, size in enumerate(shape)
-        if isinstance(size, Expr) and len(shape) > 1 and (axis == 0 or len(shape) == 4)
-    }
-    token = _guesses.set(guesses | _guesses.get({}))
-    try:
-        yield
-    finally:
-        _guesses.reset(token)
-
-
-def typical(size: Dim) -> int:
-    """A size with every free dimension at a typical value, and every loop around it at its start."""
-    if isinstance(size, int):
-        return size
-    guesses = _guesses.get({})
-
-    def guess(node: Expr) -> Expr:
-        if node.op == "symbol":
-            return constant(guesses.get(node, _TYPICAL_SIZE))
-        return constant(0) if node.op == "variable" else node
-
-    value = int(transform(size, guess))
-    # A long window leaves nothing of a typical length.
-    return value if value > 0 else _TYPICAL_SIZE
 
 
 def _plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import Dim, as_expr, constant, transform
-from weldnn.graph import Graph, HostOperator, Node, Tensor
+from weldnn.graph import Graph, HostOperator, Node, Tensor, typical
 from weldnn.plan.symbols import node_symbols
 from weldnn.plan.work import byte_count, multiply_accumulates
 
@@ -20,7 +19,6 @@ _TRIP_COST = 3_000_000
 _BYTE_COST = 15
 # An element that is not part of a sum of products costs about this many multiply-accumulates.
 _ELEMENT_COST = 10
-_TYPICAL_FREE_SIZE = 128
 
 
 class Candidate(Protocol):
@@ -127,15 +125,8 @@ def _pays_for_copies(island: Sequence[Node], outputs: set[Tensor]) -> bool:
     border += [
         t for node in island for t in node.outputs if t in outputs or not inside.issuperset(t.consumers)
     ]
-    work = sum(
-        _typical(multiply_accumulates(node) + _ELEMENT_COST * node.output.type.size) for node in island
-    )
-    return work > _TRIP_COST + _BYTE_COST * _typical(byte_count(border))
-
-
-def _typical(size: Dim) -> int:
-    guess = constant(_TYPICAL_FREE_SIZE)
-    return int(transform(as_expr(size), lambda part: guess if part.op == "symbol" else part))
+    work = sum(typical(multiply_accumulates(node) + _ELEMENT_COST * node.output.type.size) for node in island)
+    return work > _TRIP_COST + _BYTE_COST * typical(byte_count(border))
 
 
 def _cut(graph: Graph, nodes: Sequence[Node], owners: Mapping[Node, str]) -> list[Part]:

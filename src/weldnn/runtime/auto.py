@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import platform
 import statistics
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from weldnn import system
 from weldnn.backends.registry import open_backend
 from weldnn.errors import WeldError
-from weldnn.runtime import cache
+from weldnn.module import cache
+from weldnn.runtime import platform
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import Source
@@ -29,7 +28,11 @@ def fastest_backends(
 ) -> list[str]:
     backend_options = options.for_backends()
     # Asking the drivers for their devices would slow every start, even of a model that is fastest on the CPU.
-    machine = [open_backend("cpu", backend_options).identity, system.accelerator_files(), platform.release()]
+    machine = [
+        open_backend("cpu", backend_options).identity,
+        platform.accelerator_files(),
+        platform.release(),
+    ]
     details = [
         backend_options.threads,
         options.precision,

@@ -58,7 +58,7 @@ def reload(address: str | bytes, options: Mapping[str, Any]) -> Model:
 
 def compile_graph(graph: Graph, interface: Interface | None = None, **options: Any) -> Model:
     """Compile a graph in memory, which stays as it is, with the options of `load`."""
-    from weldnn.runtime.networks import GraphSource
+    from weldnn.compiler.graph_source import GraphSource
 
     return load_source(GraphSource(graph, interface), LoadOptions(**options))
 

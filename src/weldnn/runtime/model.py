@@ -12,10 +12,10 @@ import numpy as np
 from weldnn.errors import DeviceError, InputError, ShapeMismatch, WeldError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import arrays
-from weldnn.runtime.layouts import Sizes
+from weldnn.runtime.executor import Program, Trace
+from weldnn.runtime.fast_path import DeviceShortcut, Shortcut, shortcut_into
 from weldnn.runtime.options import LoadOptions
-from weldnn.runtime.program import Program, Trace
-from weldnn.runtime.shortcut import DeviceShortcut, Shortcut, shortcut_into
+from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import KeptState, Snapshot
 from weldnn.runtime.variants import Variant, Variants
 

@@ -6,9 +6,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from weldnn import limits, settings, system
+from weldnn import limits, settings
 from weldnn.backends.base import Options
 from weldnn.errors import InputError
+from weldnn.runtime import platform
 
 TUNING_LEVELS = ("none", "rapid", "normal", "exhaustive")
 _CHOICES = {
@@ -66,7 +67,7 @@ class LoadOptions:
         return list(dict.fromkeys(name.strip() for name in names))
 
     def for_backends(self) -> Options:
-        return Options(int(self.threads or system.usable_cores()), self.precision, self.rounding, self.tune)
+        return Options(int(self.threads or platform.usable_cores()), self.precision, self.rounding, self.tune)
 
 
 def _is_count(value: object) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from weldnn.errors import printable
-from weldnn.runtime.layouts import Numbers, Sizes
-from weldnn.runtime.program import Program, Step, Trace
+from weldnn.runtime.executor import Program, Step, Trace
+from weldnn.runtime.shapes import Numbers, Sizes
 
 _SHOWN_NAMES = 4
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import xxhash
 
-from weldnn import formats, system
+from weldnn import formats
 from weldnn.errors import InputError, InvalidModelError
+from weldnn.runtime import platform
 
 if TYPE_CHECKING:
     from weldnn.formats.request import ModelFile, ReadRequest
@@ -46,7 +47,7 @@ class Source(abc.ABC):
     def external_digest(self, location: str) -> str | None:
         """Of a file of external data as it is now, or None if it cannot be read."""
         try:
-            descriptor = system.open_regular_file((self.folder or Path()) / location)
+            descriptor = platform.open_regular_file((self.folder or Path()) / location)
         except OSError:
             return None
         try:
@@ -85,7 +86,7 @@ class FileSource(EncodedSource):
 
     def __init__(self, path: str | Path) -> None:
         try:
-            self._descriptor = system.open_regular_file(path)
+            self._descriptor = platform.open_regular_file(path)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             self.digest = _digest_of(self._descriptor)
         except (OSError, ValueError) as error:

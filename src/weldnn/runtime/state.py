@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weldnn import system
 from weldnn.errors import UnsupportedModelError
+from weldnn.runtime import platform
 
 Execute = Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
 Key = tuple[str | int, ...]
@@ -34,7 +34,7 @@ class KeptState:
     """
 
     def __init__(self) -> None:
-        self.lock = system.Lock()
+        self.lock = platform.Lock()
         self.snapshot: Snapshot = ((), (), {})
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import xxhash
 
-from weldnn import limits, system
+from weldnn import limits
 from weldnn.backends.base import Backend, Options
-from weldnn.background import call_in_background
 from weldnn.errors import (
     DeviceError,
     InputError,
@@ -28,10 +27,12 @@ from weldnn.errors import (
     WeldError,
 )
 from weldnn.interface import Interface
-from weldnn.runtime import cache
+from weldnn.module import cache
+from weldnn.runtime import platform
 from weldnn.runtime.arrays import check_shape
+from weldnn.runtime.background import call_in_background
+from weldnn.runtime.executor import Program, Resources
 from weldnn.runtime.options import TUNING_LEVELS, LoadOptions
-from weldnn.runtime.program import Program, Resources
 from weldnn.runtime.sources import Source
 from weldnn.runtime.state import Variable
 
@@ -76,7 +77,7 @@ class Variants:
         self._backend_options = backend_options
         self._shapes = options.pinned_shapes()
         self._external: dict[str, str | None] = {}
-        self._lock = system.Lock()
+        self._lock = platform.Lock()
         # The most recently used last.
         self._loaded: dict[object, Variant] = {}
         self._deciding_inputs: tuple[str, ...] = ()
@@ -237,8 +238,8 @@ class Variants:
         return ReadRequest(shapes, values, signature=self._options.signature, extra_outputs=extras)
 
     def _compile(self, source: Source, shapes: Shapes, values: Arrays) -> cache.Entry:
-        from weldnn.plan.memory import typical_for
-        from weldnn.runtime.compiler import Compiler
+        from weldnn.compiler.driver import Compiler
+        from weldnn.graph import typical_for
 
         request = self._request(shapes, values)
         if self._shapes:
@@ -288,7 +289,7 @@ def _free_graphs() -> None:
     # The table of expressions lets go of tensors only once the first collection has freed the expressions.
     gc.collect()
     gc.collect()
-    system.return_freed_memory()
+    platform.return_freed_memory()
 
 
 def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:

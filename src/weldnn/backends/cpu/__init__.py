@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from weldnn import system
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
 from weldnn.backends.cpu.executable import CpuExecutable
 from weldnn.backends.cpu.target import host_target
+from weldnn.runtime import platform
 
 if TYPE_CHECKING:
     from weldnn.expr import Expr
@@ -23,7 +23,7 @@ class CpuBackend(Backend):
 
     @property
     def device(self) -> str:
-        return f"{system.cpu_name()} ({self.target.name})"
+        return f"{platform.cpu_name()} ({self.target.name})"
 
     @property
     def identity(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from weldnn.expr import Dim, Expr, constant, lane, polynomial, substitute, variable, walk
 from weldnn.expr.node import memoised
-from weldnn.plan.memory import typical
+from weldnn.graph import typical
 
 # Lanes that lie within this many vectors are loaded whole and shuffled, and not gathered.
 WIDEST_PATTERN = 8

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from weldnn import formulas
 from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.cpu.frame import MOST_THREADS
 from weldnn.backends.cpu.isa import instruction_set
@@ -17,6 +16,7 @@ from weldnn.backends.cpu.schedules.base import Kernel
 from weldnn.backends.cpu.target import Target
 from weldnn.expr import Expr
 from weldnn.graph import Graph, Node
+from weldnn.module import formulas
 from weldnn.plan.denormals import nodes_needing_denormals
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from weldnn.backends.cpu.frame import Context, Life, Mailbox, Pool, State
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import POINTER, Function, Module, typed
 from weldnn.expr import BOOL, INDEX, INT32, Dim, Expr, as_expr, constant, equal
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import POINTER, Function, Module, typed
 
 # A few tenths of a millisecond: longer than the gap between calls in a loop, and far from a busy core at 5
 # Hz.
@@ -92,7 +92,7 @@ def write_dispatcher(module: Module, isa: InstructionSet) -> Function:
     with writer.loop(parts, 1) as part:
         _take(writer, mailbox(part), part)
     with writer.loop(parts, 1) as part:
-        box, spins = mailbox(part), writer.new_cell(constant(0))
+        box, spins = mailbox(part), writer.new_local(constant(0))
         with writer.repeat() as again:
             is_working = ~equal(box.acquire(Mailbox.STATE), State.IDLE)
             with writer.when(is_working), writer.when(_spin(writer, spins) > _SPINS_BEFORE_YIELD):
@@ -107,7 +107,7 @@ def write_worker(module: Module, isa: InstructionSet) -> None:
     box = Words(writer, writer.arguments[0])
     part = box.number(Mailbox.PART)
     pool = Words(writer, box.address(part * -int(Mailbox.WORDS)))
-    spins = writer.new_cell(constant(0))
+    spins = writer.new_local(constant(0))
     with isa.default_float_mode(writer), writer.repeat() as again:
         state = box.acquire(Mailbox.STATE)
         with writer.when(equal(state, State.POSTED)):

@@ -7,11 +7,12 @@ import time
 
 import numpy as np
 
-from weldnn import formulas, system
 from weldnn.backends.base import Artifact, Executable
 from weldnn.backends.cpu.frame import Context
 from weldnn.backends.cpu.threads import shared_pool
 from weldnn.errors import DeviceError, InputError
+from weldnn.module import formulas
+from weldnn.runtime import platform
 
 # Calls through this type release the GIL.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)
@@ -33,7 +34,7 @@ class CpuExecutable(Executable):
     def __init__(self, artifact: Artifact) -> None:
         self._description = description = artifact.description
         self._constants = np.frombuffer(artifact.blobs["constants"], np.uint8)
-        self._code = system.Code(artifact.blobs["code"])
+        self._code = platform.Code(artifact.blobs["code"])
         entries = description["entries"]
         self._call = _ENTRY(self._code.address + entries["call"])
         self._pool = shared_pool(self._code, entries["worker"]) if "worker" in entries else None
@@ -62,7 +63,7 @@ class CpuExecutable(Executable):
             # Room to grow, since fresh pages are slow to touch and untouched ones cost nothing.
             room = needed + needed // 2 if sizes else needed
             try:
-                workspace.memory = np.frombuffer(system.allocate(room), np.uint8)
+                workspace.memory = np.frombuffer(platform.allocate(room), np.uint8)
             except (OSError, OverflowError) as error:
                 raise DeviceError(
                     f"out of memory: the model needs {needed} bytes for its activations"

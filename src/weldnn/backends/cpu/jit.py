@@ -17,7 +17,7 @@ def _start_llvm() -> None:
 
 
 def compile_object(source: str, target: Target, name: str = "cpu") -> bytes:
-    """Kernels arrive vectorised and unrolled, so the only pass they need turns their cells into registers."""
+    """Kernels arrive vectorised and unrolled, so the only pass they need turns their variables into registers."""
     _start_llvm()
     triple = f"{target.machine}-unknown-linux-gnu"
     features = ",".join(f"+{feature}" for feature in target.features)

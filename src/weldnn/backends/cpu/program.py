@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from weldnn import system
 from weldnn.backends.cpu.dispatch import Words, write_dispatcher, write_worker
 from weldnn.backends.cpu.frame import Context, Pool
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Kernel
 from weldnn.backends.cpu.writer import SLACK, STATUS, KernelWriter, constants_of
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import POINTER, Function, Module
 from weldnn.expr import (
     INDEX,
     INT32,
@@ -31,8 +32,7 @@ from weldnn.expr import (
 )
 from weldnn.graph import round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import POINTER, Function, Module
+from weldnn.runtime import platform
 
 # A thread needs this many cycles of work to pay for handing it over and for moving data between cores.
 CYCLES_FOR_A_THREAD = 6000
@@ -193,7 +193,7 @@ class Program:
 
     def constants(self) -> memoryview:
         """All constants in the order of first use, so that prefetching runs on into the next layer's."""
-        block = system.allocate(self._constant_bytes + SLACK)
+        block = platform.allocate(self._constant_bytes + SLACK)
         for start, values in self._constants.values():
             np.frombuffer(block, values.dtype, values.size, start).reshape(values.shape)[...] = values
         return block

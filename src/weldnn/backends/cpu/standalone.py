@@ -10,10 +10,10 @@ from weldnn.backends.cpu.frame import Context
 from weldnn.backends.cpu.jit import compile_object
 from weldnn.backends.cpu.target import Target
 from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import POINTER
 from weldnn.expr import BOOL, FLOAT32, INDEX, DType
 from weldnn.graph import Graph
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import POINTER
 
 
 def compile_standalone(graph: Graph, target: Target, name: str) -> bytes:
@@ -21,7 +21,7 @@ def compile_standalone(graph: Graph, target: Target, name: str) -> bytes:
     program, kernels = write_program(graph, [], target, threads=1)
     writer = KernelWriter(program.module, program.isa, [POINTER] * (program.arguments + 1))
     *arrays, workspace = writer.arguments
-    context = Words(writer, Value(writer.cell(INDEX, Context.ARGUMENTS + len(arrays)).text, POINTER))
+    context = Words(writer, Value(writer.local(INDEX, Context.ARGUMENTS + len(arrays)).text, POINTER))
     context.set(Context.CONSTANTS, Value("@constants", POINTER))
     context.set(Context.WORKSPACE, workspace)
     context.set(Context.FIRST, 0)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from weldnn.backends.cpu.axes import split_lanes
 from weldnn.backends.cpu.writer import KernelWriter, is_byte_lookup
+from weldnn.codegen.base import Value
 from weldnn.expr import (
     BOOL,
     INT8,
@@ -28,7 +29,6 @@ from weldnn.expr import (
 )
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer
-from weldnn.writer.base import Value
 
 _LARGEST_INTERLEAVE = 16
 # How many elements of each lane a transposing store moves together.

@@ -6,11 +6,11 @@ A warm start needs this for the cache key, so it loads no compiler.
 from __future__ import annotations
 
 import functools
-import platform
 from dataclasses import dataclass
 
-from weldnn import settings, system
+from weldnn import settings
 from weldnn.errors import DeviceError, InputError
+from weldnn.runtime import platform
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def host_target() -> Target:
 
 @functools.cache
 def _host_target(wanted: str | None) -> Target:
-    machine, features = platform.machine(), system.cpu_features()
+    machine, features = platform.machine(), platform.cpu_features()
     usable = [
         target
         for target in TARGETS.values()
@@ -83,7 +83,7 @@ def _host_target(wanted: str | None) -> Target:
         if not usable:
             raise InputError(f"WELDNN_CPU is {wanted!r}, but this processor runs only {names}")
     best = usable[0]
-    first, second = system.cache_sizes()
+    first, second = platform.cache_sizes()
     return Target(
         best.name, machine, best.features, best.tuning, first or best.first_cache, second or best.second_cache
     )

@@ -10,8 +10,8 @@ import weakref
 
 import numpy as np
 
-from weldnn import system
 from weldnn.backends.cpu.frame import MOST_THREADS, Mailbox, Pool, State
+from weldnn.runtime import platform
 
 _FUNCTIONS = {
     Pool.CREATE_THREAD: "pthread_create",
@@ -24,13 +24,13 @@ _FUNCTIONS = {
 class ThreadPool:
     """Generated code starts each worker when it first has work for it. `code` holds the workers' loop."""
 
-    def __init__(self, code: system.Code, worker_offset: int) -> None:
-        self._words = np.frombuffer(system.allocate(8 * Mailbox.WORDS * MOST_THREADS), np.int64).reshape(
+    def __init__(self, code: platform.Code, worker_offset: int) -> None:
+        self._words = np.frombuffer(platform.allocate(8 * Mailbox.WORDS * MOST_THREADS), np.int64).reshape(
             MOST_THREADS, -1
         )
         self.address: int = self._words.ctypes.data
         for word, name in _FUNCTIONS.items():
-            self._words[0, word] = system.library_address(name)
+            self._words[0, word] = platform.library_address(name)
         self._words[0, Pool.WORKER] = code.address + worker_offset
         self.forget_workers()
         # At exit another thread may still be inside a run, so the workers are left alone then.
@@ -40,20 +40,20 @@ class ThreadPool:
         self._words[0, Pool.BUSY] = 0
         self._words[1:] = 0
         for part in range(1, MOST_THREADS):
-            system.make_semaphore(self.address + 8 * (part * Mailbox.WORDS + Mailbox.SEMAPHORE))
+            platform.make_semaphore(self.address + 8 * (part * Mailbox.WORDS + Mailbox.SEMAPHORE))
 
 
-def _stop(words: np.ndarray, code: system.Code) -> None:
+def _stop(words: np.ndarray, code: platform.Code) -> None:
     for box in words[1:][: np.count_nonzero(words[1:, Mailbox.PART])]:
         if box[Mailbox.THREAD]:
             box[Mailbox.STATE] = State.STOP
-            system.wake_and_join(box[Mailbox.SEMAPHORE :].ctypes.data, int(box[Mailbox.THREAD]))
+            platform.wake_and_join(box[Mailbox.SEMAPHORE :].ctypes.data, int(box[Mailbox.THREAD]))
 
 
 _pools: weakref.WeakValueDictionary[str, ThreadPool] = weakref.WeakValueDictionary()
 
 
-def shared_pool(code: system.Code, worker_offset: int) -> ThreadPool:
+def shared_pool(code: platform.Code, worker_offset: int) -> ThreadPool:
     return _pools.get("shared") or _pools.setdefault("shared", ThreadPool(code, worker_offset))
 
 

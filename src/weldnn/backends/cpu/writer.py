@@ -11,6 +11,8 @@ import numpy as np
 
 from weldnn.backends.cpu.axes import WIDEST_PATTERN, best_vector_axis, merge_axes, split_lanes
 from weldnn.backends.cpu.isa import InstructionSet
+from weldnn.codegen.base import Value, combine_terms
+from weldnn.codegen.llvm import LlvmWriter, Module, suffix
 from weldnn.expr import (
     BOOL,
     INDEX,
@@ -36,8 +38,6 @@ from weldnn.expr.evaluate import Evaluator
 from weldnn.expr.functions import EXPANSIONS
 from weldnn.expr.node import memoised
 from weldnn.plan.memory import Buffer, Role
-from weldnn.writer.base import Value, combine_terms
-from weldnn.writer.llvm import LlvmWriter, Module, suffix
 
 # Memory that the backend owns ends with this many spare bytes, so the last vector of a row needs no mask.
 SLACK = 512
@@ -313,7 +313,7 @@ class KernelWriter(LlvmWriter):
         )
         lanes = lanes if axis.data.extent.is_constant else self.isa.lanes
         nothing = neutral(node.data, node.dtype)
-        total = self.new_cell(nothing, lanes)
+        total = self.new_local(nothing, lanes)
 
         def add(partial: Value, start: Expr, count: Dim) -> None:
             term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), nothing)

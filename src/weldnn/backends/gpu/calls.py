@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import platform
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from weldnn import system
+from weldnn.runtime import platform
 
 # A row has a function's address and nine integer arguments. Callees ignore those that they do not take.
 _ROW = 10
@@ -23,13 +22,13 @@ def build_loop() -> bytes:
     from weldnn.backends.cpu.jit import compile_object
     from weldnn.backends.cpu.link import link
     from weldnn.backends.cpu.target import TARGETS
+    from weldnn.codegen.llvm import POINTER, LlvmWriter, Module
     from weldnn.expr import INDEX, INT32, INT64, cast, constant, equal
-    from weldnn.writer.llvm import POINTER, LlvmWriter, Module
 
     module = Module()
     writer = LlvmWriter(module, (POINTER, INDEX, INDEX))
     table, start, stop = writer.arguments
-    failure = writer.new_cell(constant(0, INT64))
+    failure = writer.new_local(constant(0, INT64))
     with (
         writer.loop(writer.bind(stop), writer.bind(start)) as row,
         writer.when(equal(writer.bind(writer.get(failure)), 0)),
@@ -52,8 +51,8 @@ def build_loop() -> bytes:
 
 
 @functools.cache
-def _mapped(launcher: bytes) -> tuple[system.Code, Callable[[int, int, int], int]]:
-    code = system.Code(memoryview(launcher)[8:])
+def _mapped(launcher: bytes) -> tuple[platform.Code, Callable[[int, int, int], int]]:
+    code = platform.Code(memoryview(launcher)[8:])
     return code, _LOOP(code.address + int.from_bytes(launcher[:8], "little"))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from weldnn import formulas, settings, system
+from weldnn import settings
 from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.driver import Driver
@@ -15,10 +15,12 @@ from weldnn.backends.gpu.pools import Pools
 from weldnn.backends.gpu.results import TuningResults
 from weldnn.backends.gpu.schedules.base import Kernel, Task, dialect_for
 from weldnn.backends.gpu.target import Target
+from weldnn.codegen.c import KERNEL_NAME, POOL_UNIT
 from weldnn.expr import Dim, Expr, as_dim
 from weldnn.graph import Graph
+from weldnn.module import formulas
 from weldnn.plan.fusion import fuse
-from weldnn.writer.c import KERNEL_NAME, POOL_UNIT
+from weldnn.runtime import platform
 
 # A module has at least this many kernels, since each start of the device's compiler has a price.
 _SMALLEST_MODULE = 2
@@ -53,7 +55,9 @@ def build_kernels(
     if not texts:
         return [], []
     count = (
-        max(min(system.usable_cores(), len(texts) // _SMALLEST_MODULE), 1) if target.builds_in_parallel else 1
+        max(min(platform.usable_cores(), len(texts) // _SMALLEST_MODULE), 1)
+        if target.builds_in_parallel
+        else 1
     )
     places = {text: (number % count, f"kernel_{number}") for number, text in enumerate(texts)}
     sources = [

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn import formulas, system
 from weldnn.backends.base import Artifact, Executable
 from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.errors import DeviceError, InputError
+from weldnn.module import formulas
+from weldnn.runtime import platform
 
 _BOUND_SHAPES = 16
 _live: weakref.WeakSet[GpuExecutable] = weakref.WeakSet()
@@ -45,7 +46,7 @@ class GpuExecutable(Executable):
         self._description = description = artifact.description
         self._inputs: int = description["inputs"]
         self._flag: int = self._inputs + description["outputs"]
-        self._lock = system.Lock()
+        self._lock = platform.Lock()
         self._blocks: dict[int, Memory] = {}
         # The most recently used last.
         self._bindings: dict[tuple[int, ...], Binding] = {}

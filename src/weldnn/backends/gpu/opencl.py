@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from weldnn import system
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
 from weldnn.backends.gpu.target import Target
 from weldnn.errors import DeviceError
+from weldnn.runtime import platform
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def find_devices() -> list[cl.Device]:
     devices: list[cl.Device] = []
     # Having no platform, or no device, is an error in OpenCL.
     with contextlib.suppress(cl.Error):
-        for platform in cl.get_platforms():
+        for vendor in cl.get_platforms():
             with contextlib.suppress(cl.Error):
-                devices += platform.get_devices()
+                devices += vendor.get_devices()
     return sorted(devices, key=lambda device: (not is_gpu(device), bool(device.host_unified_memory)))
 
 
@@ -137,7 +137,7 @@ class OpenclDriver(Driver):
             self.shares_memory = bool(device.host_unified_memory)
             exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         # Some drivers' compilers crash on two threads, and the others take turns anyway.
-        self._one_at_a_time = system.Lock()
+        self._one_at_a_time = platform.Lock()
         # Some compilers print to the terminal unless their warnings are off.
         self._options = b"-w" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
 

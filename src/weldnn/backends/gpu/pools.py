@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from weldnn.codegen.c import BAD_INDEX_FLAG, POOL_UNIT, is_image
 from weldnn.expr import Dim
 from weldnn.graph import Tensor, round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
-from weldnn.writer.c import BAD_INDEX_FLAG, POOL_UNIT, is_image
 
 
 class Spot(NamedTuple):

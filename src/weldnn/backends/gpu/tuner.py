@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn import formulas, system
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.compiler import module_source
 from weldnn.backends.gpu.driver import Driver, Launch, Memory
@@ -25,11 +24,13 @@ from weldnn.backends.gpu.pools import constant_bytes
 from weldnn.backends.gpu.results import Result, TuningResults
 from weldnn.backends.gpu.schedules import Choice
 from weldnn.backends.gpu.schedules.base import Kernel, Task
+from weldnn.codegen.c import is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
 from weldnn.graph import Graph
+from weldnn.module import formulas
 from weldnn.plan.memory import Buffer
-from weldnn.writer.c import is_image
+from weldnn.runtime import platform
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
         for key, task in distinct.items()
         if (results.get(key) or Result("", 0)).tried < budget and len(schedules.ranked(task)) > 1
     ]
-    pool = ThreadPoolExecutor(system.usable_cores(), "weldnn-build")
+    pool = ThreadPoolExecutor(platform.usable_cores(), "weldnn-build")
     try:
         for done, task in enumerate(waiting, 1):
             count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)

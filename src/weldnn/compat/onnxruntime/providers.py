@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from weldnn import settings, system
+from weldnn import settings
 from weldnn.backends.base import Options
 from weldnn.backends.registry import open_backend
 from weldnn.errors import DeviceError
+from weldnn.runtime import platform
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -21,7 +22,7 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     # Importing the driver's bindings is slow, and most machines have no GPU at all.
-    if not system.accelerator_files():
+    if not platform.accelerator_files():
         return [CPU]
     try:
         open_backend("cuda", Options())

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from weldnn.backends.cpu.target import Target
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import LlvmWriter
 from weldnn.expr import FLOAT32, DType
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import LlvmWriter
 
 
 @dataclass(frozen=True)

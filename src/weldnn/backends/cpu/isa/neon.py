@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from weldnn.backends.cpu.isa.base import Dot, InstructionSet
 from weldnn.backends.cpu.target import Target
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import LlvmWriter, suffix
 from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import LlvmWriter, suffix
 
 # With no other bit set, floats round to nearest.
 _FLUSH_TO_ZERO = 1 << 24

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from weldnn.backends.cpu.isa.base import Dot, InstructionSet
 from weldnn.backends.cpu.target import Target
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import POINTER, LlvmWriter, suffix, typed
 from weldnn.expr import BFLOAT16, BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, DType
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import POINTER, LlvmWriter, suffix, typed
 
 # Every exception masked, and round to nearest.
 _FLOAT_MODE = 0x1F80
@@ -113,7 +113,7 @@ class X86(InstructionSet):
 
     @contextlib.contextmanager
     def default_float_mode(self, writer: LlvmWriter, keeps_denormals: bool = False) -> Iterator[None]:
-        saved, ours = writer.cell(INT32), writer.cell(INT32)
+        saved, ours = writer.local(INT32), writer.local(INT32)
         writer.put(
             ours, writer.literal(_FLOAT_MODE if keeps_denormals else _FLOAT_MODE | _NO_DENORMALS, INT32)
         )

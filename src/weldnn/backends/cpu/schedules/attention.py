@@ -14,11 +14,11 @@ from weldnn.backends.cpu.schedules.matmul import MatrixProduct
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Expr, element_count, positions
-from weldnn.graph import unflatten
+from weldnn.graph import typical, unflatten
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.reduction import Softmax
 from weldnn.plan.groups import Group, Nest
-from weldnn.plan.memory import Buffer, Role, View, typical
+from weldnn.plan.memory import Buffer, Role, View
 
 
 def is_attention(groups: Sequence[Group], threads: int) -> bool:

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.expr import Dim, DType
-from weldnn.graph import Tensor
-from weldnn.plan.memory import typical
+from weldnn.graph import Tensor, typical
 
 # For each byte: within the second cache, beyond it, and from another core's cache.
 NEAR, FAR, REMOTE = 0.008, 0.035, 0.06

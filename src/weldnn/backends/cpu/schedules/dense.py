@@ -17,9 +17,9 @@ from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, positions, substitute
 from weldnn.expr.arithmetic import Storage
-from weldnn.graph import ceil_divide
+from weldnn.graph import ceil_divide, typical
 from weldnn.plan.groups import Nest, Store
-from weldnn.plan.memory import Role, typical
+from weldnn.plan.memory import Role
 
 
 def direct_source(product: Product, run: Dim, stride: int = 1) -> tuple[Storage, Callable[..., Expr]] | None:

@@ -18,11 +18,11 @@ from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.stages import Stage
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
 from weldnn.backends.cpu.writer import KernelWriter, Packed
+from weldnn.codegen.base import Value
+from weldnn.codegen.llvm import suffix
 from weldnn.expr import INT32, Dim, Expr, constant, lane, load, variable
+from weldnn.graph import typical
 from weldnn.plan.groups import Store
-from weldnn.plan.memory import typical
-from weldnn.writer.base import Value
-from weldnn.writer.llvm import suffix
 
 # A larger window loops over its rows, to bound the size of the code.
 _UNROLLED_TAPS = 9
@@ -181,14 +181,14 @@ class DepthwiseStage(Stage):
         product, lines, lanes, depth = self.product, self.own_lines, writer.isa.lanes, self.interleave
         channels = vector * lanes + lane(lanes)
         initial = load(product.initial, channels) if product.initial else constant(0, product.dot.total)
-        cells = [writer.new_cell(initial, lanes) for _ in range(pixels.count)]
+        variables = [writer.new_local(initial, lanes) for _ in range(pixels.count)]
         column = lines.column(
             pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead, vector * lanes
         )
 
         def add_row(row: Expr) -> None:
             start, weights = self.line(y, row) + column, self._weights(writer, vector, row)
-            totals = [writer.get(cell) for cell in cells]
+            totals = [writer.get(local) for local in variables]
 
             @functools.cache
             def word(at: int) -> Value:
@@ -209,8 +209,8 @@ class DepthwiseStage(Stage):
                 first = self.patterns.index(step.taps) * self.planes
                 for plane in weights[first : first + self.planes]:
                     totals[step.pixel] = product.dot.step(writer, totals[step.pixel], word(step.word), plane)
-            for cell, total in zip(cells, totals):
-                writer.put(cell, total)
+            for local, total in zip(variables, totals):
+                writer.put(local, total)
 
         if math.prod(self.window.size) <= _UNROLLED_TAPS:
             for number in range(self.window.size[0]):
@@ -218,4 +218,4 @@ class DepthwiseStage(Stage):
         else:
             with writer.loop(self.window.size[0]) as row:
                 add_row(row)
-        return [[product.finish(writer.bind(writer.get(cell)), channels)] for cell in cells]
+        return [[product.finish(writer.bind(writer.get(local)), channels)] for local in variables]

@@ -32,9 +32,9 @@ from weldnn.expr import (
     variable,
     walk,
 )
-from weldnn.graph import Procedure, ceil_divide, unflatten
+from weldnn.graph import Procedure, ceil_divide, typical, unflatten
 from weldnn.plan.groups import Group, Nest, Serial, Store, Work
-from weldnn.plan.memory import Buffer, Role, typical
+from weldnn.plan.memory import Buffer, Role
 
 # A last axis this short is written out, so that the one before it can take the lanes.
 _SHORT_AXIS = 4

@@ -27,11 +27,11 @@ from weldnn.expr import (
     positions,
     walk,
 )
-from weldnn.graph import Index, Node, ceil_divide, round_up, unflatten
+from weldnn.graph import Index, Node, ceil_divide, round_up, typical, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul, centred
 from weldnn.plan.groups import Nest, Store
-from weldnn.plan.memory import Buffer, Role, typical
+from weldnn.plan.memory import Buffer, Role
 
 
 def refusal(node: Node) -> str | None:

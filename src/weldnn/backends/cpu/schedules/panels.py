@@ -14,6 +14,7 @@ import numpy as np
 from weldnn.backends.cpu.isa import Dot, InstructionSet
 from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.writer import KernelWriter, Packed
+from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
 from weldnn.expr import (
     INT32,
     INT64,
@@ -30,9 +31,7 @@ from weldnn.expr import (
 )
 from weldnn.expr.arithmetic import Storage
 from weldnn.expr.node import memoised
-from weldnn.graph import flatten
-from weldnn.plan.memory import typical
-from weldnn.writer.base import MATMUL_SUM_BLOCK, Value
+from weldnn.graph import flatten, typical
 
 # The cost model's machine: two dot steps and two loads in a cycle, and four cycles before a total is ready
 # again.
@@ -150,17 +149,19 @@ def accumulate(
     height, by_lane = len(totals), writer.isa.multiplies_by_lane
     if dot.is_paired:
         totals = _exchange_halves(writer, [*totals, *[totals[-1]] * (height % 2)])
-    results = [writer.cell(dot.total, lanes) for row in totals for _ in row]
+    results = [writer.local(dot.total, lanes) for row in totals for _ in row]
 
-    def keep(cells: Sequence[Value], values: Sequence[Sequence[Value]]) -> None:
-        for cell, value in zip(cells, itertools.chain(*values)):
-            writer.put(cell, value)
+    def keep(variables: Sequence[Value], values: Sequence[Sequence[Value]]) -> None:
+        for local, value in zip(variables, itertools.chain(*values)):
+            writer.put(local, value)
 
-    def read(cells: Sequence[Value]) -> list[list[Value]]:
-        return [list(map(writer.get, cells[at : at + columns])) for at in range(0, len(cells), columns)]
+    def read(variables: Sequence[Value]) -> list[list[Value]]:
+        return [
+            list(map(writer.get, variables[at : at + columns])) for at in range(0, len(variables), columns)
+        ]
 
-    def run(cells: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int) -> None:
-        sums = read(cells)
+    def run(variables: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int) -> None:
+        sums = read(variables)
 
         @functools.cache
         def words(pixel: int, skipped: int = 0) -> Value:
@@ -191,7 +192,7 @@ def accumulate(
             line = 64 // dot.weight.size
             for at in range(0, ahead[1] * count, line):
                 writer.prefetch(weights, ahead[0] + (before + first) * ahead[1] + at)
-        keep(cells, sums)
+        keep(variables, sums)
 
     keep(results, totals)
     # With few registers a step is short, and the loop's own instructions would be a fifth of it.

@@ -14,9 +14,8 @@ from weldnn.backends.cpu.schedules.products import Product, is_depthwise
 from weldnn.backends.cpu.schedules.stages import Stage
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, as_expr, clamp, constant, maximum, minimum
-from weldnn.graph import Node, ceil_divide
+from weldnn.graph import Node, ceil_divide, typical
 from weldnn.ops.convolution import Convolution
-from weldnn.plan.memory import typical
 
 # A band has about this many pixels, so that each visit to a panel of weights serves several tiles.
 _BAND_PIXELS = 48
@@ -182,7 +181,7 @@ class Pipeline:
         starts = [rows[0]]
         for stage, height in zip(self.stages[::-1], heights[::-1]):
             starts.insert(0, clamp(stage.input_row(starts[0], 0), 0, height))
-        done = [writer.new_cell(start) for start in starts]
+        done = [writer.new_local(start) for start in starts]
         with writer.loop(rows[1], rows[0], self.band) as top:
             needs = [(top, minimum(top + self.band, rows[1]))]
             for stage, height in zip(self.stages[::-1], heights[::-1]):

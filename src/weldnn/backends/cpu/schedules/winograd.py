@@ -38,10 +38,10 @@ from weldnn.expr import (
     positions,
     select,
 )
-from weldnn.graph import Node, ceil_divide, unflatten
+from weldnn.graph import Node, ceil_divide, typical, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.plan.groups import Nest, Store
-from weldnn.plan.memory import Buffer, Role, typical
+from weldnn.plan.memory import Buffer, Role
 
 # For each size of output square, the polynomials are evaluated at 0, at plus and minus these, and at
 # infinity. Points on both sides of 1 keep the rounding error near that of a direct sum.
@@ -345,9 +345,9 @@ class Winograd:
         size, span, pitch, lanes = self.size, self.span, self.panel_width, writer.isa.lanes
         # Where every channel has a bias, no result is an exact zero, and noise counts against the bias too.
         has_biases = self.product.initial is not None and self.product.initial.value.all()
-        smallest, largest = (writer.new_cell(constant(start, FLOAT32), size) for start in (math.inf, 0))
+        smallest, largest = (writer.new_local(constant(start, FLOAT32), size) for start in (math.inf, 0))
         with writer.loop(size) as row:
-            magnitudes = [writer.new_cell(constant(0, FLOAT32), lanes) for _ in range(size)]
+            magnitudes = [writer.new_local(constant(0, FLOAT32), lanes) for _ in range(size)]
 
             def emit_vector(_: Expr, channel: Expr, counts: list[Dim]) -> None:
                 channels = channel + lane(lanes)
@@ -361,13 +361,13 @@ class Winograd:
 
             vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
             for_channels(writer, self.channels, 1, emit_vector, vectors)
-            found = writer.bind(writer.sum_each([writer.get(cell) for cell in magnitudes]))
+            found = writer.bind(writer.sum_each([writer.get(local) for local in magnitudes]))
             real = select((lane(size) < extent[1]) & (row < extent[0]), found, math.inf)
-            for cell, extreme, value in ((smallest, minimum, real), (largest, maximum, found)):
-                writer.put(cell, writer(extreme(writer.bind(writer.get(cell)), value)))
+            for local, extreme, value in ((smallest, minimum, real), (largest, maximum, found)):
+                writer.put(local, writer(extreme(writer.bind(writer.get(local)), value)))
         low, high = (
-            writer.bind(writer.combine_lanes(kind, writer.get(cell)))
-            for kind, cell in (("minimum", smallest), ("maximum", largest))
+            writer.bind(writer.combine_lanes(kind, writer.get(local)))
+            for kind, local in (("minimum", smallest), ("maximum", largest))
         )
         return (high <= low * _WIDEST_RANGE) & (high < math.inf)
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from weldnn.backends.gpu.results import Result
 from weldnn.backends.gpu.schedules import dense, depthwise, elements, excitation, patches, rows, steps
 from weldnn.backends.gpu.schedules.base import Schedule, Task
-from weldnn.graph import Node, Tensor
+from weldnn.graph import Node, Tensor, typical
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.integer import QuantizedSum
-from weldnn.plan.memory import typical
 
 # In multiply-accumulates.
 _CHEAPER_THAN_A_LAUNCH = 2**26

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 
 from weldnn.backends.gpu.target import Target
+from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
+from weldnn.codegen.wide import Packed, WideWriter
 from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum, transform
-from weldnn.graph import Tensor
+from weldnn.graph import Tensor, typical
 from weldnn.plan.groups import Group, Store, Work
-from weldnn.plan.memory import Role, typical
-from weldnn.writer.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
-from weldnn.writer.wide import Packed, WideWriter
+from weldnn.plan.memory import Role
 
 _Result = TypeVar("_Result")
 # Wait for the last kernel's end, and then let the next one start.

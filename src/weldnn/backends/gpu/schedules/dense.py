@@ -10,11 +10,11 @@ from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped
 from weldnn.backends.gpu.schedules.costs import cycles
 from weldnn.backends.gpu.schedules.product import Product
 from weldnn.backends.gpu.schedules.tiles import Region, Row, Tile, TileWriter, tile_usage
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import Expr, element_count
 from weldnn.graph import Node, ceil_divide, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul
-from weldnn.writer.wide import WideWriter
 
 _CACHE_LINE = 128
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from weldnn.backends.gpu.schedules import dense, elements
 from weldnn.backends.gpu.schedules.base import Schedule, Task
+from weldnn.codegen.wide import Packed
 from weldnn.expr import load, positions
 from weldnn.graph import Index, Operand, flatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.window import Window
 from weldnn.plan.groups import Group, Nest, Store, compute
-from weldnn.writer.wide import Packed
 
 
 def _group(task: Task) -> Group:

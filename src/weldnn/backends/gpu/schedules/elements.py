@@ -17,10 +17,10 @@ from weldnn.backends.gpu.schedules.nests import (
     variables_in,
     work_per_element,
 )
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import Expr, as_dim, element_count
 from weldnn.graph import Shape, ceil_divide, unflatten
 from weldnn.plan.groups import Nest
-from weldnn.writer.wide import WideWriter
 
 
 @dataclass(frozen=True)

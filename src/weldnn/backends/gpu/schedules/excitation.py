@@ -16,6 +16,7 @@ from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, 
 from weldnn.backends.gpu.schedules.patches import Patch, PatchWriter
 from weldnn.backends.gpu.schedules.product import Product
 from weldnn.backends.gpu.schedules.tiles import Region, Row, Tile, TileWriter
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import FLOAT32, Dim, Expr, cast, constant, element_count, guard, load, multiply_add, select
 from weldnn.graph import ceil_divide, unflatten
 from weldnn.ops.elementwise import Cast
@@ -24,7 +25,6 @@ from weldnn.ops.movement import Reshape
 from weldnn.ops.reduction import Reduce
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer, Role
-from weldnn.writer.wide import WideWriter
 
 _MOST_HIDDEN = 512
 # How many rows a thread adds up in one round of `_sum_rows`.
@@ -83,7 +83,7 @@ def _sum_rows(
     members = max(min(writer.threads // runs, math.ceil(expected / _ROWS_A_ROUND)), 1)
     target = result if members == 1 else Buffer(FLOAT32, members * columns, Role.SCRATCH)
     with writer.loop(members * runs, writer.thread, writer.threads) as number:
-        totals = [writer.new_cell(constant(0, FLOAT32)) for _ in range(4)]
+        totals = [writer.new_local(constant(0, FLOAT32)) for _ in range(4)]
         unroll = min(math.ceil(expected / members), 16)
         with writer.summing_loop(ceil_divide(rows, members), totals, unroll=unroll) as (trip, partials):
             run = trip * (members * runs) + number

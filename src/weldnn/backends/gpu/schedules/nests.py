@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from weldnn.backends.gpu.schedules.base import Task
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import Dim, Expr, as_dim, element_count, substitute, walk
-from weldnn.graph import Shape, unflatten
+from weldnn.graph import Shape, typical, unflatten
 from weldnn.plan.groups import Nest, Store
-from weldnn.plan.memory import typical
-from weldnn.writer.wide import WideWriter
 
 # A reduction of no more terms than this is cheaper to repeat for each element than to share.
 _SHORT_REDUCTION = 8

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.backends.gpu.schedules.base import Place, Task
+from weldnn.codegen.wide import Packed, word
 from weldnn.expr import (
     BOOL,
     INT8,
@@ -33,7 +34,6 @@ from weldnn.expr.arithmetic import apply
 from weldnn.graph import Index, Shape, Tensor, ceil_divide, flatten, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul, centred
-from weldnn.writer.wide import Packed, word
 
 # The high bit of each byte of a word. Flipping it makes unsigned bytes signed, and 128 smaller.
 _SIGNS = 0x80808080

@@ -21,12 +21,12 @@ from weldnn.backends.gpu.schedules.nests import (
     stores_at,
     term_count,
 )
+from weldnn.codegen.base import Value, combine_terms
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import Expr, element_count, load, select, substitute, walk
 from weldnn.expr.arithmetic import REDUCERS, binary, neutral
 from weldnn.graph import ceil_divide, unflatten
 from weldnn.plan.groups import Nest
-from weldnn.writer.base import Value, combine_terms
-from weldnn.writer.wide import WideWriter
 
 # How many partial results each thread combines in one round.
 _RADIX = 16
@@ -84,7 +84,7 @@ class Rows:
                 yield [position_at(axes, place.position) for place in places], places[0].is_inside, partials
 
         for node in self.reductions:
-            total = writer.new_cell(neutral(node.data, node.dtype))
+            total = writer.new_local(neutral(node.data, node.dtype))
             share = own_share(node.args[1:], [total] if node.data == "sum" else [])
             # Only the loop is skipped, since all threads must reach the barriers after it.
             with writer.when(self.rare.get(node, True)), share as (points, is_mine, sums):

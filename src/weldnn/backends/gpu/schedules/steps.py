@@ -15,10 +15,10 @@ from weldnn.backends.gpu.schedules.nests import (
     variables_in,
 )
 from weldnn.backends.gpu.schedules.rows import Rows, Team
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import constant, element_count
 from weldnn.graph import Pattern, Procedure, ceil_divide
 from weldnn.plan.groups import Nest, Serial, Work
-from weldnn.writer.wide import WideWriter
 
 # OpenCL promises only 1024 bytes for a kernel's arguments.
 _MOST_COPIES = 64

@@ -17,12 +17,12 @@ from typing import NamedTuple
 from weldnn.backends.gpu.schedules.base import Place, clamped, run_of, store_inside
 from weldnn.backends.gpu.schedules.costs import Usage
 from weldnn.backends.gpu.schedules.product import Layout, Product
+from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
+from weldnn.codegen.wide import WideWriter
 from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, Expr, constant, element_count, load, placeholder
 from weldnn.graph import Index, ceil_divide, unflatten
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer, Role
-from weldnn.writer.base import MATMUL_SUM_BLOCK, Value
-from weldnn.writer.wide import WideWriter
 
 _MATRIX_SHAPES = {
     FLOAT32: "m16n8k8.row.col.f32.tf32.tf32.f32",
@@ -171,9 +171,9 @@ class TileWriter:
         prepare()
 
         zero = constant(0, product.dtype)
-        sums = [[writer.new_cell(zero) for _ in self.columns] for _ in self.rows]
+        sums = [[writer.new_local(zero) for _ in self.columns] for _ in self.rows]
         row_sums = [
-            [writer.new_cell(zero) for _ in range(1 + tile.matrix)] * product.needs_row_sums
+            [writer.new_local(zero) for _ in range(1 + tile.matrix)] * product.needs_row_sums
             for _ in self.rows
         ]
         if is_short:
@@ -181,7 +181,7 @@ class TileWriter:
         else:
             with self._chunk_loop(sums) as (chunk, partial_sums):
                 self._accumulate(positions, [chunk], partial_sums, row_sums)
-        parts = [[writer.bind(cell) for cell in row] for row in sums]
+        parts = [[writer.bind(local) for local in row] for row in sums]
         if product.needs_row_sums:
             residuals = [
                 product.residual_zero_point(product.channel(self.region.batch, column))
@@ -248,13 +248,15 @@ class TileWriter:
         for left, right in operands:
             if product.needs_row_sums:
                 right = [*right, [constant(_ONES, INT32)] * len(right[0])]
-            cells = [row + extra for row, extra in zip(sums, row_sums)]
-            (self._multiply_matrices if self.tile.matrix else self._multiply)(left, right, cells)
+            variables = [row + extra for row, extra in zip(sums, row_sums)]
+            (self._multiply_matrices if self.tile.matrix else self._multiply)(left, right, variables)
 
-    def _multiply(self, left: list[list[Expr]], right: list[list[Expr]], cells: list[list[Value]]) -> None:
+    def _multiply(
+        self, left: list[list[Expr]], right: list[list[Expr]], variables: list[list[Value]]
+    ) -> None:
         writer, dtype = self.writer, self.product.dtype
         for depth in range(len(left[0])):
-            for row, totals in zip(left, cells):
+            for row, totals in zip(left, variables):
                 # A chunk that is longer than the depth ends in zeros.
                 for column, total in zip(right if row[depth] != 0 else (), totals):
                     pair = writer(row[depth]), writer(column[depth])
@@ -269,7 +271,7 @@ class TileWriter:
                     writer.put(total, result)
 
     def _multiply_matrices(
-        self, left: list[list[Expr]], right: list[list[Expr]], cells: list[list[Value]]
+        self, left: list[list[Expr]], right: list[list[Expr]], variables: list[list[Value]]
     ) -> None:
         """Both operands take their words in the same order, so it does not matter which depths those are."""
         writer = self.writer
@@ -282,7 +284,9 @@ class TileWriter:
                 rows = [left[upper + below][low + high] for high in range(2) for below in range(2)]
                 for number, column in enumerate(right):
                     results = [
-                        cells[upper + below][2 * number + beside] for below in range(2) for beside in range(2)
+                        variables[upper + below][2 * number + beside]
+                        for below in range(2)
+                        for beside in range(2)
                     ]
                     writer.assemble(
                         text, results, [*map(writer, (*rows, *column[low : low + 2]))], updates=True
@@ -336,7 +340,7 @@ class TileWriter:
             ]
         )
         writer.barrier()
-        totals = [writer.new_cell(constant(0, shared.dtype)) for _ in offsets]
+        totals = [writer.new_local(constant(0, shared.dtype)) for _ in offsets]
         with writer.loop(tile.split, unroll=tile.split) as part:
             terms = [
                 writer.bind(total) + load(shared, part * tile.pitch + at)

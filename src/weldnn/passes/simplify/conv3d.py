@@ -10,9 +10,9 @@ from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import apply
 from weldnn.ops.movement import Pad, reshape, slice_axis
 from weldnn.ops.window import Window
-from weldnn.passes.epilogues import before_reshape
 from weldnn.passes.rewriting import rewrite, rule
-from weldnn.passes.simplify import merge_reshapes
+from weldnn.passes.simplify.epilogues import before_reshape
+from weldnn.passes.simplify.identities import merge_reshapes
 
 # Each tap of the depth is a kernel of its own.
 _MOST_TAPS = 16

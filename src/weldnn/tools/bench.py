@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weldnn import system
-from weldnn.cli import engines
-from weldnn.cli.engines import ENGINES, Job, Start
 from weldnn.cli.inputs import real_values
 from weldnn.errors import WeldError
 from weldnn.interface import Interface
+from weldnn.runtime import platform
 from weldnn.runtime.reports import Plan
+from weldnn.tools import engines
+from weldnn.tools.engines import ENGINES, Job, Start
 
 Answer = TypeVar("Answer")
 
@@ -107,7 +107,7 @@ def hold_contest(
             result.version, result.device, result.load = start.version, start.device, start.seconds
             result.calls = times[name].size
             result.p50, result.p90, result.p99 = np.percentile(times[name], [50, 90, 99]).tolist()
-            result.peak_memory = _answer(processes[name].submit(system.peak_memory))
+            result.peak_memory = _answer(processes[name].submit(platform.peak_memory))
         judge, plain = _JUDGES[interface.format], None
         if quantized and judge in starts:
             with contextlib.suppress(WeldError):

@@ -11,7 +11,7 @@ from typing import Any
 from numpy import empty, may_share_memory, ndarray
 
 from weldnn.runtime.arrays import PLAIN, is_on_device
-from weldnn.runtime.layouts import Sizes
+from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import Execute, KeptState
 from weldnn.runtime.variants import Variant
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from weldnn import limits, passes, settings, system
+from weldnn import limits, passes, settings
 from weldnn.backends.base import Artifact, Backend, KernelReport, Options
+from weldnn.compiler.journal import Journal
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import BOOL, DType, Expr, as_expr
 from weldnn.graph import Graph, Tensor
-from weldnn.passes.quantized import is_quantized
+from weldnn.passes.quantization.folding import is_quantized
 from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
 from weldnn.plan.symbols import node_symbols, symbols_in
-from weldnn.runtime.journal import Journal
-from weldnn.runtime.layouts import encode_layout, encode_numbers
+from weldnn.runtime import platform
+from weldnn.runtime.shapes import encode_layout, encode_numbers
 
 
 class Compiler:
@@ -159,7 +160,7 @@ def in_own_memory(artifact: Artifact) -> Artifact:
 
 def _own_memory(blob: memoryview) -> memoryview:
     source = memoryview(blob).cast("B") if blob.nbytes else memoryview(b"")
-    copy = system.allocate(len(source))
+    copy = platform.allocate(len(source))
     copy[:] = source
     return copy
 

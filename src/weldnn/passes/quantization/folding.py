@@ -25,10 +25,11 @@ from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize, Saturating
 from weldnn.ops.reduction import Reduce, Softmax, count_over
 from weldnn.ops.resize import Resize
-from weldnn.passes import products
-from weldnn.passes.encoded import Encoded, Target, activation, encoded
-from weldnn.passes.lookups import tabulate
-from weldnn.passes.products import Product
+from weldnn.passes.quantization import contractions
+from weldnn.passes.quantization.contractions import Product
+from weldnn.passes.quantization.encoded import Encoded, Target, activation, encoded
+from weldnn.passes.quantization.lookups import tabulate
+from weldnn.passes.quantization.scaling import SCALINGS, FixedPointScaling, FloatScaling
 from weldnn.passes.rewriting import (
     CARRIERS,
     arguments,
@@ -43,7 +44,6 @@ from weldnn.passes.rewriting import (
     rewrite,
     rule,
 )
-from weldnn.passes.scaling import SCALINGS, FixedPointScaling, FloatScaling
 
 # The sum of a row of at most this many entries of a softmax table fits int32 with 20 bits to each.
 _LONGEST_NARROW_ROW = 2047
@@ -57,7 +57,7 @@ def fold_layers(graph: Graph, rounding: str) -> None:
     if is_quantized(graph):
         fold_layer = _fold_layer.given(scaling=SCALINGS[rounding])
         rewrite(graph, _move_weights, _sink_dequantize, fold_layer, _raise_quantize)
-        rewrite(graph, products.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
+        rewrite(graph, contractions.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
         rewrite(graph, _fold_leftovers)
 
 

@@ -12,7 +12,7 @@ from weldnn.expr import Dim
 from weldnn.graph import Node, Tensor
 from weldnn.plan.placement import Part, Placement
 from weldnn.plan.work import byte_count, multiply_accumulates
-from weldnn.runtime.layouts import encode_numbers
+from weldnn.runtime.shapes import encode_numbers
 
 
 class Journal:

@@ -10,7 +10,7 @@ from weldnn.ops.fixed_point import QuantizeByThresholds
 from weldnn.ops.movement import Concat, Reshape, reshape
 from weldnn.ops.quantization import Lookup, Saturating
 from weldnn.passes.rewriting import carry, channelwise_source, compact, is_private, operands, rewrite, rule
-from weldnn.passes.simplify import merge_reshapes
+from weldnn.passes.simplify.identities import merge_reshapes
 
 # Past this many parts, a kernel of its own after the concat costs less than code for each.
 _MOST_PARTS = 32

@@ -15,7 +15,7 @@ from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, apply, as_type
 from weldnn.ops.matmul import MatMul, sum_type
-from weldnn.passes.encoded import Encoded, activation, encoded
+from weldnn.passes.quantization.encoded import Encoded, activation, encoded
 from weldnn.passes.rewriting import rule
 
 # A bias is rounded to the unit of the sums only if that unit is this small beside the result's step.

@@ -11,6 +11,8 @@ import numpy as np
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport
 from weldnn.backends.reference import LiveArtifact, evaluate_into
+from weldnn.compiler.driver import in_own_memory
+from weldnn.compiler.graph_source import GraphSource
 from weldnn.errors import printable
 from weldnn.expr import Expr
 from weldnn.expr.evaluate import Evaluator
@@ -19,15 +21,13 @@ from weldnn.graph import Graph, Pattern, Tensor
 from weldnn.interface import Interface
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.arrays import as_real_pairs
-from weldnn.runtime.compiler import in_own_memory
-from weldnn.runtime.differences import FLOAT_TOLERANCES, distance
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
-from weldnn.runtime.networks import GraphSource
 from weldnn.runtime.options import LoadOptions
-from weldnn.runtime.pass_checking import PassCheck, check_passes
 from weldnn.runtime.reports import Kernel
 from weldnn.runtime.sources import ModelSource, Source, open_source
+from weldnn.tools.check_passes import PassCheck, check_passes
+from weldnn.tools.differences import FLOAT_TOLERANCES, distance
 
 # Procedures have no pattern.
 _SUMMING = (Pattern.REDUCTION, Pattern.SAMPLING, None)

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from weldnn.codegen.halves import convert_half
 from weldnn.expr import (
     BFLOAT16,
     BOOL,
@@ -39,7 +40,6 @@ from weldnn.expr import (
 )
 from weldnn.expr.arithmetic import REDUCERS, Storage, apply, binary, neutral
 from weldnn.expr.functions import EXPANSIONS
-from weldnn.writer.halves import convert_half
 
 # How many terms a float sum adds up in one variable, which keeps its error below 1e-5.
 SUM_BLOCK = 128
@@ -98,14 +98,14 @@ class Writer(abc.ABC):
         """Make the run end in an `InputError` if `condition` holds."""
 
     @abc.abstractmethod
-    def cell(self, dtype: DType, lanes: int = 1) -> Value:
+    def local(self, dtype: DType, lanes: int = 1) -> Value:
         """A new mutable variable, for `get` and `put`."""
 
     @abc.abstractmethod
-    def get(self, cell: Value) -> Value: ...
+    def get(self, local: Value) -> Value: ...
 
     @abc.abstractmethod
-    def put(self, cell: Value, value: Value) -> None: ...
+    def put(self, local: Value, value: Value) -> None: ...
 
     @abc.abstractmethod
     def render_loop(
@@ -200,10 +200,10 @@ class Writer(abc.ABC):
         finally:
             self.mask = outer
 
-    def new_cell(self, initial: Expr, lanes: int = 1) -> Value:
-        cell = self.cell(initial.dtype, max(lanes, initial.lanes))
-        self.put(cell, self(initial))
-        return cell
+    def new_local(self, initial: Expr, lanes: int = 1) -> Value:
+        local = self.local(initial.dtype, max(lanes, initial.lanes))
+        self.put(local, self(initial))
+        return local
 
     def hoist(self, roots: Iterable[Expr]) -> None:
         """Emit now the parts of these expressions that the loops about to open do not change."""
@@ -280,7 +280,7 @@ class Writer(abc.ABC):
         parts = _conjuncts(condition)
         uniform = all_of(part for part in parts if part.lanes == 1)
         varying = all_of(part for part in parts if part.lanes > 1)
-        result = self.cell(node.dtype, node.lanes)
+        result = self.local(node.dtype, node.lanes)
         if otherwise.is_constant:
             self.put(result, self(otherwise))
         with self.when(uniform):
@@ -300,12 +300,12 @@ class Writer(abc.ABC):
 
     def _rarely(self, node: Expr) -> Value:
         condition, rare, usual = node.args[0], node.args[1::2], node.args[2::2]
-        cells = [self.new_cell(value, node.lanes) for value in usual]
+        variables = [self.new_local(value, node.lanes) for value in usual]
         with self.when_any(condition):
-            for cell, *choices in zip(cells, rare, usual):
-                self.put(cell, self(select(condition, *choices)))
-        for result, cell in zip(rarely_each(condition, rare, usual), cells):
-            self.remember(result, self.get(cell))
+            for local, *choices in zip(variables, rare, usual):
+                self.put(local, self(select(condition, *choices)))
+        for result, local in zip(rarely_each(condition, rare, usual), variables):
+            self.remember(result, self.get(local))
         return self(node)
 
     def reduce(self, node: Expr) -> Value:
@@ -319,7 +319,7 @@ class Writer(abc.ABC):
         ):
             points = itertools.product(*(range(extent) for extent in extents))
             return self(functools.reduce(combine, (substitute(body, dict(zip(axes, at))) for at in points)))
-        total = self.new_cell(neutral(node.data, node.dtype), node.lanes)
+        total = self.new_local(neutral(node.data, node.dtype), node.lanes)
         with self.reduction_loops([node], [total], axes, lambda: self.hoist([body])) as (partial,):
             self.put(partial, self(combine(self.bind(self.get(partial)), body)))
         return self.get(total)
@@ -387,7 +387,7 @@ class Writer(abc.ABC):
 
     @contextlib.contextmanager
     def _partial_sums(self, totals: Sequence[Value]) -> Iterator[list[Value]]:
-        partials = [self.new_cell(constant(0, total.dtype), total.lanes) for total in totals]
+        partials = [self.new_local(constant(0, total.dtype), total.lanes) for total in totals]
         yield partials
         for total, partial in zip(totals, partials):
             self.put(total, self.primitive("add", total.dtype, (self.get(total), self.get(partial))))

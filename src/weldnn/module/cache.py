@@ -19,8 +19,9 @@ from typing import Any
 
 import xxhash
 
-from weldnn import limits, settings, system
+from weldnn import limits, settings
 from weldnn.backends.base import Artifact
+from weldnn.runtime import platform
 
 _log = logging.getLogger(__name__)
 _ENTRY, _UNFINISHED = ".weldnn", ".weldnn-unfinished"
@@ -72,7 +73,7 @@ def read(name: str) -> Entry | None:
     if place is None or not settings.cache_megabytes():
         return None
     try:
-        with open(system.open_regular_file(place / name), "rb") as file:
+        with open(platform.open_regular_file(place / name), "rb") as file:
             entry = _parse(file, name)
     except FileNotFoundError:
         return None
@@ -87,7 +88,7 @@ def read(name: str) -> Entry | None:
 
 def _parse(file: io.BufferedReader, name: str) -> Entry:
     status = os.fstat(file.fileno())
-    if not system.is_trusted(status):
+    if not platform.is_trusted(status):
         raise ValueError("another user could have written it")
     start = file.read(_LENGTH_BYTES)
     text = file.read(min(int.from_bytes(start, "little"), status.st_size))
@@ -98,7 +99,7 @@ def _parse(file: io.BufferedReader, name: str) -> Entry:
         raise ValueError("it has the wrong length")
     artifacts = []
     for description, blobs in header["artifacts"]:
-        artifacts.append(Artifact(description, {key: system.allocate(size) for key, size in blobs.items()}))
+        artifacts.append(Artifact(description, {key: platform.allocate(size) for key, size in blobs.items()}))
         for blob in artifacts[-1].blobs.values():
             # Piece by piece, so that the checksum reads what is still in the processor's cache.
             for piece in (blob[start : start + _PIECE_BYTES] for start in range(0, len(blob), _PIECE_BYTES)):

@@ -22,7 +22,7 @@ from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Lookup, Quantize, Saturating
 from weldnn.ops.reduction import ArgReduce
 from weldnn.ops.resize import Resize
-from weldnn.passes.products import signed_weights
+from weldnn.passes.quantization.contractions import signed_weights
 from weldnn.passes.rewriting import CARRIERS, carried, carry, is_private, operands, rewrite, rule
 
 _OTHER = {INT8: UINT8, UINT8: INT8}

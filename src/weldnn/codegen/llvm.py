@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from weldnn.codegen.base import Value, Writer
 from weldnn.expr import BOOL, FLOAT16, FLOAT32, INDEX, INT32, DType, Expr
 from weldnn.expr.arithmetic import Storage
-from weldnn.writer.base import Value, Writer
 
 POINTER = DType("address", 8)
 
@@ -98,7 +98,7 @@ class LlvmWriter(Writer):
         self.module = module
         self.arguments = [Value(f"%a{number}", dtype) for number, dtype in enumerate(parameters)]
         self._captured: dict[Any, Value] = {}
-        self._cells: list[str] = []
+        self._allocations: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
@@ -106,7 +106,7 @@ class LlvmWriter(Writer):
         parameters = ", ".join(map(typed, [*self.arguments, *self._captured.values()]))
         lines = [
             f"({parameters}) #0 {{",
-            *self._cells,
+            *self._allocations,
             *self._lines,
             f"ret {typed(result) if result else 'void'}",
             "}",
@@ -315,18 +315,18 @@ class LlvmWriter(Writer):
             return Value(value.text, dtype, lanes)
         return self.instruction(f"{name} {typed(value)} to {target}", dtype, lanes)
 
-    def cell(self, dtype: DType, lanes: int = 1) -> Value:
-        name = f"%m{len(self._cells)}"
-        self._cells.append(f"{name} = alloca {type_name(dtype, lanes)}")
+    def local(self, dtype: DType, lanes: int = 1) -> Value:
+        name = f"%m{len(self._allocations)}"
+        self._allocations.append(f"{name} = alloca {type_name(dtype, lanes)}")
         return Value(name, dtype, lanes)
 
-    def get(self, cell: Value) -> Value:
+    def get(self, local: Value) -> Value:
         return self.instruction(
-            f"load {type_name(cell.dtype, cell.lanes)}, ptr {cell.text}", cell.dtype, cell.lanes
+            f"load {type_name(local.dtype, local.lanes)}, ptr {local.text}", local.dtype, local.lanes
         )
 
-    def put(self, cell: Value, value: Value) -> None:
-        self.line(f"store {typed(self.splat(value, cell.lanes))}, ptr {cell.text}")
+    def put(self, local: Value, value: Value) -> None:
+        self.line(f"store {typed(self.splat(value, local.lanes))}, ptr {local.text}")
 
     @contextlib.contextmanager
     def render_branch(self, condition: Value, is_rare: bool = False) -> Iterator[None]:
@@ -352,7 +352,7 @@ class LlvmWriter(Writer):
 
     @contextlib.contextmanager
     def render_loop(self, start: Expr, stop: Expr, step: Expr, unroll: int) -> Iterator[Value]:
-        counter, limit, stride = self.new_cell(start), self(stop), self(step)
+        counter, limit, stride = self.new_local(start), self(stop), self(step)
         with self.render_branch(self(start < stop)), self.repeat() as again:
             position = self.get(counter)
             yield position

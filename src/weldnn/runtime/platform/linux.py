@@ -7,19 +7,17 @@ import ctypes
 import functools
 import glob
 import itertools
-import math
 import mmap
 import os
-import re
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from weldnn.errors import DeviceError
+from weldnn.runtime.platform.control_groups import kernel_text
 
 _HUGE_PAGE = 2 << 20
 
@@ -46,57 +44,17 @@ def return_freed_memory() -> None:
 
 def peak_memory() -> int:
     """The most bytes that this process has had resident. `getrusage` would count those of its parent too."""
-    return int(_text(Path("/proc/self/status")).partition("VmHWM:")[2].split()[0]) << 10
+    return int(kernel_text(Path("/proc/self/status")).partition("VmHWM:")[2].split()[0]) << 10
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, or fewer if a control group limits its processor time."""
-    return max(1, math.ceil(min([len(os.sched_getaffinity(0)), *_processor_quotas(root)])))
+def machine() -> str:
+    """The processor's architecture: "x86_64" or "aarch64"."""
+    return os.uname().machine
 
 
-def _processor_quotas(root: Path) -> Iterator[float]:
-    """The limit, in cores, of this process's control group and of each group above it, for both versions."""
-    for line in filter(None, _text(root / "proc/self/cgroup").split("\n")):
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            file_system, names = "cgroup2", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            file_system, names = "cgroup", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        for folder in _control_group_folders(root, file_system, Path(group)):
-            words = [word for name in names for word in _text(folder / name).split()]
-            if len(words) == 2 and all(word.isdecimal() for word in words):
-                yield int(words[0]) / int(words[1])
-
-
-def _control_group_folders(root: Path, file_system: str, group: Path) -> Iterator[Path]:
-    """The folders of a group and of those above it, wherever the CPU controller is mounted.
-
-    A mount may show only a part of the hierarchy. In a container, its top is often the container's own group.
-    """
-    for line in _text(root / "proc/self/mountinfo").split("\n"):
-        mount, found, source_and_options = line.partition(f" - {file_system} ")
-        options = source_and_options.rpartition(" ")[2].split(",")
-        if not found or (file_system == "cgroup" and "cpu" not in options):
-            continue
-        top, mount_point = (_unescaped(field) for field in mount.split(" ")[3:5])
-        # A group outside the process's cgroup namespace has ".." in its path.
-        if group.is_relative_to(top) and ".." not in (below := group.relative_to(top)).parts:
-            yield from (root / mount_point.lstrip("/") / part for part in (below, *below.parents))
-
-
-def _unescaped(field: str) -> str:
-    """mountinfo writes spaces, tabs, newlines and backslashes in octal."""
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
-
-
-def _text(path: Path) -> str:
-    """Decoded as file names are, since the kernel's files hold paths, which may be any bytes."""
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+def release() -> str:
+    """The system's version, which changes when its drivers may have."""
+    return os.uname().release
 
 
 def accelerator_files() -> list[str]:
@@ -178,7 +136,7 @@ def cpu_features() -> set[str]:
 @functools.cache
 def cache_sizes() -> tuple[int, int]:
     """Bytes of the first and second level of data cache, or 0 where the system does not say."""
-    sizes = (_text(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")) for index in (0, 2))
+    sizes = (kernel_text(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")) for index in (0, 2))
     first, second = (int(size.strip().removesuffix("K") or 0) << 10 for size in sizes)
     return first, second
 

@@ -22,8 +22,8 @@ from weldnn.ops.integer import DivideByCount, QuantizedAdd, QuantizedMultiply
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import reshape
 from weldnn.ops.quantization import Requantize
-from weldnn.passes.encoded import Encoded, Target
-from weldnn.passes.products import Product
+from weldnn.passes.quantization.contractions import Product
+from weldnn.passes.quantization.encoded import Encoded, Target
 
 
 class FloatScaling:

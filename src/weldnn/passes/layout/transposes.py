@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from weldnn import limits
-from weldnn.graph import BaseOperator, Graph, Node, Tensor
+from weldnn.graph import BaseOperator, Graph, Node, Tensor, typical
 from weldnn.ops.elementwise import Pointwise
 from weldnn.ops.indexing import Gather
 from weldnn.ops.matmul import MatMul
@@ -22,8 +22,8 @@ from weldnn.ops.normalization import EuclideanNorm, LocalResponseNorm, LpNormali
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Normalize, Reduce, Softmax
 from weldnn.ops.resize import Resize
+from weldnn.passes.layout.views import Order, View, inverse
 from weldnn.passes.rewriting import operands
-from weldnn.passes.views import Order, View, inverse
 
 # The operators that work on axes in any order, with their fields that have an entry for each axis.
 # Their fields `axis` and `axes` are renumbered.
@@ -35,8 +35,6 @@ _PER_AXIS_FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((Concat, Gather, Resize, Reduce, ArgReduce, Softmax, Normalize), ()),
     **dict.fromkeys((LocalResponseNorm, EuclideanNorm, LpNormalize, CumulativeSum), ()),
 }
-# What a free size counts as, when costs are compared.
-_TYPICAL_SIZE = 64
 
 
 def sink_transposes(graph: Graph) -> None:
@@ -50,7 +48,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _volume(tensor: Tensor) -> int:
-    return math.prod(size if isinstance(size, int) else _TYPICAL_SIZE for size in tensor.shape)
+    return math.prod(map(typical, tensor.shape))
 
 
 def _reordered_inputs(node: Node) -> list[Tensor]:

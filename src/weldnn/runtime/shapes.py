@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from weldnn import formulas
 from weldnn.errors import ShapeMismatch
 from weldnn.interface import numpy_type
+from weldnn.module import formulas
 
 if TYPE_CHECKING:
     from weldnn.expr import Dim, Expr

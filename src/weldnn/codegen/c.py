@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from weldnn.codegen.base import Value, Writer
+from weldnn.codegen.dialects import LIBRARY, Dialect
 from weldnn.expr import (
     BFLOAT16,
     BOOL,
@@ -32,8 +34,6 @@ from weldnn.expr import (
 from weldnn.expr.arithmetic import Storage
 from weldnn.expr.rewrite import rebuild
 from weldnn.plan.memory import Buffer, Role
-from weldnn.writer.base import Value, Writer
-from weldnn.writer.dialects import LIBRARY, Dialect
 
 # A kernel's source has this in place of its name, so that equal kernels have equal text.
 KERNEL_NAME = "KERNEL_NAME"
@@ -188,7 +188,7 @@ class CWriter(Writer):
         """An operation of the dialect, as one PTX instruction where it has one."""
         if op not in self.dialect.assembly:
             return self.declare(dtype, self.spell(op, *(arg.text for arg in args)))
-        result = self.cell(dtype)
+        result = self.local(dtype)
         places = ", ".join(f"%{place}" for place in range(len(args) + 1))
         self.assemble(f"{self.dialect.assembly[op]} {places}", [result], args)
         return result
@@ -308,16 +308,16 @@ class CWriter(Writer):
             return self.operation("truncate_long" if dtype in (INT64, UINT32) else "truncate", dtype, value)
         return self.declare(dtype, f"({_TYPES[dtype]}){value.text}")
 
-    def cell(self, dtype: DType, lanes: int = 1) -> Value:
+    def local(self, dtype: DType, lanes: int = 1) -> Value:
         name = self.new_name()
         self.line(f"{_TYPES[dtype]} {name};")
         return Value(name, dtype)
 
-    def get(self, cell: Value) -> Value:
-        return self.declare(cell.dtype, cell.text)
+    def get(self, local: Value) -> Value:
+        return self.declare(local.dtype, local.text)
 
-    def put(self, cell: Value, value: Value) -> None:
-        self.line(f"{cell.text} = {value.text};")
+    def put(self, local: Value, value: Value) -> None:
+        self.line(f"{local.text} = {value.text};")
 
     @contextlib.contextmanager
     def render_loop(self, start: Expr, stop: Expr, step: Expr, unroll: int) -> Iterator[Value]:

@@ -17,7 +17,7 @@ import numpy as np
 from weldnn.backends.base import Artifact, Backend
 from weldnn.errors import ShapeMismatch
 from weldnn.interface import numpy_type
-from weldnn.runtime.layouts import Layout, Numbers, Sizes
+from weldnn.runtime.shapes import Layout, Numbers, Sizes
 
 # For each step that ran: the step, the sizes that it ran at, and the seconds that each of its kernels took.
 Trace: TypeAlias = list[tuple["Step", Sizes, list[float]]]

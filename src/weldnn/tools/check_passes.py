@@ -12,7 +12,7 @@ from weldnn.graph.interpreter import Interpreter
 from weldnn.ops.quantization import Quantize, Saturating
 from weldnn.passes import run_passes
 from weldnn.plan.symbols import pinned_copy
-from weldnn.runtime.differences import FLOAT_TOLERANCES, distance
+from weldnn.tools.differences import FLOAT_TOLERANCES, distance
 
 # Rounding may decide a near tie of an arg-max or a comparison the other way, in one element of this many.
 _ELEMENTS_FOR_A_TIE = 10_000

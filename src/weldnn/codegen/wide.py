@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from weldnn.codegen.base import Value, combine_terms
+from weldnn.codegen.c import CWriter, is_constant, is_image, is_local
 from weldnn.expr import (
     BOOL,
     FLOAT32,
@@ -34,8 +36,6 @@ from weldnn.expr import (
 from weldnn.expr.arithmetic import Storage, neutral
 from weldnn.expr.polynomial import split
 from weldnn.plan.groups import Store
-from weldnn.writer.base import Value, combine_terms
-from weldnn.writer.c import CWriter, is_constant, is_image, is_local
 
 _WORD_TYPES = {1: "uint", 2: "uint2", 4: "uint4"}
 # The innermost axis of a reduction is written out up to this length, so that windows share loads.
@@ -252,7 +252,7 @@ class WideWriter(CWriter):
         if extents[-1].is_constant and extents[-1].low <= _WIDEST_WINDOW:
             last = axes.pop()
             terms = [[substitute(body, {last: at}) for at in range(extents[-1])] for (body,) in terms]
-        totals = [self.new_cell(neutral(node.data, node.dtype)) for node in nodes]
+        totals = [self.new_local(neutral(node.data, node.dtype)) for node in nodes]
 
         def hoist_inner_reductions() -> None:
             self.hoist(part for term in terms for part in term if _has_reduction(part))

@@ -1,0 +1,1 @@
+"""From a model to a compiled module. The runtime imports this only to compile."""

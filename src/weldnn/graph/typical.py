@@ -1,0 +1,45 @@
+"""A guess at each free dimension, for costs and sizes that must be compared before the first run."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
+
+from weldnn.expr import Dim, Expr, constant, transform
+from weldnn.graph.shapes import Shape
+
+_BATCH, _IMAGE_SIDE, _OTHER_SIZE = 1, 384, 128
+_guesses: contextvars.ContextVar[dict[Expr, int]] = contextvars.ContextVar("guesses")
+
+
+@contextlib.contextmanager
+def typical_for(input_shapes: Iterable[Shape]) -> Iterator[None]:
+    """Inside, `typical` takes a free first axis of these inputs for a batch, and a 4-D input for an image."""
+    guesses = {
+        size: _BATCH if axis == 0 else _IMAGE_SIDE
+        for shape in input_shapes
+        for axis, size in enumerate(shape)
+        if isinstance(size, Expr) and len(shape) > 1 and (axis == 0 or len(shape) == 4)
+    }
+    token = _guesses.set(guesses | _guesses.get({}))
+    try:
+        yield
+    finally:
+        _guesses.reset(token)
+
+
+def typical(size: Dim) -> int:
+    """A size with every free dimension at its typical value, and every loop around it at its start."""
+    if isinstance(size, int):
+        return size
+    guesses = _guesses.get({})
+
+    def guess(node: Expr) -> Expr:
+        if node.op == "symbol":
+            return constant(guesses.get(node, _OTHER_SIZE))
+        return constant(0) if node.op == "variable" else node
+
+    value = int(transform(size, guess))
+    # A window of 400 samples has no outputs at all on the typical 128, yet real inputs will be longer.
+    return value if value > 0 else _OTHER_SIZE

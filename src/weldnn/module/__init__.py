@@ -1,0 +1,1 @@
+"""The compiled module, which joins the compiler and the runtime, and the cache that stores it."""

@@ -1,0 +1,1 @@
+"""Turns quantised layers, which readers write as float operators, into integer operators."""
