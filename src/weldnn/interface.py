@@ -41,6 +41,10 @@ class TensorInfo:
     quantization: QuantizationInfo | None = None
     number: int | None = field(default=None, repr=False)
     shape_signature: tuple[int, ...] | None = field(default=None, repr=False)
+    # The axes on which a run may bring another size than `shape` declares.
+    resizable_axes: tuple[int, ...] = field(default=(), repr=False)
+    # Whether the file declares fixed sizes that only stand in for free ones, so the model may not fit them.
+    has_placeholder_shape: bool = field(default=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "dtype": np.dtype(self.dtype).name}
@@ -77,6 +81,8 @@ class Interface:
     signatures: dict[str, Signature] = field(default_factory=dict)
     # How often each operator occurs, by the format's name for it.
     operator_counts: dict[str, int] = field(default_factory=dict)
+    # Whether `shapes=` may override the fixed sizes and the rank of an input, and not only pin free sizes.
+    any_shape_may_be_pinned: bool = False
 
     def to_json(self) -> dict[str, Any]:
         tensors = {name: [info.to_json() for info in getattr(self, name)] for name in _TENSOR_FIELDS}

@@ -100,6 +100,24 @@ def test_free_sizes_that_do_not_work_as_declared(backend):
     assert_close(only_output(model, image), image.reshape(1, 2, 2, 3, 2, 2).max(axis=(2, 4)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "signature", "axes", "is_placeholder"),
+    [
+        ((4,), None, (), False),
+        ((1,), [-1], (0,), True),
+        ((1, 4), None, (0,), False),
+        ((1, 3, 1), [1, 3, -1], (0, 2), True),
+    ],
+)
+def test_which_sizes_may_change(shape, signature, axes, is_placeholder):
+    model = ModelWriter()
+    model.output(model.add("NEG", [model.input(shape, shape_signature=signature)]))
+    interface = describe_tflite(model.to_bytes())
+    (info,) = interface.inputs
+    assert (info.resizable_axes, info.has_placeholder_shape) == (axes, is_placeholder)
+    assert interface.any_shape_may_be_pinned
+
+
 def test_signatures():
     model = ModelWriter()
     for graph, key, name in ((model, "add", "ADD"), (model.subgraph(), "subtract", "SUB")):

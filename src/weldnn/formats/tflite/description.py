@@ -71,7 +71,19 @@ def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
         scales, zero_points = tuple(record.scales.tolist()), tuple(record.zero_points.tolist())
         quantization = QuantizationInfo(scales, zero_points or (0,), record.quantized_axis)
     shape = tuple(None if size < 0 else size for size in record.shape)
-    return TensorInfo(name, shape, dtype, quantization, number, record.shape_signature)
+    free_axes = {axis for axis, size in enumerate(record.shape_signature[: len(shape)]) if size < 0}
+    # Converters often fix the batch at 1 although the operators take any.
+    batch_axis = {0} if len(shape) > 1 else set()
+    return TensorInfo(
+        name,
+        shape,
+        dtype,
+        quantization,
+        number,
+        record.shape_signature,
+        resizable_axes=tuple(sorted(free_axes | batch_axis)),
+        has_placeholder_shape=-1 in record.shape_signature,
+    )
 
 
 def interface_of(file: File, entry: Signature) -> Interface:
@@ -89,6 +101,7 @@ def interface_of(file: File, entry: Signature) -> Interface:
         properties={"description": file.description, "version": "3"},
         signatures={name: _signature(file, signature) for name, signature in file.signatures.items()},
         operator_counts=dict(collections.Counter(names)),
+        any_shape_may_be_pinned=True,
     )
 
 
