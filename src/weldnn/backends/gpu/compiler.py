@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from weldnn import settings
@@ -21,6 +20,7 @@ from weldnn.graph import Graph
 from weldnn.module import formulas
 from weldnn.plan.fusion import fuse
 from weldnn.runtime import platform
+from weldnn.runtime.parallel import parallel_map
 
 # A module has at least this many kernels, since each start of the device's compiler has a price.
 _SMALLEST_MODULE = 2
@@ -66,8 +66,7 @@ def build_kernels(
     ]
     for number, source in enumerate(sources):
         settings.dump(f"kernels_{number}.{'cu' if target.language == 'cuda' else 'cl'}", source)
-    with ThreadPoolExecutor(count, "weldnn-build") as pool:
-        return list(pool.map(build, sources)), [places[text] for text in kernels]
+    return list(parallel_map(build, sources, count)), [places[text] for text in kernels]
 
 
 def _write_kernels(

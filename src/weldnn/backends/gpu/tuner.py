@@ -12,7 +12,6 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from weldnn.graph import Graph
 from weldnn.module import formulas
 from weldnn.plan.memory import Buffer
 from weldnn.runtime import platform
+from weldnn.runtime.parallel import parallel_map
 
 _log = logging.getLogger(__name__)
 
@@ -82,18 +82,14 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
         for key, task in distinct.items()
         if (results.get(key) or Result("", 0)).tried < budget and len(schedules.ranked(task)) > 1
     ]
-    pool = ThreadPoolExecutor(platform.usable_cores(), "weldnn-build")
-    try:
-        for done, task in enumerate(waiting, 1):
-            count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)
-            seconds = search(task, Bench(task, driver, pool), count)
-            best = min(seconds, key=seconds.__getitem__)
-            results.put(task.key, Result(str(best), budget))
-            progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])
-            _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
-            _listener.get(lambda _: None)(progress)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for done, task in enumerate(waiting, 1):
+        count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)
+        seconds = search(task, Bench(task, driver), count)
+        best = min(seconds, key=seconds.__getitem__)
+        results.put(task.key, Result(str(best), budget))
+        progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])
+        _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
+        _listener.get(lambda _: None)(progress)
 
 
 def _distance(first: Choice, second: Choice) -> float:
@@ -130,10 +126,10 @@ class _Written(NamedTuple):
 class Bench:
     """Runs one task's candidates on random data. Each must give what the first, the untuned choice, gave."""
 
-    def __init__(self, task: Task, driver: Driver, pool: Executor) -> None:
+    def __init__(self, task: Task, driver: Driver) -> None:
         # The layouts of candidates that lose must not stay in memory.
         self._task = dataclasses.replace(task, shared={})
-        self._driver, self._pool = driver, pool
+        self._driver = driver
         views = task.groups[0].accessors.views
         self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
         dtypes = {node.output.dtype for group in task.groups for node in group.nodes}
@@ -146,17 +142,15 @@ class Bench:
     def measure(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """Where builds take turns, one module for all the candidates is the cheapest."""
         size = 1 if self._task.target.builds_in_parallel else max(len(choices), 1)
-        builds = []
-        for start in range(0, len(choices), size):
-            batch = {choice: self._write(choice) for choice in choices[start : start + size]}
-            texts = {part.name: part.text for parts in batch.values() for part in parts}
-            builds.append(
-                (batch, self._pool.submit(self._driver.build, module_source(texts, self._task.target)))
-            )
+        batches = [
+            {choice: self._write(choice) for choice in choices[start : start + size]}
+            for start in range(0, len(choices), size)
+        ]
         seconds = {}
-        for batch, build in builds:
+        for batch, binary in zip(batches, parallel_map(self._build, batches, platform.usable_cores())):
             try:
-                binary = build.result()
+                if isinstance(binary, DeviceError):
+                    raise binary
                 with self._driver.active():
                     module = self._driver.load_module(binary)
                     for choice, parts in batch.items():
@@ -172,6 +166,13 @@ class Bench:
                     _log.info("passing over %s: %s", *batch, error)
                     seconds |= dict.fromkeys(batch, math.inf)
         return seconds
+
+    def _build(self, batch: dict[Choice, list[_Written]]) -> bytes | DeviceError:
+        texts = {part.name: part.text for parts in batch.values() for part in parts}
+        try:
+            return self._driver.build(module_source(texts, self._task.target))
+        except DeviceError as error:
+            return error
 
     def _write(self, choice: Choice) -> list[_Written]:
         kernels = choice.schedule.emit(self._task, choice.parameters)
