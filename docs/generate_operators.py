@@ -1,18 +1,27 @@
-"""Writes operators.md from the readers' tables: python docs/generate_operators.py"""
+"""Run after adding a converter, or to follow a new release of onnx: python docs/generate_operators.py
 
+Writes operators.md from the readers' tables, and the ONNX reader's standard.json from the onnx package.
+"""
+
+import base64
 import collections
+import json
 import sys
 import textwrap
 from pathlib import Path
 
+import onnx
+
 from weldnn import limits
-from weldnn.formats.onnx import supported_operators
+from weldnn.expr import dtypes
+from weldnn.formats.onnx import installed, opsets, supported_operators
 from weldnn.formats.onnx.node import CONVERTERS as ONNX_CONVERTERS
 from weldnn.formats.tflite import reader  # noqa: F401
 from weldnn.formats.tflite.operation import CONVERTERS as TFLITE_CONVERTERS
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES
 
 PAGE = Path(__file__).with_name("operators.md")
+STANDARD = Path(opsets.__file__).with_name("standard.json")
 
 TEMPLATE = """\
 # Operators
@@ -126,5 +135,34 @@ def page():
     )
 
 
+def schema_versions(operator):
+    """Each version of an operator, with only the element types that weldnn has."""
+    domain, _, op_type = operator.rpartition(".")
+    schemas = (installed.schema_of(op_type, domain, opset) for opset in range(opsets.NEWEST_OPSET + 1))
+    ours = {dtype.name for dtype in vars(dtypes).values() if isinstance(dtype, dtypes.DType)}
+    return [
+        schema._replace(input_types=[sorted(ours.intersection(types)) for types in schema.input_types])
+        for opset, schema in enumerate(schemas)
+        if schema and schema.since_version == opset
+    ]
+
+
+def standard():
+    """JSON with a line for each version of an operator, so that a change shows in a diff."""
+    assert installed.NEWEST_OPSETS[""] >= opsets.NEWEST_OPSET, "upgrade the onnx package"
+    fields = {
+        "onnx_version": onnx.__version__,
+        "newest_opsets": {"": opsets.NEWEST_OPSET, "com.microsoft": installed.NEWEST_OPSETS["com.microsoft"]},
+        "messages": base64.b64encode(onnx.ModelProto.DESCRIPTOR.file.serialized_pb).decode(),
+    }
+    lines = [f'"{name}": {json.dumps(value)}' for name, value in fields.items()]
+    operators = [
+        f'"{name}": [' + ",".join(f"\n  {json.dumps(row)}" for row in schema_versions(name)) + "]"
+        for name in sorted(ONNX_CONVERTERS)
+    ]
+    return "{\n" + ",\n".join([*lines, '"operators": {\n' + ",\n".join(operators)]) + "\n}}\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(page())
+    STANDARD.write_text(standard())

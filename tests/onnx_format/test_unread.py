@@ -224,7 +224,7 @@ def test_an_unknown_key_of_external_data_is_refused():
 
 
 def test_an_opset_that_nothing_describes_is_refused():
-    newest = defs.onnx_opset_version()
+    newest = max(defs.onnx_opset_version(), opsets.NEWEST_OPSET)
     assert_refused(model_of(lambda m, x: m.Relu(x), newest + 1), f"opset {newest + 1},.*upgrade the onnx")
     for build, is_used in ((lambda m, x: m.Relu(x), False), (lambda m, x: m.Gelu(x, **MICROSOFT), True)):
         model = model_of(build)

@@ -15,6 +15,13 @@ from weldnn.formats.onnx import (  # noqa: F401
     windows,
 )
 from weldnn.formats.onnx.file import describe_onnx, read_onnx
-from weldnn.formats.onnx.functions import supported_operators
+from weldnn.formats.onnx.node import CONVERTERS
 
 __all__ = ["describe_onnx", "read_onnx", "supported_operators"]
+
+
+def supported_operators() -> dict[str, list[str]]:
+    """The operators with a converter ("direct"), and those that run as their function body ("inlined")."""
+    from weldnn.formats.onnx.installed import operators_with_bodies
+
+    return {"direct": sorted(CONVERTERS), "inlined": sorted(operators_with_bodies() - set(CONVERTERS))}

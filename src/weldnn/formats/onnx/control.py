@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
-
-from onnx import AttributeProto, GraphProto
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import INT64
 from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.scope import Scope, is_operand
+from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
 from weldnn.ops.indexing import gather
 from weldnn.ops.movement import reverse_axis, stack
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 # Unrolled trips fuse with each other, but each is compiled on its own.
 _MOST_UNROLLED_TRIPS = 32

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 
-import ml_dtypes
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
@@ -116,11 +115,16 @@ def celu(node: Node) -> Tensor:
     return node.cast(result, node[0].dtype)
 
 
+def _largest_finite(dtype: DType) -> float:
+    # `np.finfo` does not know bfloat16.
+    return float(np.nextafter(dtype.numpy.type(math.inf), dtype.numpy.type(0)))
+
+
 @converts("Clip")
 def clip(node: Node) -> Tensor:
     source = node[0]
     # A bound that is left out is the largest finite number, so it still clips an infinity.
-    largest = float(ml_dtypes.finfo(source.dtype.numpy).max) if source.dtype.is_float else math.inf
+    largest = _largest_finite(source.dtype) if source.dtype.is_float else math.inf
     bounds, varying = [node.number("min", -largest), node.number("max", largest)], {}
     for side in range(2):
         if given := node.optional(side + 1):

@@ -1,19 +1,19 @@
 """Refuses the fields of ONNX's protobuf messages that the reader would otherwise pass over.
 
 Each release of ONNX may add fields, and a new one may change what the old ones mean. So a field that is set
-must be listed here, whether or not the installed `onnx` package knows it.
+must be listed here, whether or not the descriptor in `standard.json` has it.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
-import onnx
 from google.protobuf.unknown_fields import UnknownFieldSet
-from onnx import AttributeProto, TensorProto
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.onnx.standard import ONNX_VERSION, AttributeProto, TensorProto
 
 # The field that holds an attribute's value, by the attribute's type.
 _ATTRIBUTE_VALUES = {
@@ -81,15 +81,23 @@ def check(message: Any) -> None:
     """Refuse a field of this message that is neither read nor harmless. Its parts are not looked into."""
     descriptor = message.DESCRIPTOR
     if unknown := UnknownFieldSet(message):
-        raise UnsupportedModelError(
-            f"field {unknown[0].field_number} of {descriptor.full_name}, "
-            f"which onnx {onnx.__version__} does not know"
-        )
+        field = f"field {unknown[0].field_number} of {descriptor.full_name}"
+        raise UnsupportedModelError(f"{field}, which onnx {ONNX_VERSION} does not know")
     for name in _unlisted(descriptor):
         # Not by `ListFields`, which would copy each tensor's data.
         has_presence = descriptor.fields_by_name[name].has_presence
         if message.HasField(name) if has_presence else len(getattr(message, name)):
             raise UnsupportedModelError(f"the field {name!r} of {descriptor.full_name}")
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    """A number, a string, a message or a list of these. None if the attribute has no type."""
+    value: Any = getattr(attribute, _ATTRIBUTE_VALUES.get(attribute.type, ""), None)
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    if attribute.type == AttributeProto.STRING:
+        return value.decode(errors="replace")
+    return list(value) if isinstance(value, Sequence) else value
 
 
 def check_attribute(attribute: AttributeProto) -> None:
@@ -115,7 +123,7 @@ def check_tensor(tensor: TensorProto) -> None:
             raise UnsupportedModelError(f"the key {entry.key!r} of external data")
 
 
-def check_input(info: onnx.ValueInfoProto) -> None:
+def check_input(info: Any) -> None:
     tensor_type = info.type.tensor_type
     for message in (info, info.type, tensor_type, tensor_type.shape, *tensor_type.shape.dim):
         check(message)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
@@ -25,10 +24,14 @@ from weldnn.formats.onnx.scope import (
     opsets_of,
     stored_tensors,
 )
+from weldnn.formats.onnx.standard import ModelProto
 from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
 from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, Tensor, require
 from weldnn.interface import Interface, TensorInfo
+
+if TYPE_CHECKING:
+    import onnx
 
 # Exporters write these for sizes that have nothing to do with each other.
 _NO_NAME = ("", "?", "None", "-1")
@@ -73,9 +76,9 @@ def _lacks(features: Iterable[str]) -> UnsupportedModelError:
     return UnsupportedModelError(f"weldnn lacks what this model needs: {'; '.join(features)}")
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
+def _parse(data: bytes) -> ModelProto:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = ModelProto.FromString(data)
     except DecodeError as error:
         # Only the text tells protobuf's own limits from a damaged file.
         reason = str(error).lower()
@@ -94,7 +97,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def _output_names(model: onnx.ModelProto, request: ReadRequest) -> list[str]:
+def _output_names(model: ModelProto, request: ReadRequest) -> list[str]:
     return list(
         dict.fromkeys([*(info.name for info in model.graph.output), *map(str, request.extra_outputs)])
     )
@@ -131,7 +134,7 @@ def _as_built(info: TensorInfo, tensor: Tensor) -> TensorInfo:
     return TensorInfo(info.name, shape, tensor.dtype.numpy)
 
 
-def _interface(model: onnx.ModelProto, request: ReadRequest) -> Interface:
+def _interface(model: ModelProto, request: ReadRequest) -> Interface:
     proto, stored = model.graph, stored_tensors(model.graph)
     declared = {info.name: info for info in (*proto.value_info, *proto.input, *proto.output)}
     properties = {
@@ -146,7 +149,7 @@ def _interface(model: onnx.ModelProto, request: ReadRequest) -> Interface:
         "onnx",
         inputs=tuple(_declared(info) for info in proto.input if info.name not in stored),
         outputs=tuple(
-            _declared(declared.get(name) or onnx.ValueInfoProto(name=name))
+            _declared(declared[name]) if name in declared else TensorInfo(name, None, np.dtype(np.float32))
             for name in _output_names(model, request)
         ),
         # Before IR version 4 every initializer had to be listed as an input, and none could be replaced.

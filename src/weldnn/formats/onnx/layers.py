@@ -6,11 +6,10 @@ import math
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from onnx import AttributeProto, TensorProto
-
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, Dim
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
+from weldnn.formats.onnx.standard import AttributeProto, TensorProto
 from weldnn.graph import Tensor, require
 from weldnn.ops import normalization, resize, sampling, spatial
 from weldnn.ops.movement import Broadcast

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import AttributeProto
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT32, INT64, Dim, as_dim, clamp, element_count, maximum, select
 from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
+from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
 from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, drop_axes, split

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, TensorProto
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import Dim, DType
 from weldnn.formats.onnx import known
-from weldnn.formats.onnx.tensors import supported_type
+from weldnn.formats.onnx.fields import attribute_value
+from weldnn.formats.onnx.standard import AttributeProto, TensorProto
+from weldnn.formats.onnx.tensors import supported_type, type_code
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
 from weldnn.ops.movement import channels_first, channels_last, reshape, transpose
@@ -99,7 +99,7 @@ class Node:
             return default
         check_type(attribute, kind)
         self.read.add(name)
-        return onnx.helper.get_attribute_value(attribute)
+        return attribute_value(attribute)
 
     def integer(self, name: str, default: Any = _REQUIRED) -> int:
         return self.attribute(name, AttributeProto.INT, default)
@@ -118,7 +118,7 @@ class Node:
         return tuple(self.attribute(name, AttributeProto.INTS, default))
 
     def text(self, name: str, default: str = "") -> str:
-        return self.attribute(name, AttributeProto.STRING, default.encode()).decode(errors="replace")
+        return self.attribute(name, AttributeProto.STRING, default)
 
     def choice(self, name: str, *choices: str) -> str:
         """A text attribute. The first choice is its default."""
@@ -126,7 +126,7 @@ class Node:
 
     def check_stash_type(self) -> None:
         """Our intermediate results are float32. Refuse a node that wants them rounded below its own type."""
-        own = onnx.helper.np_dtype_to_tensor_dtype(self[0].dtype.numpy)
+        own = type_code(self[0].dtype)
         self.code("stash_type", *dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, own)))
 
     def axis(self, default: Any = _REQUIRED) -> int:

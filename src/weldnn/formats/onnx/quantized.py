@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
 
 from weldnn.expr import FLOAT32, INT8, INT32, UINT8, DType, element_count
 from weldnn.formats.onnx import known, linear, windows
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.reduction import softmax_from
+from weldnn.formats.onnx.standard import TensorProto
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, same_shape, same_size
 from weldnn.ops.convolution import Convolution

@@ -10,18 +10,20 @@ import dataclasses
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
-from weldnn.formats.onnx import fields, functions, opsets, unread
+from weldnn.formats.onnx import fields, opsets, unread
 from weldnn.formats.onnx.node import CONVERTERS, Node, Value
+from weldnn.formats.onnx.standard import AttributeProto, SparseTensorProto, TensorProto
 from weldnn.formats.onnx.tensors import TensorStore, element_type
 from weldnn.graph import Graph, Literal, Tensor, require
+
+if TYPE_CHECKING:
+    from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 
 class Lacking(UnsupportedModelError):
@@ -92,7 +94,7 @@ def _check_depth(depth: int) -> None:
         raise PastLimit(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
 
 
-def domain_of(proto: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
     return "" if proto.domain == "ai.onnx" else proto.domain
 
 
@@ -100,7 +102,7 @@ def operator_name(node: NodeProto) -> str:
     return opsets.qualified(node.op_type, domain_of(node))
 
 
-def opsets_of(proto: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(entry): min(max(entry.version, 0), 2**16) for entry in proto.opset_import}
 
 
@@ -141,7 +143,7 @@ class Scope:
         owner = next((names for names in self.names.maps if name in names), None)
         if owner is None:
             raise InvalidModelError(f"tensor {name!r} is used, but nothing before makes it")
-        if isinstance(owner[name], onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(owner[name], TensorProto | SparseTensorProto):
             try:
                 owner[name] = self.constant(self.reading.store.array(owner[name]), name)
             except UnsupportedModelError as error:
@@ -229,16 +231,17 @@ class Scope:
         if local := self.reading.local_function(proto):
             unread.check_local_call(node, local)
             return self._call(local, node, label)
-        opset = self.opsets.get(domain_of(proto), 0)
-        signature = functions.signature(proto.op_type, domain_of(proto), opset)
-        if signature:
-            signature.check(node)
+        operator = proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0)
+        schema = opsets.schema_of(*operator)
+        if schema:
+            unread.check_schema(node, schema)
         if kind not in CONVERTERS:
-            assert signature
-            unread.check_standard_call(node, signature)
-            return self._call(functions.body(signature.schema, node, opset), node, label)
+            from weldnn.formats.onnx import installed
+
+            unread.check_standard_call(node, schema)
+            return self._call(installed.body(node, *operator), node, label)
         results = CONVERTERS[kind](node)
-        unread.check_converted(node, signature)
+        unread.check_converted(node, schema)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
 
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx import AttributeProto
-
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32
 from weldnn.formats.onnx.elementwise import ACTIVATIONS
 from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, normal_axis, require, same_size
 from weldnn.ops import recurrent, spectral
 from weldnn.ops.elementwise import Elementwise, Where
 from weldnn.ops.movement import Concat, split, stack, unstack
 
 _DEFAULT_ACTIVATIONS = {
-    "RNN": [b"Tanh"],
-    "GRU": [b"Sigmoid", b"Tanh"],
-    "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"],
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
 }
 _ACTIVATIONS = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
 _ACTIVATIONS |= {name: (name, {}) for name in ("sigmoid", "tanh", "softsign", "softplus", "relu")}
@@ -42,7 +41,7 @@ def _activations(node: Node, directions: int) -> list[list[Elementwise]]:
     }
     functions = []
     for name in names:
-        entry = _ACTIVATIONS.get(name.decode(errors="replace").lower())
+        entry = _ACTIVATIONS.get(name.lower())
         if entry is None:
             raise UnsupportedModelError(f"the activation {name!r}")
         parameters = tuple(next(given[key], default) for key, default in entry[1].items())

@@ -6,18 +6,29 @@ import math
 import os
 import stat
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import DType
 from weldnn.formats.onnx import fields
+from weldnn.formats.onnx.standard import SparseTensorProto, TensorProto
 from weldnn.formats.request import ReadRequest
 from weldnn.graph import require
 
+# The types that NumPy has by itself: its name for each, and the field for values that are not in `raw_data`.
+_PLAIN_TYPES = {
+    TensorProto.FLOAT: ("float32", "float_data"),
+    TensorProto.DOUBLE: ("float64", "double_data"),
+    TensorProto.INT64: ("int64", "int64_data"),
+    TensorProto.UINT32: ("uint32", "uint64_data"),
+    TensorProto.UINT64: ("uint64", "uint64_data"),
+} | {
+    getattr(TensorProto, name.upper()): (name, "int32_data")
+    for name in ("bool", "int8", "uint8", "int16", "uint16", "int32", "float16")
+}
 # Elements of these types are stored without gaps, so several share a byte.
 _PACKED_BITS = {
     **dict.fromkeys(("int2", "uint2"), 2),
@@ -27,12 +38,20 @@ _PACKED_BITS = {
 
 
 def numpy_type(code: int) -> np.dtype:
+    if code in _PLAIN_TYPES:
+        return np.dtype(_PLAIN_TYPES[code][0])
     if code == TensorProto.STRING:
         raise UnsupportedModelError("element type string")
     require(code > 0, f"element type {code} does not exist")
+    import onnx
+
     if code not in onnx.helper.get_all_tensor_dtypes():
         raise UnsupportedModelError(f"element type {code}, which onnx {onnx.__version__} does not know")
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def type_code(dtype: DType) -> int:
+    return getattr(TensorProto, dtype.name.upper().replace("FLOAT32", "FLOAT"))
 
 
 def supported_type(stored: np.dtype) -> DType:
@@ -59,7 +78,7 @@ class TensorStore:
         ]
         self.files: dict[str, None] = {}
 
-    def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+    def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         shape = tuple(tensor.dims)
         require(all(size >= 0 for size in shape), f"a stored tensor has shape {list(shape[:16])}")
         if len(shape) > limits.RANK or math.prod(filter(None, shape)) > limits.TENSOR_ELEMENTS:
@@ -67,7 +86,7 @@ class TensorStore:
                 f"a tensor of shape {list(shape[:16])}: the limits are rank {limits.RANK} "
                 f"and {limits.TENSOR_ELEMENTS} elements"
             )
-        if isinstance(tensor, onnx.SparseTensorProto):
+        if isinstance(tensor, SparseTensorProto):
             fields.check(tensor)
             return self._densified(tensor, shape)
         fields.check_tensor(tensor)
@@ -75,21 +94,25 @@ class TensorStore:
         problem = f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
         bits = _PACKED_BITS.get(stored.name, 8) if stored.itemsize == 1 else 8 * stored.itemsize
         length = -(-math.prod(shape) * bits // 8)
+        raw: Any
         if tensor.data_location == TensorProto.EXTERNAL:
             raw = self._external(tensor, length)
         elif tensor.HasField("raw_data"):
             raw = tensor.raw_data
+        elif tensor.data_type in _PLAIN_TYPES:
+            raw = _listed_values(tensor).view(np.uint8).data
         else:
-            return _decoded(tensor, problem)
-        if stored.kind not in "iuf" or stored.itemsize == 1:
-            # These may be packed, or hold bits that are no value, as a bool of 2 would.
-            plain = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw)
-            array = _decoded(plain, problem)
-            return array.view(np.uint8) != 0 if stored.kind == "b" else array
+            return _decoded_by_onnx(tensor, problem)
+        if bits < 8:
+            return _decoded_by_onnx(
+                TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw), problem
+            )
         require(len(raw) == length, problem)
-        return np.frombuffer(raw, stored).reshape(shape)
+        # Kernels rely on a bool being 0 or 1, and a file may hold any byte.
+        array = np.frombuffer(raw, np.uint8) != 0 if stored.kind == "b" else np.frombuffer(raw, stored)
+        return array.reshape(shape)
 
-    def _densified(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...]) -> np.ndarray:
+    def _densified(self, tensor: SparseTensorProto, shape: tuple[int, ...]) -> np.ndarray:
         values, indices = self.array(tensor.values), self.array(tensor.indices)
         problem = f"the indices of sparse tensor {tensor.values.name!r} do not fit its shape {list(shape)}"
         extent = shape if indices.ndim == 2 else (math.prod(shape),)
@@ -136,8 +159,18 @@ class TensorStore:
             raise InvalidModelError(f"{where} cannot be read: {error.strerror}") from None
 
 
-def _decoded(tensor: TensorProto, problem: str) -> np.ndarray:
+def _listed_values(tensor: TensorProto) -> np.ndarray:
+    """From a repeated field. Small integers, and the bits of a float16, take one int32 each."""
+    name, field = _PLAIN_TYPES[tensor.data_type]
+    values = np.asarray(getattr(tensor, field), field.removesuffix("_data"))
+    return values.astype("uint16" if name == "float16" else name)
+
+
+def _decoded_by_onnx(tensor: TensorProto, problem: str) -> np.ndarray:
+    """For the rare types, which are packed or need `ml_dtypes`."""
+    import onnx
+
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(tensor.SerializeToString()))
     except (ValueError, TypeError, OverflowError):
         raise InvalidModelError(problem) from None

@@ -1,15 +1,17 @@
-"""Refuses the attributes and inputs of a node that are set, but that its converter did not read."""
+"""Checks a node against its schema, and refuses the attributes and inputs that its converter did not read."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-from onnx import AttributeProto, FunctionProto
+from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.onnx.fields import attribute_value
+from weldnn.formats.onnx.node import Node, check_type
+from weldnn.formats.onnx.standard import AttributeProto, OperatorSchema
+from weldnn.graph import Tensor
 
-from weldnn.errors import UnsupportedModelError
-from weldnn.formats.onnx.functions import Signature
-from weldnn.formats.onnx.node import Node
+if TYPE_CHECKING:
+    from onnx import FunctionProto
 
 _FLOAT8_ONLY = "it applies only to float8 results, which are refused"
 _PADS: dict[str | int, str] = {"pads": "auto_pad overrides it, as in ONNX Runtime"}
@@ -29,30 +31,44 @@ _HARMLESS: dict[str, dict[str | int, str]] = {
     "com.microsoft.QLinearAveragePool": _PADS,
 }
 # The standard's function bodies take a value that they do not know for one that they do, or for the default.
-_REDUCTIONS = (b"none", b"sum", b"mean")
+_REDUCTIONS = ("none", "sum", "mean")
 _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     ("AffineGrid", "align_corners"): (0, 1),
     ("Attention", "is_causal"): (0, 1),
     ("Attention", "qk_matmul_output_mode"): (0, 1, 2, 3),
     ("BlackmanWindow", "periodic"): (0, 1),
-    ("CausalConvWithState", "activation"): (b"none", b"silu", b"swish"),
-    ("GeGLU", "approximate"): (b"none", b"tanh"),
+    ("CausalConvWithState", "activation"): ("none", "silu", "swish"),
+    ("GeGLU", "approximate"): ("none", "tanh"),
     ("HammingWindow", "periodic"): (0, 1),
     ("HannWindow", "periodic"): (0, 1),
-    ("LinearAttention", "update_rule"): (b"linear", b"gated", b"delta", b"gated_delta"),
+    ("LinearAttention", "update_rule"): ("linear", "gated", "delta", "gated_delta"),
     ("NegativeLogLikelihoodLoss", "reduction"): _REDUCTIONS,
     ("RotaryEmbedding", "interleaved"): (0, 1),
     ("SoftmaxCrossEntropyLoss", "reduction"): _REDUCTIONS,
 }
 
 
-def _is_default(signature: Signature | None, attribute: AttributeProto) -> bool:
-    defaults = signature.defaults if signature else {}
-    return attribute.name in defaults and defaults[attribute.name] == _value(attribute)
+def check_schema(node: Node, schema: OperatorSchema) -> None:
+    # This runs for every node, so it raises by itself where `require` would build each message in vain.
+    if not schema.fewest_inputs <= len(node.values) <= schema.most_inputs:
+        wanted = f"{schema.fewest_inputs} to {schema.most_inputs}"
+        raise InvalidModelError(f"there are {len(node.values)} inputs, wanted {wanted}")
+    for name, attribute in node.attributes.items():
+        if name not in schema.attribute_types:
+            raise UnsupportedModelError(f"the attribute {name!r}")
+        check_type(attribute, schema.attribute_types[name])
+    for name in schema.required_attributes:
+        if name not in node.attributes:
+            raise InvalidModelError(f"attribute {name} is missing")
+    for position, value in enumerate(node.values):
+        allowed = schema.input_types[min(position, len(schema.input_types) - 1)]
+        if isinstance(value, Tensor) and value.dtype.name not in allowed:
+            raise InvalidModelError(f"input {position} cannot have type {value.dtype}")
 
 
-def _value(attribute: AttributeProto) -> Any:
-    return onnx.helper.get_attribute_value(attribute)
+def _is_default(schema: OperatorSchema | None, attribute: AttributeProto) -> bool:
+    defaults = schema.defaults if schema else {}
+    return attribute.name in defaults and defaults[attribute.name] == attribute_value(attribute)
 
 
 def _refuse(parts: list[str]) -> None:
@@ -60,7 +76,7 @@ def _refuse(parts: list[str]) -> None:
         raise UnsupportedModelError(" and ".join(parts))
 
 
-def check_converted(node: Node, signature: Signature | None) -> None:
+def check_converted(node: Node, schema: OperatorSchema | None) -> None:
     """To be called once the node's converter has returned."""
     if len(node.read) == len(node.attributes) + len(node.values):
         return
@@ -68,7 +84,7 @@ def check_converted(node: Node, signature: Signature | None) -> None:
     parts = [
         f"the attribute {name!r}"
         for name, attribute in node.attributes.items()
-        if name not in excused and not _is_default(signature, attribute)
+        if name not in excused and not _is_default(schema, attribute)
     ]
     parts += [
         f"input {position}"
@@ -78,15 +94,14 @@ def check_converted(node: Node, signature: Signature | None) -> None:
     _refuse(parts)
 
 
-def check_standard_call(node: Node, signature: Signature) -> None:
+def check_standard_call(node: Node, schema: OperatorSchema | None) -> None:
     """For an operator that runs as the function that the standard gives it."""
     for name, attribute in node.attributes.items():
         choices = _CHOICES.get((node.kind, name))
         if choices or attribute.type == AttributeProto.STRING:
-            value = _value(attribute)
-            if value not in (choices or ()) and not _is_default(signature, attribute):
-                shown = value.decode(errors="replace") if isinstance(value, bytes) else value
-                raise UnsupportedModelError(f"the value {shown!r} of the attribute {name!r}")
+            value = attribute_value(attribute)
+            if value not in (choices or ()) and not _is_default(schema, attribute):
+                raise UnsupportedModelError(f"the value {value!r} of the attribute {name!r}")
 
 
 def check_local_call(node: Node, function: FunctionProto) -> None:
