@@ -17,6 +17,10 @@ class InvalidModelError(WeldError):
     """The model is missing or damaged, or breaks the rules of its format."""
 
 
+class NotAModelError(InvalidModelError):
+    """The bytes cannot be parsed as a model: they are cut short, damaged, or another kind of file."""
+
+
 class UnsupportedModelError(WeldError):
     """The model is valid, but needs something that weldnn or the listed backends lack."""
 

@@ -35,7 +35,7 @@ def test_fields_are_litert_s():
         adder = getattr(generated, f"{table}Add{stem}{'Type' * (field.type in schema.UNIONS)}")
         if field.type in schema.UNIONS or field.type in schema.ENUMS:
             kind, default = "Uint8" if field.type in schema.UNIONS else "Int8", 0
-        elif field.is_vector or field.type == "string" or field.default is None:
+        elif field.is_vector or field.type in ("string", "bytes") or field.default is None:
             kind, default = "UOffsetTRelative", 0
         else:
             kind, default = field.type.title(), field.default

@@ -17,6 +17,7 @@ from tflite_format.test_layers import parameters
 from tflite_format.test_state_and_control import counted_loop, lstm_inputs
 from weldnn.formats.request import ReadRequest
 from weldnn.formats.tflite import describe_tflite, describe_tflite_tensors, read_tflite
+from weldnn.runtime.sources import open_source
 
 
 def classifier(rows=-1):
@@ -36,9 +37,10 @@ def test_tensor_details_are_litert_s():
         assert list(info.quantization.scales if info.quantization else ()) == quantization["scales"].tolist()
 
 
-def test_weights_are_views_of_the_file():
+def test_weights_are_views_of_the_caller_s_bytes():
     data = classifier()[0].to_bytes()
-    arrays = [tensor.value for node in read_tflite(data).graph.nodes() for tensor in node.inputs]
+    graph = open_source(data).read(ReadRequest()).graph
+    arrays = [tensor.value for node in graph.nodes() for tensor in node.inputs]
     weights = [array for array in arrays if array is not None and array.size > 100]
     assert len(weights) == 2
     assert all(np.shares_memory(array, np.frombuffer(data, np.uint8)) for array in weights)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.errors import NotAModelError, UnsupportedModelError
 
 if TYPE_CHECKING:
-    from weldnn.formats.request import ModelFile, ReadRequest
+    from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
     from weldnn.interface import Interface
 
 _FOREIGN_STARTS = {
@@ -23,20 +23,12 @@ _FOREIGN_STARTS = {
 }
 
 
-class NotAModelError(InvalidModelError):
-    """The bytes cannot be parsed as a model: they are cut short, damaged, or another kind of file."""
-
-
-def _flatbuffer_mark(data: bytes) -> bytes:
-    """The four bytes that say what a flatbuffer holds."""
-    # An ONNX file starts with the tags of its IR version and its producer. It has the producer's name in
-    # this place, and that may well be "ORTModule".
-    return b"" if data[0:3:2] == b"\x08\x12" else data[4:8]
-
-
-def format_of(data: bytes) -> str:
+def format_of(data: ModelBytes) -> str:
     """Either "tflite" or "onnx", by content. ONNX has no mark of its own, so its reader has the last word."""
-    mark = _flatbuffer_mark(data)
+    head = bytes(data[:64])
+    # Bytes 4 to 8 say what a flatbuffer holds. An ONNX file, which starts with the tags of its IR version and
+    # its producer, has the producer's name there, and that may well be "ORTModule".
+    mark = b"" if head[0:3:2] == b"\x08\x12" else head[4:8]
     if mark == b"TFL3":
         return "tflite"
     if mark == b"ORTM":
@@ -44,15 +36,15 @@ def format_of(data: bytes) -> str:
             "the file is in ONNX Runtime's own .ort format, which weldnn does not read; "
             "load the .onnx file that it was made from"
         )
-    if not data:
+    if not head:
         raise NotAModelError("the file is empty")
     for start, kind in _FOREIGN_STARTS.items():
-        if data.startswith(start):
+        if head.startswith(start):
             raise NotAModelError(f"the file is not a .tflite or .onnx model: it is {kind}")
     return "onnx"
 
 
-def read_model(data: bytes, request: ReadRequest) -> ModelFile:
+def read_model(data: ModelBytes, request: ReadRequest) -> ModelFile:
     if format_of(data) == "tflite":
         from weldnn.formats.tflite import read_tflite
 
@@ -62,7 +54,7 @@ def read_model(data: bytes, request: ReadRequest) -> ModelFile:
     return read_onnx(data, request)
 
 
-def describe_model(data: bytes, request: ReadRequest) -> Interface:
+def describe_model(data: ModelBytes, request: ReadRequest) -> Interface:
     """What the file says of itself, without building a graph."""
     if format_of(data) == "tflite":
         from weldnn.formats.tflite import describe_tflite

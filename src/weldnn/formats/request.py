@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
-from weldnn.graph import Graph
-from weldnn.interface import Interface
+    from weldnn.graph import Graph
+    from weldnn.interface import Interface
+    from weldnn.runtime.file_bytes import FileBytes
+
+# The content of a file. Readers only take its length and slices of it, so it need not be in memory.
+ModelBytes: TypeAlias = "bytes | memoryview | FileBytes"
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,8 @@ class ReadRequest:
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
     # Inputs whose value is known. They stay in `graph.inputs`, but nodes use a constant.
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # Where external data lies. A model given as bytes has none.
-    folder: Path | None = None
-    # If the model's path is a link, the folder that it leads into. External data may be links into it too.
-    linked_folder: Path | None = None
-    # For a model that is downloaded: puts the external data at a location into `folder`.
-    fetch: Callable[[str], object] | None = None
+    # Opens a file of external data, by its path from the model's folder. A model given as bytes has none.
+    open_external: Callable[[str], ModelBytes] | None = None
     # The TFLite entry point to read, whose names the inputs and outputs then have.
     signature: str | None = None
     # Tensors to give after the file's own outputs: names, or TFLite tensor numbers.
@@ -41,5 +42,5 @@ class ModelFile:
 
     graph: Graph
     interface: Interface
-    # The external data that was read, as locations relative to the request's folder.
+    # The external data that was read, as paths from the model's folder.
     external_files: tuple[str, ...] = ()

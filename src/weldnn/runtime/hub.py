@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import posixpath
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
+from weldnn.runtime.file_bytes import FileBytes
 from weldnn.runtime.sources import FileSource
-
-if TYPE_CHECKING:
-    from weldnn.formats.request import ReadRequest
 
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
 
@@ -25,20 +20,16 @@ class HubSource(FileSource):
         match = _ADDRESS.fullmatch(address)
         if match is None:
             raise InputError(f"the address is {address!r}, wanted hf://owner/repo/path/model.onnx")
-        self._repository, revision, self._file = match.groups()
-        path = _download(self._repository, revision, self._file)
+        self._repository, revision, self._name = match.groups()
+        path = _download(self._repository, revision, self._name)
         super().__init__(path)
         self.address = address
         # Files lie in a folder named for their commit. External data must come from the same one.
-        self._commit = path.parents[self._file.count("/")].name
+        self._commit = path.parents[self._name.count("/")].name
 
-    def _located(self, request: ReadRequest) -> ReadRequest:
-        return dataclasses.replace(super()._located(request), fetch=functools.cache(self._fetch))
-
-    def _fetch(self, location: str) -> Path:
-        return _download(
-            self._repository, self._commit, posixpath.join(posixpath.dirname(self._file), location)
-        )
+    def _external_bytes(self, location: str) -> FileBytes:
+        _download(self._repository, self._commit, posixpath.join(posixpath.dirname(self._name), location))
+        return super()._external_bytes(location)
 
 
 def _download(repository: str, revision: str | None, file: str) -> Path:

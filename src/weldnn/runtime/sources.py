@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import os
-import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import xxhash
-
 from weldnn import formats
 from weldnn.errors import InputError, InvalidModelError
-from weldnn.runtime import platform
+from weldnn.runtime.file_bytes import FileBytes, HashedFile, digest_of
 
 if TYPE_CHECKING:
-    from weldnn.formats.request import ModelFile, ReadRequest
+    from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
     from weldnn.interface import Interface
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
-_CHUNK_BYTES = 1 << 18
+# A model may have a file of external data for each tensor, more than a process can keep open.
+_OPEN_EXTERNAL_FILES = 4
 
 
 class Source(abc.ABC):
@@ -45,39 +44,29 @@ class Source(abc.ABC):
         return self.describe(ReadRequest(signature=signature))
 
     def external_digest(self, location: str) -> str | None:
-        """Of a file of external data as it is now, or None if it cannot be read."""
-        try:
-            descriptor = platform.open_regular_file((self.folder or Path()) / location)
-        except OSError:
-            return None
-        try:
-            return _digest_of(descriptor)
-        finally:
-            os.close(descriptor)
+        """Of a file of external data as this source first found it, or None if it cannot be read."""
+        return None
 
 
 class EncodedSource(Source):
     """A .tflite or .onnx file, wherever its bytes are."""
 
     @abc.abstractmethod
-    def data(self) -> bytes: ...
+    def data(self) -> ModelBytes: ...
 
     def read(self, request: ReadRequest) -> ModelFile:
-        return formats.read_model(self.data(), self._located(request))
+        return formats.read_model(self.data(), request)
 
     def describe(self, request: ReadRequest) -> Interface:
-        return formats.describe_model(self.data(), self._located(request))
-
-    def _located(self, request: ReadRequest) -> ReadRequest:
-        return request
+        return formats.describe_model(self.data(), request)
 
 
 class BytesSource(EncodedSource):
     def __init__(self, data: bytes) -> None:
-        self.address = self._data = data
-        self.digest = xxhash.xxh3_128_hexdigest(data)
+        self.address, self._data = data, memoryview(data)
+        self.digest = digest_of(self._data)
 
-    def data(self) -> bytes:
+    def data(self) -> ModelBytes:
         return self._data
 
 
@@ -86,42 +75,43 @@ class FileSource(EncodedSource):
 
     def __init__(self, path: str | Path) -> None:
         try:
-            self._descriptor = platform.open_regular_file(path)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-            self.digest = _digest_of(self._descriptor)
+            self._file = HashedFile(path, {})
+            self.digest = self._file.digest()
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise InvalidModelError(f"cannot read the model {str(path)!r}: {reason}") from None
-        self._size = os.fstat(self._descriptor).st_size
         # Links are not resolved: external data lies beside the link, as the Hugging Face cache has it.
         self.path = Path(path).absolute()
         self.address = str(self.path)
         self.folder = self.path.parent
+        # That cache links the external data, too, into the folder that the model's own link leads to.
         self._linked_folder = self.path.resolve().parent
+        self._external_digests: dict[str, dict[int, bytes]] = {}
 
-    def _located(self, request: ReadRequest) -> ReadRequest:
-        return dataclasses.replace(request, folder=self.folder, linked_folder=self._linked_folder)
+    def data(self) -> ModelBytes:
+        return FileBytes(self._file)
 
-    def data(self) -> bytes:
-        # Reads at an offset, since threads and forked children share the descriptor's position.
-        data = b""
-        while len(data) < self._size and (
-            more := os.pread(self._descriptor, self._size - len(data), len(data))
-        ):
-            data += more
-        if xxhash.xxh3_128_hexdigest(data) != self.digest:
-            raise InvalidModelError(
-                f"{str(self.path)!r} has been overwritten since it was loaded; load it again"
-            )
-        return data
+    def read(self, request: ReadRequest) -> ModelFile:
+        open_external = functools.lru_cache(_OPEN_EXTERNAL_FILES)(self._external_bytes)
+        return super().read(dataclasses.replace(request, open_external=open_external))
 
+    def external_digest(self, location: str) -> str | None:
+        try:
+            return self._external_file(location).digest()
+        except OSError:
+            return None
 
-def _digest_of(descriptor: int) -> str:
-    digest, offset = xxhash.xxh3_128(), 0
-    while chunk := os.pread(descriptor, _CHUNK_BYTES, offset):
-        digest.update(chunk)
-        offset += len(chunk)
-    return digest.hexdigest()
+    def _external_bytes(self, location: str) -> FileBytes:
+        return FileBytes(self._external_file(location))
+
+    def _external_file(self, location: str) -> HashedFile:
+        folder = Path(os.path.realpath(self.path.parent))
+        path = Path(os.path.realpath(folder / location))
+        if not (path.is_relative_to(folder) or path.is_relative_to(self._linked_folder)):
+            raise OSError(0, "It lies outside the model's folder")
+        if path.exists() and not path.is_file():
+            raise OSError(0, "It is not a file")
+        return HashedFile(path, self._external_digests.setdefault(location, {}))
 
 
 def open_source(model: ModelSource) -> EncodedSource:

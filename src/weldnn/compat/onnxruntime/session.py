@@ -13,7 +13,7 @@ import weldnn
 from weldnn.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
 from weldnn.compat.onnxruntime.options import RunOptions, SessionOptions
 from weldnn.compat.onnxruntime.providers import Providers, backends_for, providers_of
-from weldnn.formats import NotAModelError
+from weldnn.errors import NotAModelError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime.sources import open_source
 

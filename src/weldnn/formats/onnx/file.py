@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
+from weldnn.errors import InputError, NeedsStaticShapes, NotAModelError, UnsupportedModelError
 from weldnn.expr import Dim, symbol
-from weldnn.formats import NotAModelError
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.scope import (
     Lacking,
@@ -26,7 +25,8 @@ from weldnn.formats.onnx.scope import (
 )
 from weldnn.formats.onnx.standard import ModelProto
 from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
-from weldnn.formats.request import ModelFile, ReadRequest
+from weldnn.formats.onnx.wire import Skeleton
+from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
 from weldnn.graph import Graph, Tensor, require
 from weldnn.interface import Interface, TensorInfo
 
@@ -37,18 +37,19 @@ if TYPE_CHECKING:
 _NO_NAME = ("", "?", "None", "-1")
 
 
-def describe_onnx(data: bytes, request: ReadRequest) -> Interface:
-    return _interface(_parse(data), request)
+def describe_onnx(data: ModelBytes, request: ReadRequest) -> Interface:
+    return _interface(_parse(Skeleton(data).encoded), request)
 
 
-def read_onnx(data: bytes, request: ReadRequest) -> ModelFile:
-    model = _parse(data)
+def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
+    skeleton = Skeleton(data)
+    model = _parse(skeleton.encoded)
     try:
         for message in (model, model.graph, *model.opset_import):
             fields.check(message)
     except UnsupportedModelError as error:
         raise _lacks([str(error)]) from None
-    graph, store = Graph(), TensorStore(request)
+    graph, store = Graph(), TensorStore(request, skeleton.weights)
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }

@@ -11,7 +11,7 @@ from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
-from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, drop_axes, split
+from weldnn.ops.movement import Broadcast, Concat, Pad, Slice, Tile, drop_axes, split
 
 _CONSTANT_FORMS = {
     "value_float": (AttributeProto.FLOAT, np.float32),
@@ -93,7 +93,7 @@ def unsqueeze(node: Node) -> Tensor:
     listed = listed or ()
     rank, sizes = node[0].rank + len(listed), iter(node[0].shape)
     axes = set(distinct_axes(listed, rank))
-    return node.add(Reshape(tuple(1 if axis in axes else next(sizes) for axis in range(rank))), node[0])
+    return node.reshape(node[0], [1 if axis in axes else next(sizes) for axis in range(rank)])
 
 
 @converts("Transpose")

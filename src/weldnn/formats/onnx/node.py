@@ -10,13 +10,13 @@ import numpy as np
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import Dim, DType
+from weldnn.formats import weights
 from weldnn.formats.onnx import known
 from weldnn.formats.onnx.fields import attribute_value
 from weldnn.formats.onnx.standard import AttributeProto, TensorProto
 from weldnn.formats.onnx.tensors import supported_type, type_code
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
-from weldnn.ops.movement import channels_first, channels_last, reshape, transpose
 
 if TYPE_CHECKING:
     from weldnn.formats.onnx.scope import Scope
@@ -185,20 +185,20 @@ class Node:
         return self.cast(source, source.dtype.computed)
 
     def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
-        return reshape(self.graph, source, tuple(shape))
+        return weights.reshape(self.graph, source, tuple(shape))
 
     def single(self, source: Tensor) -> Tensor:
         return self.reshape(source, ())
 
     def transpose(self, source: Tensor, permutation: Sequence[int]) -> Tensor:
-        return transpose(self.graph, source, tuple(permutation))
+        return weights.transpose(self.graph, source, tuple(permutation))
 
     def channels_last(self, source: Tensor) -> Tensor:
         require(source.rank >= 3, f"a tensor has shape {list(source.shape)}, wanted rank 3 or more")
-        return channels_last(self.graph, source)
+        return self.transpose(source, (0, *range(2, source.rank), 1))
 
     def channels_first(self, source: Tensor) -> Tensor:
-        return channels_first(self.graph, source)
+        return self.transpose(source, (0, source.rank - 1, *range(1, source.rank - 1)))
 
 
 def check_type(attribute: AttributeProto, kind: int) -> None:

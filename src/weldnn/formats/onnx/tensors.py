@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-import stat
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from weldnn.expr import DType
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.standard import SparseTensorProto, TensorProto
 from weldnn.formats.request import ReadRequest
+from weldnn.formats.weights import ByteRange
 from weldnn.graph import require
 
 # The types that NumPy has by itself: its name for each, and the field for values that are not in `raw_data`.
@@ -66,16 +66,11 @@ def element_type(code: int) -> DType:
 
 
 class TensorStore:
-    """Decodes the tensors of one model, and remembers which other files that took.
+    """Decodes the tensors of one model. `weights` are those of its `Skeleton`."""
 
-    External data must lie in `folder`. It may be a link into `linked_folder`, where the model's link leads.
-    """
-
-    def __init__(self, request: ReadRequest) -> None:
-        self._folder, self._fetch = request.folder, request.fetch
-        self._allowed = [
-            Path(os.path.realpath(path)) for path in (request.folder, request.linked_folder) if path
-        ]
+    def __init__(self, request: ReadRequest, weights: Mapping[bytes, ByteRange]) -> None:
+        self._open_external, self._weights = request.open_external, weights
+        # The files of external data that have been read.
         self.files: dict[str, None] = {}
 
     def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
@@ -94,23 +89,21 @@ class TensorStore:
         problem = f"the data of tensor {tensor.name!r} does not fill its shape {list(shape)}"
         bits = _PACKED_BITS.get(stored.name, 8) if stored.itemsize == 1 else 8 * stored.itemsize
         length = -(-math.prod(shape) * bits // 8)
-        raw: Any
         if tensor.data_location == TensorProto.EXTERNAL:
             raw = self._external(tensor, length)
         elif tensor.HasField("raw_data"):
-            raw = tensor.raw_data
+            inline = tensor.raw_data
+            raw = self._weights[inline].read() if inline in self._weights else np.frombuffer(inline, np.uint8)
         elif tensor.data_type in _PLAIN_TYPES:
-            raw = _listed_values(tensor).view(np.uint8).data
+            raw = _listed_values(tensor).view(np.uint8)
         else:
             return _decoded_by_onnx(tensor, problem)
         if bits < 8:
-            return _decoded_by_onnx(
-                TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw), problem
-            )
+            packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=raw.tobytes())
+            return _decoded_by_onnx(packed, problem)
         require(len(raw) == length, problem)
         # Kernels rely on a bool being 0 or 1, and a file may hold any byte.
-        array = np.frombuffer(raw, np.uint8) != 0 if stored.kind == "b" else np.frombuffer(raw, stored)
-        return array.reshape(shape)
+        return (raw != 0 if stored.kind == "b" else raw.view(stored)).reshape(shape)
 
     def _densified(self, tensor: SparseTensorProto, shape: tuple[int, ...]) -> np.ndarray:
         values, indices = self.array(tensor.values), self.array(tensor.indices)
@@ -124,11 +117,11 @@ class TensorStore:
         dense[tuple(indices.T)] = values
         return dense.reshape(shape)
 
-    def _external(self, tensor: TensorProto, length: int) -> bytes:
+    def _external(self, tensor: TensorProto, length: int) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         where = f"the external data {location!r} of tensor {tensor.name!r}"
-        if self._folder is None:
+        if self._open_external is None:
             raise InvalidModelError(
                 f"{where} cannot be found for a model given as bytes: load it by its path"
             )
@@ -139,24 +132,15 @@ class TensorStore:
         stated = entries.get("length", "0")
         require(stated in ("0", str(length)), f"{where} has the length {stated!r}, wanted {length}")
         relative = PurePosixPath(os.path.normpath(location))
-        inside = not relative.is_absolute() and ".." not in relative.parts
-        if inside and self._fetch:
-            self._fetch(str(relative))
-        path = Path(os.path.realpath(self._folder / relative))
-        require(
-            inside and any(map(path.is_relative_to, self._allowed)),
-            f"{where} lies outside the model's folder",
-        )
+        is_inside = not relative.is_absolute() and ".." not in relative.parts
+        require(is_inside, f"{where} lies outside the model's folder")
         try:
-            status = path.stat()
-            require(stat.S_ISREG(status.st_mode), f"{where} is not a file")
-            require(int(offset) + length <= status.st_size, f"{where} is cut short")
-            with path.open("rb") as file:
-                file.seek(int(offset))
-                self.files[str(relative)] = None
-                return file.read(length)
+            data = self._open_external(str(relative))
         except OSError as error:
             raise InvalidModelError(f"{where} cannot be read: {error.strerror}") from None
+        require(int(offset) + length <= len(data), f"{where} is cut short")
+        self.files[str(relative)] = None
+        return ByteRange(data, int(offset), length).read()
 
 
 def _listed_values(tensor: TensorProto) -> np.ndarray:

@@ -10,13 +10,15 @@ import numpy as np
 
 from weldnn import interface
 from weldnn.errors import InputError
-from weldnn.formats.request import ReadRequest
+from weldnn.formats.request import ModelBytes, ReadRequest
 from weldnn.formats.tflite.file import File, Signature, Subgraph, TensorRecord
+from weldnn.formats.weights import ByteRange
 from weldnn.interface import Interface, QuantizationInfo, TensorInfo, numpy_type
 
 # Packed types widen to a byte. Strings, resources and the like are objects.
 _NUMPY_NAMES = {"int4": "int8", "int2": "int8", "uint4": "uint8"}
 _NUMBERS = ("bool", "int", "uint", "float16", "float32", "float64", "bfloat16", "complex")
+_LONGEST_TEXT_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -105,10 +107,12 @@ def interface_of(file: File, entry: Signature) -> Interface:
     )
 
 
-def _as_text(data: np.ndarray) -> str | None:
+def _as_text(data: ByteRange) -> str | None:
     """Most metadata is a flatbuffer or a protocol buffer, which means nothing as text."""
-    text = data[: 1 << 16].tobytes().rstrip(b"\0").decode(errors="replace")
-    return text if data.size <= 1 << 16 and "\0" not in text and "\ufffd" not in text else None
+    if data.size > _LONGEST_TEXT_BYTES:
+        return None
+    text = data.read().tobytes().rstrip(b"\0").decode(errors="replace")
+    return text if "\0" not in text and "\ufffd" not in text else None
 
 
 def _signature(file: File, signature: Signature) -> interface.Signature:
@@ -120,12 +124,12 @@ def _signature(file: File, signature: Signature) -> interface.Signature:
     return interface.Signature(inputs, outputs, signature.subgraph)
 
 
-def describe_tflite(data: bytes | memoryview, request: ReadRequest | None = None) -> Interface:
+def describe_tflite(data: ModelBytes, request: ReadRequest | None = None) -> Interface:
     file = File(data)
     return interface_of(file, entry_point(file, request or ReadRequest()))
 
 
-def describe_tflite_tensors(data: bytes | memoryview, subgraph: int = 0) -> list[TensorDetails]:
+def describe_tflite_tensors(data: ModelBytes, subgraph: int = 0) -> list[TensorDetails]:
     """Every tensor of a subgraph, in the order of the file's numbers and under the file's own names."""
     return [
         TensorDetails(tensor_info(record.name, number, record), record.is_variable, _sparsity(record))

@@ -10,12 +10,13 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.request import ModelBytes
 from weldnn.formats.tflite import schema
-from weldnn.formats.tflite.tables import Decoder, Table
+from weldnn.formats.tflite.tables import Decoder, Table, byte_range
+from weldnn.formats.weights import ByteRange
 
 Item = TypeVar("Item")
 
-_NO_BYTES = np.empty(0, np.uint8)
 _BUILTIN = frozenset(schema.OPERATORS)
 
 
@@ -43,7 +44,7 @@ class TensorRecord:
     shape_signature: tuple[int, ...]
     # The schema's name in lower case, which is NumPy's wherever NumPy has the type.
     type: str
-    data: np.ndarray
+    data: ByteRange
     scales: np.ndarray
     zero_points: np.ndarray
     quantized_axis: int
@@ -61,7 +62,7 @@ class OperatorRecord:
     intermediates: tuple[int, ...]
     # The table of options that this kind of operator has, at its defaults if the file leaves it out.
     options: Table
-    custom_options: np.ndarray
+    custom_options: ByteRange
     # The operator's own table, which knows what is left unread after its converter.
     table: Table
 
@@ -86,14 +87,13 @@ class Signature:
 
 
 class File:
-    """A whole .tflite file. Its arrays are views of `data`."""
+    """A whole .tflite file, but for the contents of its buffers, which are read on demand."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: ModelBytes) -> None:
         if bytes(data[4:8]) != b"TFL3":
             raise InvalidModelError("this is not a TFLite file: it lacks the identifier TFL3")
-        self._bytes = np.frombuffer(data, np.uint8)
-        self._decoder = Decoder(data)
-        model = self._decoder.root("Model")
+        self._data = data
+        model = Decoder(data).root("Model")
         if model["version"] != 3:
             raise UnsupportedModelError(f"the schema version is {model['version']}, wanted 3")
         self.description = _text(model["description"])
@@ -115,21 +115,11 @@ class File:
     def subgraph(self, number: int) -> Subgraph:
         return _entry(self.subgraphs, number, "subgraph")
 
-    def _integers(self, vector: np.ndarray) -> tuple[int, ...]:
-        self._decoder.spend(len(vector))
-        return tuple(vector.tolist())
-
-    def _contents(self, table: Table, inline: str, offset: str, size: str) -> np.ndarray:
+    def _contents(self, table: Table, inline: str, offset: str, size: str) -> ByteRange:
         """Bytes that lie either in the field `inline`, or after the flatbuffer, which cannot exceed 2 GB."""
         # An offset of 1 is what the converter leaves where there is no data.
-        start, end = table[offset], table[offset] + table[size]
-        if table[inline].size or start <= 1:
-            return table[inline]
-        if end > len(self._bytes):
-            raise InvalidModelError(
-                f"the file is truncated: a buffer ends at byte {end} of {len(self._bytes)}"
-            )
-        return self._bytes[start:end]
+        start, count = table[offset], table[size]
+        return table[inline] if table[inline].size or start <= 1 else byte_range(self._data, start, count)
 
     def _subgraph(self, subgraph: Table) -> Subgraph:
         if (count := len(subgraph["operators"])) > limits.NODES:
@@ -147,21 +137,21 @@ class File:
     def _numbers(
         self, vector: np.ndarray, tensors: list[TensorRecord], optional: bool = False
     ) -> tuple[int, ...]:
-        numbers = self._integers(vector)
+        numbers = _integers(vector)
         for number in numbers:
             if not (optional and number == -1):
                 _entry(tensors, number, "tensor")
         return numbers
 
     def _tensor(self, tensor: Table) -> TensorRecord:
-        shape, buffer, sparsity = self._integers(tensor["shape"]), tensor["buffer"], tensor["sparsity"]
+        shape, buffer, sparsity = _integers(tensor["shape"]), tensor["buffer"], tensor["sparsity"]
         quantization = tensor["quantization"] or Table("QuantizationParameters")
         return TensorRecord(
             name=_text(tensor["name"]),
             shape=shape,
-            shape_signature=self._integers(tensor["shape_signature"]) or shape,
+            shape_signature=_integers(tensor["shape_signature"]) or shape,
             type=tensor["type"].removeprefix("TensorType ").lower(),
-            data=_entry(self._buffers, buffer, "buffer") if buffer else _NO_BYTES,
+            data=_entry(self._buffers, buffer, "buffer") if buffer else ByteRange(),
             scales=quantization["scale"],
             zero_points=quantization["zero_point"],
             quantized_axis=quantization["quantized_dimension"],
@@ -171,8 +161,8 @@ class File:
 
     def _sparsity(self, sparsity: Table) -> Sparsity:
         return Sparsity(
-            self._integers(sparsity["traversal_order"]),
-            self._integers(sparsity["block_map"]),
+            _integers(sparsity["traversal_order"]),
+            _integers(sparsity["block_map"]),
             [_level(level) for level in sparsity["dim_metadata"]],
         )
 
@@ -224,6 +214,10 @@ def _level(level: Table) -> Level:
         vector["values"] if vector and vector.name in schema.TABLES else None for vector in vectors
     )
     return Level(size, None, None) if level["format"] == "DENSE" else Level(-1, segments, indices)
+
+
+def _integers(vector: np.ndarray) -> tuple[int, ...]:
+    return tuple(vector.tolist())
 
 
 def _text(text: bytes) -> str:

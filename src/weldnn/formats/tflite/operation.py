@@ -18,9 +18,9 @@ from weldnn.formats.tflite.harmless import is_harmless
 from weldnn.formats.tflite.tables import decoding, fields_of
 from weldnn.formats.tflite.tensors import element_type, is_packed, quantization_of, value_range
 from weldnn.formats.tflite.variables import Handle
+from weldnn.formats.weights import transpose
 from weldnn.graph import Tensor, require
 from weldnn.ops.elementwise import Cast, Elementwise, as_type, clip
-from weldnn.ops.movement import transpose
 from weldnn.ops.quantization import Quantization, dequantize, quantize
 
 if TYPE_CHECKING:
@@ -82,8 +82,11 @@ class Operation:
         self._unread: dict[int | str, str] = {
             position: f"input {position} of {self.name}" for position in self.positions if self.has(position)
         }
-        for field in ("intermediates", "custom_options"):
-            if len(getattr(record, field)):
+        for field, size in (
+            ("intermediates", len(record.intermediates)),
+            ("custom_options", record.custom_options.size),
+        ):
+            if size:
                 self._unread[field] = f"Operator.{field} of {self.name}"
 
     def has(self, position: int) -> bool:
@@ -149,10 +152,7 @@ class Operation:
             tensor.rank == len(permutation),
             f"an input has shape {list(tensor.shape)}, wanted rank {len(permutation)}",
         )
-        if tensor.value is None:
-            return transpose(self.graph, tensor, permutation)
-        # A view, so that weights are first copied when a backend packs them.
-        return self.graph.constant(tensor.value.transpose(permutation), name=tensor.name)
+        return transpose(self.graph, tensor, permutation)
 
     def sizes(self, position: int, count: int | None = None, signed: bool = False) -> tuple[Dim, ...]:
         """The elements of an input that decides a shape. From data, only `signed` ones may be negative."""
@@ -197,7 +197,7 @@ class Operation:
 
     def custom_bytes(self) -> bytes:
         self._unread.pop("custom_options", None)
-        return self.record.custom_options.tobytes()
+        return self.record.custom_options.read().tobytes()
 
     def custom_options(self, **kinds: Any) -> dict[str, Any]:
         """Entries of a custom operator's FlexBuffers map. Each is asked for by its type or its default."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
 from weldnn.expr import symbol
-from weldnn.formats.request import ModelFile, ReadRequest
+from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
 
 # Importing these fills the table of converters.
 from weldnn.formats.tflite import (  # noqa: F401
@@ -31,7 +31,7 @@ from weldnn.graph import Graph
 from weldnn.interface import TensorInfo
 
 
-def read(data: bytes | memoryview, request: ReadRequest | None) -> ModelFile:
+def read(data: ModelBytes, request: ReadRequest | None) -> ModelFile:
     request = request or ReadRequest()
     file = File(data)
     entry = entry_point(file, request)

@@ -105,6 +105,7 @@ UNIONS = {
 
 # A table's fields are `name:type`, or `name:type=default` where that is not zero, in the order of their
 # slots. Brackets mean a vector. A union takes two slots: its member's number, then the member.
+# `bytes` is a [uint8] that is read only when it is needed.
 _STRUCTURE = {
     "Model": """
         version:uint32 operator_codes:[OperatorCode] subgraphs:[SubGraph] description:string buffers:[Buffer]
@@ -116,7 +117,7 @@ _STRUCTURE = {
         tensors:[Tensor] inputs:[int32] outputs:[int32] operators:[Operator] name:string
         debug_metadata_index:int32=-1
         """,
-    "Buffer": "data:[uint8] offset:uint64 size:uint64",
+    "Buffer": "data:bytes offset:uint64 size:uint64",
     "Metadata": "name:string buffer:uint32",
     "SignatureDef": """
         inputs:[TensorMap] outputs:[TensorMap] signature_key:string deprecated_tag:string
@@ -141,7 +142,7 @@ _STRUCTURE = {
     "Uint8Vector": "values:[uint8]",
     "Operator": """
         opcode_index:uint32 inputs:[int32] outputs:[int32] builtin_options:BuiltinOptions
-        custom_options:[uint8] custom_options_format:CustomOptionsFormat mutating_variable_inputs:[bool]
+        custom_options:bytes custom_options_format:CustomOptionsFormat mutating_variable_inputs:[bool]
         intermediates:[int32] large_custom_options_offset:uint64 large_custom_options_size:uint64
         builtin_options_2:BuiltinOptions2 debug_metadata_index:int32=-1
         """,

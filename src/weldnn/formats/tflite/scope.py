@@ -63,7 +63,10 @@ class Scope:
             record.data.size > 0 or 0 in tensor_type(record).shape or record.sparsity is not None,
             f"tensor {record.name!r} is used before anything computes it",
         )
-        value = self.values[number] = self.graph.constant(constant_value(record), name=record.name)
+        value = self.graph.constant(constant_value(record), name=record.name)
+        # DEQUANTIZE replaces float16 weights by wider copies, so remembering them would hold them twice.
+        if record.type != "float16":
+            self.values[number] = value
         return value
 
     def tensor(self, number: int) -> Tensor:

@@ -17,8 +17,10 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.request import ModelBytes
 from weldnn.formats.tflite import schema
 from weldnn.formats.tflite.harmless import is_harmless
+from weldnn.formats.weights import ByteRange
 
 _CODES = {
     "bool": "?",
@@ -35,7 +37,9 @@ _NUMBERS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
 _ENUMS, _UNIONS = (
     {name: members.split() for name, members in kinds.items()} for kinds in (schema.ENUMS, schema.UNIONS)
 )
-_uint32 = _NUMBERS["uint32"].unpack_from
+# The defaults of the types that are stored like a vector of bytes.
+_EMPTY = {"string": b"", "bytes": ByteRange()}
+_PAGE_BYTES = 4096
 
 
 @contextlib.contextmanager
@@ -70,7 +74,7 @@ def fields_of(table: str) -> dict[str, Field]:
         elif kind in _NUMBERS:
             default = np.array(int(number or 0), kind).item()
         else:
-            default = _ENUMS[kind][0] if kind in _ENUMS else b"" if kind == "string" else None
+            default = _ENUMS[kind][0] if kind in _ENUMS else _EMPTY.get(kind)
         fields[name] = Field(name, slot, kind, is_vector, default)
         slot += 2 if kind in _UNIONS else 1
     return fields
@@ -79,8 +83,8 @@ def fields_of(table: str) -> dict[str, Field]:
 class Table:
     """`table[field]` gives a field, and notes that it was read.
 
-    An enum's value is its name, a string is bytes, a vector of numbers is a view of the file, and a table or
-    a union that is left out is None.
+    An enum's value is its name, a string is bytes, a vector of numbers is an array, and a table or a union
+    that is left out is None.
     """
 
     __slots__ = ("_read", "name", "unknown", "values")
@@ -117,9 +121,17 @@ class Table:
         return names
 
 
+def byte_range(data: ModelBytes, start: int, size: int) -> ByteRange:
+    if start + size > len(data):
+        raise InvalidModelError(f"the file is truncated: a buffer ends at byte {start + size} of {len(data)}")
+    return ByteRange(data, start, size)
+
+
 class Decoder:
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: ModelBytes) -> None:
         self._data = data
+        # Slicing a file for each number would be slow. Pages overlap by the 8 bytes of the widest number.
+        self._page = functools.lru_cache(256)(lambda at: data[at * _PAGE_BYTES : (at + 1) * _PAGE_BYTES + 8])
         # Tables may share their parts, so a small file could otherwise stand for endless records.
         self._entries_left = len(data)
         self._layouts: dict[tuple[str, int], tuple[list[tuple[Field, int, int]], list[str]]] = {}
@@ -128,18 +140,26 @@ class Decoder:
         with decoding("its tables"):
             return self._table(name, 0)
 
-    def spend(self, entries: int) -> None:
+    def _spend(self, entries: int) -> None:
         self._entries_left -= entries
         if self._entries_left < 0:
             raise InvalidModelError("the file is damaged: it lists more entries than it has bytes")
+
+    def _number(self, kind: str, position: int) -> Any:
+        return _NUMBERS[kind].unpack_from(self._page(position // _PAGE_BYTES), position % _PAGE_BYTES)[0]
+
+    def _bytes(self, start: int, count: int) -> bytes | memoryview:
+        if not 0 <= count <= len(self._data) - start:
+            raise ValueError
+        return self._data[start : start + count]
 
     def _layout(self, name: str, vtable: int) -> tuple[list[tuple[Field, int, int]], list[str]]:
         """The fields that a vtable has, each with the offsets in its slots, and names for unknown slots."""
         if vtable < 0:
             raise ValueError
-        count = _NUMBERS["uint16"].unpack_from(self._data, vtable)[0] // 2 - 2
-        self.spend(count)
-        offsets = dict(enumerate(struct.unpack_from(f"<{count}H", self._data, vtable + 4)))
+        count = self._number("uint16", vtable) // 2 - 2
+        self._spend(count)
+        offsets = dict(enumerate(struct.unpack(f"<{count}H", self._bytes(vtable + 4, 2 * count))))
         present = []
         for field in fields_of(name).values():
             first = offsets.pop(field.slot, 0)
@@ -151,9 +171,9 @@ class Decoder:
 
     def _table(self, name: str, reference: int) -> Table:
         """The table that the offset at `reference` leads to."""
-        data, table = self._data, Table(name)
-        start = reference + _uint32(data, reference)[0]
-        key = name, start - _NUMBERS["int32"].unpack_from(data, start)[0]
+        table = Table(name)
+        start = reference + self._number("uint32", reference)
+        key = name, start - self._number("int32", start)
         if key not in self._layouts:
             self._layouts[key] = self._layout(*key)
         present, unknown = self._layouts[key]
@@ -161,16 +181,17 @@ class Decoder:
         value: Any
         for field, offset, member_offset in present:
             kind, position = field.type, start + offset
-            if field.is_vector or kind == "string":
-                if len(value := self._vector(field, position)):
+            if field.is_vector or kind in _EMPTY:
+                if (value := self._vector(field, position)) is not None:
                     table.values[field.name] = value
                 continue
             if kind in _NUMBERS:
-                value = _NUMBERS[kind].unpack_from(data, position)[0]
+                value = self._number(kind, position)
             elif kind in _ENUMS:
-                value = self._member(table, field, _ENUMS[kind], data[position])
+                value = self._member(table, field, _ENUMS[kind], self._number("uint8", position))
             elif kind in _UNIONS:
-                member = self._member(table, field, _UNIONS[kind], data[position] if offset else 0)
+                number = self._number("uint8", position) if offset else 0
+                member = self._member(table, field, _UNIONS[kind], number)
                 empty = None if member == "NONE" else Table(member)
                 value = self._table(member, start + member_offset) if member_offset else empty
             else:
@@ -186,15 +207,21 @@ class Decoder:
         table.unknown.append(f"{table.name}.{field.name} number {number}")
         return f"{field.type} number {number}"
 
-    def _vector(self, field: Field, reference: int) -> bytes | np.ndarray | list[Table]:
-        start = reference + _uint32(self._data, reference)[0] + 4
-        (count,) = _uint32(self._data, start - 4)
+    def _vector(self, field: Field, reference: int) -> bytes | ByteRange | np.ndarray | list[Table] | None:
+        """None if it is empty."""
+        start = reference + self._number("uint32", reference) + 4
+        count = self._number("uint32", start - 4)
+        if not count:
+            return None
+        if field.type == "bytes":
+            return byte_range(self._data, start, count)
         if field.type in _NUMBERS:
-            return np.frombuffer(self._data, field.default.dtype, count, start)
+            self._spend(count)
+            return np.frombuffer(self._bytes(start, count * field.default.itemsize), field.default.dtype)
         if field.type == "string":
-            self.spend(count // 4)
-            return struct.unpack_from(f"{count}s", self._data, start)[0]
-        self.spend(4 * count)
+            self._spend(count // 4)
+            return bytes(self._bytes(start, count))
+        self._spend(4 * count)
         if count > 8 * limits.NODES:
             raise UnsupportedModelError(
                 f"the file lists {count} {field.name}; the limit is {8 * limits.NODES}"

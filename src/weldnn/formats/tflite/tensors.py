@@ -65,7 +65,7 @@ def quantization_of(record: TensorRecord) -> Quantization | None:
 
 
 def constant_value(record: TensorRecord) -> np.ndarray:
-    """The tensor's elements, as a view of the file unless they are packed or sparse."""
+    """The tensor's elements, in the memory that they were read into unless they are packed or sparse."""
     kind = tensor_type(record)
     shape = tuple(map(int, kind.shape))
     if record.sparsity is None:
@@ -85,7 +85,7 @@ def _elements(record: TensorRecord, count: int) -> np.ndarray:
     require(
         length <= record.data.size, f"tensor {record.name!r} has {record.data.size} bytes, wanted {length}"
     )
-    data = record.data[:length]
+    data = record.data.read()[:length]
     if bits < 8:
         highest = data[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
         return (highest.view(dtype.numpy) >> 8 - bits).reshape(-1)[:count]
