@@ -4,7 +4,7 @@
 
 It needs an NVIDIA GPU, torch and timm. Weights are random, with batch norms calibrated so that values stay
 ordinary. The peer has freezing, channels-last, pinned copies and a CUDA graph; it may use TF32, except on
-resnet50. Each contestant has its own process. They get ready together, and are then timed in turns.
+resnet50. Each engine has its own process. They get ready together, and are then timed in turns.
 
 For minilm_l6:float32, put minilm_l6.onnx in --folder. The peer is then transformers' BERT of the
 same size, with random weights, and both take 128 tokens.
@@ -161,7 +161,7 @@ def median_seconds(call, seconds=SECONDS_A_TURN):
     return statistics.median(times)
 
 
-def contestant(pipe, who, name, precision, files, batch, tune):
+def serve_engine(pipe, who, name, precision, files, batch, tune):
     calls = (torch_calls if who == "torch" else weldnn_calls)(who, name, precision, files[0], batch, tune)
     expected = np.load(files[1])
     results = [call() for call in calls.values()]
@@ -173,7 +173,7 @@ def contestant(pipe, who, name, precision, files, batch, tune):
 
 
 def measure(work, backends, batch, tune, folder):
-    """The error and the times of each (work, contestant)."""
+    """The error and the times of each (work, engine)."""
     context = multiprocessing.get_context("spawn")
     names = sorted({item.partition(":")[0] for item in work})
     with context.Pool(len(names)) as pool:
@@ -184,7 +184,7 @@ def measure(work, backends, batch, tune, folder):
             name, _, precision = item.partition(":")
             pipes[item, who], theirs = context.Pipe()
             arguments = theirs, who, name, precision, paths[name], batch, tune
-            context.Process(target=contestant, args=arguments).start()
+            context.Process(target=serve_engine, args=arguments).start()
             theirs.close()
             if tune != "none" and who != "torch":
                 # A tuner needs the GPU to itself.

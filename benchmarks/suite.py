@@ -21,13 +21,13 @@ import numpy as np
 from applications import page_tensor
 
 from weldnn import WeldError
-from weldnn.cli.images import Normalization, image_layout, read_image
-from weldnn.cli.inputs import invented_input
 from weldnn.formats.request import ReadRequest
 from weldnn.runtime import platform
 from weldnn.runtime.sources import open_source
-from weldnn.tools.bench import hold_contest, verdict
+from weldnn.tools.bench import deciding_peer, run_benchmark
 from weldnn.tools.engines import ENGINES, PEERS, Job
+from weldnn.tools.images import Normalization, image_layout, read_image
+from weldnn.tools.inputs import invented_input
 
 ROOT = Path(__file__).resolve().parents[1]
 SUITE = {
@@ -94,11 +94,11 @@ def measure(name, half, threads, chosen):
     options = {"backends": ["cpu"], "threads": threads, "shapes": shapes, "precision": chosen.precision}
     job = Job(str(path), inputs, [info.name for info in interface.outputs], options)
     peers = ["openvino"] if chosen.avx2 else PEERS
-    results = hold_contest(job, interface, peers, chosen.seconds, half == "quantised", time_loads=False)
+    results = run_benchmark(job, interface, peers, chosen.seconds, half == "quantised", time_loads=False)
     ran = {result.engine: result for result in results if not result.problem}
     best, judge = (
         min((ran[peer] for peer in peers if peer in ran), key=lambda r: r.p50, default=None),
-        verdict(results),
+        deciding_peer(results),
     )
     return {
         "model": Path(name).stem,

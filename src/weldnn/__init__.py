@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
 
 if TYPE_CHECKING:
-    from weldnn.builder import Network, Quantization, Value
+    from weldnn.builder.network import Network
+    from weldnn.builder.values import Quantization, Value
     from weldnn.interface import QuantizationInfo, TensorInfo
     from weldnn.runtime.loading import load
     from weldnn.runtime.model import Model
@@ -33,9 +34,9 @@ __all__ = [
 # Each name is imported when first used, since running a cached model needs nothing of the compiler.
 _MODULES = {
     "Model": "runtime.model",
-    "Network": "builder",
-    "Quantization": "builder",
-    "Value": "builder",
+    "Network": "builder.network",
+    "Quantization": "builder.values",
+    "Value": "builder.values",
     "QuantizationInfo": "interface",
     "TensorInfo": "interface",
     "check": "tools.check",

@@ -13,8 +13,8 @@ from support import missing_reason
 from weldnn import Network, Quantization, load
 from weldnn.backends.cpu.executable import CpuExecutable
 from weldnn.interface import Interface, TensorInfo
-from weldnn.tools import bench as contest
-from weldnn.tools.engines import Start
+from weldnn.tools import bench as benchmark
+from weldnn.tools.engines import FirstRun
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_bench_knows_a_quantised_model_under_either_rounding(rounding, layers):
     net, steps = Network(), Quantization(0.1)
     x, y = (net.input(name, (8,), "int8", steps) for name in "xy")
     net.output("sum", net.add(x, y, quantization=steps))
-    assert contest.is_quantized(net.compile(rounding=rounding).plan)
-    assert not contest.is_quantized(load(layers, rounding=rounding).plan)
+    assert benchmark.is_quantized(net.compile(rounding=rounding).plan)
+    assert not benchmark.is_quantized(load(layers, rounding=rounding).plan)
 
 
 def test_bench_prints_a_table(weldnn, layers):
@@ -93,20 +93,20 @@ def test_bench_prints_a_table(weldnn, layers):
 )
 def test_distance_between_engines(actual, distance):
     interface = Interface("onnx", (), (TensorInfo("y", (3,), np.dtype(np.float32)),))
-    ours, theirs = (Start(0, [np.float32(values)], "", "") for values in (actual, [3, 4, np.nan]))
-    assert contest._distance(ours, theirs, interface) == pytest.approx(distance)
+    ours, theirs = (FirstRun(0, [np.float32(values)], "", "") for values in (actual, [3, 4, np.nan]))
+    assert benchmark._distance(ours, theirs, interface) == pytest.approx(distance)
 
 
 @pytest.mark.parametrize(("spread", "tolerance"), [(0, 0.02), (0.03, 0.06), (0.5, 0.2), (np.inf, 0.2)])
 def test_a_peer_that_is_far_from_itself_does_not_excuse_any_result(spread, tolerance):
-    assert contest._quantized_tolerance(spread) == tolerance
+    assert benchmark._quantized_tolerance(spread) == tolerance
 
 
 def test_a_faint_output_is_not_held_to_the_peers_rounding():
     interface = Interface("onnx", (), (TensorInfo("y", (2,), np.dtype(np.float32)),))
-    theirs, close, wrong = (Start(0, [np.float32([size, 6e-8])], "", "") for size in (0, 3e-8, 6e-6))
-    assert contest._distance(close, theirs, interface) == 0
-    assert contest._distance(wrong, theirs, interface) == pytest.approx(100)
+    theirs, close, wrong = (FirstRun(0, [np.float32([size, 6e-8])], "", "") for size in (0, 3e-8, 6e-6))
+    assert benchmark._distance(close, theirs, interface) == 0
+    assert benchmark._distance(wrong, theirs, interface) == pytest.approx(100)
 
 
 def test_inspect(weldnn, layers):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from weldnn.cli.images import Normalization, read_image
 from weldnn.errors import InputError
 from weldnn.interface import QuantizationInfo, TensorInfo
+from weldnn.tools.images import Normalization, read_image
 
 ORANGE = (255, 102, 0)
 RAW = TensorInfo("image", (1, None, None, 3), np.dtype(np.uint8))

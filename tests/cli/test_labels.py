@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from weldnn.cli.labels import Labels
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
+from weldnn.tools.labels import Labels
 
 
 def best_labels(tmp_path, text, name="labels.txt"):

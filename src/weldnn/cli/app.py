@@ -30,7 +30,7 @@ class _Command(_BareFlags, TyperCommand):
     pass
 
 
-class _Group(_BareFlags, TyperGroup):
+class _CommandGroup(_BareFlags, TyperGroup):
     pass
 
 
@@ -41,7 +41,7 @@ _JSON = inspect.Parameter(
     annotation=Annotated[bool, typer.Option("--json", help="Print the result as JSON.")],
 )
 _SETTINGS: dict[str, Any] = {
-    "cls": _Group,
+    "cls": _CommandGroup,
     "no_args_is_help": True,
     "add_completion": False,
     "pretty_exceptions_enable": False,
@@ -70,11 +70,10 @@ def _as_command(function: Callable[..., Report]) -> Callable[..., None]:
         except weldnn.WeldError as error:
             report = Report({}, failure=str(error))
         except OSError as error:
-            report = Report(
-                {}, failure=f"{error.strerror}: {error.filename}" if error.filename else str(error)
-            )
+            failure = f"{error.strerror}: {error.filename}" if error.filename else str(error)
+            report = Report({}, failure=failure)
         terminal.show(report, as_json)
-        raise typer.Exit(bool(report.failure))
+        raise typer.Exit(1 if report.failure else 0)
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

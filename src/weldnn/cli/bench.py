@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weldnn.cli import terminal
-from weldnn.cli.options import Feeding, Loading
-from weldnn.cli.terminal import Report, Table, duration
+from weldnn.cli.options import InputOptions, LoadingOptions
+from weldnn.cli.terminal import Report
 from weldnn.errors import InputError
 from weldnn.runtime import platform
 from weldnn.runtime.sources import FileSource, open_source
 from weldnn.tools.engines import ENGINES, PEERS, Job
+from weldnn.tools.formatting import TextTable, duration, megabytes, tensor_type
 
 if TYPE_CHECKING:
-    from weldnn.tools.bench import Result
+    from weldnn.tools.bench import Measurement
 
 
 def bench(
-    loading: Loading,
-    feeding: Feeding,
+    loading: LoadingOptions,
+    feeding: InputOptions,
     against: Annotated[
         str,
         typer.Option(
@@ -56,9 +57,9 @@ def bench(
         source = open_source(loading.model)
         assert isinstance(source, FileSource)
         job = Job(str(source.path), inputs, [info.name for info in model.outputs], options)
-        results = benchmark.hold_contest(job, model.interface, peers, seconds, is_quantized, advance)
+        results = benchmark.run_benchmark(job, model.interface, peers, seconds, is_quantized, advance)
 
-    ours, judge = results[0], benchmark.verdict(results)
+    ours, judge = results[0], benchmark.deciding_peer(results)
     failure = ""
     if peers and judge is None:
         failure = "no peer could run the model"
@@ -68,30 +69,22 @@ def bench(
     shapes = {name: array.shape for name, array in inputs.items()}
     data = {"model": loading.model, "device": ours.device, "threads": options["threads"], "inputs": shapes}
     data |= {"first_load": first_load, "results": [dataclasses.asdict(result) for result in results]}
-    titles = [
-        "engine",
-        ">load",
-        ">p50",
-        ">p90",
-        ">p99",
-        ">peak memory",
-        *[">speed-up", "outputs"] * bool(peers),
-    ]
-    text: list[str | Table] = [
+    titles = ["engine", ">load", ">p50", ">p90", ">p99", ">peak memory"]
+    titles += [">speed-up", "outputs"] if peers else []
+    text: list[str | TextTable] = [
         f"device: {ours.device}; threads: {options['threads']}",
-        "inputs: "
-        + ", ".join(f"{name} {terminal.tensor_type(a.dtype, a.shape)}" for name, a in inputs.items()),
+        "inputs: " + ", ".join(f"{name} {tensor_type(a.dtype, a.shape)}" for name, a in inputs.items()),
         f"first load, which compiles unless the cache has the model: {duration(first_load)}",
         "",
-        Table(titles, [_row(result) for result in results if not result.problem]),
+        TextTable(titles, [_row(result) for result in results if not result.problem]),
         *(f"{ENGINES[result.engine].title}: {result.problem}" for result in results if result.problem),
     ]
     return Report(data, text, failure)
 
 
-def _row(result: "Result") -> list[str]:
+def _row(result: "Measurement") -> list[str]:
     times = map(duration, (result.load, result.p50, result.p90, result.p99))
-    row = [f"{ENGINES[result.engine].title} {result.version}", *times, terminal.megabytes(result.peak_memory)]
+    row = [f"{ENGINES[result.engine].title} {result.version}", *times, megabytes(result.peak_memory)]
     if result.speedup is None:
         return row
     agreement = f"agree ({result.distance:.1g})"

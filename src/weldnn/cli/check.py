@@ -4,15 +4,16 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 import weldnn
-from weldnn.cli.options import Feeding, Loading
-from weldnn.cli.terminal import Report, Table
+from weldnn.cli.options import InputOptions, LoadingOptions
+from weldnn.cli.terminal import Report
 from weldnn.runtime.reports import few
+from weldnn.tools.formatting import TextTable
 
 if TYPE_CHECKING:
     from weldnn.tools.check import KernelCheck
 
 
-def check(loading: Loading, feeding: Feeding) -> Report:
+def check(loading: LoadingOptions, feeding: InputOptions) -> Report:
     """Compare the compiled model with the graph as written, and name the first pass or kernel that differs.
 
     Fusion stays as it is in a normal run. Inputs that are not given are noise.
@@ -39,7 +40,7 @@ def check(loading: Loading, feeding: Feeding) -> Report:
     if found.agrees:
         return Report(data, [*devices, str(found)])
     rows = [_row(checked) for checked in found.kernels if not checked.agrees]
-    tables = [Table([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)] if rows else []
+    tables = [TextTable([">kernel", ">error", ">allowed", "schedule", "nodes"], rows)] if rows else []
     return Report(data, [*devices, *tables], str(found))
 
 

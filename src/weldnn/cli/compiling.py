@@ -8,12 +8,13 @@ import typer
 
 from weldnn.backends.cpu.target import TARGETS
 from weldnn.cli import terminal
-from weldnn.cli.options import Loading, ModelFile
-from weldnn.cli.terminal import Report, Table, duration
+from weldnn.cli.options import LoadingOptions, ModelOptions
+from weldnn.cli.terminal import Report
+from weldnn.tools.formatting import TextTable, duration
 
 
 def tune(
-    loading: Loading,
+    loading: LoadingOptions,
     level: Annotated[
         Literal["rapid", "normal", "exhaustive"],
         typer.Option(help="How many candidates to try for each kernel."),
@@ -39,9 +40,8 @@ def tune(
             with tuner.reporting(listen), loading.load(tune=level) as model:
                 plan = model.plan
         except KeyboardInterrupt:
-            return Report(
-                {}, failure=f"interrupted, with {len(steps)} more kernels stored; run it again to go on"
-            )
+            failure = f"interrupted, with {len(steps)} more kernels stored; run it again to go on"
+            return Report({}, failure=failure)
     seconds = time.perf_counter() - began
     kernels = [{"choice": step.choice, "untuned": step.untuned, "tuned": step.tuned} for step in steps]
     data = {"devices": plan.devices, "level": level, "seconds": seconds, "kernels": kernels}
@@ -53,14 +53,13 @@ def tune(
         return Report(data, [f"every kernel is already tuned at level {level}"])
     rows = [[step.done, duration(step.untuned), duration(step.tuned), step.choice] for step in steps]
     before, after = sum(step.untuned for step in steps), sum(step.tuned for step in steps)
-    summary = (
-        f"tuned {len(steps)} kernels in {duration(seconds)}: from {duration(before)} to {duration(after)}"
-    )
-    return Report(data, [Table([">#", ">untuned", ">tuned", "choice"], rows), summary])
+    change = f"from {duration(before)} to {duration(after)}"
+    summary = f"tuned {len(steps)} kernels in {duration(seconds)}: {change}"
+    return Report(data, [TextTable([">#", ">untuned", ">tuned", "choice"], rows), summary])
 
 
 def compile_for_target(
-    file: ModelFile,
+    file: ModelOptions,
     target: Annotated[str, typer.Option(metavar="CPU", help=f"One of {', '.join(TARGETS)}.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
 ) -> Report:

@@ -6,18 +6,19 @@ from typing import Annotated
 
 import typer
 
-from weldnn.cli.options import Feeding, Loading
-from weldnn.cli.terminal import Report, Table, tensor_type
+from weldnn.cli.options import InputOptions, LoadingOptions
+from weldnn.cli.terminal import Report
 from weldnn.errors import UnsupportedModelError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime.reports import Plan
+from weldnn.tools.formatting import TextTable, tensor_type
 
 _LONGEST_VALUE = 100
 
 
 def inspect(
-    loading: Loading,
-    feeding: Feeding,
+    loading: LoadingOptions,
+    feeding: InputOptions,
     html: Annotated[
         Path | None,
         typer.Option(metavar="FILE.html", help="Draw the fused graph in one self-contained page."),
@@ -48,12 +49,12 @@ def _page(title: str, interface: Interface, plan: Plan) -> str:
     from weldnn.tools.drawing import draw_page
 
     facts = [part for part in _description(interface) if part]
-    # A plan without its kernels prints the devices' absences, refusals and why compiling waits.
+    # What is left of the plan's text: missing devices, refused nodes, and why compiling is deferred.
     notes = str(dataclasses.replace(plan, kernels=(), devices={})).splitlines()
     return draw_page(title, plan, [*facts, *notes])
 
 
-def _description(interface: Interface) -> list[str | Table]:
+def _description(interface: Interface) -> list[str | TextTable]:
     sides = {
         "input": interface.inputs,
         "optional input": interface.optional_inputs,
@@ -72,14 +73,14 @@ def _description(interface: Interface) -> list[str | Table]:
     }
     return [
         *(
-            f"{name}: {value[:_LONGEST_VALUE]}{'...' * (len(value) > _LONGEST_VALUE)}"
+            f"{name}: {value[:_LONGEST_VALUE]}{'...' if len(value) > _LONGEST_VALUE else ''}"
             for name, value in (*facts.items(), *interface.metadata.items())
             if value
         ),
         "",
-        Table(["", "name", "type", "quantisation"], tensors),
+        TextTable(["", "name", "type", "quantisation"], tensors),
         "",
-        Table([">count", "operator"], [[count, name] for name, count in counts]),
+        TextTable([">count", "operator"], [[count, name] for name, count in counts]),
     ]
 
 

@@ -2,9 +2,10 @@
 
 import logging
 
-from weldnn.cli.terminal import Report, Table, megabytes
+from weldnn.cli.terminal import Report
 from weldnn.module import cache
 from weldnn.runtime import platform
+from weldnn.tools.formatting import TextTable, megabytes
 
 
 def devices() -> Report:
@@ -20,28 +21,21 @@ def devices() -> Report:
     processor_facts = {"cores": cores, "target": target.name, "features": target.features}
     found = [processor | processor_facts, *(listing._asdict() for listing in list_devices())]
     rows = [[entry["backend"], entry["device"] or "none", entry["details"]] for entry in found]
-    return Report({"devices": found}, [Table(["backend", "device", "details"], rows)])
+    return Report({"devices": found}, [TextTable(["backend", "device", "details"], rows)])
 
 
 def cache_info() -> Report:
     """Show the cache's folder and size. `WELDNN_CACHE_DIR` moves it, and `WELDNN_CACHE_MB` limits it."""
     info = cache.info()
     data = vars(info) | {"folder": info.folder and str(info.folder)}
-    return Report(
-        data,
-        [
-            f"folder: {info.folder or 'none, as there is no home folder and no WELDNN_CACHE_DIR'}",
-            f"entries: {info.entries}",
-            f"size: {megabytes(info.size)} of at most {megabytes(info.size_limit)}",
-        ],
-    )
+    folder = info.folder or "none, as there is no home folder and no WELDNN_CACHE_DIR"
+    size = f"{megabytes(info.size)} of at most {megabytes(info.size_limit)}"
+    return Report(data, [f"folder: {folder}", f"entries: {info.entries}", f"size: {size}"])
 
 
 def cache_clear() -> Report:
     """Remove every compiled model. Running programs are not disturbed."""
     info = cache.info()
     cache.clear()
-    return Report(
-        {"removed": info.entries, "freed": info.size},
-        [f"entries removed: {info.entries} ({megabytes(info.size)})"],
-    )
+    text = f"entries removed: {info.entries} ({megabytes(info.size)})"
+    return Report({"removed": info.entries, "freed": info.size}, [text])

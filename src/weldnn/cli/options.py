@@ -7,24 +7,24 @@ from typing import Annotated, Any
 import typer
 
 import weldnn
-from weldnn.cli.images import Normalization
-from weldnn.cli.inputs import InputFiles, split_name
 from weldnn.errors import InputError
 from weldnn.interface import Interface
 from weldnn.runtime.sources import open_source
+from weldnn.tools.images import Normalization
+from weldnn.tools.inputs import InputFiles, split_name
 
 
 def _loading(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Loading", **settings)
 
 
-def _feeding(*names: str, **settings: Any) -> Any:
+def _inputs(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Inputs", **settings)
 
 
 @dataclass
-class ModelFile:
-    """All that decides the compiled code, but for the device."""
+class ModelOptions:
+    """The model, and the options that decide its compiled code whatever the device."""
 
     model: Annotated[
         str,
@@ -65,7 +65,7 @@ class ModelFile:
 
 
 @dataclass
-class Loading(ModelFile):
+class LoadingOptions(ModelOptions):
     backends: Annotated[
         str | None,
         _loading(
@@ -76,9 +76,7 @@ class Loading(ModelFile):
             help="By preference, with commas: cpu (the default), opencl, opencl:1, cuda, reference; or auto.",
         ),
     ] = None
-    threads: Annotated[int | None, _loading(metavar="N", help="By default, every core that may be used.")] = (
-        None
-    )
+    threads: Annotated[int | None, _loading(metavar="N", help="By default, every usable core.")] = None
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"backends": self.backends, "threads": self.threads}
@@ -88,10 +86,10 @@ class Loading(ModelFile):
 
 
 @dataclass
-class Feeding:
+class InputOptions:
     input: Annotated[
         list[str] | None,
-        _feeding(
+        _inputs(
             "--input",
             "-i",
             metavar="[NAME=]FILE",
@@ -100,14 +98,14 @@ class Feeding:
     ] = None
     mean: Annotated[
         str | None,
-        _feeding(
+        _inputs(
             metavar="R,G,B",
             help="Subtracted from an image: one number or three. Pixels count from 0 to 1, "
             "or from 0 to 255 if --mean or --std has a number above 1.",
         ),
     ] = None
     std: Annotated[
-        str | None, _feeding(metavar="R,G,B", help="Then divides the image. 1/255 gives raw pixel values.")
+        str | None, _inputs(metavar="R,G,B", help="Then divides the image. 1/255 gives raw pixel values.")
     ] = None
 
     def files(self, interface: Interface) -> InputFiles:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,19 +10,21 @@ import numpy as np
 import typer
 
 from weldnn.cli import terminal
-from weldnn.cli.inputs import Arrays, InputFiles
-from weldnn.cli.labels import Labels
-from weldnn.cli.options import Feeding, Loading
+from weldnn.cli.options import InputOptions, LoadingOptions
 from weldnn.cli.terminal import Report
 from weldnn.errors import InputError
+from weldnn.tools.formatting import tensor_type
+from weldnn.tools.inputs import InputFiles, files_below
+from weldnn.tools.labels import Labels
+from weldnn.tools.outputs import open_archive, summarize
 
 # Outputs with more values than this are summarised.
-_MOST_LISTED, _MOST_IN_JSON = 12, 4096
+_MOST_LISTED = 12
 
 
 def run(
-    loading: Loading,
-    feeding: Feeding,
+    loading: LoadingOptions,
+    feeding: InputOptions,
     labels: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Class names, one a line. Prints the best classes.")
     ] = None,
@@ -47,12 +49,12 @@ def run(
     names = labels and Labels(labels)
     if output and output.suffix != ".npz":
         raise InputError(f"--output is {str(output)!r}, wanted a name that ends in .npz")
-    with loading.load() as model, _archive(output) as save:
+    with loading.load() as model, open_archive(output) as save:
 
         def run_once(files: InputFiles, prefix: str = "") -> dict[str, Any]:
             model.reset()
             outputs = model.run(files.read())
-            result: dict[str, Any] = {"outputs": {name: _summary(array) for name, array in outputs.items()}}
+            result: dict[str, Any] = {"outputs": {name: summarize(array) for name, array in outputs.items()}}
             if names:
                 result["top"] = names.best(outputs, model.outputs, top)
             save({prefix + name: array for name, array in outputs.items()})
@@ -75,14 +77,7 @@ def _run_folder(
         raise InputError("only one --input can be a folder; put several inputs in each .npz file in it")
     name, folder = folders[0]
     others = [source for source in files.sources if source not in folders]
-    paths = [
-        str(path.relative_to(folder))
-        for path in sorted(Path(folder).rglob("*"))
-        if not path.is_dir() and path.resolve() not in skipped
-    ]
-    paths = [path for path in paths if "/." not in f"/{path}"]
-    if not paths:
-        raise InputError(f"the folder {folder!r} has no files")
+    paths = files_below(folder, skipped)
     results, failures, lines = {}, {}, []
     with terminal.progress("Running") as advance, contextlib.suppress(KeyboardInterrupt):
         for done, path in enumerate(paths):
@@ -99,65 +94,20 @@ def _run_folder(
     return Report({"results": results, "failures": failures}, lines, failure)
 
 
-@contextlib.contextmanager
-def _archive(path: Path | None) -> Iterator[Callable[[Arrays], None]]:
-    """Gives a function that adds arrays to a .npz file. An older file stays unless something is saved."""
-    if path is None:
-        yield lambda arrays: None
-        return
-    import tempfile
-    import zipfile
-
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
-    with tempfile.TemporaryDirectory(prefix=".weldnn-", dir=path.parent) as scratch:
-        unfinished = Path(scratch, path.name)
-        with zipfile.ZipFile(unfinished, "w") as archive:
-
-            def save(arrays: Arrays) -> None:
-                # numpy.savez would need every result in memory, and mistakes some names for its own options.
-                for name, array in arrays.items():
-                    with archive.open(f"{terminal.printable(name)}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array.astype(np.float32) if array.dtype.kind == "V" else array)
-
-            yield save
-        if archive.filelist:
-            unfinished.replace(path)
-
-
-def _summary(array: np.ndarray) -> dict[str, Any]:
-    summary: dict[str, Any] = {"dtype": array.dtype.name, "shape": array.shape}
-    if array.dtype.kind == "c":
-        return summary
-    numbers = array if array.dtype.kind in "iub" else array.astype(np.float64)
-    if array.size:
-        with np.errstate(all="ignore"):
-            summary |= {
-                "min": numbers.min().item(),
-                "max": numbers.max().item(),
-                "mean": numbers.mean().item(),
-            }
-    return summary | ({"values": numbers.tolist()} if array.size <= _MOST_IN_JSON else {})
-
-
 def _lines(result: dict[str, Any]) -> list[str]:
     if "top" in result:
         has_rows = any(entry["row"] for entry in result["top"])
         return [
-            f"row {entry['row']}  " * has_rows
+            (f"row {entry['row']}  " if has_rows else "")
             + f"{entry['probability']:6.1%}  {entry['class']:4}  {entry['label']}"
             for entry in result["top"]
         ]
     lines = []
     for name, summary in result["outputs"].items():
         if "values" in summary and np.prod(summary["shape"]) <= _MOST_LISTED:
-            shown = [
-                f"{value:.6g}" if type(value) is float else str(value)
-                for value in np.ravel(summary["values"]).tolist()
-            ]
+            values = np.ravel(summary["values"]).tolist()
+            shown = [f"{value:.6g}" if type(value) is float else str(value) for value in values]
         else:
             shown = [f"{key} {summary[key]:.6g}" for key in ("min", "mean", "max") if key in summary]
-        lines.append(
-            f"{name}  {terminal.tensor_type(summary['dtype'], summary['shape'])}  {', '.join(shown)}"
-        )
+        lines.append(f"{name}  {tensor_type(summary['dtype'], summary['shape'])}  {', '.join(shown)}")
     return lines

@@ -9,28 +9,21 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from weldnn.errors import printable
+from weldnn.tools.formatting import TextTable
 
 _UNLIMITED_WIDTH = 10_000
 
 
 @dataclass
-class Table:
-    """A column whose title starts with ">" is set to the right."""
-
-    titles: Sequence[str]
-    rows: Sequence[Sequence[object]]
-
-
-@dataclass
 class Report:
-    """A command's result for programs, the same for people, and the reason if it failed."""
+    """A command's result: `data` for --json, `text` for people, and the reason if the command failed."""
 
     data: dict[str, Any]
-    text: Sequence[str | Table] = field(default=())
+    text: Sequence[str | TextTable] = ()
     failure: str = ""
 
 
@@ -39,7 +32,7 @@ def show(report: Report, as_json: bool) -> None:
         print(json.dumps(_finite(report.data | {"error": report.failure or None}), indent=2))
     else:
         for part in report.text:
-            _print_table(part) if isinstance(part, Table) else print(printable(part))
+            _print_table(part) if isinstance(part, TextTable) else print(printable(part))
     if report.failure:
         sys.stdout.flush()
         note(f"error: {report.failure}")
@@ -58,7 +51,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _print_table(table: Table) -> None:
+def _print_table(table: TextTable) -> None:
     import rich.console
     import rich.table
     import rich.text
@@ -66,12 +59,8 @@ def _print_table(table: Table) -> None:
     drawn = rich.table.Table(box=None, pad_edge=False)
     for title in table.titles:
         is_number = title.startswith(">")
-        drawn.add_column(
-            title.removeprefix(">"),
-            justify="right" if is_number else "left",
-            no_wrap=is_number,
-            overflow="fold",
-        )
+        justify: Any = "right" if is_number else "left"
+        drawn.add_column(title.removeprefix(">"), justify=justify, no_wrap=is_number, overflow="fold")
     for row in table.rows:
         drawn.add_row(*(rich.text.Text(printable(str(cell))) for cell in row))
     # In a pipe a row stays on one line, for grep.
@@ -97,26 +86,6 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
     ) as bar:
         task = bar.add_task(activity, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
-
-
-def duration(seconds: float) -> str:
-    """At least three digits, in the unit that people use for it."""
-    if seconds >= 1:
-        value, unit = seconds, "s"
-    elif seconds >= 0.01:
-        value, unit = seconds * 1e3, "ms"
-    else:
-        value, unit = seconds * 1e6, "us"
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
-
-
-def megabytes(size: int) -> str:
-    return f"{size / 2**20:.1f} MB"
-
-
-def tensor_type(dtype: object, shape: Sequence[object] | None) -> str:
-    sizes = "..." if shape is None else ", ".join("?" if size is None else str(size) for size in shape)
-    return f"{dtype}[{sizes}]"
 
 
 class _LogHandler(logging.Handler):

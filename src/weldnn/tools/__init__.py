@@ -1,1 +1,1 @@
-"""Checking, benchmarking and drawing a model. The command line only presents their results."""
+"""What the commands compute: inputs, labels, checks, benchmarks and profiles. `cli/` only presents it."""

@@ -14,30 +14,30 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weldnn.cli.inputs import real_values
 from weldnn.errors import WeldError
 from weldnn.interface import Interface
 from weldnn.runtime import platform
 from weldnn.runtime.reports import Plan
 from weldnn.tools import engines
-from weldnn.tools.engines import ENGINES, Job, Start
+from weldnn.tools.engines import ENGINES, FirstRun, Job
+from weldnn.tools.inputs import real_values
 
 Answer = TypeVar("Answer")
 
 _TURN_SECONDS = 0.1
 _TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.05}
-# Quantised outputs may always differ by the first of these, and never by more than the second.
+# Rounding differences grow from layer to layer, so the tolerance for quantised outputs lies between these.
 _QUANTIZED_TOLERANCE, _QUANTIZED_CAP = 0.02, 0.2
 # How the names of the operators that give quantised values begin, under either `rounding`.
 _ROUNDING_OPERATORS = ("Quantize", "Requantize", "FixedPoint")
 # ONNX Runtime's sigmoid is off by this much near 0, which is most of a faint output such as an empty mask.
 _FAINT, _SIGMOID_ERROR = 1e-3, 2e-7
 # The engine that defines each format's results.
-_JUDGES = {"tflite": "litert", "onnx": "onnxruntime"}
+_FORMAT_ENGINES = {"tflite": "litert", "onnx": "onnxruntime"}
 
 
 @dataclass
-class Result:
+class Measurement:
     """Times are in seconds. An engine that did not run has only a `problem`."""
 
     engine: str
@@ -73,7 +73,7 @@ def is_quantized(plan: Plan) -> bool:
     return any(name.startswith(_ROUNDING_OPERATORS) for kernel in plan for name in kernel.operators)
 
 
-def hold_contest(
+def run_benchmark(
     job: Job,
     interface: Interface,
     peers: Sequence[str],
@@ -81,9 +81,9 @@ def hold_contest(
     quantized: bool,
     advance: Callable[[int, int], None] = lambda done, total: None,
     time_loads: bool = True,
-) -> list[Result]:
-    """A result for weldnn, then for each peer. Each is timed for `seconds` in all."""
-    results = {name: Result(name) for name in ("weldnn", *peers)}
+) -> list[Measurement]:
+    """Time weldnn and then each peer for `seconds`. With `time_loads` they load one at a time."""
+    results = {name: Measurement(name) for name in ("weldnn", *peers)}
     with contextlib.ExitStack() as stack:
         processes, loads, starts = {}, {}, {}
         for name, result in results.items():
@@ -108,17 +108,17 @@ def hold_contest(
             result.calls = times[name].size
             result.p50, result.p90, result.p99 = np.percentile(times[name], [50, 90, 99]).tolist()
             result.peak_memory = _answer(processes[name].submit(platform.peak_memory))
-        judge, plain = _JUDGES[interface.format], None
-        if quantized and judge in starts:
+        own_engine, unoptimized = _FORMAT_ENGINES[interface.format], None
+        if quantized and own_engine in starts:
             with contextlib.suppress(WeldError):
-                plain = _answer(processes[judge].submit(engines.start, judge, job, True))
+                unoptimized = _answer(processes[own_engine].submit(engines.start, own_engine, job, True))
     tolerance = _TOLERANCES[job.options.get("precision", "float32")]
     if quantized:
-        spread = _distance(starts[judge], plain, interface) if plain else 0.0
+        spread = _distance(starts[own_engine], unoptimized, interface) if unoptimized else 0.0
         tolerance = max(tolerance, _quantized_tolerance(spread))
     for name in starts.keys() - {"weldnn"}:
-        rivals = [starts[name], plain] if plain and name == judge else [starts[name]]
-        distance = min(_distance(starts["weldnn"], rival, interface) for rival in rivals)
+        candidates = [starts[name], unoptimized] if unoptimized and name == own_engine else [starts[name]]
+        distance = min(_distance(starts["weldnn"], candidate, interface) for candidate in candidates)
         result = results[name]
         result.speedup = result.p50 / results["weldnn"].p50
         result.distance, result.tolerance, result.agrees = distance, tolerance, distance <= tolerance
@@ -126,7 +126,7 @@ def hold_contest(
 
 
 def _quantized_tolerance(spread: float) -> float:
-    """Rounding differences grow from layer to layer. `spread` is how far the judge is from itself by them."""
+    """`spread` is the distance between the optimised and the plain kernels of the format's own engine."""
     return min(max(2 * spread, _QUANTIZED_TOLERANCE), _QUANTIZED_CAP)
 
 
@@ -142,7 +142,8 @@ def _take_turns(
     return {name: np.concatenate(turns) for name, turns in times.items()}
 
 
-def _distance(first: Start, second: Start, interface: Interface) -> float:
+def _distance(first: FirstRun, second: FirstRun, interface: Interface) -> float:
+    """The largest relative L2 distance between corresponding outputs."""
     distances = [0.0]
     for info, actual, expected in zip(interface.outputs, first.outputs, second.outputs):
         if actual.size != expected.size:
@@ -158,7 +159,7 @@ def _distance(first: Start, second: Start, interface: Interface) -> float:
     return max(distances)
 
 
-def verdict(results: Sequence[Result]) -> Result | None:
+def deciding_peer(results: Sequence[Measurement]) -> Measurement | None:
     """The peer whose agreement counts: the format's own engine if it ran, or else any that did."""
     ran = [result for result in results if result.agrees is not None]
-    return min(ran, key=lambda result: result.engine not in _JUDGES.values(), default=None)
+    return min(ran, key=lambda result: result.engine not in _FORMAT_ENGINES.values(), default=None)

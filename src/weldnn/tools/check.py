@@ -29,7 +29,7 @@ from weldnn.runtime.sources import ModelSource, Source, open_source
 from weldnn.tools.check_passes import PassCheck, check_passes
 from weldnn.tools.differences import FLOAT_TOLERANCES, distance
 
-# Procedures have no pattern.
+# The patterns of operators that may sum floats. A procedure has no pattern.
 _SUMMING = (Pattern.REDUCTION, Pattern.SAMPLING, None)
 
 
@@ -215,4 +215,4 @@ class _CheckedExecutable(Executable):
             node.inputs and node.inputs[0].dtype.is_float and getattr(node.op, "pattern", None) in _SUMMING
             for node in kernel.nodes
         )
-        return float(has_float_sums and output.dtype.is_integer and output.dtype.size <= 2)
+        return 1.0 if has_float_sums and output.dtype.is_integer and output.dtype.size <= 2 else 0.0

@@ -41,7 +41,7 @@ def check_passes(
 ) -> list[PassCheck]:
     """One finding for each pass over the graph, then those for each subgraph that ran."""
     graph = pinned_copy(graph, {})
-    comparison = _Comparison(Interpreter(graph, inputs, outer_sizes or {}))
+    comparison = _OutputTracker(Interpreter(graph, inputs, outer_sizes or {}))
     subgraphs = list(comparison.interpreter.subgraphs.values())
     names = run_passes(
         graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=outer_sizes is not None
@@ -52,11 +52,11 @@ def check_passes(
     return findings
 
 
-class _Comparison:
-    """Judges a graph by its outputs, since only what follows a change shows whether it matters.
+class _OutputTracker:
+    """Evaluates the graph after each pass, and compares its outputs with those from before.
 
-    A quantised layer may be one step off, and that would grow through the layers after it. So each is judged
-    by itself, and its readers get the values from before the pass. The next pass starts from the new values.
+    A quantised layer may be one step off, which would grow through the layers after it. So each quantised
+    tensor is compared by itself, and its consumers are given its values from before the pass.
     """
 
     def __init__(self, interpreter: Interpreter) -> None:
@@ -93,16 +93,13 @@ class _Comparison:
         has_moved_steps = len(findings) > 1
         for output, actual, expected in zip(self.interpreter.graph.outputs, outputs, self._expected):
             if expected.dtype.kind in "iub" and actual.shape == expected.shape:
-                error, tolerance = (
-                    float(np.sum(actual != expected)),
-                    float(expected.size // _ELEMENTS_FOR_A_TIE),
-                )
+                error = float(np.sum(actual != expected))
+                tolerance = float(expected.size // _ELEMENTS_FOR_A_TIE)
             else:
                 error, tolerance = distance(actual, expected), self._float_tolerance
             findings.append(PassCheck(name, error, tolerance, f"output {output!r}"))
         if has_moved_steps:
             self._expected = self.interpreter.run()
         self._note_quantized()
-        return next(
-            (each for each in findings if not each.agrees), max(findings, key=lambda each: each.error)
-        )
+        worst = max(findings, key=lambda each: each.error)
+        return next((each for each in findings if not each.agrees), worst)

@@ -8,12 +8,13 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
-from weldnn.cli.terminal import Table, megabytes
 from weldnn.errors import printable
 from weldnn.runtime.reports import Kernel, Plan
+from weldnn.tools.formatting import TextTable, megabytes
 
+# In pixels: a box, an edge that passes through a row, the gap between those, and the pitch of the rows.
 _WIDTH, _HEIGHT, _LANE, _GAP, _ROW = 300, 66, 6, 16, 100
-_LETTERS, _MOST_BESIDE = 40, 3
+_LINE_LENGTH, _BOXES_IN_A_ROW = 40, 3
 _HUES = (212, 152, 28, 282, 350)
 _STYLE = """
 :root { color-scheme: light dark; font: 14px/1.45 system-ui, sans-serif; --line: #8888 }
@@ -42,7 +43,7 @@ def _text(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
-def _markup(part: str | Table) -> str:
+def _markup(part: str | TextTable) -> str:
     if isinstance(part, str):
         return f"<p>{_text(part)}</p>"
     head = "".join(f"<th>{_text(title.removeprefix('>'))}</th>" for title in part.titles)
@@ -50,8 +51,8 @@ def _markup(part: str | Table) -> str:
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in (head, *rows)) + "</table>"
 
 
-class _Layout:
-    """Rows follow the order of running. A result that is read further down has a lane of its own."""
+class _Diagram:
+    """Places the kernels in rows, in the order they run. An edge that skips a row gets a lane in that row."""
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.rows: dict[int, int] = {}
@@ -59,7 +60,7 @@ class _Layout:
         self.feeds: list[dict[int, Sequence[int]]] = []
         beside: list[int] = []
         for kernel in kernels:
-            if len(beside) in (0, _MOST_BESIDE) or set(kernel.sources).intersection(beside):
+            if len(beside) in (0, _BOXES_IN_A_ROW) or set(kernel.sources).intersection(beside):
                 self.feeds.append({})
                 beside = []
             beside.append(kernel.number)
@@ -74,7 +75,7 @@ class _Layout:
             self._place(row)
 
     def _place(self, row: int) -> None:
-        """Ordering by the middle of what feeds each keeps most edges from crossing."""
+        """Sort a row by the mean position of each item's sources, which keeps most edges from crossing."""
         feeds = self.feeds[row]
         above = {n: statistics.fmean([self.centers[-1][source] for source in feeds[n]] or [0]) for n in feeds}
         widths = {
@@ -97,7 +98,7 @@ class _Layout:
         return f'<path d="{"".join(paths)}"/>'
 
 
-def _box(kernel: Kernel, layout: _Layout, hue: int, most_work: int) -> str:
+def _box(kernel: Kernel, layout: _Diagram, hue: int, most_work: int) -> str:
     row = layout.rows[kernel.number]
     left = layout.centers[row][kernel.number] - _WIDTH / 2
     lines = (
@@ -107,7 +108,7 @@ def _box(kernel: Kernel, layout: _Layout, hue: int, most_work: int) -> str:
     )
     texts = "".join(
         f'<text class="{"" if place else "name"}" x="10" y="{18 + 17 * place}">'
-        f"{_text(line if len(line) <= _LETTERS else line[: _LETTERS - 1] + '…')}</text>"
+        f"{_text(line if len(line) <= _LINE_LENGTH else line[: _LINE_LENGTH - 1] + '…')}</text>"
         for place, line in enumerate(lines)
     )
     work = (_WIDTH - 20) * (kernel.multiply_accumulates or 0) / most_work
@@ -129,14 +130,14 @@ def _details(kernel: Kernel) -> str:
         "nested": kernel.depth and f"{kernel.depth} deep in branches or loops",
         "fusion stopped": kernel.stopped,
     }
-    table = Table([], [fact for fact in facts.items() if fact[1]])
+    table = TextTable([], [fact for fact in facts.items() if fact[1]])
     title = _text(f"Kernel {kernel.number}: {kernel.backend} {kernel.schedule}")
     return f'<section id="kernel{kernel.number}"><h2>{title}</h2>{_markup(table)}</section>'
 
 
-def draw_page(title: str, plan: Plan, facts: Sequence[str | Table]) -> str:
+def draw_page(title: str, plan: Plan, facts: Sequence[str | TextTable]) -> str:
     """The graph beside a panel that has `facts`, and the details of the kernel that was clicked."""
-    layout = _Layout(plan.kernels)
+    layout = _Diagram(plan.kernels)
     counts = collections.Counter(kernel.backend for kernel in plan)
     hues = dict(zip(counts, itertools.cycle(_HUES)))
     most_work = max((kernel.multiply_accumulates or 1 for kernel in plan), default=1)

@@ -1,6 +1,6 @@
 """weldnn and its peers behind one call each, set up as a careful user of each would.
 
-These functions run in the processes that `contest` starts, one process for each engine.
+These functions run in the processes that `run_benchmark` starts, one process for each engine.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ ENGINES = {
 PEERS = tuple(ENGINES)[1:]
 
 
-class Start(NamedTuple):
+class FirstRun(NamedTuple):
     """`seconds` run from before importing the engine to its first result."""
 
     seconds: float
@@ -135,7 +135,7 @@ class Start(NamedTuple):
 _call: Call
 
 
-def start(name: str, job: Job, reference: bool = False) -> Start:
+def start(name: str, job: Job, reference: bool = False) -> FirstRun:
     """Load the model, with the engine's plainest kernels if `reference`."""
     global _call
     # The engines' own logs would break up the report.
@@ -153,7 +153,7 @@ def start(name: str, job: Job, reference: bool = False) -> Start:
         raise weldnn.WeldError(f"it cannot run this model: {' '.join(str(error).split())[:200]}") from None
     seconds = time.perf_counter() - began
     _wait_until_idle()
-    return Start(seconds, outputs, version, device)
+    return FirstRun(seconds, outputs, version, device)
 
 
 def take_turn(seconds: float) -> np.ndarray:

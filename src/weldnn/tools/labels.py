@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from weldnn.cli.inputs import real_values
-from weldnn.cli.label_tables import Table, read_table
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
+from weldnn.tools.inputs import real_values
+from weldnn.tools.label_tables import LabelTable, read_table
 
 Names: TypeAlias = Mapping[int, str]
 
@@ -60,7 +60,7 @@ class Labels:
         # An empty line is either noise or a class without a name.
         return _listed_classes(self._filled, count) or _listed_classes(self._lines, count)
 
-    def _table_names(self, table: Table, count: int) -> Names | None:
+    def _table_names(self, table: LabelTable, count: int) -> Names | None:
         readings = {
             str(column): names
             for column in (*table.numberings, *table.doubtful)

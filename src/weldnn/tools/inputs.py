@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from weldnn.cli.images import Normalization, read_image
 from weldnn.errors import InputError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import platform
 from weldnn.runtime.arrays import check_names, plain_input
+from weldnn.tools.images import Normalization, read_image
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -97,7 +97,7 @@ class InputFiles:
 
 
 def _read_numpy(path: Path) -> np.ndarray | Arrays | None:
-    """None if the content is of another kind."""
+    """The content of a .npy or .npz file, or None for any other file."""
     try:
         with open(platform.open_regular_file(path), "rb") as file:
             if file.read(4) not in _NUMPY_STARTS:
@@ -107,16 +107,23 @@ def _read_numpy(path: Path) -> np.ndarray | Arrays | None:
             return stored if isinstance(stored, np.ndarray) else dict(stored)
     except Exception as error:
         # Damage surfaces as errors of NumPy, zipfile, zlib and Python's own tokenizer.
-        raise InputError(
-            f"cannot read the input {str(path)!r}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the input {str(path)!r}: {reason}") from None
+
+
+def files_below(folder: str, skipped: set[Path]) -> list[str]:
+    """The relative paths of the files in and below a folder, but for hidden and `skipped` ones."""
+    found = (path for path in sorted(Path(folder).rglob("*")) if not path.is_dir())
+    paths = [str(path.relative_to(folder)) for path in found if path.resolve() not in skipped]
+    paths = [path for path in paths if "/." not in f"/{path}"]
+    if not paths:
+        raise InputError(f"the folder {folder!r} has no files")
+    return paths
 
 
 def invented_input(info: TensorInfo, random: np.random.Generator) -> np.ndarray:
     """Noise, except that wide integers are ones: valid as token numbers, masks and indices alike."""
-    shape = [
-        1 if axis == 0 and not isinstance(size, int) else size for axis, size in enumerate(info.shape or ())
-    ]
+    shape = [size if axis or isinstance(size, int) else 1 for axis, size in enumerate(info.shape or ())]
     sizes = [size for size in shape if isinstance(size, int)]
     if info.shape is None or sizes != shape:
         raise InputError(
@@ -125,17 +132,15 @@ def invented_input(info: TensorInfo, random: np.random.Generator) -> np.ndarray:
     if info.dtype.kind in "iu" and (info.quantization or info.dtype.itemsize == 1):
         limits = np.iinfo(info.dtype)
         return random.integers(limits.min, limits.max, sizes, info.dtype, endpoint=True)
-    return np.asarray(
-        np.ones(sizes) if info.dtype.kind in "iub" else random.uniform(-1, 1, sizes), info.dtype
-    )
+    values = np.ones(sizes) if info.dtype.kind in "iub" else random.uniform(-1, 1, sizes)
+    return np.asarray(values, info.dtype)
 
 
 def real_values(array: np.ndarray, info: TensorInfo) -> np.ndarray:
-    """What the stored numbers stand for."""
+    """The array in 64-bit floats, dequantised if it is quantised."""
     values = np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
     if info.quantization is None or array.dtype.kind not in "iu":
         return values
     shape = [-1 if axis == info.quantization.axis else 1 for axis in range(array.ndim)]
-    return (values - np.reshape(info.quantization.zero_points, shape)) * np.reshape(
-        info.quantization.scales, shape
-    )
+    scales, zero_points = info.quantization.scales, info.quantization.zero_points
+    return (values - np.reshape(zero_points, shape)) * np.reshape(scales, shape)

@@ -43,12 +43,12 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
-        """Mostly so: a slip in one cell must not make a column of class numbers pass for text."""
+        """Whether most cells are numbers. One mistyped cell must not turn a numeric column into text."""
         return 2 * len(self.numbers) > len(self.cells)
 
     @property
     def fault(self) -> str | None:
-        """Why these cannot be class numbers."""
+        """Why the cells cannot be class numbers, or None if they can."""
         first_lines: dict[int, int] = {}
         for line, cell in self.cells.items():
             number = _whole_number(cell)
@@ -60,7 +60,7 @@ class Column:
 
 
 @dataclass
-class Table:
+class LabelTable:
     names: list[str]
     # The columns whose heading or content says that they hold class numbers.
     numberings: list[Column]
@@ -68,7 +68,7 @@ class Table:
     doubtful: list[Column]
 
 
-def read_table(text: str, is_csv: bool) -> Table | None:
+def read_table(text: str, is_csv: bool) -> LabelTable | None:
     """None if the text is a list. Names may have commas, so a file that is not CSV needs a numeric column."""
     columns = _columns(text)
     numeric = [column for column in columns if column.is_numeric]
@@ -83,10 +83,10 @@ def read_table(text: str, is_csv: bool) -> Table | None:
     claimed = claimed or [column for column in numeric if _looks_like_numbering(column)]
     if not claimed:
         usable = [column for column in numeric if not column.fault]
-        return Table(names, [], usable) if has_headings else Table(names, usable, [])
+        return LabelTable(names, [], usable) if has_headings else LabelTable(names, usable, [])
     if all(column.fault for column in claimed):
         raise InputError(claimed[0].fault)
-    return Table(names, [column for column in claimed if not column.fault], [])
+    return LabelTable(names, [column for column in claimed if not column.fault], [])
 
 
 def _columns(text: str) -> list[Column]:

@@ -95,7 +95,7 @@ def read_image(path: Path, info: TensorInfo, normalization: Normalization | None
 def _open_upright(path: Path) -> Image.Image:
     from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-    from weldnn.cli import deep_images
+    from weldnn.tools import deep_images
 
     try:
         with Image.open(path) as stored:

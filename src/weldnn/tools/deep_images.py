@@ -28,22 +28,16 @@ _DARK = 1 / 16
 
 
 def misread_layout(stored: Image.Image) -> str | None:
-    """What a TIFF holds, if Pillow opens it and then gives wrong pixels."""
+    """A description of a TIFF's sample layout, if it is one that Pillow opens but decodes wrongly."""
     if not isinstance(stored, TiffImageFile):
         return None
     tags = stored.tag_v2
-    bits, is_compressed = (
-        tags.get(BITSPERSAMPLE, [1])[0],
-        tags.get(COMPRESSION, _UNCOMPRESSED) != _UNCOMPRESSED,
-    )
+    bits = tags.get(BITSPERSAMPLE, [1])[0]
+    is_compressed = tags.get(COMPRESSION, _UNCOMPRESSED) != _UNCOMPRESSED
     if stored.mode in ("I", "F") and is_compressed and tags.prefix == b"MM":
         return f"compressed big-endian {bits}-bit samples"
-    if (
-        bits > 8
-        and not is_deep(stored)
-        and not is_compressed
-        and tags.get(PLANAR_CONFIGURATION) == _SEPARATE_PLANES
-    ):
+    is_planar = tags.get(PLANAR_CONFIGURATION) == _SEPARATE_PLANES
+    if bits > 8 and is_planar and not is_deep(stored) and not is_compressed:
         return f"{bits}-bit colours in separate planes"
     if bits == 8 and _SIGNED in tags.get(SAMPLEFORMAT, ()):
         return "signed 8-bit samples"
@@ -81,7 +75,7 @@ def scaled_to_255(upright: Image.Image, stored: Image.Image) -> Image.Image:
 
 
 def _usual_white(values: np.ndarray, whites: tuple[int, ...]) -> int:
-    """No file says what is white in floats or 32-bit integers. Programs keep to a few ranges."""
+    """The first of `whites` that covers the values. Files of floats or 32-bit integers give no range."""
     brightest = values.max()
     white = next((white for white in whites if brightest <= white * (1 + _OVERSHOOT)), whites[-1])
     # Values that are far from filling a wider range are measurements, or of a depth that we cannot tell.
