@@ -154,3 +154,12 @@ def test_functions_that_recur_or_multiply_are_refused():
     m.functions.append(_function("F9", [helper.make_node("Cast", ["x"], ["y"], to=TensorProto.FLOAT)]))
     with pytest.raises(weldnn.UnsupportedModelError, match="more nodes"):
         weldnn.load(m.data(), backends=["reference"])
+
+
+def test_millions_of_computed_sizes_are_refused():
+    m = Sketch()
+    sizes = m.Cast(m.input(1), to=TensorProto.INT64)
+    for _ in range(28):
+        sizes = m.Concat(sizes, sizes, axis=0)
+    with pytest.raises(weldnn.InvalidModelError, match="is used as a shape"):
+        weldnn.load(m.output(m.Expand(m.input(1), sizes)).data(), backends=["reference"])

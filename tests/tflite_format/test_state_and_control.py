@@ -153,6 +153,17 @@ def counted_loop(cases, trips, operands, kinds, step):
     return cases.add("WHILE", [np.int32(0), trips, *operands], [INT32, INT32, *kinds], **options)[2:]
 
 
+def test_an_axis_and_a_size_that_a_loop_computes_from_an_input(backend):
+    cases = Cases()
+    trips, x = cases.given(1, INT32), cases.data((2, 3))
+    (count,) = counted_loop(
+        cases, trips, [np.int32(0)], [INT32], lambda body, _, count: [body.add("ADD", [count, np.int32(1)])]
+    )
+    cases.check("SUM", [x, count])
+    cases.check("RESHAPE", [x, cases.add("PACK", [count, np.int32(-1)], values_count=2)])
+    cases.run(backend)
+
+
 @pytest.mark.parametrize("trips", [0, 3])
 def test_loops(backend, trips):
     def step(body, counter, rows, weights, state, grown):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import INT64
-from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.scope import Scope, is_operand
 from weldnn.formats.onnx.standard import AttributeProto
@@ -52,7 +51,7 @@ def branch(node: Node) -> list[Tensor]:
     if isinstance(condition.op, Literal):
         # Exporters guard with these what is only valid for some shapes, such as a squeeze.
         raise NeedsStaticShapes("a branch depends on free dimensions")
-    known.ask_for_settings(node.scope.root, condition)
+    node.scope.shape_inputs.ask_for(condition)
     captured = node.scope.captured(*branches)
     chosen, otherwise = (_subgraph(node, _inlining(proto), [], captured) for proto in branches)
     return node.graph.add_all(control.If(chosen, otherwise), condition, *_operands(captured))

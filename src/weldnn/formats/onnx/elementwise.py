@@ -9,9 +9,9 @@ import numpy as np
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, DType
-from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, Value, converts
 from weldnn.formats.onnx.tensors import element_type
+from weldnn.formats.shape_inputs import known_value
 from weldnn.graph import Tensor
 from weldnn.ops import powers
 from weldnn.ops.elementwise import Where
@@ -128,7 +128,7 @@ def clip(node: Node) -> Tensor:
     bounds, varying = [node.number("min", -largest), node.number("max", largest)], {}
     for side in range(2):
         if given := node.optional(side + 1):
-            bound, value = node.single(given), known.stored_value(given)
+            bound, value = node.single(given), known_value(given)
             if value is None:
                 varying[side] = bound
             else:

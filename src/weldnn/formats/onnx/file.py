@@ -53,7 +53,7 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }
-    scope = Scope(Reading(graph, store, functions), graph, opsets_of(model))
+    scope = Scope(Reading(store, functions), graph, opsets_of(model))
     scope.reading.check_size(model.graph.node)
     scope.names.update(stored_tensors(model.graph))
     _add_inputs(scope, model.graph, request)
@@ -176,7 +176,7 @@ def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> N
     for info in proto.input:
         try:
             if info.name not in stored:
-                scope.names[info.name] = _add_input(scope.graph, info, shapes, pinned)
+                scope.names[info.name] = scope.shape_inputs.add(_add_input(scope.graph, info, shapes, pinned))
             if info.name in request.values:
                 scope.names[info.name] = scope.constant(request.values[info.name], info.name)
         except UnsupportedModelError as error:

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from weldnn.expr import FLOAT32, INT64, Dim, as_dim, as_expr, maximum, walk
-from weldnn.formats.onnx import known
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
@@ -71,7 +70,7 @@ def _float_range_length(node: Node, *bounds: Tensor) -> Dim:
         require(length is not None, f"the range with start, limit and step {values} is too long")
         return length or 0
     trips = node.apply("ceil", node.apply("divide", node.apply("subtract", limit, start), step))
-    known.ask_for_settings(node.scope.root, trips)
+    node.scope.shape_inputs.ask_for(trips)
     # A range up to a free size keeps a formula for its length, if that can do without rounded floats.
     sizes = known_sizes(node.cast(node.apply("maximum", trips, 0.0), INT64))
     if sizes and not any(part.dtype.is_float for part in walk(as_expr(sizes[0]))):

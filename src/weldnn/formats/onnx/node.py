@@ -10,11 +10,11 @@ import numpy as np
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import Dim, DType
-from weldnn.formats import weights
-from weldnn.formats.onnx import known
 from weldnn.formats.onnx.fields import attribute_value
+from weldnn.formats.onnx.float_sizes import as_integer_arithmetic
 from weldnn.formats.onnx.standard import AttributeProto, TensorProto
 from weldnn.formats.onnx.tensors import supported_type, type_code
+from weldnn.formats.weights import reshape, transpose
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
 
@@ -136,7 +136,7 @@ class Node:
     def constant(self, position: int) -> np.ndarray:
         """An input whose value the graph's form depends on."""
         value = self.value(position)
-        return value if isinstance(value, np.ndarray) else known.needed_value(self.scope.root, self[position])
+        return value if isinstance(value, np.ndarray) else self.scope.shape_inputs.value(self[position])
 
     def scalar(self, position: int) -> Any:
         array = self.constant(position)
@@ -149,7 +149,7 @@ class Node:
             source.dtype.is_integer and source.rank <= 1,
             f"sizes are {source.type}, wanted a list of integers",
         )
-        return tuple(known.sizes(self.scope.root, self.graph, source, minimum))
+        return self.scope.shape_inputs.sizes(self.graph, source, minimum)
 
     def size(self, source: Tensor) -> Dim:
         return self.sizes(self.single(source))[0]
@@ -177,7 +177,9 @@ class Node:
 
     def cast(self, source: Tensor, dtype: DType) -> Tensor:
         return (
-            source if source.dtype is dtype else known.whole_sizes(self.graph, self.add(Cast(dtype), source))
+            source
+            if source.dtype is dtype
+            else as_integer_arithmetic(self.graph, self.add(Cast(dtype), source))
         )
 
     def widened(self, source: Tensor) -> Tensor:
@@ -185,13 +187,13 @@ class Node:
         return self.cast(source, source.dtype.computed)
 
     def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
-        return weights.reshape(self.graph, source, tuple(shape))
+        return reshape(self.graph, source, tuple(shape))
 
     def single(self, source: Tensor) -> Tensor:
         return self.reshape(source, ())
 
     def transpose(self, source: Tensor, permutation: Sequence[int]) -> Tensor:
-        return weights.transpose(self.graph, source, tuple(permutation))
+        return transpose(self.graph, source, tuple(permutation))
 
     def channels_last(self, source: Tensor) -> Tensor:
         require(source.rank >= 3, f"a tensor has shape {list(source.shape)}, wanted rank 3 or more")

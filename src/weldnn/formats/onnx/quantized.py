@@ -8,11 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from weldnn.expr import FLOAT32, INT8, INT32, UINT8, DType, element_count
-from weldnn.formats.onnx import known, linear, windows
+from weldnn.formats.onnx import linear, windows
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.reduction import softmax_from
 from weldnn.formats.onnx.standard import TensorProto
 from weldnn.formats.onnx.tensors import element_type
+from weldnn.formats.shape_inputs import known_value
 from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, same_shape, same_size
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Where
@@ -233,7 +234,7 @@ class _Operand:
         require(
             zero_point.dtype is data.dtype, f"{data.dtype} data has a zero point of type {zero_point.dtype}"
         )
-        value = known.stored_value(zero_point)
+        value = known_value(zero_point)
         if value is not None and value.size and np.all(value == value.flat[0]):
             return _Operand(data, (int(value.flat[0]),))
         shaped = _spread(node, zero_point, data, axis)

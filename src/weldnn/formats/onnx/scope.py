@@ -20,6 +20,7 @@ from weldnn.formats.onnx import fields, opsets, unread
 from weldnn.formats.onnx.node import CONVERTERS, Node, Value
 from weldnn.formats.onnx.standard import AttributeProto, SparseTensorProto, TensorProto
 from weldnn.formats.onnx.tensors import TensorStore, element_type
+from weldnn.formats.shape_inputs import ShapeInputs
 from weldnn.graph import Graph, Literal, Tensor, require
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ class PastLimit(UnsupportedModelError):
 class Reading:
     """What all the scopes of one model share."""
 
-    root: Graph
     store: TensorStore
     functions: Mapping[tuple[str, str, str], FunctionProto]
     # Inlining and unrolling multiply a file's nodes, so they are counted as they are met.
@@ -129,15 +129,12 @@ class Scope:
     reading: Reading
     graph: Graph
     opsets: Mapping[str, int]
+    shape_inputs: ShapeInputs = field(default_factory=ShapeInputs)
     names: ChainMap[str, Any] = field(default_factory=ChainMap)
     # Inside a function: the attributes of the call, and the file's node that all the work stands for.
     call_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     origin: str | None = None
     depth: int = 0
-
-    @property
-    def root(self) -> Graph:
-        return self.reading.root
 
     def value(self, name: str) -> Value | Lacking:
         owner = next((names for names in self.names.maps if name in names), None)

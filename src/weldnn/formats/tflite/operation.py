@@ -41,6 +41,7 @@ ACTIVATIONS = {
     "TANH": Elementwise("tanh"),
 }
 _MOST_CUSTOM_OPTIONS = 64
+_LOWEST_SIGNED_SIZE = -(2**30)
 _FLEXIBLE: dict[type, Callable[[Any], Any]] = {
     bool: lambda entry: entry.AsBool,
     int: lambda entry: entry.AsInt,
@@ -158,11 +159,14 @@ class Operation:
         """The elements of an input that decides a shape. From data, only `signed` ones may be negative."""
         tensor = self.stored(position)
         require(tensor.dtype.is_integer, f"input {position} has type {tensor.dtype}, wanted integers")
-        values = self.scope.sizes(tensor, signed)
+        values = self.scope.reading.shape_inputs.sizes(
+            self.graph, tensor, _LOWEST_SIGNED_SIZE if signed else 0
+        )
         require(count in (None, len(values)), f"input {position} has {len(values)} elements, wanted {count}")
         return values
 
     def integers(self, position: int, count: int | None = None) -> tuple[int, ...]:
+        self.scope.reading.shape_inputs.ask_for(self.stored(position), is_required=True)
         return tuple(map(int, self.sizes(position, count, signed=True)))
 
     def integer(self, position: int) -> int:

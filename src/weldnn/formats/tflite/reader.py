@@ -66,7 +66,7 @@ def _blamed(error: InvalidModelError, file: File, entry: Signature, request: Rea
 
 def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
     graph = Graph()
-    reading = Reading(file, graph, Sharing(file))
+    reading = Reading(file, Sharing(file))
     reading.lack(file.unread)
     scope = Scope(reading, entry.subgraph, graph, Variables(graph))
     for name, number in entry.inputs.items():
@@ -78,7 +78,7 @@ def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
         kind = tensor_type(
             record, tuple(symbol(f"{name}[{axis}]") if size is None else size for axis, size in shape)
         )
-        scope.values[number] = graph.input(name, kind.shape, kind.dtype)
+        scope.values[number] = reading.shape_inputs.add(graph.input(name, kind.shape, kind.dtype))
         if name in request.values:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
     for number in reading.sharing.other_initialisers:

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import Dim
+from weldnn.formats.shape_inputs import ShapeInputs
 from weldnn.formats.tflite.file import File, OperatorRecord
 from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
 from weldnn.formats.tflite.schema import NEWEST_VERSIONS
 from weldnn.formats.tflite.sharing import Sharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
 from weldnn.formats.tflite.variables import Handle, Variables, filled
-from weldnn.graph import Graph, Shape, Tensor, known_sizes, require
-from weldnn.ops.control import sizes_from_data
-from weldnn.ops.movement import Concat
+from weldnn.graph import Graph, Shape, Tensor, require
 
 
 @dataclass
@@ -24,8 +22,8 @@ class Reading:
     """What the subgraphs of one model share while it is read."""
 
     file: File
-    main: Graph
     sharing: Sharing
+    shape_inputs: ShapeInputs = field(default_factory=ShapeInputs)
     # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
     lacks: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
@@ -93,33 +91,6 @@ class Scope:
             self.local_variables[number] = value
         else:
             self.variables.current[Handle.of_tensor(self.number, number)] = value
-
-    def sizes(self, tensor: Tensor, signed: bool = False) -> tuple[Dim, ...]:
-        """The elements of an integer tensor that decides a shape. Those from data become free sizes."""
-        if (known := known_sizes(tensor)) is not None:
-            return tuple(known)
-        if self.graph is self.reading.main and (name := self._deciding_input(tensor)):
-            raise NeedsInputValue(name)
-        # Converters pack a few computed sizes with constant ones, which should stay constant.
-        is_packed = isinstance(tensor.op, Concat) and tensor.op.axis == 0
-        parts = tensor.producer.inputs if tensor.producer and is_packed else [tensor]
-        minimum = -(2**30) if signed else 0
-        return tuple(size for part in parts for size in sizes_from_data(self.graph, part, minimum))
-
-    def _deciding_input(self, tensor: Tensor) -> str | None:
-        """An input behind `tensor`, if all of them are so small that they are settings and not data."""
-        behind = Graph()
-        behind.outputs = {"": tensor}
-        sources = [tensor, *(source for node in behind.nodes() for source in node.inputs)]
-        inputs = [source for source in sources if source.producer is None and source.value is None]
-        are_settings = all(
-            self.graph.inputs.get(source.name) is source
-            and not self.variables.carries(source)
-            and source.dtype.is_integer
-            and int(source.type.size) <= 2 * limits.RANK
-            for source in inputs
-        )
-        return inputs[0].name if inputs and are_settings else None
 
     def nested(self, number: int, graph: Graph | None = None, variables: Variables | None = None) -> Scope:
         return Scope(self.reading, number, graph or self.graph, variables or self.variables, self.depth + 1)

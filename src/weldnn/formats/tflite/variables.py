@@ -81,9 +81,6 @@ class Variables:
         """
         self.current = self._carried | earlier
 
-    def carries(self, tensor: Tensor) -> bool:
-        return tensor in self._carried.values()
-
     def finish(self, shared: Collection[Handle]) -> None:
         """Make a state of each variable that is read and then changed, and of each that is `shared`.
 

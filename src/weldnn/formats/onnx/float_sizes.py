@@ -1,0 +1,59 @@
+"""Turns sizes that an exporter computed in floats, such as int(height * 0.5), into integer arithmetic.
+
+Only integer arithmetic on free dimensions can be a dimension itself.
+"""
+
+from __future__ import annotations
+
+from weldnn.expr import FLOAT32, INDEX, Expr, cast, constant, select, transform
+from weldnn.expr.arithmetic import binary
+from weldnn.graph import Graph, Literal, Tensor
+
+# Float arithmetic on sizes has few steps, and constants like 0.25. Anything else is left as it is.
+_MOST_STEPS = 12
+_LARGEST_DENOMINATOR = 64
+
+
+def as_integer_arithmetic(graph: Graph, tensor: Tensor) -> Tensor:
+    """The result of a cast, without the floats behind it where that changes no value."""
+    if not isinstance(tensor.op, Literal) or not tensor.dtype.is_integer:
+        return tensor
+    values = tuple(transform(value, _without_floats) for value in tensor.op.values)
+    return graph.add(Literal(tensor.type, values))
+
+
+def _without_floats(value: Expr) -> Expr:
+    if value.op == "cast" and value.dtype.is_integer and (parts := _fraction(value.args[0], _MOST_STEPS)):
+        numerator, denominator = parts
+        return cast(
+            select(numerator < 0, -(-numerator // denominator), numerator // denominator), value.dtype
+        )
+    return value
+
+
+def _fraction(value: Expr, depth: int) -> tuple[Expr, int] | None:
+    """A float32 as (numerator, positive denominator), if no rounding can have moved it past an integer."""
+    if value.dtype is not FLOAT32 or not depth:
+        return None
+    if value.is_constant:
+        numerator, denominator = value.low.as_integer_ratio() if abs(value.low) < 2**40 else (0, 0)
+        return (constant(numerator), denominator) if 0 < denominator <= _LARGEST_DENOMINATOR else None
+    if value.op == "cast":
+        return None if value.args[0].dtype.is_float else (cast(value.args[0], INDEX), 1)
+    parts = [part for part in (_fraction(arg, depth - 1) for arg in value.args) if part]
+    if len(parts) != len(value.args):
+        return None
+    (left, left_divisor), (right, right_divisor) = parts[0], parts[-1]
+    if value.op == "floor":
+        return left // left_divisor, 1
+    # A quotient by anything but a power of two was rounded, which further sums and products could show.
+    is_exact = (left_divisor * right_divisor).bit_count() == 1 or (
+        value.op == "multiply" and right == -right_divisor
+    )
+    if value.op in ("minimum", "maximum") or (value.op in ("add", "subtract") and is_exact):
+        return binary(value.op, left * right_divisor, right * left_divisor), left_divisor * right_divisor
+    if value.op == "multiply" and is_exact:
+        return left * right, left_divisor * right_divisor
+    if value.op == "divide" and is_exact and right.is_constant and right.low > 0:
+        return left * right_divisor, left_divisor * right.low
+    return None
