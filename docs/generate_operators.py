@@ -14,12 +14,12 @@ import onnx
 
 from weldnn import limits
 from weldnn.expr import dtypes
-from weldnn.formats.onnx import installed, opsets, supported_operators
-from weldnn.formats.onnx.node import CONVERTERS as ONNX_CONVERTERS
-from weldnn.formats.tflite import reader  # noqa: F401
-from weldnn.formats.tflite.operation import CONVERTERS as TFLITE_CONVERTERS
+from weldnn.formats.onnx import installed, opsets
+from weldnn.formats.onnx import reader as onnx_reader
+from weldnn.formats.tflite import reader as tflite_reader
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES
 
+ONNX_CONVERTERS, TFLITE_CONVERTERS = onnx_reader.load_converters(), tflite_reader.load_converters()
 PAGE = Path(__file__).with_name("operators.md")
 STANDARD = Path(opsets.__file__).with_name("standard.json")
 
@@ -131,7 +131,7 @@ def page():
         tflite_types=", ".join(ELEMENT_TYPES),
         onnx_count=len(ONNX_CONVERTERS),
         onnx=table(ONNX_CONVERTERS),
-        inlined=textwrap.fill(names(supported_operators()["inlined"]), 110),
+        inlined=textwrap.fill(names(onnx_reader.supported_operators()["inlined"]), 110),
     )
 
 

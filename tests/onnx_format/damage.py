@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import weldnn
 from onnx_format.node_cases import is_listed, node_cases
-from weldnn.formats.onnx import read_onnx, supported_operators
+from weldnn.formats.onnx.reader import read_onnx, supported_operators
 from weldnn.formats.request import ReadRequest
 
 _NUMBERS = [0, 1, -1, 2, 3, 5, 7, -2, -9, 64, 2**31 - 1, -(2**31), 2**63 - 1, -(2**63)]

@@ -12,7 +12,7 @@ from onnx.backend.test.runner import Runner
 
 import weldnn
 from weldnn.compat import onnx_backend
-from weldnn.formats.onnx import supported_operators
+from weldnn.formats.onnx.reader import supported_operators
 from weldnn.formats.onnx.scope import all_nodes
 
 _TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")

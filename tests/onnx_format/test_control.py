@@ -8,7 +8,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 import weldnn
 from onnx_format.sketch import Sketch
-from weldnn.formats.onnx import read_onnx
+from weldnn.formats.onnx.reader import read_onnx
 from weldnn.formats.request import ReadRequest
 from weldnn.graph import HostOperator
 

@@ -13,7 +13,7 @@ import weldnn
 from onnx_format.damage import damaged, read_fault, specimens
 from onnx_format.sketch import Sketch
 from weldnn.compat import onnx_backend
-from weldnn.formats.onnx import read_onnx
+from weldnn.formats.onnx.reader import read_onnx
 from weldnn.formats.request import ReadRequest
 
 

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 import weldnn
 from onnx_format.sketch import Sketch
-from weldnn.formats.onnx import read_onnx
+from weldnn.formats.onnx.reader import read_onnx
 from weldnn.formats.request import ReadRequest
 from weldnn.ops.matmul import MatMul
 

@@ -15,7 +15,8 @@ from support import only_output
 
 import weldnn
 from onnx_format.sketch import Sketch
-from weldnn.formats.onnx import read_onnx, standard
+from weldnn.formats.onnx import standard
+from weldnn.formats.onnx.reader import read_onnx
 from weldnn.formats.request import ReadRequest
 
 GENERATOR = Path(__file__).resolve().parents[2] / "docs" / "generate_operators.py"

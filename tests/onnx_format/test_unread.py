@@ -7,8 +7,8 @@ from onnx import TensorProto, defs, helper
 
 import weldnn
 from onnx_format.sketch import Sketch
-from weldnn.formats.onnx import fields, opsets, read_onnx
-from weldnn.formats.onnx.node import CONVERTERS
+from weldnn.formats.onnx import fields, opsets
+from weldnn.formats.onnx.reader import load_converters, read_onnx
 from weldnn.formats.request import ReadRequest
 
 MICROSOFT = {"domain": "com.microsoft"}
@@ -71,7 +71,7 @@ def test_what_no_converter_reads_is_refused(name):
 
 
 def test_a_converter_cannot_forget_an_attribute_or_an_input(monkeypatch):
-    monkeypatch.setitem(CONVERTERS, "Gemm", lambda node: node[0])
+    monkeypatch.setitem(load_converters(), "Gemm", lambda node: node[0])
     read(model_of(lambda m, x: m.Gemm(x, None, alpha=1.0, transA=0)))
     assert_refused(model_of(lambda m, x: m.Gemm(x, x, alpha=2.0)), "the attribute 'alpha' and input 1")
 

@@ -10,9 +10,9 @@ from tflite_writer import invoke, litert
 
 import weldnn
 from passes.drafts import operators
-from weldnn.formats.onnx import read_onnx
+from weldnn.formats.onnx.reader import read_onnx
 from weldnn.formats.request import ReadRequest
-from weldnn.formats.tflite import read_tflite
+from weldnn.formats.tflite.reader import read_tflite
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul
 from weldnn.passes import optimize

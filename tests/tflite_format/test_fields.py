@@ -14,8 +14,9 @@ from tflite_writer import FLOAT, RELU, TANH, ModelWriter, Type, litert, run_lite
 import weldnn
 from tflite_format.cases import INT8, INT32, Cases
 from tflite_format.test_detection import detector
-from weldnn.formats.tflite import describe_tflite, harmless, read_tflite, reader, schema  # noqa: F401
-from weldnn.formats.tflite.operation import CONVERTERS
+from weldnn.formats.tflite import harmless, schema
+from weldnn.formats.tflite.description import describe_tflite
+from weldnn.formats.tflite.reader import load_converters, read_tflite
 from weldnn.formats.tflite.tables import fields_of
 
 
@@ -48,7 +49,7 @@ def test_fields_are_litert_s():
 
 
 def test_every_converter_has_its_table_of_options():
-    for name in set(CONVERTERS) & set(schema.OPERATORS):
+    for name in set(load_converters()) & set(schema.OPERATORS):
         model = ModelWriter()
         model.add(name, [], [])
         (operator,) = model.table.operators
@@ -68,7 +69,7 @@ def test_litert_has_the_newest_versions():
 def test_harmless_fields_exist():
     for name in harmless._HARMLESS:
         table, field = name.split(".")
-        assert table in CONVERTERS or field in fields_of(table)
+        assert table in load_converters() or field in fields_of(table)
 
 
 def operator_code(name, version=1):

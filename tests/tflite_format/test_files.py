@@ -16,7 +16,8 @@ from tflite_format.test_detection import detector
 from tflite_format.test_layers import parameters
 from tflite_format.test_state_and_control import counted_loop, lstm_inputs
 from weldnn.formats.request import ReadRequest
-from weldnn.formats.tflite import describe_tflite, describe_tflite_tensors, read_tflite
+from weldnn.formats.tflite.description import describe_tflite, describe_tflite_tensors
+from weldnn.formats.tflite.reader import read_tflite
 from weldnn.runtime.sources import open_source
 
 

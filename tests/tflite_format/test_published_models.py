@@ -11,7 +11,7 @@ from support import QUANTIZED_CAP, assert_near_a_peer, largest_step, relative_er
 from tflite_writer import ModelWriter, invoke, litert
 
 import weldnn
-from weldnn.formats.tflite import describe_tflite
+from weldnn.formats.tflite.description import describe_tflite
 
 SMALL = [
     "dtln_lstm_int8",

@@ -46,10 +46,10 @@ def format_of(data: ModelBytes) -> str:
 
 def read_model(data: ModelBytes, request: ReadRequest) -> ModelFile:
     if format_of(data) == "tflite":
-        from weldnn.formats.tflite import read_tflite
+        from weldnn.formats.tflite.reader import read_tflite
 
         return read_tflite(data, request)
-    from weldnn.formats.onnx import read_onnx
+    from weldnn.formats.onnx.reader import read_onnx
 
     return read_onnx(data, request)
 
@@ -57,9 +57,9 @@ def read_model(data: ModelBytes, request: ReadRequest) -> ModelFile:
 def describe_model(data: ModelBytes, request: ReadRequest) -> Interface:
     """What the file says of itself, without building a graph."""
     if format_of(data) == "tflite":
-        from weldnn.formats.tflite import describe_tflite
+        from weldnn.formats.tflite.description import describe_tflite
 
         return describe_tflite(data, request)
-    from weldnn.formats.onnx import describe_onnx
+    from weldnn.formats.onnx.reader import describe_onnx
 
     return describe_onnx(data, request)

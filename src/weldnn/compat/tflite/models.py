@@ -79,7 +79,7 @@ class Models:
             return self._source.interface(signature)
 
     def tensors(self, subgraph: int) -> list[TensorDetails]:
-        from weldnn.formats.tflite import describe_tflite_tensors
+        from weldnn.formats.tflite.description import describe_tflite_tensors
 
         try:
             return describe_tflite_tensors(self._source.data(), subgraph)

@@ -6,7 +6,7 @@ import dataclasses
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32
-from weldnn.formats.onnx import linear, quantized, signals
+from weldnn.formats.onnx import matmul, quantized, recurrent
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.graph import Tensor, require
 from weldnn.ops.normalization import layer_norm
@@ -50,8 +50,8 @@ def skip_layer_norm(node: Node) -> list[Tensor | None]:
 def fused_matmul(node: Node) -> Tensor:
     if node.flag("transBatchA") or node.flag("transBatchB"):
         raise UnsupportedModelError("transposed batch axes")
-    left, right = (linear.transposed_if(node, name, node[at]) for at, name in enumerate(("transA", "transB")))
-    return linear.scaled_product(node, left, right, node.number("alpha", 1.0))
+    left, right = (matmul.transposed_if(node, name, node[at]) for at, name in enumerate(("transA", "transB")))
+    return matmul.scaled_product(node, left, right, node.number("alpha", 1.0))
 
 
 def _scaled(node: Node, product: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
@@ -86,4 +86,4 @@ def dynamic_lstm(node: Node) -> list[Tensor]:
         parameters = (node.reshape(node[at], (stored.shape[0], -1, 1)) for at in (position, position + 1))
         weights.append(node.add(Dequantize(), node.transpose(stored, (0, 2, 1)), *parameters))
     values = [node[0], *weights, *node.values[3:8]]
-    return signals.recurrent_layer(dataclasses.replace(node, kind="LSTM", values=values))
+    return recurrent.recurrent_layer(dataclasses.replace(node, kind="LSTM", values=values))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from weldnn.expr import FLOAT32, INT8, INT32, UINT8, DType, element_count
-from weldnn.formats.onnx import linear, windows
+from weldnn.formats.onnx import convolution, matmul
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.reduction import softmax_from
 from weldnn.formats.onnx.standard import TensorProto
@@ -154,13 +154,13 @@ def dynamic_quantize(node: Node) -> list[Tensor]:
 
 @converts("QLinearConv")
 def quantized_convolution(node: Node) -> Tensor:
-    result = windows.convolve(node, _real(node, 0, 1), _real(node, 3), _real_bias(node, 8, 1, 4))
+    result = convolution.convolve(node, _real(node, 0, 1), _real(node, 3), _real_bias(node, 8, 1, 4))
     return _quantized(node, result, 6, node[0].dtype, 1)
 
 
 @converts("QLinearMatMul")
 def quantized_matmul(node: Node) -> Tensor:
-    result = linear.matrix_product(node, _real(node, 0, -2), _real(node, 3, -1))
+    result = matmul.matrix_product(node, _real(node, 0, -2), _real(node, 3, -1))
     return _quantized(node, result, 6, node[0].dtype, -2)
 
 
@@ -168,7 +168,7 @@ def quantized_matmul(node: Node) -> Tensor:
 def quantized_gemm(node: Node) -> Tensor:
     weights = _real(node, 3, 0 if node.integer("transB", 0) else 1)
     # The bias joins the integer sum, so alpha scales it too.
-    result = linear.general_product(
+    result = matmul.general_product(
         node, _real(node, 0), weights, _real_bias(node, 6, 1, 4), node.number("alpha", 1.0)
     )
     return _quantized(node, result, 7, node[0].dtype) if node.optional(7) else result
@@ -187,9 +187,9 @@ def quantized_pool(node: Node) -> Tensor:
     if "Global" in node.kind:
         result = node.add(Reduce("mean", tuple(range(1, source.rank - 1))), source)
     else:
-        source, layer = windows.pool_over(node, source, "average")
+        source, layer = convolution.pool_over(node, source, "average")
         # Unlike ONNX Runtime's pool of floats, this one then divides by the size of the whole window.
-        result = node.add(windows.counting_overhang(layer), source)
+        result = node.add(convolution.counting_overhang(layer), source)
     return _quantized(node, result if is_last else node.channels_first(result), 3, node[0].dtype)
 
 
@@ -272,7 +272,7 @@ def integer_product(
         product = _corrected(node, product, rows.varying, lambda: columns.total(node, (right.rank - 2,), -1))
         return _corrected(node, product, columns.varying, row_totals)
 
-    return linear.as_matrices(node, left, right, multiply)
+    return matmul.as_matrices(node, left, right, multiply)
 
 
 @converts("MatMulInteger")
@@ -283,7 +283,7 @@ def integer_matmul(node: Node) -> Tensor:
 @converts("ConvInteger")
 def integer_convolution(node: Node) -> Tensor:
     source, weights, zero_point = node.channels_last(node[0]), node.channels_last(node[1]), node.optional(2)
-    window = windows.filter_window(node, source, weights)
+    window = convolution.filter_window(node, source, weights)
     image = _Operand.of(node, source, zero_point and node.single(zero_point), -1, False)
     filters = _Operand.of(node, weights, node.optional(3), 0, True)
     if zero_point and image.varying and window.is_padded:

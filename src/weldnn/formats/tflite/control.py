@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import BOOL
 from weldnn.formats.tflite.operation import Operation, Value, converts
@@ -50,23 +48,10 @@ def _assign_variable(operation: Operation) -> list[Tensor]:
     return []
 
 
-def initial_values(scope: Scope, subgraph: int) -> dict[Handle, np.ndarray]:
-    """What an initialiser assigns."""
-    graph = Graph()
-    variables = Variables(graph, is_main=False)
-    scope.nested(subgraph, graph, variables).call([])
-    values = {
-        handle: tensor.value for handle, tensor in variables.current.items() if tensor.value is not None
-    }
-    if len(values) < len(variables.current):
-        raise UnsupportedModelError("a variable whose first value is not a constant")
-    return values
-
-
 @converts("CALL_ONCE")
 def _call_once(operation: Operation) -> list[Tensor]:
     graph, scope, subgraph = operation.graph, operation.scope, operation.option("init_subgraph_index")
-    values, variables = initial_values(scope, subgraph), scope.variables
+    values, variables = scope.initial_values(subgraph), scope.variables
     if subgraph in scope.reading.sharing.common_initialisers:
         # Nothing can come before it, so these are what the variables start with, and go back to on a reset.
         variables.initial.update(values)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
-from flatbuffers import flexbuffers
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
@@ -205,6 +204,8 @@ class Operation:
 
     def custom_options(self, **kinds: Any) -> dict[str, Any]:
         """Entries of a custom operator's FlexBuffers map. Each is asked for by its type or its default."""
+        from flatbuffers import flexbuffers
+
         found = {}
         with decoding("the options"):
             entries = flexbuffers.GetRoot(self.custom_bytes()).AsMap

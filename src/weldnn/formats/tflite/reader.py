@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 
 import numpy as np
 
 from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
 from weldnn.expr import symbol
+from weldnn.formats.families import import_families
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
-
-# Importing these fills the table of converters.
-from weldnn.formats.tflite import (  # noqa: F401
-    arithmetic,
-    control,
-    detection,
-    images,
-    indexing,
-    layers,
-    movement,
-    recurrent,
-)
 from weldnn.formats.tflite.description import entry_point, interface_of
 from weldnn.formats.tflite.file import File, Signature
+from weldnn.formats.tflite.operation import CONVERTERS, Converter
 from weldnn.formats.tflite.scope import Reading, Scope
 from weldnn.formats.tflite.sharing import Sharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
@@ -30,16 +21,26 @@ from weldnn.formats.tflite.variables import Variables
 from weldnn.graph import Graph
 from weldnn.interface import TensorInfo
 
+# The most common first.
+_FAMILIES = ("layers", "arithmetic", "movement", "images", "indexing", "detection", "recurrent", "control")
 
-def read(data: ModelBytes, request: ReadRequest | None) -> ModelFile:
+
+def load_converters(operators: Collection[str] | None = None) -> dict[str, Converter]:
+    """The table of converters, with at least those for `operators`, or else with all."""
+    import_families("weldnn.formats.tflite", _FAMILIES, CONVERTERS, operators)
+    return CONVERTERS
+
+
+def read_tflite(data: ModelBytes, request: ReadRequest | None = None) -> ModelFile:
     request = request or ReadRequest()
     file = File(data)
     entry = entry_point(file, request)
+    described = interface_of(file, entry)
+    load_converters(described.operator_counts)
     try:
         graph = _build(file, entry, request)
     except InvalidModelError as error:
         raise _blamed(error, file, entry, request) from None
-    described = interface_of(file, entry)
     inputs = tuple(_with_shape(info, graph.inputs[info.name].shape) for info in described.inputs)
     outputs = tuple(_with_shape(info, graph.outputs[info.name].shape) for info in described.outputs)
     return ModelFile(graph, dataclasses.replace(described, inputs=inputs, outputs=outputs))
@@ -83,7 +84,7 @@ def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
     for number in reading.sharing.other_initialisers:
         # They give their variables a type and a first value even where this entry point does not call them.
-        scope.variables.initial.update(control.initial_values(scope, number))
+        scope.variables.initial.update(scope.initial_values(number))
     scope.convert()
     if reading.lacks:
         raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(reading.lacks)}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
 from weldnn.formats.shape_inputs import ShapeInputs
@@ -105,6 +107,16 @@ class Scope:
         self.values.update(zip(inputs, arguments))
         self.convert()
         return [self.value(number) for number in self.subgraph.outputs]
+
+    def initial_values(self, subgraph: int) -> dict[Handle, np.ndarray]:
+        """What the subgraph of a CALL_ONCE assigns to variables."""
+        graph = Graph()
+        variables = Variables(graph, is_main=False)
+        self.nested(subgraph, graph, variables).call([])
+        values = {handle: now.value for handle, now in variables.current.items() if now.value is not None}
+        if len(values) < len(variables.current):
+            raise UnsupportedModelError("a variable whose first value is not a constant")
+        return values
 
     def convert(self) -> None:
         reading = self.reading

@@ -1,4 +1,4 @@
-"""Recurrent layers and Fourier transforms."""
+"""Recurrent layers."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from weldnn.expr import FLOAT32
 from weldnn.formats.onnx.elementwise import ACTIVATIONS
 from weldnn.formats.onnx.node import Node, converts
 from weldnn.formats.onnx.standard import AttributeProto
-from weldnn.graph import Tensor, normal_axis, require, same_size
-from weldnn.ops import recurrent, spectral
+from weldnn.graph import Tensor, require, same_size
+from weldnn.ops import recurrent
 from weldnn.ops.elementwise import Elementwise, Where
 from weldnn.ops.movement import Concat, split, stack, unstack
 
@@ -134,33 +134,3 @@ def recurrent_layer(node: Node) -> list[Tensor]:
     outputs = [node.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence]
     outputs += [stack(node.graph, parts, int(batch_first)) for parts in states]
     return [node.cast(output, node[0].dtype) for output in outputs]
-
-
-@converts("DFT")
-def fourier_transform(node: Node) -> Tensor:
-    signal, inverse, one_sided = node[0], node.flag("inverse"), node.flag("onesided")
-    axis = node.integer("axis", 1) if node.opset < 20 else node.scalar(2) if node.optional(2) else -2
-    axis = normal_axis(axis, signal.rank)
-    length = node.scalar(1) if node.optional(1) else None
-    if inverse and one_sided:
-        length = 2 * int(signal.shape[axis]) - 2 if length is None else length
-        return spectral.inverse_real_fourier_transform(node.graph, signal, axis, length)
-    length = int(signal.shape[axis]) if length is None else length
-    return spectral.fourier_transform(node.graph, signal, axis, length, inverse, one_sided)
-
-
-@converts("STFT")
-def short_time_fourier_transform(node: Node) -> Tensor:
-    signal, window = node.widened(node[0]), node.optional(2)
-    # PyTorch leaves out the last axis of a real signal.
-    signal = node.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
-    require(signal.rank == 3, f"the signal has shape {list(signal.shape)}, wanted rank 3")
-    length = node.scalar(3) if node.optional(3) else int(window.type.size if window else signal.shape[1])
-    frames = node.add(spectral.Frames(1, length, node.scalar(1)), signal)
-    if window:
-        same_size(window.type.size, length, f"the window is {window.type}, wanted {length} values")
-        frames = node.apply("multiply", frames, node.reshape(node.widened(window), (length, 1)))
-    spectrum = spectral.fourier_transform(
-        node.graph, frames, 2, length, one_sided=node.flag("onesided", True)
-    )
-    return node.cast(spectrum, node[0].dtype)

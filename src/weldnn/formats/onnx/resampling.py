@@ -1,4 +1,4 @@
-"""Normalisation and resampling. ONNX has channels first, weldnn's operators last."""
+"""Resizing, sampling and block rearrangements. ONNX has channels first, weldnn's operators last."""
 
 from __future__ import annotations
 
@@ -9,98 +9,12 @@ from typing import Any, TypeAlias
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, Dim
 from weldnn.formats.onnx.node import Node, converts, distinct_axes
-from weldnn.formats.onnx.standard import AttributeProto, TensorProto
+from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require
-from weldnn.ops import normalization, resize, sampling, spatial
-from weldnn.ops.movement import Broadcast
-from weldnn.ops.reduction import Reduce
+from weldnn.ops import resize, sampling, spatial
 
 # What a resize does to one axis: its size, its scale if one is stated, and its region.
 _Target: TypeAlias = "tuple[Dim, Any, tuple[float, float]]"
-
-
-def _epsilon(node: Node) -> float:
-    return node.number("epsilon", 1e-5)
-
-
-def _moments(node: Node, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    source = node.widened(source)
-    mean = node.add(Reduce("mean", axes), source)
-    return mean, node.add(Reduce("mean", axes), node.apply("squared_difference", source, mean))
-
-
-@converts("BatchNormalization")
-def batch_norm(node: Node) -> list[Tensor]:
-    source, scale, bias, *statistics = (node[position] for position in range(5))
-    if not node.flag("spatial", True) or source.rank == 1:
-        # Each position of an item then has statistics of its own.
-        source = node.reshape(source, (*source.shape[:1], -1))
-        scale, bias, *statistics = (node.reshape(vector, (-1,)) for vector in (scale, bias, *statistics))
-    running = []
-    # Until opset 14, a node trains if it has outputs for the statistics.
-    if node.flag("training_mode") if node.opset >= 14 else any(node.outputs[1:]):
-        momentum, stored = node.number("momentum", 0.9), statistics
-        moments = _moments(node, source, (0, *range(2, source.rank)))
-        statistics = [node.reshape(moment, (-1,)) for moment in moments]
-        for old, new in zip(stored, statistics):
-            share = node.apply("multiply", new, 1 - momentum)
-            running.append(
-                node.cast(node.apply("multiply_add", node.widened(old), momentum, share), old.dtype)
-            )
-    mean, variance = statistics
-    result = normalization.batch_norm(node.graph, source, scale, bias, mean, variance, _epsilon(node), 1)
-    return [node.reshape(result, node[0].shape), *running]
-
-
-@converts("InstanceNormalization")
-def instance_norm(node: Node) -> Tensor:
-    return normalization.instance_norm(node.graph, node[0], node[1], node[2], _epsilon(node), 1)
-
-
-@converts("GroupNormalization")
-def group_norm(node: Node) -> Tensor:
-    node.check_stash_type()
-    source, groups, vectors = node[0], node.integer("num_groups"), [node[1], node[2]]
-    if node.opset < 21 and groups > 0 and source.rank > 1 and vectors[0].shape == (groups,):
-        # Until then there is one scale and one bias for each group.
-        spread = Broadcast((groups, source.shape[1] // groups))
-        vectors = [
-            node.reshape(node.add(spread, node.reshape(vector, (groups, 1))), (-1,)) for vector in vectors
-        ]
-    return normalization.group_norm(node.graph, source, vectors[0], vectors[1], _epsilon(node), 1, groups)
-
-
-@converts("LayerNormalization")
-def layer_norm(node: Node) -> list[Tensor]:
-    node.check_stash_type()
-    source, axes = node[0], tuple(range(node.axis(-1), node[0].rank))
-    result = normalization.layer_norm(node.graph, source, node[1], node.optional(2), _epsilon(node), axes)
-    # The statistics have the stash type.
-    if not (node.wants(1) or node.wants(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
-        return [result]
-    mean, variance = _moments(node, source, axes)
-    return [result, mean, node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))]
-
-
-@converts("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(node: Node) -> Tensor:
-    node.check_stash_type()
-    source, axes = node.widened(node[0]), tuple(range(node.axis(-1), node[0].rank))
-    result = normalization.layer_norm(node.graph, source, node[1], None, _epsilon(node), axes, centre=False)
-    return node.cast(result, node[1].dtype)
-
-
-@converts("LpNormalization")
-def lp_norm(node: Node) -> Tensor:
-    return normalization.lp_norm(node.graph, node[0], (node.axis(-1),), node.integer("p", 2))
-
-
-@converts("LRN")
-def local_response_norm(node: Node) -> Tensor:
-    size = node.integer("size")
-    require(size > 0, f"size is {size}, wanted a positive number")
-    settings = node.number("bias", 1.0), node.number("alpha", 1e-4) / size, node.number("beta", 0.75)
-    return node.add(normalization.LocalResponseNorm(1, (size - 1) // 2, size // 2, *settings), node[0])
 
 
 @converts("DepthToSpace", "SpaceToDepth")

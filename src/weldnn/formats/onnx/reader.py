@@ -1,10 +1,10 @@
-"""The model as a whole: parsing, its inputs and outputs."""
+"""From an ONNX file to a graph: parsing, and the model's inputs and outputs."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from google.protobuf.message import DecodeError
 
 from weldnn.errors import InputError, NeedsStaticShapes, NotAModelError, UnsupportedModelError
 from weldnn.expr import Dim, symbol
+from weldnn.formats.families import import_families
 from weldnn.formats.onnx import fields
+from weldnn.formats.onnx.node import CONVERTERS, Converter
 from weldnn.formats.onnx.scope import (
     Lacking,
     Reading,
@@ -35,10 +37,30 @@ if TYPE_CHECKING:
 
 # Exporters write these for sizes that have nothing to do with each other.
 _NO_NAME = ("", "?", "None", "-1")
+# The most common first.
+_FAMILIES = (
+    *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
+    *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
+)
+
+
+def load_converters(operators: Collection[str] | None = None) -> dict[str, Converter]:
+    """The table of converters, with at least those for `operators`, or else with all."""
+    import_families("weldnn.formats.onnx", _FAMILIES, CONVERTERS, operators)
+    return CONVERTERS
+
+
+def supported_operators() -> dict[str, list[str]]:
+    """The operators with a converter ("direct"), and those that run as their function body ("inlined")."""
+    from weldnn.formats.onnx.installed import operators_with_bodies
+
+    direct = load_converters()
+    return {"direct": sorted(direct), "inlined": sorted(operators_with_bodies().difference(direct))}
 
 
 def describe_onnx(data: ModelBytes, request: ReadRequest) -> Interface:
-    return _interface(_parse(Skeleton(data).encoded), request)
+    model = _parse(Skeleton(data).encoded)
+    return _interface(model, request, _operator_counts(model))
 
 
 def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
@@ -55,6 +77,9 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     }
     scope = Scope(Reading(store, functions), graph, opsets_of(model))
     scope.reading.check_size(model.graph.node)
+    operator_counts = _operator_counts(model)
+    # A function may use any operator. One of the standard's has no converter, so it loads all families too.
+    load_converters(None if functions else operator_counts)
     scope.names.update(stored_tensors(model.graph))
     _add_inputs(scope, model.graph, request)
     scope.convert(model.graph.node)
@@ -68,7 +93,7 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
         raise (
             _lacks(lacking.features) if lacking.features or not lacking.request else lacking.request
         ) from None
-    interface = _interface(model, request)
+    interface = _interface(model, request, operator_counts)
     outputs = tuple(_as_built(info, graph.outputs[info.name]) for info in interface.outputs)
     return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
 
@@ -135,7 +160,11 @@ def _as_built(info: TensorInfo, tensor: Tensor) -> TensorInfo:
     return TensorInfo(info.name, shape, tensor.dtype.numpy)
 
 
-def _interface(model: ModelProto, request: ReadRequest) -> Interface:
+def _operator_counts(model: ModelProto) -> dict[str, int]:
+    return dict(Counter(map(operator_name, all_nodes(model.graph.node))))
+
+
+def _interface(model: ModelProto, request: ReadRequest, operator_counts: dict[str, int]) -> Interface:
     proto, stored = model.graph, stored_tensors(model.graph)
     declared = {info.name: info for info in (*proto.value_info, *proto.input, *proto.output)}
     properties = {
@@ -159,7 +188,7 @@ def _interface(model: ModelProto, request: ReadRequest) -> Interface:
         ),
         metadata={str(entry.key): str(entry.value) for entry in model.metadata_props},
         properties={name: str(value) for name, value in properties.items()},
-        operator_counts=dict(Counter(map(operator_name, all_nodes(proto.node)))),
+        operator_counts=operator_counts,
     )
 
 
