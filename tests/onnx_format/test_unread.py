@@ -238,6 +238,6 @@ def test_an_opset_that_nothing_describes_is_refused():
 def test_in_an_opset_newer_than_the_converters_only_changed_operators_are_refused(monkeypatch):
     """As if the converters had been written for opset 12. Opset 13 changed Softmax, and left Elu alone."""
     monkeypatch.setattr(opsets, "NEWEST_OPSET", 12)
-    monkeypatch.setattr(opsets, "gap", opsets.gap.__wrapped__)
+    monkeypatch.setattr(opsets, "missing_feature", opsets.missing_feature.__wrapped__)
     read(model_of(lambda m, x: m.Elu(x), 13))
     assert_refused(model_of(lambda m, x: m.Softmax(x), 13), "Softmax as opset 13 defines it")

@@ -5,6 +5,7 @@ import importlib.machinery
 import sys
 import types
 
+# For each module of another engine, the one here that takes its place.
 _STAND_INS = {
     "tflite_runtime.interpreter": "tflite",
     "ai_edge_litert.interpreter": "tflite",
@@ -17,7 +18,7 @@ _STAND_INS = {
 def install() -> None:
     """Make `tflite_runtime`, `ai_edge_litert` and `onnxruntime` import as weldnn, installed or not.
 
-    Call it before importing the library that uses them: one that has the real engine already keeps it.
+    Call it before importing the library that uses them, which would otherwise keep the real engine.
     """
     for name, own_name in _STAND_INS.items():
         sys.modules[name] = module = importlib.import_module(f"{__name__}.{own_name}")

@@ -24,7 +24,7 @@ _OPEN_EXTERNAL_FILES = 4
 
 
 class Source(abc.ABC):
-    # Of the content, for the cache. A source without one is not cached.
+    # The hash of the content, which keys the cache. A source without one is not cached.
     digest: str | None = None
     # What `load` takes to find this model again, if anything.
     address: str | bytes | None = None
@@ -44,7 +44,7 @@ class Source(abc.ABC):
         return self.describe(ReadRequest(signature=signature))
 
     def external_digest(self, location: str) -> str | None:
-        """Of a file of external data as this source first found it, or None if it cannot be read."""
+        """The digest of a file of external data as this source first found it. None if it is unreadable."""
         return None
 
 

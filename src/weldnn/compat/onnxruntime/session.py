@@ -144,11 +144,8 @@ def _load(
 ) -> weldnn.Model:
     threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
     try:
-        shapes = (
-            _pinned_shapes(open_source(source).interface(), options.free_dimensions)
-            if options.free_dimensions
-            else None
-        )
+        sizes = options.free_dimensions
+        shapes = _pinned_shapes(open_source(source).interface(), sizes) if sizes else None
         return weldnn.load(source, backends, threads=threads, shapes=shapes)
     except (weldnn.WeldError, OSError) as error:
         raise errors.NoSuchFile(str(error)) if _is_missing(source) else _translated(error) from None
@@ -171,6 +168,6 @@ def _node_argument(info: TensorInfo, sizes: Mapping[str, int]) -> NodeArg:
 
 
 def _pinned_shapes(interface: Interface, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Of the inputs that have no free dimension left."""
+    """The shapes of the inputs in which `sizes` leaves no dimension free."""
     shapes = {info.name: _node_argument(info, sizes).shape for info in interface.inputs if info.shape}
     return {name: shape for name, shape in shapes.items() if all(isinstance(size, int) for size in shape)}

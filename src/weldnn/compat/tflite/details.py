@@ -10,14 +10,14 @@ import numpy as np
 from weldnn.interface import QuantizationInfo, TensorInfo
 
 
-def known_sizes(shape: Sequence[Any] | None) -> tuple[int, ...]:
+def concrete_shape(shape: Sequence[Any] | None) -> tuple[int, ...]:
     """A size that depends on data reads as 1."""
     return tuple(size if isinstance(size, int) else 1 for size in shape or ())
 
 
 def details_of(info: TensorInfo, shape: Sequence[Any] | None = None, **changes: Any) -> dict[str, Any]:
-    """`shape` is that of the tensor now, if it may have changed."""
-    sizes = known_sizes(info.shape if shape is None else shape)
+    """`shape` is the tensor's current shape, if that may differ from the declared one."""
+    sizes = concrete_shape(info.shape if shape is None else shape)
     quantization = info.quantization or QuantizationInfo((), ())
     is_per_tensor = len(quantization.scales) == 1
     return {

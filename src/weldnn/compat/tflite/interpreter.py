@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import weldnn
-from weldnn.compat.tflite.details import details_of, known_sizes
-from weldnn.compat.tflite.models import ArgumentError, Models, RunError
+from weldnn.compat.tflite.details import concrete_shape, details_of
+from weldnn.compat.tflite.models import ArgumentError, CompiledModels, RunError
 from weldnn.compat.tflite.options import Delegate, OpResolverType, load_options
-from weldnn.compat.tflite.variables import Shapes, Variables
+from weldnn.compat.tflite.variables import InterpreterVariables, Shapes
 from weldnn.interface import TensorInfo
 
 Details = dict[str, Any]
@@ -35,9 +35,9 @@ class Interpreter:
         if bool(model_path) == bool(model_content):
             raise ArgumentError("give either model_path or model_content")
         options = load_options(experimental_delegates, num_threads, experimental_op_resolver_type)
-        self._variables = Variables()
+        self._variables = InterpreterVariables()
         try:
-            self._models = Models(model_path or model_content or b"", options, self._variables.state)
+            self._models = CompiledModels(model_path or model_content or b"", options, self._variables.state)
             self._interface = interface = self._models.interface(None)
         except weldnn.WeldError as error:
             raise ArgumentError(str(error)) from error
@@ -45,7 +45,9 @@ class Interpreter:
             raise ArgumentError("the file is an ONNX model; use weldnn.compat.onnxruntime or weldnn.load")
         self._preserves_all = experimental_preserve_all_tensors
         self._inputs = {info.number: info for info in interface.inputs}
-        self._feed = {info.name: np.zeros(known_sizes(info.shape), info.dtype) for info in interface.inputs}
+        self._feed = {
+            info.name: np.zeros(concrete_shape(info.shape), info.dtype) for info in interface.inputs
+        }
         self._outputs = {info.number: info for info in interface.outputs}
         # The intermediate tensors that have been asked for, which the model gives as outputs from then on.
         self._extras: tuple[int, ...] = ()
@@ -68,25 +70,25 @@ class Interpreter:
         return [details_of(info, self._feed[info.name].shape) for info in self._interface.inputs]
 
     def get_output_details(self) -> list[Details]:
-        return [details_of(info, self._shape_now(info.number)) for info in self._interface.outputs]
+        return [details_of(info, self._current_shape(info.number)) for info in self._interface.outputs]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
         return [
             details_of(
                 tensor.info,
-                None if subgraph_index else self._shape_now(number),
+                None if subgraph_index else self._current_shape(number),
                 sparsity_parameters=tensor.sparsity,
             )
             for number, tensor in enumerate(self._models.tensors(subgraph_index))
         ]
 
-    def _shape_now(self, number: int | None) -> Sequence[Any] | None:
+    def _current_shape(self, number: int | None) -> Sequence[Any] | None:
         if number in self._inputs:
             return self._feed[self._inputs[number].name].shape
         info = self._outputs.get(number)
         if info is None:
             return None
-        if self._model and not self._results and info.shape != known_sizes(info.shape):
+        if self._model and not self._results and info.shape != concrete_shape(info.shape):
             # Only a run can tell a free size.
             self._variables.allocate(0, self._shapes)
             state = self._model.state
@@ -100,7 +102,7 @@ class Interpreter:
         shape = tuple(tensor_size.tolist() if isinstance(tensor_size, np.ndarray) else tensor_size)
         if shape == self._feed[info.name].shape:
             return
-        allowed = info.shape_signature or known_sizes(info.shape)
+        allowed = info.shape_signature or concrete_shape(info.shape)
         if strict and (
             len(shape) != len(allowed) or any(old not in (-1, new) for old, new in zip(allowed, shape))
         ):
@@ -110,12 +112,12 @@ class Interpreter:
 
     def allocate_tensors(self) -> None:
         if self._model is None:
-            self._use(self._extras)
+            self._load_model(self._extras)
             self._results, self._latest = {}, None
             self._shapes = _shapes(self._interface.inputs, self._feed)
             self._variables.allocate(0, self._shapes)
 
-    def _use(self, extras: tuple[int, ...]) -> None:
+    def _load_model(self, extras: tuple[int, ...]) -> None:
         resized = _resized(self._interface.inputs, self._feed)
         self._model = self._models.get(None, resized, extras)
         self._extras, self._outputs = extras, {info.number: info for info in self._model.outputs}
@@ -171,11 +173,11 @@ class Interpreter:
         if number not in self._outputs:
             if number in self._variable_tensors:
                 return self._variables.tensor(self._variable_tensors[number])
-            self._expose(int(number))
+            self._add_output(int(number))
         info = self._outputs[number]
         if info.name not in self._results:
             # Nothing has run yet.
-            self._results[info.name] = np.zeros(known_sizes(info.shape), info.dtype)
+            self._results[info.name] = np.zeros(concrete_shape(info.shape), info.dtype)
         return self._results[info.name]
 
     @functools.cached_property
@@ -184,13 +186,13 @@ class Interpreter:
             number: tensor.info for number, tensor in enumerate(self._models.tensors(0)) if tensor.is_variable
         }
 
-    def _expose(self, number: int) -> None:
+    def _add_output(self, number: int) -> None:
         """Fused kernels keep no intermediates, so compile a model that gives this one, and repeat the run."""
         used = self._models.readable_tensors()
         if number not in used:
             raise ArgumentError(f"the model has no tensor {number} that holds numbers")
         state = self.weldnn_model.state
-        self._use(tuple(used) if self._preserves_all else tuple(sorted({*self._extras, number})))
+        self._load_model(tuple(used) if self._preserves_all else tuple(sorted({*self._extras, number})))
         model = self.weldnn_model
         if self._latest:
             inputs, model.state = self._latest
@@ -251,5 +253,6 @@ def _shapes(infos: Sequence[TensorInfo], arrays: dict[str, np.ndarray]) -> Shape
 
 
 def _resized(infos: Sequence[TensorInfo], arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
-    shapes = {info.name: arrays[info.name].shape for info in infos if info.name in arrays}
-    return {info.name: shapes[info.name] for info in infos if shapes.get(info.name, info.shape) != info.shape}
+    """The shapes that differ from the declared ones."""
+    given = (info for info in infos if info.name in arrays)
+    return {info.name: arrays[info.name].shape for info in given if arrays[info.name].shape != info.shape}

@@ -18,6 +18,7 @@ from weldnn.runtime.state import KeptState
 if TYPE_CHECKING:
     from weldnn.formats.tflite.description import TensorDetails
 
+# An axis gets code of its own for this many sizes. After that it is left free.
 _MOST_PINNED_SIZES = 2
 
 
@@ -29,8 +30,8 @@ class RunError(weldnn.WeldError, RuntimeError):
     """For what LiteRT refuses with a `RuntimeError`: a model that cannot be prepared or run."""
 
 
-class Models:
-    """One for each signature, set of input shapes and set of extra outputs. The latest few stay loaded.
+class CompiledModels:
+    """A model for each signature, set of input shapes and set of extra outputs. The latest few stay loaded.
 
     They all keep their variables in `state`.
     """
@@ -48,11 +49,11 @@ class Models:
         self, signature: str | None, shapes: Mapping[str, tuple[int, ...]], extras: tuple[int, ...] = ()
     ) -> weldnn.Model:
         """`shapes` has only the inputs that differ from the file's."""
-        loosened = {name: self._loosened((signature, name), shape) for name, shape in shapes.items()}
-        key = (signature, *sorted(loosened.items()), extras)
+        requested = {name: self._with_free_axes((signature, name), shape) for name, shape in shapes.items()}
+        key = (signature, *sorted(requested.items()), extras)
         model = self._loaded.pop(key, None)
         if model is None:
-            chosen: dict[str, Any] = {"signature": signature, "shapes": loosened, "extra_outputs": extras}
+            chosen: dict[str, Any] = {"signature": signature, "shapes": requested, "extra_outputs": extras}
             try:
                 model = load_source(self._source, LoadOptions(**self._options | chosen), state=self._state)
             except weldnn.WeldError as error:
@@ -62,7 +63,7 @@ class Models:
         self._loaded[key] = model
         return model
 
-    def _loosened(self, tensor: object, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+    def _with_free_axes(self, tensor: object, shape: tuple[int, ...]) -> tuple[int | None, ...]:
         """An axis that keeps changing is left free, so that new sizes stop costing a compilation each."""
         seen = [self._sizes_seen[tensor, len(shape), axis] for axis in range(len(shape))]
         for sizes, size in zip(seen, shape):
@@ -87,11 +88,11 @@ class Models:
             raise ArgumentError(str(error)) from error
 
     def readable_tensors(self) -> list[int]:
-        """Those that the first subgraph's operators take or give, but for handles, strings and variables."""
-        from weldnn.formats.tflite.file import File
+        """The numbers of the tensors that the first subgraph uses, but for handles, strings and variables."""
+        from weldnn.formats.tflite.file import TfliteFile
         from weldnn.formats.tflite.tensors import ELEMENT_TYPES
 
-        main = File(self._source.data()).subgraph(0)
+        main = TfliteFile(self._source.data()).subgraph(0)
         used = {number for operator in main.operators for number in (*operator.inputs, *operator.outputs)}
         return [
             number

@@ -1,15 +1,14 @@
-"""An interpreter's variables, which are reset just when LiteRT resets them.
+"""An interpreter's variables, which are reset exactly when LiteRT resets them.
 
 Resource variables belong to the interpreter, and nothing resets them. Variable tensors, such as the state of
-an LSTM, belong to a subgraph. They are reset when it is allocated after a resize, and by
-`reset_all_variables`.
+an LSTM, belong to a subgraph. Allocating it after a resize resets them, and so does `reset_all_variables`.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
-from weldnn.compat.tflite.details import known_sizes
+from weldnn.compat.tflite.details import concrete_shape
 from weldnn.interface import TensorInfo
 from weldnn.runtime.state import KeptState
 
@@ -17,7 +16,7 @@ from weldnn.runtime.state import KeptState
 Shapes = dict[int | None, tuple[int, ...]]
 
 
-class Variables:
+class InterpreterVariables:
     """The reader gives a variable tensor the key ("tensor", subgraph, number)."""
 
     def __init__(self) -> None:
@@ -46,6 +45,6 @@ class Variables:
         kept, key = self.state.by_key(), ("tensor", 0, info.number or 0)
         if key not in kept:
             zero = info.quantization.zero_points[0] if info.quantization and info.dtype == np.int8 else 0
-            kept[key] = np.full(known_sizes(info.shape), zero, info.dtype)
+            kept[key] = np.full(concrete_shape(info.shape), zero, info.dtype)
             self.state.assign(kept)
         return kept[key]

@@ -1,4 +1,4 @@
-"""Branches and loops. What is known while reading is inlined; the host drives the rest as subgraphs."""
+"""Branches and loops. Known branches are inlined and short loops unrolled; the others become subgraphs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import INT64
-from weldnn.formats.onnx.node import Node, converts
-from weldnn.formats.onnx.scope import Scope, is_operand
+from weldnn.formats.onnx.node import OnnxNode, converts
+from weldnn.formats.onnx.scope import OnnxScope, is_runtime_value
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
@@ -18,18 +18,18 @@ from weldnn.ops.movement import reverse_axis, stack
 if TYPE_CHECKING:
     from onnx import GraphProto
 
-# Unrolled trips fuse with each other, but each is compiled on its own.
+# Unrolling lets the trips fuse with each other, but each adds to the time that compiling takes.
 _MOST_UNROLLED_TRIPS = 32
 _MOST_UNROLLED_NODES = 1000
 
-# Adds a subgraph's work to a scope: from its inputs to its outputs.
-_Body: TypeAlias = Callable[[Scope, list[Tensor]], list[Tensor]]
+# Adds a subgraph's nodes to a scope. It takes the subgraph's inputs, and gives its outputs.
+_Body: TypeAlias = Callable[[OnnxScope, list[Tensor]], list[Tensor]]
 
 
-def _subgraph(node: Node, body: _Body, types: Sequence[TensorType], captured: Mapping[str, Any]) -> Graph:
+def _subgraph(node: OnnxNode, body: _Body, types: Sequence[TensorType], captured: Mapping[str, Any]) -> Graph:
     graph = Graph()
     inputs = [graph.input(f"input {place}", kind.shape, kind.dtype) for place, kind in enumerate(types)]
-    outputs = body(node.scope.apart(graph, captured), inputs)
+    outputs = body(node.scope.for_subgraph(graph, captured), inputs)
     graph.outputs = {f"output {place}": tensor for place, tensor in enumerate(outputs)}
     return graph
 
@@ -38,13 +38,13 @@ def _inlining(proto: GraphProto) -> _Body:
     return lambda scope, inputs: scope.inline(proto, inputs)
 
 
-def _operands(captured: Mapping[str, Any]) -> list[Tensor]:
-    return [value for value in captured.values() if is_operand(value)]
+def _runtime_values(captured: Mapping[str, Any]) -> list[Tensor]:
+    return [value for value in captured.values() if is_runtime_value(value)]
 
 
 @converts("If")
-def branch(node: Node) -> list[Tensor]:
-    condition = node.single(node[0])
+def branch(node: OnnxNode) -> list[Tensor]:
+    condition = node.as_scalar(node[0])
     branches = [node.attribute(name, AttributeProto.GRAPH) for name in ("then_branch", "else_branch")]
     if condition.value is not None:
         return node.scope.inline(branches[0 if condition.value else 1], [])
@@ -54,11 +54,11 @@ def branch(node: Node) -> list[Tensor]:
     node.scope.shape_inputs.ask_for(condition)
     captured = node.scope.captured(*branches)
     chosen, otherwise = (_subgraph(node, _inlining(proto), [], captured) for proto in branches)
-    return node.graph.add_all(control.If(chosen, otherwise), condition, *_operands(captured))
+    return node.graph.add_all(control.If(chosen, otherwise), condition, *_runtime_values(captured))
 
 
 def _unrolled(
-    scope: Scope, body: _Body, trips: int, condition: Tensor, carried: list[Tensor]
+    scope: OnnxScope, body: _Body, trips: int, condition: Tensor, carried: list[Tensor]
 ) -> list[Tensor]:
     """The loop's results. There are none if data decides when it ends, or if it never runs."""
     rows = []
@@ -73,10 +73,10 @@ def _unrolled(
     return [*carried, *(stack(scope.graph, list(parts), 0) for parts in zip(*rows))] if rows else []
 
 
-def _repeat(
-    node: Node, proto: GraphProto, body: _Body, inputs: Sequence[Tensor], captured: Mapping[str, Any]
+def _add_loop(
+    node: OnnxNode, proto: GraphProto, body: _Body, inputs: Sequence[Tensor], captured: Mapping[str, Any]
 ) -> list[Tensor]:
-    """`inputs` and `body` are as `control.Loop` takes them."""
+    """`inputs` are the trip count, the first condition and the loop-carried values."""
     trips, condition, *carried = inputs
     most = min(_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES // (len(proto.node) + 1))
     if trips.value is not None and trips.value <= most:
@@ -88,26 +88,26 @@ def _repeat(
         return _subgraph(node, body, [TensorType((), INT64), condition.type, *types], captured)
 
     graph, _ = control.settle_body([tensor.type for tensor in carried], build, first_result=1)
-    return node.graph.add_all(control.Loop(graph, len(carried)), *inputs, *_operands(captured))
+    return node.graph.add_all(control.Loop(graph, len(carried)), *inputs, *_runtime_values(captured))
 
 
 @converts("Loop")
-def loop(node: Node) -> list[Tensor]:
+def loop(node: OnnxNode) -> list[Tensor]:
     proto = node.attribute("body", AttributeProto.GRAPH)
     carried = [node[position] for position in range(2, len(node.values))]
     require(len(proto.output) > len(carried), f"the body has only {len(proto.output)} results")
 
-    def body(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
+    def body(scope: OnnxScope, inputs: list[Tensor]) -> list[Tensor]:
         condition, *results = scope.inline(proto, inputs)
         # A loop without a first condition ignores those of its body.
         return [condition if node.optional(1) else inputs[1], *results]
 
-    trips = node.single(node.optional(0) or node.graph.constant(INT64.high, INT64))
+    trips = node.as_scalar(node.optional(0) or node.graph.constant(INT64.high, INT64))
     inputs = [trips, node.optional(1) or node.graph.constant(True), *carried]
-    return _repeat(node, proto, body, inputs, node.scope.captured(proto))
+    return _add_loop(node, proto, body, inputs, node.scope.captured(proto))
 
 
-def _scan_layouts(node: Node, side: str, count: int) -> list[tuple[int, int]]:
+def _scan_layouts(node: OnnxNode, side: str, count: int) -> list[tuple[int, int]]:
     """The axis of each scanned input or output, and whether it runs backwards."""
     axes, directions = (node.integers(f"scan_{side}_{name}", (0,) * count) for name in ("axes", "directions"))
     require(len(axes) == len(directions) == count, f"the axes or directions do not fit {count} {side}s")
@@ -115,7 +115,7 @@ def _scan_layouts(node: Node, side: str, count: int) -> list[tuple[int, int]]:
 
 
 @converts("Scan")
-def scan(node: Node) -> list[Tensor]:
+def scan(node: OnnxNode) -> list[Tensor]:
     if node.opset < 9:
         raise UnsupportedModelError("the batched form of opset 8")
     proto, inputs = node.attribute("body", AttributeProto.GRAPH), node.inputs
@@ -131,7 +131,7 @@ def scan(node: Node) -> list[Tensor]:
         lengths.append(source.shape[normal_axis(axis, source.rank)])
         same_size(lengths[0], lengths[-1], "the scanned inputs differ in length")
 
-    def body(scope: Scope, inputs: list[Tensor]) -> list[Tensor]:
+    def body(scope: OnnxScope, inputs: list[Tensor]) -> list[Tensor]:
         trip, condition, *carried = inputs
         rows = [
             gather(scope.graph, source, trip, axis)
@@ -139,10 +139,10 @@ def scan(node: Node) -> list[Tensor]:
         ]
         return [condition, *scope.inline(proto, carried + rows)]
 
-    trips = node.single(node.graph.literal(lengths[:1]))
-    results = _repeat(node, proto, body, [trips, node.graph.constant(True), *inputs[:states]], captured)
+    trips = node.as_scalar(node.graph.literal(lengths[:1]))
+    results = _add_loop(node, proto, body, [trips, node.graph.constant(True), *inputs[:states]], captured)
     for place, (axis, backwards) in enumerate(_scan_layouts(node, "output", len(results) - states), states):
-        # The loop does not know that it made every trip.
+        # A loop may end early, so the length of its result is a free size. A scan makes every trip.
         stacked = node.reshape(results[place], (lengths[0], *results[place].shape[1:]))
         order = list(range(1, stacked.rank))
         order.insert(normal_axis(axis, stacked.rank), 0)

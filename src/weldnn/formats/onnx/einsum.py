@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from weldnn.expr import Dim, element_count
-from weldnn.formats.onnx.matmul import matrix_product
-from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.matmul import multiply_matrices
+from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_size
 from weldnn.ops.movement import Broadcast, drop_axes, slice_axis
 from weldnn.ops.reduction import Reduce
@@ -29,7 +29,7 @@ def _labels(subscripts: str, rank: int | None, widest: int = 0) -> list[str]:
     return labels
 
 
-def _arranged(node: Node, term: _Term, *groups: Sequence[str]) -> Tensor:
+def _arranged(node: OnnxNode, term: _Term, *groups: Sequence[str]) -> Tensor:
     """The axes in the order of the groups, with each group as one axis."""
     tensor, labels = term
     sizes = dict(zip(labels, tensor.shape))
@@ -37,7 +37,7 @@ def _arranged(node: Node, term: _Term, *groups: Sequence[str]) -> Tensor:
     return node.reshape(tensor, [element_count(tuple(sizes[label] for label in group)) for group in groups])
 
 
-def _reduced(node: Node, term: _Term, needed: set[str]) -> _Term:
+def _reduced(node: OnnxNode, term: _Term, needed: set[str]) -> _Term:
     """Take the diagonal of each repeated label, and sum over the labels that nothing else needs."""
     tensor, labels = term
     for label in labels:
@@ -57,7 +57,7 @@ def _reduced(node: Node, term: _Term, needed: set[str]) -> _Term:
     return tensor, [label for label in labels if label in needed]
 
 
-def _contracted(node: Node, left: _Term, right: _Term, needed: set[str]) -> _Term:
+def _contracted(node: OnnxNode, left: _Term, right: _Term, needed: set[str]) -> _Term:
     left, right = _reduced(node, left, needed | set(right[1])), _reduced(node, right, needed | set(left[1]))
     sizes: dict[str, Dim] = {}
     for tensor, labels in (left, right):
@@ -75,17 +75,17 @@ def _contracted(node: Node, left: _Term, right: _Term, needed: set[str]) -> _Ter
         return _arranged(node, (tensor, labels), *([label] for label in batch), *groups)
 
     operands = matrices(left, rows, inner), matrices(right, inner, columns)
-    product = matrix_product(node, *operands) if inner else node.apply("multiply", *operands)
+    product = multiply_matrices(node, *operands) if inner else node.apply("multiply", *operands)
     labels = batch + rows + columns
     return node.reshape(product, [sizes[label] for label in labels]), labels
 
 
 @converts("Einsum")
-def einsum(node: Node) -> Tensor:
+def einsum(node: OnnxNode) -> Tensor:
     equation = node.text("equation").replace(" ", "")
     given, arrow, wanted = equation.partition("->")
     require(given.count(",") + 1 == len(node.inputs), f"{equation!r} does not fit {len(node.inputs)} inputs")
-    # With more than one product, the results between them must not be rounded to 16 bits.
+    # With more than one matmul, the results between them must not be rounded to 16 bits.
     tensors = [node.widened(tensor) for tensor in node.inputs] if len(node.inputs) > 2 else node.inputs
     terms = [(tensor, _labels(part, tensor.rank)) for tensor, part in zip(tensors, given.split(","))]
     every = [label for _, labels in terms for label in labels]

@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, DType
-from weldnn.formats.onnx.node import Node, Value, converts
+from weldnn.expr import BOOL, FLOAT32, DType
+from weldnn.formats.onnx.node import OnnxNode, Value, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.formats.shape_inputs import known_value
 from weldnn.graph import Tensor
@@ -17,53 +17,25 @@ from weldnn.ops import powers
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import Broadcast
 
-_FUNCTIONS = {
+# Operators whose elementwise function has the same name, and then the others.
+_SAME_NAMES = """
+    Acos Add And Asin Atan Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p Mish Not Or PRelu
+    Reciprocal Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Xor
+    """
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "Abs": "absolute",
-    "Acos": "acos",
-    "Add": "add",
-    "And": "and",
-    "Asin": "asin",
-    "Atan": "atan",
     "BitwiseAnd": "and",
     "BitwiseNot": "not",
     "BitwiseOr": "or",
     "BitwiseXor": "xor",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Cosh": "cosh",
     "Div": "divide",
-    "Equal": "equal",
-    "Erf": "erf",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
     "HardSwish": "hard_swish",
     "IsNaN": "is_nan",
-    "Less": "less",
     "LessOrEqual": "less_equal",
-    "Log": "log",
-    "Log1p": "log1p",
-    "Mish": "mish",
     "Mul": "multiply",
     "Neg": "negative",
-    "Not": "not",
-    "Or": "or",
-    "PRelu": "prelu",
-    "Reciprocal": "reciprocal",
-    "Round": "round",
-    "Sigmoid": "sigmoid",
-    "Sign": "sign",
-    "Sin": "sin",
-    "Sinh": "sinh",
-    "Softplus": "softplus",
-    "Softsign": "softsign",
-    "Sqrt": "sqrt",
     "Sub": "subtract",
-    "Tan": "tan",
-    "Tanh": "tanh",
-    "Xor": "xor",
 }
 # Functions with parameters: each attribute that gives one, and its default.
 ACTIVATIONS = {
@@ -75,40 +47,37 @@ ACTIVATIONS = {
 
 
 @converts(*_FUNCTIONS)
-def function(node: Node) -> Tensor:
+def function(node: OnnxNode) -> Tensor:
     return node.apply(_FUNCTIONS[node.kind], *node.inputs)
 
 
 @converts(*ACTIVATIONS)
-def activation(node: Node) -> Tensor:
+def activation(node: OnnxNode) -> Tensor:
     name, defaults = ACTIVATIONS[node.kind]
     return node.apply(name, node[0], parameters=tuple(node.number(*item) for item in defaults.items()))
 
 
 @converts("Relu")
-def relu(node: Node) -> Tensor:
+def relu(node: OnnxNode) -> Tensor:
     return node.apply("clip", node[0], parameters=(0.0, math.inf))
 
 
 @converts("Gelu")
-def gelu(node: Node) -> Tensor:
-    return node.apply(
-        "gelu" if node.choice("approximate", "none", "tanh") == "none" else "gelu_tanh", node[0]
-    )
+def gelu(node: OnnxNode) -> Tensor:
+    is_exact = node.choice("approximate", "none", "tanh") == "none"
+    return node.apply("gelu" if is_exact else "gelu_tanh", node[0])
 
 
 @converts("Selu")
-def selu(node: Node) -> Tensor:
-    curve = node.apply(
-        "elu", node.widened(node[0]), parameters=(node.number("alpha", 1.67326319217681884765625),)
-    )
-    return node.cast(
-        node.apply("multiply", curve, node.number("gamma", 1.05070102214813232421875)), node[0].dtype
-    )
+def selu(node: OnnxNode) -> Tensor:
+    alpha = node.number("alpha", 1.67326319217681884765625)
+    gamma = node.number("gamma", 1.05070102214813232421875)
+    curve = node.apply("elu", node.widened(node[0]), parameters=(alpha,))
+    return node.cast(node.apply("multiply", curve, gamma), node[0].dtype)
 
 
 @converts("Celu")
-def celu(node: Node) -> Tensor:
+def celu(node: OnnxNode) -> Tensor:
     source, alpha = node.widened(node[0]), node.number("alpha", 1.0)
     curve = node.apply("expm1", node.apply("divide", source, alpha))
     result = node.add(Where(), node.apply("less", source, 0.0), node.apply("multiply", curve, alpha), source)
@@ -121,14 +90,14 @@ def _largest_finite(dtype: DType) -> float:
 
 
 @converts("Clip")
-def clip(node: Node) -> Tensor:
+def clip(node: OnnxNode) -> Tensor:
     source = node[0]
     # A bound that is left out is the largest finite number, so it still clips an infinity.
     largest = _largest_finite(source.dtype) if source.dtype.is_float else math.inf
     bounds, varying = [node.number("min", -largest), node.number("max", largest)], {}
     for side in range(2):
         if given := node.optional(side + 1):
-            bound, value = node.single(given), known_value(given)
+            bound, value = node.as_scalar(given), known_value(given)
             if value is None:
                 varying[side] = bound
             else:
@@ -145,7 +114,7 @@ def clip(node: Node) -> Tensor:
 
 
 @converts("Max", "Min", "Sum", "Mean")
-def variadic(node: Node) -> Tensor:
+def variadic(node: OnnxNode) -> Tensor:
     name = {"Max": "maximum", "Min": "minimum"}.get(node.kind, "add")
     result = functools.reduce(functools.partial(node.apply, name), map(node.widened, node.inputs))
     if node.kind == "Mean":
@@ -154,23 +123,23 @@ def variadic(node: Node) -> Tensor:
 
 
 @converts("Mod")
-def modulo(node: Node) -> Tensor:
+def modulo(node: OnnxNode) -> Tensor:
     return node.apply("truncating_modulo" if node.flag("fmod") else "floor_modulo", node[0], node[1])
 
 
 @converts("BitShift")
-def shift(node: Node) -> Tensor:
+def shift(node: OnnxNode) -> Tensor:
     return node.apply(f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}", node[0], node[1])
 
 
 @converts("Pow")
-def power(node: Node) -> Tensor:
+def power(node: OnnxNode) -> Tensor:
     exponent = _converted(node, 1, FLOAT32) if isinstance(node.value(1), np.ndarray) else node[1]
     return powers.power(node.graph, node[0], exponent)
 
 
 @converts("IsInf")
-def is_infinite(node: Node) -> Tensor:
+def is_infinite(node: OnnxNode) -> Tensor:
     # Nothing equals NaN, so it stands for a side that is not looked for.
     sides = {"detect_negative": -math.inf, "detect_positive": math.inf}
     tests = (
@@ -181,11 +150,12 @@ def is_infinite(node: Node) -> Tensor:
 
 
 @converts("Where")
-def where(node: Node) -> Tensor:
+def where(node: OnnxNode) -> Tensor:
     return node.add(Where(), *node.inputs)
 
 
-def _converted(node: Node, position: int, dtype: DType) -> Tensor:
+def _converted(node: OnnxNode, position: int, dtype: DType) -> Tensor:
+    """An input cast to `dtype`. NumPy casts a constant of a type that weldnn lacks."""
     value = node.value(position)
     if isinstance(value, np.ndarray) and value.dtype.kind != "c":
         with np.errstate(all="ignore"):
@@ -195,27 +165,25 @@ def _converted(node: Node, position: int, dtype: DType) -> Tensor:
 
 
 @converts("Cast")
-def cast(node: Node) -> Tensor:
+def cast(node: OnnxNode) -> Tensor:
     return _converted(node, 0, element_type(node.integer("to")))
 
 
 @converts("CastLike")
-def cast_like(node: Node) -> Tensor:
+def cast_like(node: OnnxNode) -> Tensor:
     return _converted(node, 0, node[1].dtype)
 
 
 @converts("Identity")
-def identity(node: Node) -> Value:
+def identity(node: OnnxNode) -> Value:
     value = node.value(0)
     return node[0] if value is None else value
 
 
 @converts("Dropout")
-def dropout(node: Node) -> list[Tensor]:
-    if node.optional(2) and node.scalar(2) and (node.value(1) is None or node.scalar(1)):
+def dropout(node: OnnxNode) -> list[Tensor]:
+    if node.optional(2) and node.constant_scalar(2) and (node.value(1) is None or node.constant_scalar(1)):
         raise UnsupportedModelError("training mode")
     # The mask has the data's type until opset 10.
-    kept = (
-        node.cast(node.graph.constant(True), node[0].dtype) if node.opset < 10 else node.graph.constant(True)
-    )
-    return [node[0], node.add(Broadcast(node[0].shape), kept)] if node.wants(1) else [node[0]]
+    kept = node.cast(node.graph.constant(True), node[0].dtype if node.opset < 10 else BOOL)
+    return [node[0], node.add(Broadcast(node[0].shape), kept)] if node.has_output(1) else [node[0]]

@@ -15,25 +15,14 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.formats.onnx.standard import ONNX_VERSION, AttributeProto, TensorProto
 
-# The field that holds an attribute's value, by the attribute's type.
+# The field that holds an attribute's value, by the attribute's type. Most have the name of the type.
+_SHORT_NAMES = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
 _ATTRIBUTE_VALUES = {
-    AttributeProto.FLOAT: "f",
-    AttributeProto.INT: "i",
-    AttributeProto.STRING: "s",
-    AttributeProto.TENSOR: "t",
-    AttributeProto.GRAPH: "g",
-    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
-    AttributeProto.TYPE_PROTO: "tp",
-    AttributeProto.FLOATS: "floats",
-    AttributeProto.INTS: "ints",
-    AttributeProto.STRINGS: "strings",
-    AttributeProto.TENSORS: "tensors",
-    AttributeProto.GRAPHS: "graphs",
-    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
-    AttributeProto.TYPE_PROTOS: "type_protos",
+    code: _SHORT_NAMES.get(name, name.lower()) for name, code in AttributeProto.AttributeType.items() if code
 }
 _VALUE_FIELDS = frozenset(_ATTRIBUTE_VALUES.values())
 _TYPED_DATA = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+# For each message, the fields that the reader uses.
 _READ = {
     "ModelProto": ("ir_version", "opset_import", "graph", "functions"),
     "OperatorSetIdProto": ("domain", "version"),
@@ -52,6 +41,7 @@ _READ = {
     "TensorShapeProto": ("dim",),
     "Dimension": ("dim_value", "dim_param"),
 }
+# The fields, of any message, that cannot change a result.
 _HARMLESS = {
     # Text for people and tools.
     *("name", "doc_string", "metadata_props", "denotation"),
@@ -78,7 +68,7 @@ def _unlisted(descriptor: Any) -> frozenset[str]:
 
 
 def check(message: Any) -> None:
-    """Refuse a field of this message that is neither read nor harmless. Its parts are not looked into."""
+    """Refuse a field of this message that is neither read nor harmless. Nested messages are not checked."""
     descriptor = message.DESCRIPTOR
     if unknown := UnknownFieldSet(message):
         field = f"field {unknown[0].field_number} of {descriptor.full_name}"

@@ -12,7 +12,7 @@ from onnx import defs
 
 from weldnn.errors import InvalidModelError
 from weldnn.formats.onnx.fields import attribute_value
-from weldnn.formats.onnx.node import Node
+from weldnn.formats.onnx.node import OnnxNode
 from weldnn.formats.onnx.standard import ModelProto, OperatorSchema
 from weldnn.graph import Tensor, require
 
@@ -53,7 +53,7 @@ def operators_with_bodies() -> set[str]:
     return {schema.name for schema in defs.get_all_schemas() if has_body(schema.name, "", NEWEST_OPSETS[""])}
 
 
-def body(node: Node, op_type: str, domain: str, opset: int) -> onnx.FunctionProto:
+def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.FunctionProto:
     """The standard's function for this node, with the schema's defaults for its attributes."""
     schema = _find(op_type, domain, opset)
     for position, parameter in enumerate(schema.inputs):

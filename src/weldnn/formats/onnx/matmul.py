@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from weldnn.expr import INT64, UINT32
-from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_shape
 from weldnn.ops.matmul import MatMul, ScaledIntegerSum
 
 
 def as_matrices(
-    node: Node, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+    node: OnnxNode, left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """NumPy's rule: a vector is a row on the left and a column on the right, and loses that axis again."""
     rows = node.reshape(left, (1, *left.shape)) if left.rank == 1 else left
@@ -20,32 +20,29 @@ def as_matrices(
     return node.reshape(product, [*batch, *[height][: left.rank - 1], *[width][: right.rank - 1]])
 
 
-def matrix_product(node: Node, left: Tensor, right: Tensor) -> Tensor:
+def multiply_matrices(node: OnnxNode, left: Tensor, right: Tensor) -> Tensor:
     require(left.dtype is right.dtype, f"cannot multiply {left.type} by {right.type}")
     return node.cast(as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair)), left.dtype)
 
 
 @converts("MatMul")
-def matmul(node: Node) -> Tensor:
-    return matrix_product(node, node[0], node[1])
+def matmul(node: OnnxNode) -> Tensor:
+    return multiply_matrices(node, node[0], node[1])
 
 
-def transposed_if(node: Node, flag: str, matrices: Tensor) -> Tensor:
+def transposed_if(node: OnnxNode, flag: str, matrices: Tensor) -> Tensor:
     last = matrices.rank - 1
-    return (
-        node.transpose(matrices, (*range(last - 1), last, last - 1))
-        if node.integer(flag, 0) and last > 0
-        else matrices
-    )
+    is_transposed = node.integer(flag, 0) and last > 0
+    return node.transpose(matrices, (*range(last - 1), last, last - 1)) if is_transposed else matrices
 
 
-def scaled_product(
-    node: Node, left: Tensor, right: Tensor, alpha: float, addend: Tensor | None = None, beta: float = 1.0
+def scaled_matmul(
+    node: OnnxNode, left: Tensor, right: Tensor, alpha: float, addend: Tensor | None = None, beta: float = 1.0
 ) -> Tensor:
     """alpha * left @ right + beta * addend, rounded to the type of `left` only once."""
     dtype = left.dtype
     if alpha == 1 and addend is None:
-        return matrix_product(node, left, right)
+        return multiply_matrices(node, left, right)
     for operand in filter(None, (right, addend)):
         require(operand.dtype is dtype, f"cannot combine {left.type} and {operand.type}")
     factors: list[float] = [alpha, beta]
@@ -55,7 +52,7 @@ def scaled_product(
         factors = factors if is_fractional else [int(factor) for factor in factors]
     # A factor below 1 may bring back into range a product that the operands' type cannot hold.
     wide = INT64 if is_fractional else dtype.computed
-    terms = [matrix_product(node, node.cast(left, wide), node.cast(right, wide))]
+    terms = [multiply_matrices(node, node.cast(left, wide), node.cast(right, wide))]
     if addend:
         message = f"the addend {addend.type} does not fit {terms[0].type}"
         same_shape(broadcast_shapes(terms[0].shape, addend.shape), terms[0].shape, message)
@@ -68,19 +65,20 @@ def scaled_product(
     return node.cast(node.apply("add", *terms) if addend else terms[0], dtype)
 
 
-def general_product(node: Node, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
+def general_matmul(node: OnnxNode, left: Tensor, right: Tensor, addend: Tensor | None, beta: float) -> Tensor:
+    """What Gemm computes."""
     require(left.rank > 0 and right.rank == 2, f"cannot multiply {left.type} by {right.type}")
     left, right = transposed_if(node, "transA", left), transposed_if(node, "transB", right)
     alpha, width = node.number("alpha", 1.0), right.shape[1]
     if addend is None or beta == 0:
-        return scaled_product(node, left, right, alpha)
-    # A sum of unsigned integers is signed, so it takes no bias of their type.
+        return scaled_matmul(node, left, right, alpha)
+    # `MatMul`'s accumulator is signed, so it cannot take a uint32 bias.
     if alpha == beta == 1 and addend.shape in ((width,), (1, width)) and left.dtype is not UINT32:
         bias = node.reshape(addend, (width,))
         return as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair, bias))
-    return scaled_product(node, left, right, alpha, addend, beta)
+    return scaled_matmul(node, left, right, alpha, addend, beta)
 
 
 @converts("Gemm")
-def gemm(node: Node) -> Tensor:
-    return general_product(node, node[0], node[1], node.optional(2), node.number("beta", 1.0))
+def gemm(node: OnnxNode) -> Tensor:
+    return general_matmul(node, node[0], node[1], node.optional(2), node.number("beta", 1.0))

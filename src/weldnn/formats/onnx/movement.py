@@ -7,7 +7,7 @@ import numpy as np
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT32, INT64, Dim, as_dim, clamp, element_count, maximum, select
-from weldnn.formats.onnx.node import Node, Value, converts, distinct_axes
+from weldnn.formats.onnx.node import OnnxNode, Value, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.tensors import supported_type
 from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
@@ -19,17 +19,17 @@ _CONSTANT_FORMS = {
     "value_int": (AttributeProto.INT, np.int64),
     "value_ints": (AttributeProto.INTS, np.int64),
 }
-# Run-time bounds of a slice or a pad are measured within plus and minus this.
-_FARTHEST = limits.TENSOR_ELEMENTS // 2
+# Bounds of a slice and widths of a pad that come from data are clipped to plus and minus this.
+_LARGEST_OFFSET = limits.TENSOR_ELEMENTS // 2
 
 
-def _stored(node: Node, name: str) -> np.ndarray:
+def _stored(node: OnnxNode, name: str) -> np.ndarray:
     kind = AttributeProto.SPARSE_TENSOR if name == "sparse_value" else AttributeProto.TENSOR
-    return node.scope.reading.store.array(node.attribute(name, kind))
+    return node.scope.model.store.array(node.attribute(name, kind))
 
 
 @converts("Constant")
-def constant(node: Node) -> Value:
+def constant(node: OnnxNode) -> Value:
     require(len(node.attributes) == 1, f"there are {len(node.attributes)} values, wanted one")
     (name,) = node.attributes
     if name.startswith("value_string"):
@@ -41,26 +41,26 @@ def constant(node: Node) -> Value:
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(node: Node) -> Tensor:
+def constant_of_shape(node: OnnxNode) -> Tensor:
     value = _stored(node, "value") if "value" in node.attributes else np.zeros((), np.float32)
-    fill = node.single(node.graph.constant(value, supported_type(value.dtype)))
+    fill = node.as_scalar(node.graph.constant(value, supported_type(value.dtype)))
     return node.add(Broadcast(node.sizes(node[0])), fill)
 
 
 @converts("Shape")
-def shape(node: Node) -> Tensor:
+def shape(node: OnnxNode) -> Tensor:
     value = node.value(0)
     sizes = value.shape if isinstance(value, np.ndarray) else node[0].shape
     return node.graph.literal(sizes[node.integer("start", 0) : node.integer("end", None)])
 
 
 @converts("Size")
-def size(node: Node) -> Tensor:
-    return node.single(node.graph.literal([node[0].type.size]))
+def size(node: OnnxNode) -> Tensor:
+    return node.as_scalar(node.graph.literal([node[0].type.size]))
 
 
 @converts("Reshape")
-def reshape(node: Node) -> Tensor:
+def reshape(node: OnnxNode) -> Tensor:
     source, sizes = node[0], node.sizes(node[1])
     if not node.flag("allowzero") and 0 in sizes:
         require(0 not in sizes[source.rank :], f"cannot reshape {list(source.shape)} to {list(sizes)}")
@@ -69,17 +69,17 @@ def reshape(node: Node) -> Tensor:
 
 
 @converts("Flatten")
-def flatten(node: Node) -> Tensor:
+def flatten(node: OnnxNode) -> Tensor:
     sizes, axis = node[0].shape, node.integer("axis", 1)
     require(abs(axis) <= len(sizes), f"axis is {axis}, wanted {-len(sizes)} to {len(sizes)}")
     return node.reshape(node[0], (element_count(sizes[:axis]), element_count(sizes[axis:])))
 
 
 @converts("Squeeze")
-def squeeze(node: Node) -> Tensor:
+def squeeze(node: OnnxNode) -> Tensor:
     sizes = node[0].shape
     # Without axes the rank depends on every size.
-    listed = node.listed("axes", 1) or [axis for axis, size in enumerate(sizes) if not size - 1]
+    listed = node.integer_list("axes", 1) or [axis for axis, size in enumerate(sizes) if not size - 1]
     axes = distinct_axes(listed, len(sizes))
     for axis in axes:
         same_size(sizes[axis], 1, f"axis {axis} of {list(sizes)} cannot be squeezed")
@@ -87,8 +87,8 @@ def squeeze(node: Node) -> Tensor:
 
 
 @converts("Unsqueeze")
-def unsqueeze(node: Node) -> Tensor:
-    listed = node.listed("axes", 1)
+def unsqueeze(node: OnnxNode) -> Tensor:
+    listed = node.integer_list("axes", 1)
     require(listed is not None, "the axes are missing")
     listed = listed or ()
     rank, sizes = node[0].rank + len(listed), iter(node[0].shape)
@@ -97,12 +97,12 @@ def unsqueeze(node: Node) -> Tensor:
 
 
 @converts("Transpose")
-def transpose(node: Node) -> Tensor:
+def transpose(node: OnnxNode) -> Tensor:
     return node.transpose(node[0], node.integers("perm", range(node[0].rank)[::-1]))
 
 
 @converts("Concat")
-def concat(node: Node) -> Tensor:
+def concat(node: OnnxNode) -> Tensor:
     # Exporters join an empty list of any rank to tensors, and other engines take it.
     parts = [part for part in node.inputs if part.shape != (0,)] or node.inputs
     (axis,) = distinct_axes([node.integer("axis")], parts[0].rank)
@@ -111,31 +111,31 @@ def concat(node: Node) -> Tensor:
 
 
 @converts("Split")
-def split_parts(node: Node) -> list[Tensor]:
+def split_parts(node: OnnxNode) -> list[Tensor]:
     axis, count = node.axis(0), len(node.outputs)
     require(0 < count == node.integer("num_outputs", count), f"there are {count} outputs, which does not fit")
     sizes: Shape = node.sizes(node[1]) if node.optional(1) else node.integers("split", ())
     if not sizes:
-        total = node[0].shape[axis]
-        part = ceil_divide(total, count) if node.opset >= 18 else as_dim(total // count)
-        sizes = (part,) * (count - 1) + (as_dim(total - part * (count - 1)) if node.opset >= 18 else part,)
+        length = node[0].shape[axis]
+        part = ceil_divide(length, count) if node.opset >= 18 else as_dim(length // count)
+        sizes = (part,) * (count - 1) + (as_dim(length - part * (count - 1)) if node.opset >= 18 else part,)
     require(len(sizes) == count, f"there are {len(sizes)} sizes for {count} outputs")
     return split(node.graph, node[0], axis, sizes)
 
 
-def _offsets(node: Node, name: str, position: int) -> Shape:
+def _offsets(node: OnnxNode, name: str, position: int) -> Shape:
     """Positions or widths, which may be negative, from an attribute or an input."""
     if name in node.attributes:
         return node.integers(name)
     source = node[position]
     if source.dtype.is_integer and known_sizes(source) is None:
-        source = node.apply("clip", node.cast(source, INT64), parameters=(-_FARTHEST, _FARTHEST))
-    return node.sizes(source, -_FARTHEST)
+        source = node.apply("clip", node.cast(source, INT64), parameters=(-_LARGEST_OFFSET, _LARGEST_OFFSET))
+    return node.sizes(source, -_LARGEST_OFFSET)
 
 
-def _axes_or_first(node: Node, count: int) -> tuple[int, ...]:
+def _axes_or_first(node: OnnxNode, count: int) -> tuple[int, ...]:
     """The axes of a slice or a pad, which may be none at all. Left out, they are the first `count`."""
-    listed = node.listed("axes", 3)
+    listed = node.integer_list("axes", 3)
     return distinct_axes(range(count) if listed is None else listed, node[0].rank)
 
 
@@ -146,10 +146,10 @@ def _bound(position: Dim, size: Dim, low: int, high: Dim) -> Dim:
 
 
 @converts("Slice")
-def slice_ranges(node: Node) -> Tensor:
+def slice_ranges(node: OnnxNode) -> Tensor:
     source, starts, ends = node[0], _offsets(node, "starts", 1), _offsets(node, "ends", 2)
     axes = _axes_or_first(node, len(starts))
-    steps = node.listed("steps", 4) or (1,) * len(axes)
+    steps = node.integer_list("steps", 4) or (1,) * len(axes)
     require(
         len(starts) == len(ends) == len(axes) == len(steps),
         "the starts, ends, axes and steps differ in length",
@@ -175,7 +175,7 @@ def slice_ranges(node: Node) -> Tensor:
 
 
 @converts("Pad")
-def pad(node: Node) -> Tensor:
+def pad(node: OnnxNode) -> Tensor:
     source, mode = node[0], node.choice("mode", "constant", "reflect", "edge", "wrap")
     pads = _offsets(node, "pads", 1)
     axes = _axes_or_first(node, source.rank)
@@ -194,17 +194,17 @@ def pad(node: Node) -> Tensor:
     value = node.optional(2)
     if value is None or value.type.size == 0:
         value = node.cast(node.graph.constant(np.float32(node.number("value", 0.0))), source.dtype)
-    return node.add(Pad(widths), source, node.single(value))
+    return node.add(Pad(widths), source, node.as_scalar(value))
 
 
 @converts("Expand")
-def expand(node: Node) -> Tensor:
+def expand(node: OnnxNode) -> Tensor:
     result = node.add(Broadcast(node.sizes(node[1])), node[0])
     return node[0] if result.shape == node[0].shape else result
 
 
 @converts("Tile")
-def tile(node: Node) -> Tensor:
+def tile(node: OnnxNode) -> Tensor:
     repeats = node.sizes(node[1])
     for count in repeats:
         require(count >= 0, f"the repeats are {list(repeats)}, wanted none negative")

@@ -19,12 +19,12 @@ from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, requir
 from weldnn.ops.elementwise import Cast, Elementwise
 
 if TYPE_CHECKING:
-    from weldnn.formats.onnx.scope import Scope
+    from weldnn.formats.onnx.scope import OnnxScope
 
 # A constant of a type that weldnn lacks stays an array: a cast or a dequantisation can still take it.
 Value: TypeAlias = "Tensor | np.ndarray"
 # None stands for an output that the converter cannot make, which matters only if the model uses it.
-Converter: TypeAlias = "Callable[[Node], Value | Sequence[Value | None]]"
+Converter: TypeAlias = "Callable[[OnnxNode], Value | Sequence[Value | None]]"
 _Converter = TypeVar("_Converter", bound=Converter)
 _Choice = TypeVar("_Choice", int, str)
 _REQUIRED: Any = object()
@@ -42,18 +42,19 @@ def converts(*names: str) -> Callable[[_Converter], _Converter]:
 
 
 @dataclass
-class Node:
+class OnnxNode:
     """`node[i]` is an input that must be there. The attribute getters check the type, and take a default.
 
-    The getters record what they give, and what is left over when the converter returns is refused.
+    The getters note what they have given. An attribute or input that the converter never asks for is refused.
     """
 
-    scope: Scope
+    scope: OnnxScope
+    # The operator, as in `CONVERTERS`.
     kind: str
     values: Sequence[Value | None]
     attributes: Mapping[str, AttributeProto]
     outputs: Sequence[str]
-    # The names of attributes and the positions of inputs, of those that the node has.
+    # The attributes, by name, and the inputs, by position, that the converter has asked for.
     read: set[str | int] = field(default_factory=set)
 
     @property
@@ -72,11 +73,9 @@ class Node:
 
     def optional(self, position: int) -> Tensor | None:
         value = self.value(position)
-        return (
-            self.graph.constant(value, supported_type(value.dtype))
-            if isinstance(value, np.ndarray)
-            else value
-        )
+        if isinstance(value, np.ndarray):
+            return self.graph.constant(value, supported_type(value.dtype))
+        return value
 
     def __getitem__(self, position: int) -> Tensor:
         tensor = self.optional(position)
@@ -88,14 +87,15 @@ class Node:
     def inputs(self) -> list[Tensor]:
         return [self[position] for position in range(max(len(self.values), 1))]
 
-    def wants(self, position: int) -> bool:
-        """Whether the file uses an optional output."""
+    def has_output(self, position: int) -> bool:
+        """Whether the node names this optional output."""
         return position < len(self.outputs) and bool(self.outputs[position])
 
     def attribute(self, name: str, kind: int, default: Any = _REQUIRED) -> Any:
         attribute = self.attributes.get(name)
         if attribute is None:
-            require(default is not _REQUIRED, f"attribute {name} is missing")
+            if default is _REQUIRED:
+                raise InvalidModelError(f"attribute {name} is missing")
             return default
         check_type(attribute, kind)
         self.read.add(name)
@@ -105,9 +105,9 @@ class Node:
         return self.attribute(name, AttributeProto.INT, default)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self.code(name, int(default), int(not default)))
+        return bool(self.enumerated(name, int(default), int(not default)))
 
-    def code(self, name: str, *choices: int) -> int:
+    def enumerated(self, name: str, *choices: int) -> int:
         """An integer attribute that stands for one of a few things. The first choice is its default."""
         return _chosen(name, self.integer(name, choices[0]), choices)
 
@@ -127,34 +127,32 @@ class Node:
     def check_stash_type(self) -> None:
         """Our intermediate results are float32. Refuse a node that wants them rounded below its own type."""
         own = type_code(self[0].dtype)
-        self.code("stash_type", *dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, own)))
+        self.enumerated("stash_type", *dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, own)))
 
     def axis(self, default: Any = _REQUIRED) -> int:
         """The attribute `axis` of the first input, counted from the front."""
         return normal_axis(self.integer("axis", default), self[0].rank)
 
     def constant(self, position: int) -> np.ndarray:
-        """An input whose value the graph's form depends on."""
+        """The value of an input that must be known while reading, such as a list of axes."""
         value = self.value(position)
         return value if isinstance(value, np.ndarray) else self.scope.shape_inputs.value(self[position])
 
-    def scalar(self, position: int) -> Any:
+    def constant_scalar(self, position: int) -> Any:
         array = self.constant(position)
         require(array.size == 1, f"input {position} has shape {list(array.shape)}, wanted one element")
         return array.item()
 
     def sizes(self, source: Tensor, minimum: int = 0) -> Shape:
         """The elements of an integer tensor as sizes. Those from data must be at least `minimum`."""
-        require(
-            source.dtype.is_integer and source.rank <= 1,
-            f"sizes are {source.type}, wanted a list of integers",
-        )
+        if not source.dtype.is_integer or source.rank > 1:
+            raise InvalidModelError(f"sizes are {source.type}, wanted a list of integers")
         return self.scope.shape_inputs.sizes(self.graph, source, minimum)
 
     def size(self, source: Tensor) -> Dim:
-        return self.sizes(self.single(source))[0]
+        return self.sizes(self.as_scalar(source))[0]
 
-    def listed(self, name: str, position: int) -> tuple[int, ...] | None:
+    def integer_list(self, name: str, position: int) -> tuple[int, ...] | None:
         """Integers that older opsets give as an attribute and newer ones as an input."""
         if name in self.attributes:
             return self.integers(name)
@@ -176,11 +174,9 @@ class Node:
         return self.add(Elementwise(function, parameters), *tensors)
 
     def cast(self, source: Tensor, dtype: DType) -> Tensor:
-        return (
-            source
-            if source.dtype is dtype
-            else as_integer_arithmetic(self.graph, self.add(Cast(dtype), source))
-        )
+        if source.dtype is dtype:
+            return source
+        return as_integer_arithmetic(self.graph, self.add(Cast(dtype), source))
 
     def widened(self, source: Tensor) -> Tensor:
         """In the type that arithmetic uses, so that an operator's steps do not each round to 16 bits."""
@@ -189,7 +185,7 @@ class Node:
     def reshape(self, source: Tensor, shape: Sequence[Dim]) -> Tensor:
         return reshape(self.graph, source, tuple(shape))
 
-    def single(self, source: Tensor) -> Tensor:
+    def as_scalar(self, source: Tensor) -> Tensor:
         return self.reshape(source, ())
 
     def transpose(self, source: Tensor, permutation: Sequence[int]) -> Tensor:

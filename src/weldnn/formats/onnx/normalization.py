@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.standard import TensorProto
 from weldnn.graph import Tensor, require
 from weldnn.ops import normalization
@@ -10,21 +10,21 @@ from weldnn.ops.movement import Broadcast
 from weldnn.ops.reduction import Reduce
 
 
-def _epsilon(node: Node) -> float:
+def _epsilon(node: OnnxNode) -> float:
     return node.number("epsilon", 1e-5)
 
 
-def _moments(node: Node, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _moments(node: OnnxNode, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     source = node.widened(source)
     mean = node.add(Reduce("mean", axes), source)
     return mean, node.add(Reduce("mean", axes), node.apply("squared_difference", source, mean))
 
 
 @converts("BatchNormalization")
-def batch_norm(node: Node) -> list[Tensor]:
+def batch_norm(node: OnnxNode) -> list[Tensor]:
     source, scale, bias, *statistics = (node[position] for position in range(5))
     if not node.flag("spatial", True) or source.rank == 1:
-        # Each position of an item then has statistics of its own.
+        # Each position then has statistics of its own, and not only each channel.
         source = node.reshape(source, (*source.shape[:1], -1))
         scale, bias, *statistics = (node.reshape(vector, (-1,)) for vector in (scale, bias, *statistics))
     running = []
@@ -44,12 +44,12 @@ def batch_norm(node: Node) -> list[Tensor]:
 
 
 @converts("InstanceNormalization")
-def instance_norm(node: Node) -> Tensor:
+def instance_norm(node: OnnxNode) -> Tensor:
     return normalization.instance_norm(node.graph, node[0], node[1], node[2], _epsilon(node), 1)
 
 
 @converts("GroupNormalization")
-def group_norm(node: Node) -> Tensor:
+def group_norm(node: OnnxNode) -> Tensor:
     node.check_stash_type()
     source, groups, vectors = node[0], node.integer("num_groups"), [node[1], node[2]]
     if node.opset < 21 and groups > 0 and source.rank > 1 and vectors[0].shape == (groups,):
@@ -62,19 +62,19 @@ def group_norm(node: Node) -> Tensor:
 
 
 @converts("LayerNormalization")
-def layer_norm(node: Node) -> list[Tensor]:
+def layer_norm(node: OnnxNode) -> list[Tensor]:
     node.check_stash_type()
     source, axes = node[0], tuple(range(node.axis(-1), node[0].rank))
     result = normalization.layer_norm(node.graph, source, node[1], node.optional(2), _epsilon(node), axes)
     # The statistics have the stash type.
-    if not (node.wants(1) or node.wants(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
+    if not (node.has_output(1) or node.has_output(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
         return [result]
     mean, variance = _moments(node, source, axes)
     return [result, mean, node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
-def rms_norm(node: Node) -> Tensor:
+def rms_norm(node: OnnxNode) -> Tensor:
     node.check_stash_type()
     source, axes = node.widened(node[0]), tuple(range(node.axis(-1), node[0].rank))
     result = normalization.layer_norm(node.graph, source, node[1], None, _epsilon(node), axes, centre=False)
@@ -82,13 +82,13 @@ def rms_norm(node: Node) -> Tensor:
 
 
 @converts("LpNormalization")
-def lp_norm(node: Node) -> Tensor:
+def lp_norm(node: OnnxNode) -> Tensor:
     return normalization.lp_norm(node.graph, node[0], (node.axis(-1),), node.integer("p", 2))
 
 
 @converts("LRN")
-def local_response_norm(node: Node) -> Tensor:
+def local_response_norm(node: OnnxNode) -> Tensor:
     size = node.integer("size")
     require(size > 0, f"size is {size}, wanted a positive number")
-    settings = node.number("bias", 1.0), node.number("alpha", 1e-4) / size, node.number("beta", 0.75)
-    return node.add(normalization.LocalResponseNorm(1, (size - 1) // 2, size // 2, *settings), node[0])
+    parameters = node.number("bias", 1.0), node.number("alpha", 1e-4) / size, node.number("beta", 0.75)
+    return node.add(normalization.LocalResponseNorm(1, (size - 1) // 2, size // 2, *parameters), node[0])

@@ -13,14 +13,15 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
 
-def qualified(op_type: str, domain: str) -> str:
+def qualified_name(op_type: str, domain: str) -> str:
+    """The operator's key among the converters, which is also safe to print."""
     name = f"{domain}.{op_type}" if domain else f"{op_type}"
     return name if name.isprintable() and len(name) < 100 else repr(name[:100])
 
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(op_type: str, domain: str, opset: int) -> standard.OperatorSchema | None:
-    name = qualified(op_type, domain)
+    name = qualified_name(op_type, domain)
     if standard.is_in_table(name, domain, opset):
         return standard.schema_in_table(name, opset)
     from weldnn.formats.onnx import installed
@@ -29,9 +30,9 @@ def schema_of(op_type: str, domain: str, opset: int) -> standard.OperatorSchema 
 
 
 @functools.lru_cache(maxsize=1024)
-def gap(op_type: str, domain: str, opset: int) -> str | None:
+def missing_feature(op_type: str, domain: str, opset: int) -> str | None:
     """What weldnn lacks to run this operator in this opset of its domain, if anything."""
-    name = qualified(op_type, domain)
+    name = qualified_name(op_type, domain)
     if not standard.is_in_table(name, domain, opset):
         from weldnn.formats.onnx import installed
 

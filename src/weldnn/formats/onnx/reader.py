@@ -16,9 +16,9 @@ from weldnn.formats.families import import_families
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.node import CONVERTERS, Converter
 from weldnn.formats.onnx.scope import (
-    Lacking,
-    Reading,
-    Scope,
+    OnnxModel,
+    OnnxScope,
+    Unsupported,
     all_nodes,
     domain_of,
     operator_name,
@@ -35,8 +35,8 @@ from weldnn.interface import Interface, TensorInfo
 if TYPE_CHECKING:
     import onnx
 
-# Exporters write these for sizes that have nothing to do with each other.
-_NO_NAME = ("", "?", "None", "-1")
+# Exporters give these names to free dimensions that need not be equal.
+_ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 # The most common first.
 _FAMILIES = (
     *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
@@ -70,13 +70,13 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
         for message in (model, model.graph, *model.opset_import):
             fields.check(message)
     except UnsupportedModelError as error:
-        raise _lacks([str(error)]) from None
+        raise _unsupported_model([str(error)]) from None
     graph, store = Graph(), TensorStore(request, skeleton.weights)
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }
-    scope = Scope(Reading(store, functions), graph, opsets_of(model))
-    scope.reading.check_size(model.graph.node)
+    scope = OnnxScope(OnnxModel(store, functions), graph, opsets_of(model))
+    scope.model.check_size(model.graph.node)
     operator_counts = _operator_counts(model)
     # A function may use any operator. One of the standard's has no converter, so it loads all families too.
     load_converters(None if functions else operator_counts)
@@ -89,16 +89,16 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     names = _output_names(model, request)
     try:
         graph.outputs = dict(zip(names, scope.tensors(names)))
-    except Lacking as lacking:
-        raise (
-            _lacks(lacking.features) if lacking.features or not lacking.request else lacking.request
-        ) from None
+    except Unsupported as cause:
+        if cause.request and not cause.features:
+            raise cause.request from None
+        raise _unsupported_model(cause.features) from None
     interface = _interface(model, request, operator_counts)
-    outputs = tuple(_as_built(info, graph.outputs[info.name]) for info in interface.outputs)
+    outputs = tuple(_with_inferred_shape(info, graph.outputs[info.name]) for info in interface.outputs)
     return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
 
 
-def _lacks(features: Iterable[str]) -> UnsupportedModelError:
+def _unsupported_model(features: Iterable[str]) -> UnsupportedModelError:
     return UnsupportedModelError(f"weldnn lacks what this model needs: {'; '.join(features)}")
 
 
@@ -150,7 +150,7 @@ def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
     return TensorInfo(info.name, _declared_shape(info), numpy_type(code) if code else np.dtype(np.float32))
 
 
-def _as_built(info: TensorInfo, tensor: Tensor) -> TensorInfo:
+def _with_inferred_shape(info: TensorInfo, tensor: Tensor) -> TensorInfo:
     """What a file declares of an output is often stale. Only its names for free sizes are kept."""
     declared = info.shape if info.shape and len(info.shape) == tensor.rank else (None,) * tensor.rank
     shape = tuple(
@@ -192,14 +192,14 @@ def _interface(model: ModelProto, request: ReadRequest, operator_counts: dict[st
     )
 
 
-def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> None:
+def _add_inputs(scope: OnnxScope, proto: onnx.GraphProto, request: ReadRequest) -> None:
     shapes = {name: value.shape for name, value in request.values.items()} | dict(request.shapes)
-    # A name that one input pins is pinned wherever it stands.
+    # A named dimension that is pinned in one input has that size in all the others too.
     pinned = {
         name: size
         for info in proto.input
         for name, size in zip(_declared_shape(info) or (), shapes.get(info.name, ()))
-        if isinstance(name, str) and name not in _NO_NAME and size is not None
+        if isinstance(name, str) and name not in _ANONYMOUS_DIMENSIONS and size is not None
     }
     stored = set(scope.names)
     for info in proto.input:
@@ -209,7 +209,7 @@ def _add_inputs(scope: Scope, proto: onnx.GraphProto, request: ReadRequest) -> N
             if info.name in request.values:
                 scope.names[info.name] = scope.constant(request.values[info.name], info.name)
         except UnsupportedModelError as error:
-            scope.names[info.name] = Lacking.of(error)
+            scope.names[info.name] = Unsupported.of(error)
 
 
 def _add_input(
@@ -223,7 +223,7 @@ def _add_input(
         raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")
 
     def size_of(axis: int, size: int | str | None) -> Dim:
-        if size is None or size in _NO_NAME:
+        if size is None or size in _ANONYMOUS_DIMENSIONS:
             return symbol(f"{info.name}[{axis}]")
         return pinned.get(size, symbol(size)) if isinstance(size, str) else size
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32
 from weldnn.formats.onnx.elementwise import ACTIVATIONS
-from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require, same_size
 from weldnn.ops import recurrent
@@ -28,7 +28,7 @@ _ACTIVATIONS |= {
 }
 
 
-def _activations(node: Node, directions: int) -> list[list[Elementwise]]:
+def _activations(node: OnnxNode, directions: int) -> list[list[Elementwise]]:
     """The functions of each direction. Those that have parameters take them in turn from the node's lists."""
     defaults = _DEFAULT_ACTIVATIONS[node.kind]
     names = node.attribute("activations", AttributeProto.STRINGS, None) or defaults * directions
@@ -51,20 +51,20 @@ def _activations(node: Node, directions: int) -> list[list[Elementwise]]:
     return [functions[len(defaults) * direction :][: len(defaults)] for direction in range(directions)]
 
 
-def _parts(node: Node, source: Tensor, count: int) -> list[Tensor]:
+def _parts(node: OnnxNode, source: Tensor, count: int) -> list[Tensor]:
     return split(node.graph, source, 0, (int(source.shape[0]) // count,) * count)
 
 
-def _lstm_order(node: Node, gates: Sequence[Tensor]) -> Tensor:
-    """From ONNX's input, output, forget and cell gates. A coupled layer does not use its forget gate."""
-    admit, output, forget, cell = gates
+def _lstm_order(node: OnnxNode, gates: Sequence[Tensor]) -> Tensor:
+    """Reorder ONNX's gates for `recurrent.LSTM`. A layer with coupled gates has no forget gate of its own."""
+    input_gate, output, forget, cell = gates
     if node.flag("input_forget"):
-        return node.add(Concat(0), output, admit, cell)
-    return node.add(Concat(0), output, forget, cell, admit)
+        return node.add(Concat(0), output, input_gate, cell)
+    return node.add(Concat(0), output, forget, cell, input_gate)
 
 
 def _one_direction(
-    node: Node, source: Tensor, given: dict[str, Tensor], functions: list[Elementwise], reverse: bool
+    node: OnnxNode, source: Tensor, given: dict[str, Tensor], functions: list[Elementwise], reverse: bool
 ) -> list[Tensor]:
     limit = node.number("clip", math.inf)
     require(limit > 0, f"clip is {limit}, wanted a positive number")
@@ -95,7 +95,7 @@ def _one_direction(
 
 
 @converts("RNN", "GRU", "LSTM")
-def recurrent_layer(node: Node) -> list[Tensor]:
+def recurrent_layer(node: OnnxNode) -> list[Tensor]:
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     batch_first = node.flag("layout")
@@ -125,12 +125,10 @@ def recurrent_layer(node: Node) -> list[Tensor]:
     sequences, *states = (list(parts) for parts in zip(*results))
     if lengths := node.optional(4):
         # The standard does not say what an empty sequence ends in. ONNX Runtime gives zeros.
-        is_empty, zero = (
-            node.reshape(node.apply("equal", lengths, 0), (-1, 1)),
-            node.graph.constant(0, FLOAT32),
-        )
+        is_empty = node.reshape(node.apply("equal", lengths, 0), (-1, 1))
+        zero = node.graph.constant(0, FLOAT32)
         states = [[node.add(Where(), is_empty, zero, part) for part in parts] for parts in states]
     sequence = stack(node.graph, sequences, 1)
     outputs = [node.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence]
-    outputs += [stack(node.graph, parts, int(batch_first)) for parts in states]
+    outputs += [stack(node.graph, parts, 1 if batch_first else 0) for parts in states]
     return [node.cast(output, node[0].dtype) for output in outputs]

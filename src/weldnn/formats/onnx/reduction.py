@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from weldnn.expr import FLOAT32, INT64, element_count
-from weldnn.formats.onnx.node import Node, converts, distinct_axes
+from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import drop_axes
 from weldnn.ops.normalization import EuclideanNorm
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
-# The function of each element, how the results combine, and the function of that.
+# For each: a function to apply to every element first, the reduction, and a function to apply to its result.
 _REDUCTIONS = {
     "ReduceL1": ("absolute", "sum", None),
     "ReduceLogSum": (None, "sum", "log"),
@@ -24,18 +24,18 @@ _REDUCTIONS = {
 }
 
 
-def _kept(node: Node, result: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _apply_keepdims(node: OnnxNode, result: Tensor, axes: tuple[int, ...]) -> Tensor:
     return result if node.flag("keepdims", True) else drop_axes(node.graph, result, axes)
 
 
-def _whole_norm(node: Node, source: Tensor, axes: tuple[int, ...], estimate: Tensor) -> Tensor:
+def _integer_norm(node: OnnxNode, source: Tensor, axes: tuple[int, ...], estimate: Tensor) -> Tensor:
     """The L2 norm of integers, rounded down, from an estimate that float32 has left without low digits."""
     squares = node.apply("square", node.cast(source, INT64))
-    total = node.add(Reduce("sum", axes), squares) if axes else squares
+    sums = node.add(Reduce("sum", axes), squares) if axes else squares
 
     def excess(root: Tensor) -> Tensor:
         # Both squares may wrap around, but their difference is small, so it comes out right.
-        return node.apply("subtract", total, node.apply("square", root))
+        return node.apply("subtract", sums, node.apply("square", root))
 
     # One step of Newton's method lands on the root, or one above it.
     root = node.cast(estimate, INT64)
@@ -44,29 +44,29 @@ def _whole_norm(node: Node, source: Tensor, axes: tuple[int, ...], estimate: Ten
     return node.apply("subtract", root, node.cast(node.apply("less", excess(root), 0), INT64))
 
 
-def _reduced_axes(node: Node) -> tuple[int, ...]:
+def _reduced_axes(node: OnnxNode) -> tuple[int, ...]:
     default = range(0 if node.flag("noop_with_empty_axes") else node[0].rank)
-    listed = node.listed("axes", 1) or default
+    listed = node.integer_list("axes", 1) or default
     return tuple(sorted({normal_axis(axis, node[0].rank) for axis in listed}))
 
 
 @converts("ReduceL2")
-def euclidean_norm(node: Node) -> Tensor:
+def euclidean_norm(node: OnnxNode) -> Tensor:
     axes = _reduced_axes(node)
     result = node.add(EuclideanNorm(axes), node.cast(node[0], FLOAT32))
     if node[0].dtype.is_integer:
-        result = _whole_norm(node, node[0], axes, result)
-    return _kept(node, node.cast(result, node[0].dtype), axes)
+        result = _integer_norm(node, node[0], axes, result)
+    return _apply_keepdims(node, node.cast(result, node[0].dtype), axes)
 
 
 @converts(*_REDUCTIONS)
-def reduce(node: Node) -> Tensor:
+def reduce(node: OnnxNode) -> Tensor:
     source, (before, kind, after) = node[0], _REDUCTIONS[node.kind]
     axes = _reduced_axes(node)
     result = node.cast(source, FLOAT32) if after else node.widened(source) if before else source
     shift = None
     if before == "exp":
-        # Taking the peak off first keeps the exponentials finite, unless the peak itself is not.
+        # Subtracting the maximum keeps the exponentials finite, unless the maximum itself is infinite.
         peak = node.add(Reduce("maximum", axes), result)
         is_finite = node.apply("less", node.apply("absolute", peak), float("inf"))
         shift = node.add(Where(), is_finite, peak, node.graph.constant(0, FLOAT32))
@@ -78,35 +78,34 @@ def reduce(node: Node) -> Tensor:
         result = node.add(Reduce(kind, axes), result)
     result = node.apply(after, result) if after else result
     result = node.apply("add", result, shift) if shift else result
-    return _kept(node, node.cast(result, source.dtype), axes)
+    return _apply_keepdims(node, node.cast(result, source.dtype), axes)
 
 
 @converts("ArgMax", "ArgMin")
-def arg_reduce(node: Node) -> Tensor:
+def arg_reduce(node: OnnxNode) -> Tensor:
     kind, axis = "maximum" if node.kind == "ArgMax" else "minimum", node.axis(0)
-    return _kept(node, node.add(ArgReduce(kind, axis, last=node.flag("select_last_index")), node[0]), (axis,))
+    return _apply_keepdims(
+        node, node.add(ArgReduce(kind, axis, last=node.flag("select_last_index")), node[0]), (axis,)
+    )
 
 
-def softmax_from(node: Node, source: Tensor, axis: int, opset: int, logarithm: bool = False) -> Tensor:
+def softmax_from(node: OnnxNode, source: Tensor, axis: int, opset: int, logarithm: bool = False) -> Tensor:
     """Before opset 13 the softmax is over all the axes from `axis` on."""
     axis = normal_axis(axis, source.rank)
-    rows = (
-        source
-        if opset >= 13
-        else node.reshape(source, (*source.shape[:axis], element_count(source.shape[axis:])))
-    )
+    shape = source.shape if opset >= 13 else (*source.shape[:axis], element_count(source.shape[axis:]))
+    rows = node.reshape(source, shape)
     return node.reshape(node.add(Softmax(axis, logarithm=logarithm), rows), source.shape)
 
 
 @converts("Softmax", "LogSoftmax")
-def softmax(node: Node) -> Tensor:
+def softmax(node: OnnxNode) -> Tensor:
     axis = node.integer("axis", -1 if node.opset >= 13 else 1)
     return softmax_from(node, node[0], axis, node.opset, node.kind == "LogSoftmax")
 
 
 @converts("CumSum")
-def cumulative_sum(node: Node) -> Tensor:
-    axes = distinct_axes(node.listed("axis", 1) or (), node[0].rank)
+def cumulative_sum(node: OnnxNode) -> Tensor:
+    axes = distinct_axes(node.integer_list("axis", 1) or (), node[0].rank)
     require(len(axes) == 1, f"there are {len(axes)} axes, wanted one")
     result = node.add(
         CumulativeSum(axes[0], node.flag("exclusive"), node.flag("reverse")), node.widened(node[0])

@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, Dim
-from weldnn.formats.onnx.node import Node, converts, distinct_axes
+from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require
 from weldnn.ops import resize, sampling, spatial
 
-# What a resize does to one axis: its size, its scale if one is stated, and its region.
-_Target: TypeAlias = "tuple[Dim, Any, tuple[float, float]]"
+# What a resize does to one axis: its new size, its scale if one is stated, and its region of interest.
+_AxisResize: TypeAlias = "tuple[Dim, Any, tuple[float, float]]"
 
 
 @converts("DepthToSpace", "SpaceToDepth")
-def move_blocks(node: Node) -> Tensor:
+def move_blocks(node: OnnxNode) -> Tensor:
     move = spatial.depth_to_space if node.kind == "DepthToSpace" else spatial.space_to_depth
     channel_major = node.choice("mode", "DCR", "CRD") == "CRD"
     return node.channels_first(
@@ -26,14 +26,14 @@ def move_blocks(node: Node) -> Tensor:
     )
 
 
-def _floats(node: Node, position: int) -> list[float]:
+def _floats(node: OnnxNode, position: int) -> list[float]:
     value = node.value(position)
     if value is None or 0 in value.shape:
         return []
     return node.constant(position).astype(float).ravel().tolist()
 
 
-def _resized(node: Node, source: Tensor, targets: dict[int, _Target], **settings: Any) -> Tensor:
+def _resized(node: OnnxNode, source: Tensor, targets: dict[int, _AxisResize], **options: Any) -> Tensor:
     changed = {
         axis: (size, scale, region)
         for axis, (size, scale, region) in targets.items()
@@ -43,16 +43,16 @@ def _resized(node: Node, source: Tensor, targets: dict[int, _Target], **settings
         return source
     is_image = source.rank > 2 and min(changed) > 1
     sizes, scales, regions = zip(*changed.values())
-    axes = tuple(axis - is_image for axis in changed)
-    region = regions if settings["coordinates"] == "tf_crop_and_resize" else None
-    layer = resize.Resize(axes, sizes, scales=None if None in scales else scales, region=region, **settings)
+    axes = tuple(axis - 1 if is_image else axis for axis in changed)
+    region = regions if options["coordinates"] == "tf_crop_and_resize" else None
+    layer = resize.Resize(axes, sizes, scales=None if None in scales else scales, region=region, **options)
     if is_image:
         return node.channels_first(node.add(layer, node.channels_last(source)))
     return node.add(layer, source)
 
 
 @converts("Upsample")
-def upsample(node: Node) -> Tensor:
+def upsample(node: OnnxNode) -> Tensor:
     scales = node.attribute("scales", AttributeProto.FLOATS, None) or _floats(node, 1)
     require(len(scales) == node[0].rank, f"there are {len(scales)} scales, wanted {node[0].rank}")
     targets = {
@@ -60,15 +60,15 @@ def upsample(node: Node) -> Tensor:
         for axis, (length, scale) in enumerate(zip(node[0].shape, scales))
     }
     mode = node.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
-    settings = {"mode": mode, "coordinates": "asymmetric"}
+    options = {"mode": mode, "coordinates": "asymmetric"}
     # The nearest pixel is found by rounding up on the axes that shrink, and down on the others.
     shrunk = {axis: targets.pop(axis) for axis, scale in enumerate(scales) if mode == "nearest" and scale < 1}
-    source = _resized(node, node[0], shrunk, rounding="ceil", **settings)
-    return _resized(node, source, targets, rounding="floor", **settings)
+    source = _resized(node, node[0], shrunk, rounding="ceil", **options)
+    return _resized(node, source, targets, rounding="floor", **options)
 
 
 @converts("Resize")
-def resize_axes(node: Node) -> Tensor:
+def resize_axes(node: OnnxNode) -> Tensor:
     if node.opset < 11:
         return upsample(node)
     source, coordinates = node[0], node.choice("coordinate_transformation_mode", *resize.COORDINATES)
@@ -108,7 +108,7 @@ def resize_axes(node: Node) -> Tensor:
 
 
 @converts("GridSample", "com.microsoft.GridSample")
-def grid_sample(node: Node) -> Tensor:
+def grid_sample(node: OnnxNode) -> Tensor:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
     if not node[0].dtype.is_float and mode != "nearest":
         raise UnsupportedModelError(f"interpolation of {node[0].dtype}")
@@ -118,7 +118,7 @@ def grid_sample(node: Node) -> Tensor:
 
 
 @converts("RoiAlign")
-def roi_align(node: Node) -> Tensor:
+def roi_align(node: OnnxNode) -> Tensor:
     conventions = ("half_pixel", "output_half_pixel")[:: 1 if node.opset >= 16 else -1]
     result = sampling.roi_align(
         node.graph,

@@ -17,7 +17,7 @@ import numpy as np
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
 from weldnn.formats.onnx import fields, opsets, unread
-from weldnn.formats.onnx.node import CONVERTERS, Node, Value
+from weldnn.formats.onnx.node import CONVERTERS, OnnxNode, Value
 from weldnn.formats.onnx.standard import AttributeProto, SparseTensorProto, TensorProto
 from weldnn.formats.onnx.tensors import TensorStore, element_type
 from weldnn.formats.shape_inputs import ShapeInputs
@@ -27,35 +27,38 @@ if TYPE_CHECKING:
     from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 
-class Lacking(UnsupportedModelError):
-    """Why a value could not be made: features by name, or a request for a shape or an input's value."""
+class Unsupported(UnsupportedModelError):
+    """Takes the place of a value that could not be made.
+
+    `features` names what weldnn lacks. `request` asks the runtime for static shapes or for an input's value.
+    """
 
     def __init__(self, features: Iterable[str] = (), request: UnsupportedModelError | None = None) -> None:
         self.features = dict.fromkeys(features)
         self.request = request
 
     @staticmethod
-    def of(error: UnsupportedModelError, prefix: str = "") -> Lacking:
-        if isinstance(error, Lacking):
+    def of(error: UnsupportedModelError, prefix: str = "") -> Unsupported:
+        if isinstance(error, Unsupported):
             return error
         if isinstance(error, NeedsInputValue | NeedsStaticShapes):
-            return Lacking(request=error)
-        return Lacking([str(error) if str(error).startswith("element type") else prefix + str(error)])
+            return Unsupported(request=error)
+        return Unsupported([str(error) if str(error).startswith("element type") else prefix + str(error)])
 
     @staticmethod
     def raise_any(values: Iterable[Any]) -> None:
-        causes = [value for value in values if isinstance(value, Lacking)]
+        causes = [value for value in values if isinstance(value, Unsupported)]
         if causes:
             features = (feature for cause in causes for feature in cause.features)
-            raise Lacking(features, next(filter(None, (cause.request for cause in causes)), None))
+            raise Unsupported(features, next(filter(None, (cause.request for cause in causes)), None))
 
 
-class PastLimit(UnsupportedModelError):
-    """Ends the walk at once."""
+class LimitExceeded(UnsupportedModelError):
+    """Unlike an `Unsupported` node, this ends the walk at once."""
 
 
 @dataclass
-class Reading:
+class OnnxModel:
     """What all the scopes of one model share."""
 
     store: TensorStore
@@ -86,12 +89,12 @@ class Reading:
 
 def _check_count(count: int) -> None:
     if count > limits.NODES:
-        raise PastLimit(f"the model has more nodes than the limit of {limits.NODES}")
+        raise LimitExceeded(f"the model has more nodes than the limit of {limits.NODES}")
 
 
 def _check_depth(depth: int) -> None:
     if depth > limits.SUBGRAPH_DEPTH:
-        raise PastLimit(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
+        raise LimitExceeded(f"subgraphs and functions nest deeper than the limit of {limits.SUBGRAPH_DEPTH}")
 
 
 def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -99,7 +102,7 @@ def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
 
 
 def operator_name(node: NodeProto) -> str:
-    return opsets.qualified(node.op_type, domain_of(node))
+    return opsets.qualified_name(node.op_type, domain_of(node))
 
 
 def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
@@ -123,28 +126,28 @@ def stored_tensors(proto: GraphProto) -> dict[str, Any]:
 
 
 @dataclass
-class Scope:
-    """Names and their values. A stored tensor is decoded when it is first used."""
+class OnnxScope:
+    """The values that a graph or a function sees, by name. An initializer is decoded when first used."""
 
-    reading: Reading
+    model: OnnxModel
     graph: Graph
     opsets: Mapping[str, int]
     shape_inputs: ShapeInputs = field(default_factory=ShapeInputs)
     names: ChainMap[str, Any] = field(default_factory=ChainMap)
-    # Inside a function: the attributes of the call, and the file's node that all the work stands for.
+    # Inside a function: the attributes of the call, and the label of the outermost calling node.
     call_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     origin: str | None = None
     depth: int = 0
 
-    def value(self, name: str) -> Value | Lacking:
+    def value(self, name: str) -> Value | Unsupported:
         owner = next((names for names in self.names.maps if name in names), None)
         if owner is None:
             raise InvalidModelError(f"tensor {name!r} is used, but nothing before makes it")
         if isinstance(owner[name], TensorProto | SparseTensorProto):
             try:
-                owner[name] = self.constant(self.reading.store.array(owner[name]), name)
+                owner[name] = self.constant(self.model.store.array(owner[name]), name)
             except UnsupportedModelError as error:
-                owner[name] = Lacking.of(error)
+                owner[name] = Unsupported.of(error)
         return owner[name]
 
     def constant(self, array: np.ndarray, name: str = "") -> Value:
@@ -153,7 +156,7 @@ class Scope:
         except UnsupportedModelError:
             return array
 
-    def nested(self, names: ChainMap[str, Any], **changes: Any) -> Scope:
+    def nested(self, names: ChainMap[str, Any], **changes: Any) -> OnnxScope:
         _check_depth(self.depth + 1)
         return dataclasses.replace(self, names=names, depth=self.depth + 1, **changes)
 
@@ -168,7 +171,7 @@ class Scope:
         inner.convert(proto.node)
         return inner.tensors([info.name for info in proto.output])
 
-    def captured(self, *protos: GraphProto) -> dict[str, Value | Lacking]:
+    def captured(self, *protos: GraphProto) -> dict[str, Value | Unsupported]:
         """The values of this scope that subgraphs use."""
         nodes = list(all_nodes(node for proto in protos for node in proto.node))
         inner = [*protos, *(attribute.g for node in nodes for attribute in node.attribute)]
@@ -176,11 +179,11 @@ class Scope:
         used += [info.name for proto in inner for info in proto.output]
         return {name: self.value(name) for name in used if name and name in self.names}
 
-    def apart(self, graph: Graph, captured: Mapping[str, Value | Lacking]) -> Scope:
-        """A scope that builds another graph. Each captured value that `is_operand` becomes an input."""
+    def for_subgraph(self, graph: Graph, captured: Mapping[str, Value | Unsupported]) -> OnnxScope:
+        """A scope that builds a separate graph. Captured values that are not constant become its inputs."""
         names = dict(captured)
         for name, value in captured.items():
-            if is_operand(value):
+            if is_runtime_value(value):
                 assert isinstance(value, Tensor)
                 names[name] = graph.input(f"outer {len(graph.inputs)}", value.shape, value.dtype)
             elif isinstance(value, Tensor):
@@ -189,43 +192,45 @@ class Scope:
 
     def tensors(self, names: Sequence[str]) -> list[Tensor]:
         values: list[Any] = [self.value(name) for name in names]
-        Lacking.raise_any(
-            Lacking([f"element type {value.dtype.name}"]) if isinstance(value, np.ndarray) else value
+        Unsupported.raise_any(
+            Unsupported([f"element type {value.dtype.name}"]) if isinstance(value, np.ndarray) else value
             for value in values
         )
         return values
 
     def convert(self, nodes: Sequence[NodeProto]) -> None:
-        self.reading.node_count += len(nodes) + 1
-        _check_count(self.reading.node_count)
+        self.model.node_count += len(nodes) + 1
+        _check_count(self.model.node_count)
         for proto in nodes:
             kind, outputs = operator_name(proto), list(proto.output)
             label = str(proto.name or (outputs[0] if outputs else kind))
-            results: Sequence[Value | Lacking | None]
+            results: Sequence[Value | Unsupported | None]
             try:
                 with self.graph.adding_for(self.origin or label):
                     results = self._results(proto, kind, outputs, label)
-            except PastLimit:
+            except LimitExceeded:
                 raise
             except UnsupportedModelError as error:
-                results = [Lacking.of(error, f"{kind}: ")] * len(outputs)
+                results = [Unsupported.of(error, f"{kind}: ")] * len(outputs)
             except InvalidModelError as error:
                 raise InvalidModelError(f"{kind} node {label!r}: {error}") from None
             for position, name in enumerate(outputs):
                 if name:
                     require(name not in self.names.maps[0], f"tensor {name!r} is made twice")
                     result = results[position] if position < len(results) else None
-                    self.names[name] = Lacking([f"{kind}: output {position}"]) if result is None else result
+                    self.names[name] = (
+                        Unsupported([f"{kind}: output {position}"]) if result is None else result
+                    )
 
     def _results(
         self, proto: NodeProto, kind: str, outputs: list[str], label: str
-    ) -> Sequence[Value | Lacking | None]:
+    ) -> Sequence[Value | Unsupported | None]:
         values: list[Any] = [self.value(name) if name else None for name in proto.input]
-        if any(isinstance(value, Lacking) for value in values) or self._gap(proto):
-            Lacking.raise_any([*values, Lacking(self._evident_gaps(proto))])
+        if any(isinstance(value, Unsupported) for value in values) or self._missing_feature(proto):
+            Unsupported.raise_any([*values, Unsupported(self._missing_features(proto))])
         fields.check(proto)
-        node = Node(self, kind, values, self._attributes(proto), outputs)
-        if local := self.reading.local_function(proto):
+        node = OnnxNode(self, kind, values, self._attributes(proto), outputs)
+        if local := self.model.local_function(proto):
             unread.check_local_call(node, local)
             return self._call(local, node, label)
         operator = proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0)
@@ -249,7 +254,7 @@ class Scope:
                 raise InvalidModelError("an attribute's name is not text")
             fields.check_attribute(attribute)
             # The standard leaves these names to tools, for notes that do not change the operator.
-            if name.startswith("__") and not reference and not self.reading.local_function(proto):
+            if name.startswith("__") and not reference and not self.model.local_function(proto):
                 continue
             if name in attributes:
                 require(attributes[name] == attribute, f"attribute {name} has two values")
@@ -263,18 +268,18 @@ class Scope:
                 own.name = name
         return attributes
 
-    def _gap(self, proto: NodeProto) -> str | None:
-        if self.reading.local_function(proto):
+    def _missing_feature(self, proto: NodeProto) -> str | None:
+        if self.model.local_function(proto):
             return None
         if proto.overload:
             return f"the overload {proto.overload!r} of {operator_name(proto)}"
-        return opsets.gap(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
+        return opsets.missing_feature(proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0))
 
-    def _evident_gaps(self, proto: NodeProto) -> Iterator[str]:
+    def _missing_features(self, proto: NodeProto) -> Iterator[str]:
         """What a node lacks whatever its inputs are."""
         for node in all_nodes([proto]):
-            if gap := self._gap(node):
-                yield gap
+            if missing := self._missing_feature(node):
+                yield missing
             for attribute in node.attribute:
                 if (node.op_type, attribute.name) == ("Cast", "to") and attribute.i:
                     try:
@@ -282,7 +287,7 @@ class Scope:
                     except UnsupportedModelError as error:
                         yield str(error)
 
-    def _call(self, function: FunctionProto, node: Node, label: str) -> list[Value | Lacking]:
+    def _call(self, function: FunctionProto, node: OnnxNode, label: str) -> list[Value | Unsupported]:
         require(len(node.values) <= len(function.input), f"the function takes {len(function.input)} inputs")
         for message in (function, *function.opset_import):
             fields.check(message)
@@ -297,7 +302,8 @@ class Scope:
         )
         inner.convert(function.node)
         results = [
-            inner.value(name) if node.wants(at) else Lacking() for at, name in enumerate(function.output)
+            inner.value(name) if node.has_output(at) else Unsupported()
+            for at, name in enumerate(function.output)
         ]
         require(
             all(result is not None for result in results), "the function gives an input that it did not get"
@@ -305,6 +311,6 @@ class Scope:
         return results
 
 
-def is_operand(value: Value | Lacking) -> bool:
+def is_runtime_value(value: Value | Unsupported) -> bool:
     """Whether a subgraph must be handed this value at run time."""
     return isinstance(value, Tensor) and value.value is None and not isinstance(value.op, Literal)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from weldnn.formats.onnx.node import Node, converts
+from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, normal_axis, require, same_size
 from weldnn.ops import spectral
 
 
 @converts("DFT")
-def fourier_transform(node: Node) -> Tensor:
+def fourier_transform(node: OnnxNode) -> Tensor:
     signal, inverse, one_sided = node[0], node.flag("inverse"), node.flag("onesided")
-    axis = node.integer("axis", 1) if node.opset < 20 else node.scalar(2) if node.optional(2) else -2
+    axis = node.integer("axis", 1) if node.opset < 20 else node.constant_scalar(2) if node.optional(2) else -2
     axis = normal_axis(axis, signal.rank)
-    length = node.scalar(1) if node.optional(1) else None
+    length = node.constant_scalar(1) if node.optional(1) else None
     if inverse and one_sided:
         length = 2 * int(signal.shape[axis]) - 2 if length is None else length
         return spectral.inverse_real_fourier_transform(node.graph, signal, axis, length)
@@ -21,13 +21,15 @@ def fourier_transform(node: Node) -> Tensor:
 
 
 @converts("STFT")
-def short_time_fourier_transform(node: Node) -> Tensor:
+def short_time_fourier_transform(node: OnnxNode) -> Tensor:
     signal, window = node.widened(node[0]), node.optional(2)
     # PyTorch leaves out the last axis of a real signal.
     signal = node.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
     require(signal.rank == 3, f"the signal has shape {list(signal.shape)}, wanted rank 3")
-    length = node.scalar(3) if node.optional(3) else int(window.type.size if window else signal.shape[1])
-    frames = node.add(spectral.Frames(1, length, node.scalar(1)), signal)
+    length = (
+        node.constant_scalar(3) if node.optional(3) else int(window.type.size if window else signal.shape[1])
+    )
+    frames = node.add(spectral.Frames(1, length, node.constant_scalar(1)), signal)
     if window:
         same_size(window.type.size, length, f"the window is {window.type}, wanted {length} values")
         frames = node.apply("multiply", frames, node.reshape(node.widened(window), (length, 1)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.formats.onnx.fields import attribute_value
-from weldnn.formats.onnx.node import Node, check_type
+from weldnn.formats.onnx.node import OnnxNode, check_type
 from weldnn.formats.onnx.standard import AttributeProto, OperatorSchema
 from weldnn.graph import Tensor
 
@@ -30,7 +30,7 @@ _HARMLESS: dict[str, dict[str | int, str]] = {
     "TopK": {"sorted": "it allows any order, and a sorted one is among those"},
     "com.microsoft.QLinearAveragePool": _PADS,
 }
-# The standard's function bodies take a value that they do not know for one that they do, or for the default.
+# The valid values of these attributes. The standard's function bodies would accept any other in silence.
 _REDUCTIONS = ("none", "sum", "mean")
 _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     ("AffineGrid", "align_corners"): (0, 1),
@@ -48,7 +48,7 @@ _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
 }
 
 
-def check_schema(node: Node, schema: OperatorSchema) -> None:
+def check_schema(node: OnnxNode, schema: OperatorSchema) -> None:
     # This runs for every node, so it raises by itself where `require` would build each message in vain.
     if not schema.fewest_inputs <= len(node.values) <= schema.most_inputs:
         wanted = f"{schema.fewest_inputs} to {schema.most_inputs}"
@@ -76,7 +76,7 @@ def _refuse(parts: list[str]) -> None:
         raise UnsupportedModelError(" and ".join(parts))
 
 
-def check_converted(node: Node, schema: OperatorSchema | None) -> None:
+def check_converted(node: OnnxNode, schema: OperatorSchema | None) -> None:
     """To be called once the node's converter has returned."""
     if len(node.read) == len(node.attributes) + len(node.values):
         return
@@ -94,7 +94,7 @@ def check_converted(node: Node, schema: OperatorSchema | None) -> None:
     _refuse(parts)
 
 
-def check_standard_call(node: Node, schema: OperatorSchema | None) -> None:
+def check_standard_call(node: OnnxNode, schema: OperatorSchema | None) -> None:
     """For an operator that runs as the function that the standard gives it."""
     for name, attribute in node.attributes.items():
         choices = _CHOICES.get((node.kind, name))
@@ -104,7 +104,7 @@ def check_standard_call(node: Node, schema: OperatorSchema | None) -> None:
                 raise UnsupportedModelError(f"the value {value!r} of the attribute {name!r}")
 
 
-def check_local_call(node: Node, function: FunctionProto) -> None:
+def check_local_call(node: OnnxNode, function: FunctionProto) -> None:
     """For a call of one of the model's own functions, whose body says what each declared attribute does."""
     declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
     _refuse([f"the attribute {name!r}" for name in node.attributes if name not in declared])

@@ -15,47 +15,27 @@ from weldnn.ops.elementwise import FUNCTIONS, Elementwise, Where, apply, as_type
 from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
-_ELEMENTWISE = {
-    **ACTIVATIONS,
-    "ABS": Elementwise("absolute"),
-    "ADD": Elementwise("add"),
-    "ATAN2": Elementwise("atan2"),
-    "BITWISE_XOR": Elementwise("xor"),
-    "CEIL": Elementwise("ceil"),
-    "COS": Elementwise("cos"),
-    "DIV": Elementwise("divide"),
-    "ELU": Elementwise("elu"),
-    "EQUAL": Elementwise("equal"),
-    "EXP": Elementwise("exp"),
-    "FLOOR": Elementwise("floor"),
-    "FLOOR_MOD": Elementwise("floor_modulo"),
-    "GREATER": Elementwise("greater"),
-    "GREATER_EQUAL": Elementwise("greater_equal"),
-    "HARD_SWISH": Elementwise("hard_swish"),
-    "LESS": Elementwise("less"),
-    "LESS_EQUAL": Elementwise("less_equal"),
-    "LOG": Elementwise("log"),
-    "LOGICAL_AND": Elementwise("and"),
-    "LOGICAL_NOT": Elementwise("not"),
-    "LOGICAL_OR": Elementwise("or"),
-    "LOGISTIC": Elementwise("sigmoid"),
-    "MAXIMUM": Elementwise("maximum"),
-    "MINIMUM": Elementwise("minimum"),
-    "MUL": Elementwise("multiply"),
-    "NEG": Elementwise("negative"),
-    "NOT_EQUAL": Elementwise("not_equal"),
-    "POW": Elementwise("power"),
-    "PRELU": Elementwise("prelu"),
-    "RELU_0_TO_1": Elementwise("clip", (0.0, 1.0)),
-    "ROUND": Elementwise("round"),
-    "RSQRT": Elementwise("rsqrt"),
-    "SIGN": Elementwise("sign"),
-    "SIN": Elementwise("sin"),
-    "SQRT": Elementwise("sqrt"),
-    "SQUARE": Elementwise("square"),
-    "SQUARED_DIFFERENCE": Elementwise("squared_difference"),
-    "SUB": Elementwise("subtract"),
+# Operators whose elementwise function has the same name, and then the others.
+_SAME_NAMES = """
+    ADD ATAN2 CEIL COS ELU EQUAL EXP FLOOR GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG MAXIMUM
+    MINIMUM NOT_EQUAL PRELU ROUND RSQRT SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE
+    """
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
+    "ABS": "absolute",
+    "BITWISE_XOR": "xor",
+    "DIV": "divide",
+    "FLOOR_MOD": "floor_modulo",
+    "LOGICAL_AND": "and",
+    "LOGICAL_NOT": "not",
+    "LOGICAL_OR": "or",
+    "LOGISTIC": "sigmoid",
+    "MUL": "multiply",
+    "NEG": "negative",
+    "POW": "power",
+    "SUB": "subtract",
 }
+_ELEMENTWISE = {name: Elementwise(function) for name, function in _FUNCTIONS.items()} | ACTIVATIONS
+_ELEMENTWISE["RELU_0_TO_1"] = Elementwise("clip", (0.0, 1.0))
 _REDUCTIONS = {
     "MEAN": "mean",
     "SUM": "sum",
@@ -117,7 +97,7 @@ def _select(operation: Operation) -> Tensor:
     graph, condition = operation.graph, operation.stored(0)
     chosen, otherwise = operation.stored_like_output(1), operation.stored_like_output(2)
     if operation.name == "SELECT" and condition.rank == 1:
-        # The first version chooses whole rows.
+        # Unlike SELECT_V2, it matches a vector against the first axis.
         condition = reshape(graph, condition, condition.shape + (1,) * (chosen.rank - 1))
     return graph.add(Where(), condition, chosen, otherwise)
 
@@ -144,7 +124,7 @@ def _cast(operation: Operation) -> Tensor:
     )
     if from_complex and not to_complex:
         source = unstack(graph, source, -1)[0]
-    # Arithmetic on sizes stays in range, and the simpler it is the more can be proved of it.
+    # Arithmetic on sizes never saturates, and a plain cast lets the simplifier see through it.
     if source.dtype.is_float and dtype.is_integer and not isinstance(source.op, Literal):
         return _saturating_cast(graph, as_type(graph, source, FLOAT32), operation.output())
     if is_packed(operation.output()):
@@ -170,7 +150,7 @@ def _complex_part(operation: Operation) -> Tensor:
     require(operation.input(0).type == "complex64", f"the input has type {source.dtype}, wanted complex64")
     parts = unstack(graph, source, -1)
     if operation.name != "COMPLEX_ABS":
-        return parts[operation.name == "IMAG"]
+        return parts[1 if operation.name == "IMAG" else 0]
     return apply(graph, "hypotenuse", *parts)
 
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import BOOL
 from weldnn.formats.tflite.operation import Operation, Value, converts
-from weldnn.formats.tflite.scope import Scope
+from weldnn.formats.tflite.scope import TfliteScope
 from weldnn.formats.tflite.sharing import MAY_USE_VARIABLES
 from weldnn.formats.tflite.tensors import tensor_type
-from weldnn.formats.tflite.variables import Handle, Variables
+from weldnn.formats.tflite.variables import Handle, TrackedVariables
 from weldnn.graph import Graph, Tensor, TensorType, require
 from weldnn.ops.control import If, While, settle_body
 from weldnn.ops.elementwise import Where
 
-# A trip through Python costs far more than a step of a recurrent layer, but each unrolled trip must compile.
-# The count of operators is for the whole model.
+# Driving a loop from the host costs far more than one step of a recurrent layer, but each unrolled trip adds
+# to the time that compiling takes. The limit on operators is for the whole model.
 _MOST_UNROLLED_TRIPS = 128
 _MOST_UNROLLED_OPERATORS = 6000
 
@@ -37,8 +37,8 @@ def _handle(operation: Operation) -> Handle:
 def _read_variable(operation: Operation) -> Tensor:
     handle, declared = _handle(operation), operation.output()
     if not declared.shape:
-        # That may mean a shape that the file does not know.
-        declared = operation.scope.reading.sharing.assigned.get(handle, declared)
+        # Converters also write an unknown shape as that of a scalar, so use the shape that is assigned.
+        declared = operation.scope.model.sharing.assigned.get(handle, declared)
     return operation.scope.variables.read(handle, tensor_type(operation.output(), declared.shape))
 
 
@@ -52,8 +52,8 @@ def _assign_variable(operation: Operation) -> list[Tensor]:
 def _call_once(operation: Operation) -> list[Tensor]:
     graph, scope, subgraph = operation.graph, operation.scope, operation.option("init_subgraph_index")
     values, variables = scope.initial_values(subgraph), scope.variables
-    if subgraph in scope.reading.sharing.common_initialisers:
-        # Nothing can come before it, so these are what the variables start with, and go back to on a reset.
+    if subgraph in scope.model.sharing.common_initialisers:
+        # It runs before any use of a variable, so it gives the values at the start and after a reset.
         variables.initial.update(values)
         return []
     flag = Handle.of_initialiser(subgraph)
@@ -76,38 +76,39 @@ def _inline(operation: Operation, subgraph: int, positions: range) -> list[Value
     return operation.scope.nested(subgraph).call([operation.value(position) for position in positions])
 
 
-class _Crossing:
-    """What passes between a graph and the subgraphs of one of its nodes.
+class _SubgraphBoundary:
+    """The values that pass between an IF or a WHILE and its subgraphs.
 
     The `fixed` operands, which are resources and constants, are bound while reading. The others pass at run
     time, followed by the variables.
     """
 
     def __init__(
-        self, scope: Scope, operands: list[Value], fixed: set[int], subgraphs: Sequence[int]
+        self, scope: TfliteScope, operands: list[Value], fixed: set[int], subgraphs: Sequence[int]
     ) -> None:
         self._scope, self._operands, self._fixed = scope, operands, fixed
-        names = {op.name for number in subgraphs for op in scope.reading.file.subgraph(number).operators}
+        names = {op.name for number in subgraphs for op in scope.model.file.subgraph(number).operators}
         variables = scope.variables.every_value() if names & MAY_USE_VARIABLES else {}
         self._handles = list(variables)
         self.inputs = _tensors(operands, fixed) + list(variables.values())
 
     def build(
-        self, number: int, types: Sequence[TensorType], dropped: set[int], is_test: bool = False
+        self, number: int, types: Sequence[TensorType], dropped: set[int], is_condition: bool = False
     ) -> Graph:
         """A subgraph as a graph of its own, without its results at the positions `dropped`."""
         graph = Graph()
         inputs = iter([graph.input(str(at), kind.shape, kind.dtype) for at, kind in enumerate(types)])
         arguments = [
-            _inside(graph, operand) if at in self._fixed else next(inputs)
+            _copied_into(graph, operand) if at in self._fixed else next(inputs)
             for at, operand in enumerate(self._operands)
         ]
-        variables = Variables(graph, is_main=False)
+        variables = TrackedVariables(graph, is_main=False)
         variables.current.update(zip(self._handles, inputs))
         results = _tensors(self._scope.nested(number, graph, variables).call(arguments), dropped)
         if len(variables.current) > len(self._handles):
             raise UnsupportedModelError("a variable that is first set inside a branch or a loop")
-        results += [] if is_test else variables.current.values()
+        if not is_condition:
+            results += variables.current.values()
         graph.outputs = {str(at): result for at, result in enumerate(results)}
         return graph
 
@@ -122,7 +123,7 @@ def _is_known(value: Value) -> bool:
     return isinstance(value, Handle) or value.value is not None
 
 
-def _inside(graph: Graph, value: Value) -> Value:
+def _copied_into(graph: Graph, value: Value) -> Value:
     return value if isinstance(value, Handle) else graph.constant(value.value, name=value.name)
 
 
@@ -140,16 +141,16 @@ def _if(operation: Operation) -> Sequence[Value]:
     branches = [operation.option(f"{branch}_subgraph_index") for branch in ("then", "else")]
     require(condition.type.size == 1, f"the condition is {condition.type}, wanted one bool")
     if condition.value is not None:
-        return _inline(operation, branches[not condition.value.item()], positions)
+        return _inline(operation, branches[0 if condition.value.item() else 1], positions)
     operands = [operation.value(position) for position in positions]
     fixed = {at for at, operand in enumerate(operands) if _is_known(operand)}
-    crossing = _Crossing(operation.scope, operands, fixed, branches)
-    types = [tensor.type for tensor in crossing.inputs]
-    op = If(*(crossing.build(branch, types, set()) for branch in branches))
-    return crossing.results(operation.graph.add_all(op, condition, *crossing.inputs))
+    boundary = _SubgraphBoundary(operation.scope, operands, fixed, branches)
+    types = [tensor.type for tensor in boundary.inputs]
+    op = If(*(boundary.build(branch, types, set()) for branch in branches))
+    return boundary.results(operation.graph.add_all(op, condition, *boundary.inputs))
 
 
-def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list[Value] | None:
+def _unrolled(scope: TfliteScope, test: int, body: int, operands: list[Value]) -> list[Value] | None:
     """The results of a loop whose counter is a constant, if it ends soon enough."""
     before = dict(scope.variables.current)
     # The variable tensors of the two subgraphs last from trip to trip.
@@ -166,7 +167,7 @@ def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list
             break
         if not conditions[0].value.item():
             return operands
-        if scope.reading.operators_read > _MOST_UNROLLED_OPERATORS:
+        if scope.model.operators_read > _MOST_UNROLLED_OPERATORS:
             break
         operands = call(body, operands)
     scope.variables.restore(before)
@@ -177,10 +178,10 @@ def _unrolled(scope: Scope, test: int, body: int, operands: list[Value]) -> list
 def _while(operation: Operation) -> Sequence[Value]:
     test, body = (operation.option(f"{part}_subgraph_index") for part in ("cond", "body"))
     operands = [operation.value(position) for position in operation.positions]
-    record = operation.scope.reading.file.subgraph(body)
+    record = operation.scope.model.file.subgraph(body)
     if (unrolled := _unrolled(operation.scope, test, body, operands)) is not None:
         return unrolled
-    file = operation.scope.reading.file
+    file = operation.scope.model.file
     if any(tensor.is_variable for number in (test, body) for tensor in file.subgraph(number).tensors):
         raise UnsupportedModelError("a variable tensor inside a loop that is not unrolled")
     fixed = {
@@ -188,9 +189,9 @@ def _while(operation: Operation) -> Sequence[Value]:
         for at, (operand, before, after) in enumerate(zip(operands, record.inputs, record.outputs))
         if before == after and _is_known(operand)
     }
-    crossing = _Crossing(operation.scope, operands, fixed, (test, body))
-    types = [tensor.type for tensor in crossing.inputs]
-    body_graph, types = settle_body(types, lambda carried: crossing.build(body, carried, fixed))
-    op = While(crossing.build(test, types, set(), is_test=True), body_graph)
-    results = iter(crossing.results(operation.graph.add_all(op, *crossing.inputs)))
+    boundary = _SubgraphBoundary(operation.scope, operands, fixed, (test, body))
+    types = [tensor.type for tensor in boundary.inputs]
+    body_graph, types = settle_body(types, lambda carried: boundary.build(body, carried, fixed))
+    op = While(boundary.build(test, types, set(), is_condition=True), body_graph)
+    results = iter(boundary.results(operation.graph.add_all(op, *boundary.inputs)))
     return [operand if at in fixed else next(results) for at, operand in enumerate(operands)]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from weldnn import interface
 from weldnn.errors import InputError
 from weldnn.formats.request import ModelBytes, ReadRequest
-from weldnn.formats.tflite.file import File, Signature, Subgraph, TensorRecord
+from weldnn.formats.tflite.file import EntryPoint, Subgraph, TensorRecord, TfliteFile
 from weldnn.formats.weights import ByteRange
-from weldnn.interface import Interface, QuantizationInfo, TensorInfo, numpy_type
+from weldnn.interface import Interface, QuantizationInfo, Signature, TensorInfo, numpy_type
 
 # Packed types widen to a byte. Strings, resources and the like are objects.
 _NUMPY_NAMES = {"int4": "int8", "int2": "int8", "uint4": "uint8"}
@@ -21,8 +20,7 @@ _NUMBERS = ("bool", "int", "uint", "float16", "float32", "float64", "bfloat16", 
 _LONGEST_TEXT_BYTES = 1 << 16
 
 
-@dataclass(frozen=True)
-class TensorDetails:
+class TensorDetails(NamedTuple):
     info: TensorInfo
     is_variable: bool
     # In the form of LiteRT's `get_tensor_details`, and empty for a dense tensor.
@@ -44,18 +42,18 @@ def _name_tensors(subgraph: Subgraph, numbers: Iterable[int], taken: Collection[
     return {name: number for name, number in named.items() if name not in taken}
 
 
-def entry_point(file: File, request: ReadRequest) -> Signature:
+def entry_point(file: TfliteFile, request: ReadRequest) -> EntryPoint:
     """The signature that is asked for, or else the first subgraph under the names of its tensors."""
     if request.signature is None:
         main = file.subgraphs[0]
-        entry = Signature(0, _name_tensors(main, main.inputs), _name_tensors(main, main.outputs))
+        entry = EntryPoint(0, _name_tensors(main, main.inputs), _name_tensors(main, main.outputs))
     elif request.signature in file.signatures:
         entry = file.signatures[request.signature]
     else:
         raise InputError(f"the model has no signature {request.signature!r}; it has {list(file.signatures)}")
     subgraph = file.subgraphs[entry.subgraph]
     extras = [_tensor_number(subgraph, wanted) for wanted in request.extra_outputs]
-    return replace(entry, outputs=entry.outputs | _name_tensors(subgraph, extras, entry.outputs))
+    return entry._replace(outputs=entry.outputs | _name_tensors(subgraph, extras, entry.outputs))
 
 
 def _tensor_number(subgraph: Subgraph, wanted: str | int) -> int:
@@ -88,7 +86,7 @@ def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
     )
 
 
-def interface_of(file: File, entry: Signature) -> Interface:
+def interface_of(file: TfliteFile, entry: EntryPoint) -> Interface:
     tensors = file.subgraphs[entry.subgraph].tensors
     inputs, outputs = (
         tuple(tensor_info(name, number, tensors[number]) for name, number in named.items())
@@ -115,17 +113,17 @@ def _as_text(data: ByteRange) -> str | None:
     return text if "\0" not in text and "\ufffd" not in text else None
 
 
-def _signature(file: File, signature: Signature) -> interface.Signature:
+def _signature(file: TfliteFile, signature: EntryPoint) -> Signature:
     tensors = file.subgraphs[signature.subgraph].tensors
     inputs, outputs = (
         {name: tensors[number].name for name, number in named.items()}
         for named in (signature.inputs, signature.outputs)
     )
-    return interface.Signature(inputs, outputs, signature.subgraph)
+    return Signature(inputs, outputs, signature.subgraph)
 
 
 def describe_tflite(data: ModelBytes, request: ReadRequest | None = None) -> Interface:
-    file = File(data)
+    file = TfliteFile(data)
     return interface_of(file, entry_point(file, request or ReadRequest()))
 
 
@@ -133,7 +131,7 @@ def describe_tflite_tensors(data: ModelBytes, subgraph: int = 0) -> list[TensorD
     """Every tensor of a subgraph, in the order of the file's numbers and under the file's own names."""
     return [
         TensorDetails(tensor_info(record.name, number, record), record.is_variable, _sparsity(record))
-        for number, record in enumerate(File(data).subgraph(subgraph).tensors)
+        for number, record in enumerate(TfliteFile(data).subgraph(subgraph).tensors)
     ]
 
 

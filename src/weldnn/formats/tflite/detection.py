@@ -52,7 +52,7 @@ def _detection_post_process(operation: Operation) -> list[Tensor]:
         )
 
     def as_list(part: Tensor) -> Tensor:
-        """There is room for `labels` entries a box. Suppression by class leaves its spare room at the end."""
+        """Pad to `labels` entries for each box: at the end if suppression is by class, else box by box."""
         rest = part.shape[2:]
         part = reshape(graph, part, (1, count, *rest)) if is_by_class else part
         spare = (count * labels if is_by_class else labels) - part.shape[1]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.formats.request import ModelBytes
 from weldnn.formats.tflite import schema
-from weldnn.formats.tflite.tables import Decoder, Table, byte_range
+from weldnn.formats.tflite.tables import Decoder, FlatTable, byte_range
 from weldnn.formats.weights import ByteRange
 
 Item = TypeVar("Item")
@@ -20,8 +19,7 @@ Item = TypeVar("Item")
 _BUILTIN = frozenset(schema.OPERATORS)
 
 
-@dataclass(frozen=True)
-class Level:
+class SparseLevel(NamedTuple):
     """One axis of a sparse tensor: `size` dense positions, or compressed rows."""
 
     size: int
@@ -29,15 +27,13 @@ class Level:
     indices: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class Sparsity:
+class Sparsity(NamedTuple):
     traversal_order: tuple[int, ...]
     block_map: tuple[int, ...]
-    levels: list[Level]
+    levels: list[SparseLevel]
 
 
-@dataclass(frozen=True)
-class TensorRecord:
+class TensorRecord(NamedTuple):
     name: str
     shape: tuple[int, ...]
     # The shape with -1 for each size that the model lets its caller change.
@@ -52,8 +48,7 @@ class TensorRecord:
     sparsity: Sparsity | None
 
 
-@dataclass(frozen=True)
-class OperatorRecord:
+class OperatorRecord(NamedTuple):
     name: str
     version: int
     # An optional tensor that is left out has the number -1.
@@ -61,32 +56,30 @@ class OperatorRecord:
     outputs: tuple[int, ...]
     intermediates: tuple[int, ...]
     # The table of options that this kind of operator has, at its defaults if the file leaves it out.
-    options: Table
+    options: FlatTable
     custom_options: ByteRange
-    # The operator's own table, which knows what is left unread after its converter.
-    table: Table
+    # The operator's own table, which tracks the fields that its converter has not read.
+    table: FlatTable
 
 
-@dataclass(frozen=True)
-class Subgraph:
+class Subgraph(NamedTuple):
     tensors: list[TensorRecord]
     operators: list[OperatorRecord]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    # What the subgraph and its tensors set, and the reader does not use.
+    # The fields that the subgraph and its tensors set, but the reader does not use.
     unread: list[str]
 
 
-@dataclass(frozen=True)
-class Signature:
-    """An entry point: a subgraph, and the tensor number for each name of an input or output."""
+class EntryPoint(NamedTuple):
+    """A signature: a subgraph, and the tensor number for each name of an input or output."""
 
     subgraph: int
     inputs: dict[str, int]
     outputs: dict[str, int]
 
 
-class File:
+class TfliteFile:
     """A whole .tflite file, but for the contents of its buffers, which are read on demand."""
 
     def __init__(self, data: ModelBytes) -> None:
@@ -109,25 +102,25 @@ class File:
             _text(entry["name"]): _entry(self._buffers, entry["buffer"], "buffer")
             for entry in model["metadata"]
         }
-        # What is set outside the subgraphs, and the reader does not use.
-        self.unread = model.unread(apart="subgraphs")
+        # The fields outside the subgraphs that are set, but that the reader does not use.
+        self.unread = model.unread(skipped="subgraphs")
 
     def subgraph(self, number: int) -> Subgraph:
         return _entry(self.subgraphs, number, "subgraph")
 
-    def _contents(self, table: Table, inline: str, offset: str, size: str) -> ByteRange:
+    def _contents(self, table: FlatTable, inline: str, offset: str, size: str) -> ByteRange:
         """Bytes that lie either in the field `inline`, or after the flatbuffer, which cannot exceed 2 GB."""
         # An offset of 1 is what the converter leaves where there is no data.
         start, count = table[offset], table[size]
         return table[inline] if table[inline].size or start <= 1 else byte_range(self._data, start, count)
 
-    def _subgraph(self, subgraph: Table) -> Subgraph:
+    def _subgraph(self, subgraph: FlatTable) -> Subgraph:
         if (count := len(subgraph["operators"])) > limits.NODES:
             raise UnsupportedModelError(f"the model has {count} operators; the limit is {limits.NODES}")
         tensors = [self._tensor(tensor) for tensor in subgraph["tensors"]]
         operators = [self._operator(operator, tensors) for operator in subgraph["operators"]]
         inputs, outputs = (self._numbers(subgraph[field], tensors) for field in ("inputs", "outputs"))
-        unread = subgraph.unread(apart="operators")
+        unread = subgraph.unread(skipped="operators")
         if any(tensors[number].is_variable for number in inputs):
             unread.append("Tensor.is_variable on an input")
         if any(tensor.is_variable and tensor.data.size for tensor in tensors):
@@ -143,9 +136,9 @@ class File:
                 _entry(tensors, number, "tensor")
         return numbers
 
-    def _tensor(self, tensor: Table) -> TensorRecord:
+    def _tensor(self, tensor: FlatTable) -> TensorRecord:
         shape, buffer, sparsity = _integers(tensor["shape"]), tensor["buffer"], tensor["sparsity"]
-        quantization = tensor["quantization"] or Table("QuantizationParameters")
+        quantization = tensor["quantization"] or FlatTable("QuantizationParameters")
         return TensorRecord(
             name=_text(tensor["name"]),
             shape=shape,
@@ -159,14 +152,14 @@ class File:
             sparsity=self._sparsity(sparsity) if sparsity else None,
         )
 
-    def _sparsity(self, sparsity: Table) -> Sparsity:
+    def _sparsity(self, sparsity: FlatTable) -> Sparsity:
         return Sparsity(
             _integers(sparsity["traversal_order"]),
             _integers(sparsity["block_map"]),
             [_level(level) for level in sparsity["dim_metadata"]],
         )
 
-    def _operator(self, operator: Table, tensors: list[TensorRecord]) -> OperatorRecord:
+    def _operator(self, operator: FlatTable, tensors: list[TensorRecord]) -> OperatorRecord:
         name, version = _entry(self._codes, operator["opcode_index"], "operator code")
         wanted = schema.OPTIONS_TABLES.get(name, "")
         # The fields of a table that belongs to another kind of operator stay unread.
@@ -178,14 +171,14 @@ class File:
             inputs=self._numbers(operator["inputs"], tensors, optional=True),
             outputs=self._numbers(operator["outputs"], tensors),
             intermediates=self._numbers(operator["intermediates"], tensors),
-            options=options or Table(wanted),
+            options=options or FlatTable(wanted),
             custom_options=self._contents(
                 operator, "custom_options", "large_custom_options_offset", "large_custom_options_size"
             ),
             table=operator,
         )
 
-    def _signature(self, signature: Table) -> Signature:
+    def _signature(self, signature: FlatTable) -> EntryPoint:
         subgraph = self.subgraph(signature["subgraph_index"])
         inputs, outputs = (
             {_text(entry["name"]): entry["tensor_index"] for entry in signature[field]}
@@ -193,11 +186,11 @@ class File:
         )
         for number in (*inputs.values(), *outputs.values()):
             _entry(subgraph.tensors, number, "tensor")
-        return Signature(signature["subgraph_index"], inputs, outputs)
+        return EntryPoint(signature["subgraph_index"], inputs, outputs)
 
 
-def _operator_name(code: Table) -> str:
-    # The first field is a byte, which the operators outgrew. Tools write either field, or both.
+def _operator_name(code: FlatTable) -> str:
+    # The deprecated field is a byte, too small for newer operators. Tools write either field, or both.
     number = max(code["deprecated_builtin_code"], code["builtin_code"])
     name = schema.OPERATORS[number] if 0 <= number < len(schema.OPERATORS) else f"number {number}"
     if name != "CUSTOM":
@@ -207,13 +200,13 @@ def _operator_name(code: Table) -> str:
     return f"{name} (custom)" if name in _BUILTIN else name
 
 
-def _level(level: Table) -> Level:
-    """Writers may fill in the fields of the other format too, which mean nothing."""
+def _level(level: FlatTable) -> SparseLevel:
+    """Writers may set both the dense and the compressed fields. `format` says which count."""
     size, vectors = level["dense_size"], (level["array_segments"], level["array_indices"])
     segments, indices = (
         vector["values"] if vector and vector.name in schema.TABLES else None for vector in vectors
     )
-    return Level(size, None, None) if level["format"] == "DENSE" else Level(-1, segments, indices)
+    return SparseLevel(size, None, None) if level["format"] == "DENSE" else SparseLevel(-1, segments, indices)
 
 
 def _integers(vector: np.ndarray) -> tuple[int, ...]:

@@ -51,10 +51,10 @@ def layer_weights(operation: Operation, order: tuple[int, ...]) -> Tensor:
     return float_weights(operation, 1, order) if is_float else operation.real(1, order)
 
 
-def rounded_rows(operation: Operation, source: Tensor) -> Tensor:
-    """The floats that a hybrid layer sees in place of `source`."""
+def fake_quantized_rows(operation: Operation, source: Tensor) -> Tensor:
+    """`source` quantised row by row and dequantised again, which rounds it as a hybrid layer does."""
     graph, is_asymmetric = operation.graph, operation.option("asymmetric_quantize_inputs")
-    parameters = _range_of(graph, source, (source.rank - 1,), is_asymmetric)
+    parameters = _dynamic_parameters(graph, source, (source.rank - 1,), is_asymmetric)
     return graph.add(Dequantize(), graph.add(Quantize(), source, *parameters), *parameters)
 
 
@@ -64,10 +64,10 @@ def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: i
         return None
     weights, quantization = stored_weights(operation, 1), operation.quantization(1)
     if (
-        weights.value is None
-        or weights.dtype is not INT8
-        or quantization is None
+        not quantization
         or any(quantization.zero_points)
+        or weights.value is None
+        or weights.dtype is not INT8
     ):
         return None
     values = operation.transposed(weights, order)
@@ -78,10 +78,10 @@ def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: i
 
 def hybrid_matmul(operation: Operation, source: Tensor, weights: HybridWeights, bias: list[Tensor]) -> Tensor:
     graph, is_asymmetric = operation.graph, operation.option("asymmetric_quantize_inputs")
-    scale, zero_point = _range_of(graph, source, (source.rank - 1,), is_asymmetric)
-    sums = graph.add(MatMul(), graph.add(Quantize(), source, scale, zero_point), weights.values)
-    totals = np.sum(np.asarray(weights.values.value), axis=-2, keepdims=True, dtype=np.int32)
-    return _real(graph, sums, totals, scale, zero_point, weights.scales, bias)
+    scale, zero_point = _dynamic_parameters(graph, source, (source.rank - 1,), is_asymmetric)
+    accumulators = graph.add(MatMul(), graph.add(Quantize(), source, scale, zero_point), weights.values)
+    weight_sums = np.sum(np.asarray(weights.values.value), axis=-2, keepdims=True, dtype=np.int32)
+    return _dequantized(graph, accumulators, weight_sums, scale, zero_point, weights.scales, bias)
 
 
 def hybrid_convolution(
@@ -89,17 +89,17 @@ def hybrid_convolution(
 ) -> Tensor:
     graph, source = operation.graph, operation.stored(0)
     is_asymmetric = operation.name != "CONV_2D" or weights.scales.size > 1
-    scale, zero_point = _range_of(graph, source, tuple(range(1, source.rank)), is_asymmetric)
+    scale, zero_point = _dynamic_parameters(graph, source, tuple(range(1, source.rank)), is_asymmetric)
     if is_asymmetric and op.window.is_padded:
-        # Zeros become the zero point, which is not known until the run.
+        # Padding must read as the zero point, which is not known until the run, so pad the floats first.
         source, window = pad_ahead(graph, source, op.window)
         op = replace(op, window=window)
-    sums = graph.add(op, graph.add(Quantize(), source, scale, zero_point), weights.values)
-    totals = np.sum(np.asarray(weights.values.value), axis=tuple(range(1, source.rank)), dtype=np.int32)
-    return _real(graph, sums, totals, scale, zero_point, weights.scales, bias)
+    accumulators = graph.add(op, graph.add(Quantize(), source, scale, zero_point), weights.values)
+    weight_sums = np.sum(np.asarray(weights.values.value), axis=tuple(range(1, source.rank)), dtype=np.int32)
+    return _dequantized(graph, accumulators, weight_sums, scale, zero_point, weights.scales, bias)
 
 
-def _range_of(
+def _dynamic_parameters(
     graph: Graph, source: Tensor, axes: tuple[int, ...], is_asymmetric: bool
 ) -> tuple[Tensor, Tensor]:
     """The scale and the zero point that fit the values over `axes`, and zero, into int8."""
@@ -109,28 +109,29 @@ def _range_of(
 
     low, high = range_with_zero(graph, source, axes)
     if not is_asymmetric:
-        peak = apply(graph, "maximum", high, apply(graph, "negative", low))
-        return scale_for(peak, INT8.high), graph.constant(0, INT8)
+        magnitude = apply(graph, "maximum", high, apply(graph, "negative", low))
+        return scale_for(magnitude, INT8.high), graph.constant(0, INT8)
     scale = scale_for(apply(graph, "subtract", high, low), INT8.high - INT8.low)
     return scale, graph.add(Quantize(), apply(graph, "negative", low), scale, graph.constant(INT8.low, INT8))
 
 
-def _real(
+def _dequantized(
     graph: Graph,
-    sums: Tensor,
-    totals: ArrayLike,
+    accumulators: Tensor,
+    weight_sums: ArrayLike,
     scale: Tensor,
     zero_point: Tensor,
     weight_scales: np.ndarray,
     bias: list[Tensor],
 ) -> Tensor:
-    """The result, from sums that still hold the zero point times the `totals` of each channel's weights."""
+    """The float result. The accumulators still hold the zero point times each channel's sum of weights."""
     if zero_point.value is None or zero_point.value.any():
-        excess = apply(graph, "multiply", graph.add(Cast(INT32), zero_point), graph.constant(totals))
-        sums = apply(graph, "subtract", sums, excess)
-    result = apply(graph, "multiply", graph.add(Cast(FLOAT32), sums), scale)
+        excess = apply(graph, "multiply", graph.add(Cast(INT32), zero_point), graph.constant(weight_sums))
+        accumulators = apply(graph, "subtract", accumulators, excess)
+    result = apply(graph, "multiply", graph.add(Cast(FLOAT32), accumulators), scale)
     for part in bias:
         require(
-            part.shape == sums.shape[-1:], f"the bias has shape {list(part.shape)}, wanted [{sums.shape[-1]}]"
+            part.shape == accumulators.shape[-1:],
+            f"the bias has shape {list(part.shape)}, wanted [{accumulators.shape[-1]}]",
         )
     return apply(graph, "multiply_add" if bias else "multiply", result, graph.constant(weight_scales), *bias)

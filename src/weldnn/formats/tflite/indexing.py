@@ -73,7 +73,7 @@ def _range(operation: Operation) -> Tensor:
     behind = apply(graph, "floor_divide", apply(graph, "subtract", start, limit), step)
     count = graph.add(Cast(INT32), apply(graph, "negative", behind))
     require(step.value is None or bool(step.value != 0), "the step is 0")
-    return graph.add(Range(*operation.scope.reading.shape_inputs.sizes(graph, count, 0)), start, step)
+    return graph.add(Range(*operation.scope.model.shape_inputs.sizes(graph, count, 0)), start, step)
 
 
 @converts("TOPK_V2")

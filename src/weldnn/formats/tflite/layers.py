@@ -1,4 +1,4 @@
-"""Convolutions and matrix products."""
+"""Convolutions and matrix multiplication."""
 
 from __future__ import annotations
 
@@ -33,17 +33,17 @@ def window_of(
 
 
 def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1) -> list[Tensor]:
-    """The bias, if any. An integer one is in the unit of the sums, whatever scale the file gives it."""
+    """The bias, if any. An integer one has the accumulator's scale, whatever scale the file gives it."""
     if not operation.has(position):
         return []
     bias = reshape(operation.graph, operation.stored(position), (-1,))
     if not bias.dtype.is_integer:
         return [bias]
-    source_unit, weight_unit = operation.quantization(source), operation.quantization(weights)
-    if source_unit is None or weight_unit is None:
+    of_source, of_weights = operation.quantization(source), operation.quantization(weights)
+    if of_source is None or of_weights is None:
         return [operation.real(position)]
     with np.errstate(all="ignore"):
-        scales = np.float32(source_unit.scales[0]) * np.array(weight_unit.scales, np.float32)
+        scales = np.float32(of_source.scales[0]) * np.array(of_weights.scales, np.float32)
     scales = np.maximum(scales, np.finfo(np.float32).tiny)
     return [dequantize(operation.graph, bias, Quantization(tuple(scales.tolist()), (0,)))]
 
@@ -71,19 +71,16 @@ def _convolution(operation: Operation) -> Tensor:
     source, weights = operation.real(0), hybrid.values if hybrid else layer_weights(operation, order)
     window = _window(operation, source.shape, weights, axes)
     require(weights.shape[-1] > 0, f"the weights have shape {list(weights.shape)}, wanted some channels")
-    # The depth multiplier follows from the shapes too.
+    # The number of groups follows from the shapes, also for a depthwise convolution.
     op = Convolution(window, groups=max(int(source.shape[-1]) // int(weights.shape[-1]), 1))
     bias = _bias(operation, 2)
-    result = (
-        hybrid_convolution(operation, op, hybrid, bias)
-        if hybrid
-        else operation.graph.add(op, source, weights, *bias)
-    )
-    return operation.activated(result)
+    if hybrid:
+        return operation.activated(hybrid_convolution(operation, op, hybrid, bias))
+    return operation.activated(operation.graph.add(op, source, weights, *bias))
 
 
 def _cropped_to(extent: Shape, forward: Window, source: Shape) -> Window:
-    """The window that spreads `source` over `extent`. It starts where the forward convolution's does."""
+    """The window of a transposed convolution whose output has `extent`, padded in front like `forward`."""
     require(len(source) == len(extent), f"the input has {len(source)} spatial axes, wanted {len(extent)}")
     axes = zip(source, forward.strides, forward.spans, extent, forward.padding)
     widths = tuple(
@@ -125,7 +122,7 @@ def _mediapipe_transposed_convolution(operation: Operation) -> Tensor:
     return operation.graph.add(TransposedConvolution(window), source, weights, *_bias(operation, 2))
 
 
-def _product(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tensor:
+def _matmul(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tensor:
     """`left` times input 1 with its axes in `order`, plus the bias."""
     if hybrid := hybrid_weights(operation, order, -1):
         return hybrid_matmul(operation, left, hybrid, _bias(operation, 2))
@@ -143,7 +140,7 @@ def _fully_connected(operation: Operation) -> Tensor:
     rows = source if source.rank > 1 and source.shape[-1] == depth else reshape(graph, source, (-1, depth))
     if quantization := operation.quantization(0):
         rows = dequantize(graph, rows, quantization)
-    result = operation.as_declared(operation.activated(_product(operation, rows, (1, 0))))
+    result = operation.as_declared(operation.activated(_matmul(operation, rows, (1, 0))))
     return reshape(
         graph, result, (*source.shape[:-1], units) if operation.option("keep_num_dims") else (-1, units)
     )
@@ -156,4 +153,4 @@ def _batch_matmul(operation: Operation) -> Tensor:
         require(rank >= 2, f"input {position} has rank {rank}, wanted 2 or more")
         return (*range(rank - 2), rank - 1, rank - 2) if operation.option(option) else tuple(range(rank))
 
-    return _product(operation, operation.real(0, order(0, "adj_x")), order(1, "adj_y"))
+    return _matmul(operation, operation.real(0, order(0, "adj_x")), order(1, "adj_y"))

@@ -28,7 +28,7 @@ from weldnn.ops.movement import (
 
 
 def _pair_axis(operation: Operation, position: int = 0) -> tuple[int, ...]:
-    """The axis that a complex input has past those that the file knows of."""
+    """The last axis of a complex input, for its real and imaginary parts. The file does not count it."""
     return (2,) if operation.input(position).type == "complex64" else ()
 
 
@@ -43,7 +43,7 @@ def _reshaped(operation: Operation, shape: Shape) -> Tensor:
 
 @converts("RESHAPE", takes_complex=True)
 def _reshape(operation: Operation) -> Tensor:
-    # Converters write both, and then the input wins.
+    # Converters write the shape both as an option and as an input. The input wins.
     shape = operation.option_integers("new_shape")
     if operation.has(1) and operation.stored(1).rank == 1:
         return _reshaped(operation, operation.sizes(1))
@@ -128,7 +128,7 @@ def _slice(operation: Operation) -> Tensor:
     shape = _shape(operation)
     counts = operation.sizes(2, len(shape))
     if known_sizes(operation.stored(1)) is None and -1 not in counts:
-        # A window that data moves keeps its size, so the kernel can find it.
+        # The start comes from data but the size is fixed, so a gather saves measuring on the host.
         graph, result = operation.graph, operation.stored(0)
         for axis, start in enumerate(_starts(operation, 1)):
             if counts[axis] != shape[axis]:
@@ -151,7 +151,7 @@ def _starts(operation: Operation, position: int) -> list[Tensor]:
 
 @converts("DYNAMIC_UPDATE_SLICE")
 def _dynamic_update_slice(operation: Operation) -> Tensor:
-    """The update moves back inside the data if it would hang over."""
+    """The start is clamped so that the update fits inside the operand."""
     graph, source, update = operation.graph, operation.stored(0), operation.stored(1)
     require(source.rank == update.rank, f"the update is {update.type}, wanted the rank of {source.type}")
 

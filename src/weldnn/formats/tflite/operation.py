@@ -23,11 +23,11 @@ from weldnn.ops.elementwise import Cast, Elementwise, as_type, clip
 from weldnn.ops.quantization import Quantization, dequantize, quantize
 
 if TYPE_CHECKING:
-    from weldnn.formats.tflite.scope import Scope
+    from weldnn.formats.tflite.scope import TfliteScope
 
 Value: TypeAlias = "Tensor | Handle"
 Converter: TypeAlias = "Callable[[Operation], Value | Sequence[Value]]"
-Function = TypeVar("Function", bound=Converter)
+_Converter = TypeVar("_Converter", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
 # The operators whose converters know that a complex tensor has one more axis than the file says.
@@ -41,53 +41,51 @@ ACTIVATIONS = {
 }
 _MOST_CUSTOM_OPTIONS = 64
 _LOWEST_SIGNED_SIZE = -(2**30)
-_FLEXIBLE: dict[type, Callable[[Any], Any]] = {
+# How to get a value of each type out of a FlexBuffers entry.
+_FLEXBUFFER_GETTERS: dict[type, Callable[[Any], Any]] = {
     bool: lambda entry: entry.AsBool,
     int: lambda entry: entry.AsInt,
     float: lambda entry: entry.AsFloat,
     str: lambda entry: entry.AsString,
-    list: lambda entry: [
-        element.AsInt
-        for element in itertools.islice(
-            entry.AsTypedVector if entry.IsTypedVector else entry.AsVector, limits.RANK
-        )
-    ],
+    list: lambda entry: [element.AsInt for element in itertools.islice(_vector(entry), limits.RANK)],
 }
 
 
-def converts(*names: str, takes_complex: bool = False) -> Callable[[Function], Function]:
-    """Enter a function as the converter of these operators.
+def _vector(entry: Any) -> Any:
+    return entry.AsTypedVector if entry.IsTypedVector else entry.AsVector
+
+
+def converts(*names: str, takes_complex: bool = False) -> Callable[[_Converter], _Converter]:
+    """Register a function as the converter of these operators.
 
     It gives a value for each output. A float is quantised afterwards if the file declares that output so.
     """
 
-    def enter(function: Function) -> Function:
+    def register(function: _Converter) -> _Converter:
         CONVERTERS.update(dict.fromkeys(names, function))
         TAKES_COMPLEX.update(names if takes_complex else ())
         return function
 
-    return enter
+    return register
 
 
 class Operation:
     """Inputs and outputs are named by their position in the operator's lists."""
 
-    def __init__(self, scope: Scope, record: OperatorRecord) -> None:
+    def __init__(self, scope: TfliteScope, record: OperatorRecord) -> None:
         self.scope = scope
         self.graph = scope.graph
         self.record = record
         self.name = record.name
         self.positions = range(len(record.inputs))
-        # What the converter has yet to read, besides the options, with the name that it is refused by.
+        # The inputs and fields that the converter has not read yet, each with its name for an error message.
         self._unread: dict[int | str, str] = {
             position: f"input {position} of {self.name}" for position in self.positions if self.has(position)
         }
-        for field, size in (
-            ("intermediates", len(record.intermediates)),
-            ("custom_options", record.custom_options.size),
-        ):
-            if size:
-                self._unread[field] = f"Operator.{field} of {self.name}"
+        if record.intermediates:
+            self._unread["intermediates"] = f"Operator.intermediates of {self.name}"
+        if record.custom_options.size:
+            self._unread["custom_options"] = f"Operator.custom_options of {self.name}"
 
     def has(self, position: int) -> bool:
         return position in self.positions and self.record.inputs[position] != -1
@@ -139,7 +137,7 @@ class Operation:
         return self._quantized(self.real(position), self.output(), wanted)
 
     def zero(self) -> Tensor:
-        """What the output stores for the number 0."""
+        """The stored value that means 0 in the output: its zero point, if it is quantised."""
         quantization, dtype = quantization_of(self.output()), element_type(self.output())
         zero_point = quantization.zero_points[0] if quantization else 0
         require(
@@ -158,14 +156,12 @@ class Operation:
         """The elements of an input that decides a shape. From data, only `signed` ones may be negative."""
         tensor = self.stored(position)
         require(tensor.dtype.is_integer, f"input {position} has type {tensor.dtype}, wanted integers")
-        values = self.scope.reading.shape_inputs.sizes(
-            self.graph, tensor, _LOWEST_SIGNED_SIZE if signed else 0
-        )
+        values = self.scope.model.shape_inputs.sizes(self.graph, tensor, _LOWEST_SIGNED_SIZE if signed else 0)
         require(count in (None, len(values)), f"input {position} has {len(values)} elements, wanted {count}")
         return values
 
     def integers(self, position: int, count: int | None = None) -> tuple[int, ...]:
-        self.scope.reading.shape_inputs.ask_for(self.stored(position), is_required=True)
+        self.scope.model.shape_inputs.ask_for(self.stored(position), is_required=True)
         return tuple(map(int, self.sizes(position, count, signed=True)))
 
     def integer(self, position: int) -> int:
@@ -190,7 +186,7 @@ class Operation:
         return tuple(self.option(field).tolist())
 
     def check_option(self, field: str, wanted: int | str) -> None:
-        """For a field that repeats what the operator's tensors say, if it is set."""
+        """A field that is redundant with the operator's tensors must agree with them, if it is set."""
         if field in self.record.options.values:
             require(self.option(field) == wanted, f"{field} is {self.option(field)}, wanted {wanted}")
 
@@ -213,7 +209,8 @@ class Operation:
             for position, entry in enumerate(entries.Keys):
                 key = entry.AsKey
                 if (kind := kinds.get(key)) is not None:
-                    found[key] = _FLEXIBLE[kind if isinstance(kind, type) else type(kind)](entries[position])
+                    wanted = kind if isinstance(kind, type) else type(kind)
+                    found[key] = _FLEXBUFFER_GETTERS[wanted](entries[position])
                 elif not is_harmless(self.name, key):
                     self._unread[f"option {key}"] = f"{self.name}.{key}"
         for name, kind in kinds.items():
@@ -239,10 +236,8 @@ class Operation:
         """A converter's result in the type of an output."""
         record = self.output(position)
         dtype = element_type(record)
-        is_pairs = value.shape[-1:] == (2,)
-        require(
-            is_pairs or record.type != "complex64", f"output {position} is complex64, wanted {value.dtype}"
-        )
+        if record.type == "complex64" and value.shape[-1:] != (2,):
+            raise InvalidModelError(f"output {position} is complex64, wanted {value.dtype}")
         if value.dtype is dtype:
             return value
         if value.dtype.is_float and dtype.is_float:

@@ -12,12 +12,12 @@ from weldnn.expr import symbol
 from weldnn.formats.families import import_families
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
 from weldnn.formats.tflite.description import entry_point, interface_of
-from weldnn.formats.tflite.file import File, Signature
+from weldnn.formats.tflite.file import EntryPoint, TfliteFile
 from weldnn.formats.tflite.operation import CONVERTERS, Converter
-from weldnn.formats.tflite.scope import Reading, Scope
-from weldnn.formats.tflite.sharing import Sharing
+from weldnn.formats.tflite.scope import TfliteModel, TfliteScope
+from weldnn.formats.tflite.sharing import VariableSharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
-from weldnn.formats.tflite.variables import Variables
+from weldnn.formats.tflite.variables import TrackedVariables
 from weldnn.graph import Graph
 from weldnn.interface import TensorInfo
 
@@ -33,21 +33,23 @@ def load_converters(operators: Collection[str] | None = None) -> dict[str, Conve
 
 def read_tflite(data: ModelBytes, request: ReadRequest | None = None) -> ModelFile:
     request = request or ReadRequest()
-    file = File(data)
+    file = TfliteFile(data)
     entry = entry_point(file, request)
     described = interface_of(file, entry)
     load_converters(described.operator_counts)
     try:
         graph = _build(file, entry, request)
     except InvalidModelError as error:
-        raise _blamed(error, file, entry, request) from None
+        raise _explained(error, file, entry, request) from None
     inputs = tuple(_with_shape(info, graph.inputs[info.name].shape) for info in described.inputs)
     outputs = tuple(_with_shape(info, graph.outputs[info.name].shape) for info in described.outputs)
     return ModelFile(graph, dataclasses.replace(described, inputs=inputs, outputs=outputs))
 
 
-def _blamed(error: InvalidModelError, file: File, entry: Signature, request: ReadRequest) -> WeldError:
-    """The error as the caller's, if the shapes of the inputs explain it."""
+def _explained(
+    error: InvalidModelError, file: TfliteFile, entry: EntryPoint, request: ReadRequest
+) -> WeldError:
+    """An `InputError` if the pinned shapes explain the error, or a request for shapes if placeholders do."""
     tensors = file.subgraphs[entry.subgraph].tensors
     inputs = {name: tensors[number] for name, number in entry.inputs.items()}
     resized = [
@@ -60,36 +62,36 @@ def _blamed(error: InvalidModelError, file: File, entry: Signature, request: Rea
     if not resized:
         return error if request.shapes.keys() >= set(free) else NeedsStaticShapes(str(error))
     if not free:
-        # If the file is at fault, this says so.
+        # This raises the file's own error if the declared shapes fail too.
         _build(file, entry, ReadRequest())
     return InputError(f"{' and '.join(resized)}: {error}")
 
 
-def _build(file: File, entry: Signature, request: ReadRequest) -> Graph:
+def _build(file: TfliteFile, entry: EntryPoint, request: ReadRequest) -> Graph:
     graph = Graph()
-    reading = Reading(file, Sharing(file))
-    reading.lack(file.unread)
-    scope = Scope(reading, entry.subgraph, graph, Variables(graph))
+    model = TfliteModel(file, VariableSharing(file))
+    model.note_missing(file.unread)
+    scope = TfliteScope(model, entry.subgraph, graph, TrackedVariables(graph))
     for name, number in entry.inputs.items():
         record = scope.subgraph.tensors[number]
         if record.type not in ELEMENT_TYPES:
-            reading.lack([f"element type {record.type}"])
+            model.note_missing([f"element type {record.type}"])
             continue
         shape = enumerate(request.shapes.get(name, record.shape))
         kind = tensor_type(
             record, tuple(symbol(f"{name}[{axis}]") if size is None else size for axis, size in shape)
         )
-        scope.values[number] = reading.shape_inputs.add(graph.input(name, kind.shape, kind.dtype))
+        scope.values[number] = model.shape_inputs.add(graph.input(name, kind.shape, kind.dtype))
         if name in request.values:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)
-    for number in reading.sharing.other_initialisers:
-        # They give their variables a type and a first value even where this entry point does not call them.
+    for number in model.sharing.other_initialisers:
+        # Initialisers give variables a type and a first value, even if this entry point does not call them.
         scope.variables.initial.update(scope.initial_values(number))
     scope.convert()
-    if reading.lacks:
-        raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(reading.lacks)}")
+    if model.missing:
+        raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(model.missing)}")
     graph.outputs = {name: scope.tensor(number) for name, number in entry.outputs.items()}
-    scope.variables.finish(reading.sharing.shared)
+    scope.variables.finish(model.sharing.shared)
     return graph
 
 

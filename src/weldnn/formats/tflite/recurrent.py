@@ -10,7 +10,7 @@ import numpy as np
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT8, INT16, Dim, DType
 from weldnn.formats.tflite.file import TensorRecord
-from weldnn.formats.tflite.hybrid import float_weights, rounded_rows
+from weldnn.formats.tflite.hybrid import fake_quantized_rows, float_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import quantization_of
 from weldnn.graph import Tensor, require
@@ -50,7 +50,7 @@ def _sequence(operation: Operation) -> Tensor:
     require(source.rank in (2, 3), f"the input has shape {list(source.shape)}, wanted rank 2 or 3")
     # Every kind of layer has weights at this position.
     if source.dtype.is_float and operation.stored(2).dtype.is_integer:
-        source = rounded_rows(operation, source)
+        source = fake_quantized_rows(operation, source)
     if _is_batch_major(operation):
         return transpose(operation.graph, source, (1, 0, 2))
     return reshape(operation.graph, source, (1, *source.shape)[-3:])
@@ -65,7 +65,7 @@ def _like_input(operation: Operation, sequence: Tensor) -> Tensor:
 def _state(
     operation: Operation, position: int, batch: Dim, weights: Tensor, axis: int, gates: int = 1
 ) -> Tensor:
-    """A state has a row for each of the batch, whatever the file declares, so the batch may be resized."""
+    """A state as [batch, units], whatever shape the file declares, so that the batch may be resized."""
     require(weights.rank == 2, f"weights have shape {list(weights.shape)}, wanted a matrix")
     shape = (batch, weights.shape[axis] // gates)
     if operation.input(position).is_variable:
@@ -73,7 +73,7 @@ def _state(
     return reshape(operation.graph, operation.stored(position), shape)
 
 
-def _keep(operation: Operation, position: int, state: Tensor) -> None:
+def _update_state(operation: Operation, position: int, state: Tensor) -> None:
     if operation.input(position).is_variable:
         operation.scope.assign(operation.number(position), state)
 
@@ -84,7 +84,7 @@ def _simple_recurrence(operation: Operation) -> Tensor:
     first = _state(operation, 4, source.shape[1], weights[1], 1)
     layer = SimpleRecurrence(_activation(operation))
     sequence, last = recurrent(operation.graph, layer, source, *weights, first_hidden=first)
-    _keep(operation, 4, last)
+    _update_state(operation, 4, last)
     return _like_input(operation, sequence)
 
 
@@ -136,14 +136,14 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
     else:
         integer_layer = _integer_layer(operation, intermediates, gates, *clips)
         sequence, hidden, cell = integer_lstm(
-            graph, integer_layer, _unit(operation, 0)[1], *arguments, **others
+            graph, integer_layer, _input_quantization(operation, 0)[1], *arguments, **others
         )
-    _keep(operation, _HIDDEN, hidden)
-    _keep(operation, _CELL, cell)
+    _update_state(operation, _HIDDEN, hidden)
+    _update_state(operation, _CELL, cell)
     return _like_input(operation, sequence)
 
 
-def _single(quantization: Quantization | None, dtype: DType = INT8) -> tuple[float, int]:
+def _per_tensor(quantization: Quantization | None, dtype: DType = INT8) -> tuple[float, int]:
     if quantization is None or len(quantization.scales) != 1:
         raise UnsupportedModelError("an integer LSTM without one scale for each tensor")
     scale, zero_point = quantization.scales[0], quantization.zero_points[0]
@@ -152,8 +152,8 @@ def _single(quantization: Quantization | None, dtype: DType = INT8) -> tuple[flo
     return scale, zero_point
 
 
-def _unit(operation: Operation, position: int) -> tuple[float, int]:
-    return _single(operation.quantization(position))
+def _input_quantization(operation: Operation, position: int) -> tuple[float, int]:
+    return _per_tensor(operation.quantization(position))
 
 
 def _integer_layer(
@@ -168,22 +168,22 @@ def _integer_layer(
         raise UnsupportedModelError("an integer LSTM that does not have int8 data and int16 gates")
 
     def scale(position: int) -> np.float32:
-        return np.float32(_unit(operation, position)[0] if operation.has(position) else 0)
+        return np.float32(_input_quantization(operation, position)[0] if operation.has(position) else 0)
 
     def gate_scales(gate: int) -> GateScales:
         is_normalized = operation.has(_NORM_SCALES[0])
-        unit = np.float32(
-            _single(quantization_of(intermediates[_GATE_SUMS[gate]]))[0] if is_normalized else 2**-12
+        gate_scale = np.float32(
+            _per_tensor(quantization_of(intermediates[_GATE_SUMS[gate]]))[0] if is_normalized else 2**-12
         )
         return GateScales(
-            input=float(scale(_INPUT_WEIGHTS[gate]) * scale(0) / unit),
-            recurrent=float(scale(_RECURRENT_WEIGHTS[gate]) * scale(_HIDDEN) / unit),
-            peephole=float(scale(_PEEPHOLES[gate]) * scale(_CELL) / unit),
+            input=float(scale(_INPUT_WEIGHTS[gate]) * scale(0) / gate_scale),
+            recurrent=float(scale(_RECURRENT_WEIGHTS[gate]) * scale(_HIDDEN) / gate_scale),
+            peephole=float(scale(_PEEPHOLES[gate]) * scale(_CELL) / gate_scale),
             norm=float(scale(_NORM_SCALES[gate])),
         )
 
-    hidden_scale, hidden_zero_point = _single(quantization_of(intermediates[_UNPROJECTED]))
-    exponent = math.log2(_unit(operation, _CELL)[0])
+    hidden_scale, hidden_zero_point = _per_tensor(quantization_of(intermediates[_UNPROJECTED]))
+    exponent = math.log2(_input_quantization(operation, _CELL)[0])
     require(
         abs(exponent - round(exponent)) < 1e-3, f"the cell's scale is {scale(_CELL)}, wanted a power of two"
     )
@@ -194,7 +194,7 @@ def _integer_layer(
             cell_clip=int(min(np.float32(cell_clip) / scale(_CELL), INT16.high)) or INT16.high + 1,
             hidden_scale=float(np.float32(2**-30 / hidden_scale)),
             hidden_zero_point=hidden_zero_point,
-            state_zero_point=_unit(operation, _HIDDEN)[1],
+            state_zero_point=_input_quantization(operation, _HIDDEN)[1],
             projection_scale=float(scale(_PROJECTION) * np.float32(hidden_scale) / scale(_HIDDEN)),
             projection_clip=int(min(np.float32(projection_clip) / scale(_HIDDEN), INT8.high + 1))
             or INT8.high + 1,
@@ -207,17 +207,17 @@ def _basic_lstm(operation: Operation) -> list[Tensor]:
     graph, source = operation.graph, operation.real(0)
     joined = graph.add(Concat(source.rank - 1), source, operation.real(1))
     sums = graph.add(MatMul(), joined, operation.real(2, (1, 0)), operation.real(3))
-    admit, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)
+    input_gate, candidate, forget, output = split(graph, sums, -1, (sums.shape[-1] // 4,) * 4)
 
     def gated(gate: Tensor, value: Tensor) -> Tensor:
         return apply(graph, "multiply", apply(graph, "sigmoid", gate), value)
 
     cell = apply(
-        graph, "add", gated(forget, operation.real(4)), gated(admit, apply(graph, "tanh", candidate))
+        graph, "add", gated(forget, operation.real(4)), gated(input_gate, apply(graph, "tanh", candidate))
     )
     hidden = gated(output, apply(graph, "tanh", cell))
     results = [operation.as_declared(hidden, 0), operation.as_declared(cell, 1)]
     for position, result in zip((1, 4), results):
-        _keep(operation, position, result)
-    # The last two outputs are its working memory.
+        _update_state(operation, position, result)
+    # The last two outputs are scratch buffers of LiteRT's kernel.
     return [*results, joined, sums]

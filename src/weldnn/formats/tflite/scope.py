@@ -10,42 +10,42 @@ import numpy as np
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
 from weldnn.formats.shape_inputs import ShapeInputs
-from weldnn.formats.tflite.file import File, OperatorRecord
+from weldnn.formats.tflite.file import OperatorRecord, TfliteFile
 from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
 from weldnn.formats.tflite.schema import NEWEST_VERSIONS
-from weldnn.formats.tflite.sharing import Sharing
+from weldnn.formats.tflite.sharing import VariableSharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
-from weldnn.formats.tflite.variables import Handle, Variables, filled
+from weldnn.formats.tflite.variables import Handle, TrackedVariables, filled
 from weldnn.graph import Graph, Shape, Tensor, require
 
 
 @dataclass
-class Reading:
+class TfliteModel:
     """What the subgraphs of one model share while it is read."""
 
-    file: File
-    sharing: Sharing
+    file: TfliteFile
+    sharing: VariableSharing
     shape_inputs: ShapeInputs = field(default_factory=ShapeInputs)
     # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
-    lacks: dict[str, None] = field(default_factory=dict)
+    missing: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
 
-    def lack(self, names: Iterable[str]) -> None:
-        self.lacks.update(dict.fromkeys(names))
+    def note_missing(self, names: Iterable[str]) -> None:
+        self.missing.update(dict.fromkeys(names))
 
 
-class Scope:
+class TfliteScope:
     """A subgraph's tensors, by number, as values in `graph`."""
 
     def __init__(
-        self, reading: Reading, number: int, graph: Graph, variables: Variables, depth: int = 0
+        self, model: TfliteModel, number: int, graph: Graph, variables: TrackedVariables, depth: int = 0
     ) -> None:
         require(
             depth <= limits.SUBGRAPH_DEPTH, f"subgraphs nest deeper than the limit of {limits.SUBGRAPH_DEPTH}"
         )
-        self.reading = reading
+        self.model = model
         self.number = number
-        self.subgraph = reading.file.subgraph(number)
+        self.subgraph = model.file.subgraph(number)
         self.graph = graph
         self.variables = variables
         self.depth = depth
@@ -72,13 +72,12 @@ class Scope:
     def tensor(self, number: int) -> Tensor:
         value = self.value(number)
         if isinstance(value, Handle):
-            raise InvalidModelError(
-                f"tensor {self.subgraph.tensors[number].name!r} is a resource, wanted data"
-            )
+            name = self.subgraph.tensors[number].name
+            raise InvalidModelError(f"tensor {name!r} is a resource, wanted data")
         return value
 
     def variable(self, number: int, shape: Shape | None = None) -> Tensor:
-        """The value now of a variable tensor, which operators change in place."""
+        """The current value of a variable tensor, which operators change in place."""
         record = self.subgraph.tensors[number]
         kind, quantization = tensor_type(record, shape), quantization_of(record)
         zero = quantization.zero_points[0] if quantization and record.type == "int8" else 0
@@ -94,8 +93,12 @@ class Scope:
         else:
             self.variables.current[Handle.of_tensor(self.number, number)] = value
 
-    def nested(self, number: int, graph: Graph | None = None, variables: Variables | None = None) -> Scope:
-        return Scope(self.reading, number, graph or self.graph, variables or self.variables, self.depth + 1)
+    def nested(
+        self, number: int, graph: Graph | None = None, variables: TrackedVariables | None = None
+    ) -> TfliteScope:
+        return TfliteScope(
+            self.model, number, graph or self.graph, variables or self.variables, self.depth + 1
+        )
 
     def call(self, arguments: Sequence[Value]) -> list[Value]:
         """The subgraph's outputs for these inputs."""
@@ -111,7 +114,7 @@ class Scope:
     def initial_values(self, subgraph: int) -> dict[Handle, np.ndarray]:
         """What the subgraph of a CALL_ONCE assigns to variables."""
         graph = Graph()
-        variables = Variables(graph, is_main=False)
+        variables = TrackedVariables(graph, is_main=False)
         self.nested(subgraph, graph, variables).call([])
         values = {handle: now.value for handle, now in variables.current.items() if now.value is not None}
         if len(values) < len(variables.current):
@@ -119,11 +122,11 @@ class Scope:
         return values
 
     def convert(self) -> None:
-        reading = self.reading
-        reading.lack(self.subgraph.unread)
-        reading.operators_read += len(self.subgraph.operators)
+        model = self.model
+        model.note_missing(self.subgraph.unread)
+        model.operators_read += len(self.subgraph.operators)
         require(
-            reading.operators_read <= limits.NODES,
+            model.operators_read <= limits.NODES,
             f"with its calls written out, the model has more operators than the limit of {limits.NODES}",
         )
         for position, record in enumerate(self.subgraph.operators):
@@ -132,33 +135,32 @@ class Scope:
                 with self.graph.adding_for(label):
                     self._convert_operator(record)
             except (NeedsInputValue, NeedsStaticShapes):
-                if not reading.lacks:
+                if not model.missing:
                     raise
-                self._stand_in(record)
+                self._add_placeholders(record)
             except UnsupportedModelError as error:
-                reading.lack([str(error)])
-                self._stand_in(record)
+                model.note_missing([str(error)])
+                self._add_placeholders(record)
             except InvalidModelError as error:
-                # After a stand-in, an error says nothing about the file.
-                if not reading.lacks:
+                # A placeholder may have caused the error, and not the file.
+                if not model.missing:
                     raise InvalidModelError(f"{label}: {error}") from None
-                self._stand_in(record)
+                self._add_placeholders(record)
 
     def _convert_operator(self, record: OperatorRecord) -> None:
         if record.name not in CONVERTERS:
-            raise UnsupportedModelError(
-                f"operator {record.name if record.name.isprintable() else ascii(record.name)}"
-            )
+            name = record.name if record.name.isprintable() else ascii(record.name)
+            raise UnsupportedModelError(f"operator {name}")
         if record.version > NEWEST_VERSIONS.get(record.name, 1):
             raise UnsupportedModelError(f"version {record.version} of {record.name}")
-        # With these noted first, an error that they cause is not blamed on the file.
-        self.reading.lack([*record.table.unknown, *record.options.unknown])
+        # Note unknown fields before converting, so that an error that they cause is not blamed on the file.
+        self.model.note_missing([*record.table.unknown, *record.options.unknown])
         types = {self.subgraph.tensors[number].type for number in record.inputs if number != -1}
         if "complex64" in types and record.name not in TAKES_COMPLEX:
             raise UnsupportedModelError(f"{record.name} on complex64")
         operation = Operation(self, record)
         results = CONVERTERS[record.name](operation)
-        self.reading.lack(operation.unread())
+        self.model.note_missing(operation.unread())
         results = results if isinstance(results, Sequence) else [results]
         require(
             len(results) == len(record.outputs),
@@ -169,7 +171,8 @@ class Scope:
                 number, result if isinstance(result, Handle) else operation.as_declared(result, position)
             )
 
-    def _stand_in(self, record: OperatorRecord) -> None:
+    def _add_placeholders(self, record: OperatorRecord) -> None:
+        """Give an unsupported operator outputs of their declared types, so that reading can go on."""
         for number in record.outputs:
             output = self.subgraph.tensors[number]
             if output.type in ELEMENT_TYPES:

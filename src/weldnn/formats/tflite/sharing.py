@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import itertools
 
-from weldnn.formats.tflite.file import File, Subgraph, TensorRecord
+from weldnn.formats.tflite.file import Subgraph, TensorRecord, TfliteFile
 from weldnn.formats.tflite.operation import CONVERTERS
 from weldnn.formats.tflite.variables import Handle
 
 MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
 
 
-class Sharing:
-    def __init__(self, file: File) -> None:
+class VariableSharing:
+    def __init__(self, file: TfliteFile) -> None:
         entries = {0, *(signature.subgraph for signature in file.signatures.values())}
-        openings = {_initialisers(file.subgraphs[entry], at_start=True) for entry in entries}
+        leading = {_initialisers(file.subgraphs[entry], at_start=True) for entry in entries}
         # The subgraphs that CALL_ONCE runs before any entry point uses a variable: the usual kind.
-        self.common_initialisers = openings.pop() if len(openings) == 1 else ()
+        self.common_initialisers = leading.pop() if len(leading) == 1 else ()
         # Those that some entry points leave out or run later.
         self.other_initialisers = sorted(
             {number for entry in entries for number in _initialisers(file.subgraphs[entry])}
@@ -32,7 +32,8 @@ class Sharing:
         # Handles that pass between subgraphs, and the operators that use a handle from another subgraph.
         self._passed: set[Handle] = set()
         self._on_passed: set[str] = set()
-        # One that cannot run changes nothing. Models that train on the device keep constant weights this way.
+        # A subgraph with an unsupported operator never runs, so it changes nothing. That keeps the weights
+        # constant in a model that also has a signature for training.
         runnable = [
             subgraph
             for number, subgraph in enumerate(file.subgraphs)

@@ -10,8 +10,7 @@ import contextlib
 import functools
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,11 +50,10 @@ def decoding(part: str) -> Iterator[None]:
         raise InvalidModelError(f"the file is truncated or damaged: cannot read {part}") from None
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     name: str
     slot: int
-    # Of the elements, for a vector.
+    # For a vector, the type of its elements.
     type: str
     is_vector: bool
     default: Any
@@ -80,7 +78,7 @@ def fields_of(table: str) -> dict[str, Field]:
     return fields
 
 
-class Table:
+class FlatTable:
     """`table[field]` gives a field, and notes that it was read.
 
     An enum's value is its name, a string is bytes, a vector of numbers is an array, and a table or a union
@@ -103,20 +101,20 @@ class Table:
             return self.values[field]
         return fields_of(self.name)[field].default
 
-    def unread(self, apart: str = "") -> list[str]:
+    def unread(self, skipped: str = "") -> list[str]:
         """Names for all that is set and that nothing has read, here and in the tables below.
 
-        The tables in the field `apart` answer for themselves.
+        The tables in the field `skipped` are left out, since the caller checks them separately.
         """
         names = list(self.unknown)
         for field, value in self.values.items():
             if field not in self._read:
                 if not is_harmless(self.name, field):
-                    member = f" ({value.name})" if isinstance(value, Table) else ""
+                    member = f" ({value.name})" if isinstance(value, FlatTable) else ""
                     names.append(f"{self.name}.{field}{member}")
-            elif isinstance(value, Table):
+            elif isinstance(value, FlatTable):
                 names += value.unread()
-            elif isinstance(value, list) and field != apart:
+            elif isinstance(value, list) and field != skipped:
                 names += [name for table in value for name in table.unread()]
         return names
 
@@ -132,11 +130,11 @@ class Decoder:
         self._data = data
         # Slicing a file for each number would be slow. Pages overlap by the 8 bytes of the widest number.
         self._page = functools.lru_cache(256)(lambda at: data[at * _PAGE_BYTES : (at + 1) * _PAGE_BYTES + 8])
-        # Tables may share their parts, so a small file could otherwise stand for endless records.
+        # Tables may share their parts, so without this budget a small file could decode to endless records.
         self._entries_left = len(data)
         self._layouts: dict[tuple[str, int], tuple[list[tuple[Field, int, int]], list[str]]] = {}
 
-    def root(self, name: str) -> Table:
+    def root(self, name: str) -> FlatTable:
         with decoding("its tables"):
             return self._table(name, 0)
 
@@ -169,9 +167,9 @@ class Decoder:
         # One unknown slot is enough to refuse the table, and a damaged one may have thousands.
         return present, [f"slot {slot} of {name}" for slot, offset in offsets.items() if offset][:4]
 
-    def _table(self, name: str, reference: int) -> Table:
+    def _table(self, name: str, reference: int) -> FlatTable:
         """The table that the offset at `reference` leads to."""
-        table = Table(name)
+        table = FlatTable(name)
         start = reference + self._number("uint32", reference)
         key = name, start - self._number("int32", start)
         if key not in self._layouts:
@@ -192,7 +190,7 @@ class Decoder:
             elif kind in _UNIONS:
                 number = self._number("uint8", position) if offset else 0
                 member = self._member(table, field, _UNIONS[kind], number)
-                empty = None if member == "NONE" else Table(member)
+                empty = None if member == "NONE" else FlatTable(member)
                 value = self._table(member, start + member_offset) if member_offset else empty
             else:
                 value = self._table(kind, position)
@@ -201,13 +199,15 @@ class Decoder:
                 table.values[field.name] = value
         return table
 
-    def _member(self, table: Table, field: Field, names: list[str], number: int) -> str:
+    def _member(self, table: FlatTable, field: Field, names: list[str], number: int) -> str:
         if number < len(names):
             return names[number]
         table.unknown.append(f"{table.name}.{field.name} number {number}")
         return f"{field.type} number {number}"
 
-    def _vector(self, field: Field, reference: int) -> bytes | ByteRange | np.ndarray | list[Table] | None:
+    def _vector(
+        self, field: Field, reference: int
+    ) -> bytes | ByteRange | np.ndarray | list[FlatTable] | None:
         """None if it is empty."""
         start = reference + self._number("uint32", reference) + 4
         count = self._number("uint32", start - 4)

@@ -70,7 +70,7 @@ def constant_value(record: TensorRecord) -> np.ndarray:
     shape = tuple(map(int, kind.shape))
     if record.sparsity is None:
         return _elements(record, math.prod(shape)).reshape(shape)
-    # The file does not have to hold the zeros, so its size puts no bound on them.
+    # The zeros are not stored, so a tiny file could otherwise ask for any amount of memory.
     if math.prod(shape) > max(limits.FOLDED_ELEMENTS, 1024 * record.data.size):
         raise UnsupportedModelError(f"a sparse tensor of shape {list(shape)} in {record.data.size} bytes")
     index = _sparse_positions(record.sparsity, shape, record.data.size * 4, record.name)

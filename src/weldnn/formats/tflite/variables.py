@@ -15,7 +15,7 @@ from weldnn.graph import Graph, State, Tensor, TensorType
 
 @dataclass(frozen=True)
 class Handle:
-    """Names a variable, and is what a resource tensor holds. The drop-in tells the kinds apart by `key`."""
+    """Names a variable, and is what a resource tensor holds. `compat.tflite` tells kinds apart by `key`."""
 
     key: tuple[str | int, ...]
     # For the names of the graph's hidden inputs and outputs.
@@ -41,11 +41,11 @@ class Handle:
 
 
 def filled(kind: TensorType, fill: int = 0) -> np.ndarray:
-    """A view, as a damaged file may declare any size."""
+    """A broadcast view, which takes no memory however large a damaged file declares it."""
     return np.broadcast_to(np.array(fill).astype(kind.dtype.numpy), tuple(map(int, kind.shape)))
 
 
-class Variables:
+class TrackedVariables:
     """The value that each variable has at the point which the reader has reached."""
 
     def __init__(self, graph: Graph, is_main: bool = True) -> None:
@@ -75,10 +75,7 @@ class Variables:
         return dict(self.current)
 
     def restore(self, earlier: dict[Handle, Tensor]) -> None:
-        """Go back to an earlier `current`.
-
-        Variables that were first read since then start again from their input.
-        """
+        """Go back to an earlier `current`. Variables first read since then start again from their input."""
         self.current = self._carried | earlier
 
     def finish(self, shared: Collection[Handle]) -> None:
@@ -92,13 +89,12 @@ class Variables:
             if before is None:
                 if handle in shared:
                     # The run replaces the variable without reading it, so whatever it held will do.
-                    self._add_state(
-                        handle, self._input(handle, after.type), filled(after.type), may_restart=True
-                    )
+                    before = self._input(handle, after.type)
+                    self._add_state(handle, before, filled(after.type), may_restart=True)
             elif after is not before or handle in shared:
                 if after.type != before.type:
                     raise UnsupportedModelError(f"a variable that changes from {before.type} to {after.type}")
-                # The state of a recurrent layer has a row for each of the batch.
+                # A recurrent layer's state has the batch as an axis, so it restarts when the batch changes.
                 self._add_state(handle, before, self.initial[handle], may_restart=handle.key[0] == "tensor")
             else:
                 constants.append(handle)
