@@ -7,29 +7,24 @@ import re
 from pathlib import Path
 
 from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError
-from weldnn.runtime.file_bytes import FileBytes
-from weldnn.runtime.sources import FileSource
 
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)")
 
 
-class HubSource(FileSource):
-    """Either hf://owner/repo/path or hf://owner/repo@revision/path. The Hub's own client keeps the files."""
+class HubFile:
+    """Downloads hf://owner/repo/path or hf://owner/repo@revision/path. The Hub's client keeps the files."""
 
     def __init__(self, address: str) -> None:
         match = _ADDRESS.fullmatch(address)
         if match is None:
             raise InputError(f"the address is {address!r}, wanted hf://owner/repo/path/model.onnx")
         self._repository, revision, self._name = match.groups()
-        path = _download(self._repository, revision, self._name)
-        super().__init__(path)
-        self.address = address
-        # Files lie in a folder named for their commit. External data must come from the same one.
-        self._commit = path.parents[self._name.count("/")].name
+        self.path = _download(self._repository, revision, self._name)
 
-    def _external_bytes(self, location: str) -> FileBytes:
-        _download(self._repository, self._commit, posixpath.join(posixpath.dirname(self._name), location))
-        return super()._external_bytes(location)
+    def download_beside(self, location: str) -> None:
+        """Another file of the same commit. The client keeps a commit's files in a folder named for it."""
+        commit = self.path.parents[self._name.count("/")].name
+        _download(self._repository, commit, posixpath.join(posixpath.dirname(self._name), location))
 
 
 def _download(repository: str, revision: str | None, file: str) -> Path:

@@ -114,13 +114,24 @@ class FileSource(EncodedSource):
         return HashedFile(path, self._external_digests.setdefault(location, {}))
 
 
+class HubSource(FileSource):
+    def __init__(self, address: str) -> None:
+        from weldnn.runtime.hub import HubFile
+
+        self._hub_file = HubFile(address)
+        super().__init__(self._hub_file.path)
+        self.address = address
+
+    def _external_bytes(self, location: str) -> FileBytes:
+        self._hub_file.download_beside(location)
+        return super()._external_bytes(location)
+
+
 def open_source(model: ModelSource) -> EncodedSource:
     if isinstance(model, bytes | bytearray | memoryview):
         return BytesSource(bytes(model))
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model is a {type(model).__name__}, wanted a path, bytes or an hf:// address")
     if isinstance(model, str) and model.startswith("hf://"):
-        from weldnn.runtime.hub import HubSource
-
         return HubSource(model)
     return FileSource(os.fsdecode(model))
