@@ -161,7 +161,9 @@ class Operation:
         return values
 
     def integers(self, position: int, count: int | None = None) -> tuple[int, ...]:
-        self.scope.model.shape_inputs.ask_for(self.stored(position), is_required=True)
+        """The elements of an input that must be known while reading, such as a list of axes."""
+        if self.stored(position).dtype.is_integer:
+            self.scope.model.shape_inputs.ask_for(self.stored(position), is_required=True)
         return tuple(map(int, self.sizes(position, count, signed=True)))
 
     def integer(self, position: int) -> int:

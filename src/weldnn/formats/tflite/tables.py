@@ -216,8 +216,9 @@ class Decoder:
         if field.type == "bytes":
             return byte_range(self._data, start, count)
         if field.type in _NUMBERS:
+            numbers = np.frombuffer(self._bytes(start, count * field.default.itemsize), field.default.dtype)
             self._spend(count)
-            return np.frombuffer(self._bytes(start, count * field.default.itemsize), field.default.dtype)
+            return numbers
         if field.type == "string":
             self._spend(count // 4)
             return bytes(self._bytes(start, count))
