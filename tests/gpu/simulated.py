@@ -8,7 +8,7 @@ from support import seeds
 from gpu.cases import any_candidate, check_procedures, is_matrix, make_trial
 from weldnn.backends.gpu import compiler, opencl
 from weldnn.backends.gpu.schedules.base import dialect_for
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.wide import WideWriter
 
 # One result of mma.sync, from the layout of its fragments in NVIDIA's PTX manual.
@@ -60,7 +60,7 @@ def main(part):
     ]
     if part == "matrix":
         compiler.dialect_for = lambda target: dialect_for(target).extended(_FRAGMENTS)
-        Target.has_matrix_units, WideWriter.assemble = True, _matrix_unit
+        GpuTarget.has_matrix_units, WideWriter.assemble = True, _matrix_unit
         cases = [("products", "uint8"), ("attention", "float16")]
     elif part == "no-barriers":
         WideWriter.barrier = lambda *_: None

@@ -44,7 +44,7 @@ _MOST_UNROLLED_TERMS = 49
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class GpuConstant:
     """Constants laid out for one schedule. In an `image` they are read 16 bytes at a time, and only so."""
 
     value: np.ndarray
@@ -53,7 +53,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Words:
+class WordView:
     """A storage of narrow elements, read as 32-bit words."""
 
     storage: Storage
@@ -69,7 +69,7 @@ def word(elements: Sequence[Expr]) -> Expr:
         element.op == "load" and element.data is first.data and element.args[0] == first.args[0] + place
         for place, element in enumerate(elements)
     ) and (first.args[0] % count == 0):
-        return load(Words(first.data), first.args[0] // count)
+        return load(WordView(first.data), first.args[0] // count)
     unsigned = UINT8 if count == 4 else UINT16
     parts = (
         cast(bitcast(element, unsigned), INT32) << place * unsigned.bits
@@ -170,7 +170,7 @@ class WideWriter(CWriter):
 
     def _vector(self, storage: Storage, offset: Expr, words: int, writes: bool = False) -> str:
         """The text of `words` words of memory."""
-        if isinstance(storage, Words):
+        if isinstance(storage, WordView):
             storage = storage.storage
             offset *= 4 // storage.dtype.size
         if is_image(storage):
@@ -181,7 +181,7 @@ class WideWriter(CWriter):
         return f"*({space}{_WORD_TYPES[words]} *)({self.pointer(storage)} + {place})"
 
     def load(self, storage: Storage, offset: Expr) -> Value:
-        if isinstance(storage, Words):
+        if isinstance(storage, WordView):
             return self._load_run(storage, offset, 1)[0]
         return super().load(storage, offset)
 

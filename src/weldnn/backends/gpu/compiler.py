@@ -12,8 +12,8 @@ from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.driver import Driver
 from weldnn.backends.gpu.pools import Pools
 from weldnn.backends.gpu.results import TuningResults
-from weldnn.backends.gpu.schedules.base import Kernel, Task, dialect_for
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.schedules.base import GpuKernel, Task, dialect_for
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.c import KERNEL_NAME, POOL_UNIT
 from weldnn.expr import Dim, Expr, as_dim
 from weldnn.graph import Graph
@@ -35,12 +35,12 @@ def _expected_sizes(graph: Graph) -> dict[Expr, int]:
     return {size: guess for size, guess in guesses if isinstance(size, Expr) and size.op == "symbol"}
 
 
-def plan_tasks(graph: Graph, target: Target) -> list[Task]:
+def plan_tasks(graph: Graph, target: GpuTarget) -> list[Task]:
     groups = fuse(graph, schedules.reads_once)
     return schedules.cut_into_tasks(Task(tuple(groups), target, {}, _expected_sizes(graph)))
 
 
-def module_source(texts: Mapping[str, str], target: Target) -> str:
+def module_source(texts: Mapping[str, str], target: GpuTarget) -> str:
     """One source file with these kernels, by name."""
     return "\n".join(
         [dialect_for(target).prelude, *(text.replace(KERNEL_NAME, name) for name, text in texts.items())]
@@ -48,7 +48,7 @@ def module_source(texts: Mapping[str, str], target: Target) -> str:
 
 
 def build_kernels(
-    kernels: Sequence[str], target: Target, build: Callable[[str], bytes]
+    kernels: Sequence[str], target: GpuTarget, build: Callable[[str], bytes]
 ) -> tuple[list[bytes], list[tuple[int, str]]]:
     """The modules, and each kernel's module and name. Kernels of equal text are built once."""
     texts = list(dict.fromkeys(kernels))
@@ -71,9 +71,9 @@ def build_kernels(
 
 def _write_kernels(
     tasks: Sequence[Task], results: TuningResults
-) -> tuple[list[tuple[Kernel, int]], list[KernelReport]]:
+) -> tuple[list[tuple[GpuKernel, int]], list[KernelReport]]:
     """Each kernel, with the number of its report."""
-    kernels: list[tuple[Kernel, int]] = []
+    kernels: list[tuple[GpuKernel, int]] = []
     reports: list[KernelReport] = []
     for task in tasks:
         choice = schedules.choose(task, results.get(task.key))
@@ -92,7 +92,7 @@ def compile_tasks(
     graph: Graph,
     symbols: Sequence[Expr],
     tasks: Sequence[Task],
-    target: Target,
+    target: GpuTarget,
     results: TuningResults,
     driver: Driver,
 ) -> tuple[Artifact, list[KernelReport]]:

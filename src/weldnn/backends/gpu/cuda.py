@@ -16,9 +16,9 @@ import numpy as np
 from weldnn.backends.base import Artifact, Executable, Options
 from weldnn.backends.gpu import dlpack, staging
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
+from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, Replay, Transfer
 from weldnn.backends.gpu.executable import GpuExecutable
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
 
 try:
@@ -79,11 +79,11 @@ def compile_source(source: str, architecture: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def target_for(architecture: int, compute_units: int) -> Target:
-    return Target("cuda", "desktop", compute_units, 1024, 47 * 1024, architecture)
+def target_for(architecture: int, compute_units: int) -> GpuTarget:
+    return GpuTarget("cuda", "desktop", compute_units, 1024, 47 * 1024, architecture)
 
 
-class Owned:
+class OwnedHandle:
     """A handle of the driver, released with its last reference."""
 
     def __init__(self, driver: CudaDriver, handle: Any, release: Callable[[Any], Any]) -> None:
@@ -126,30 +126,30 @@ class CudaDriver(Driver):
     def build(self, source: str) -> bytes:
         return compile_source(source, self.target.architecture)
 
-    def load_module(self, binary: memoryview | bytes) -> Owned:
-        return Owned(self, call(cuda.cuModuleLoadData, bytes(binary)), cuda.cuModuleUnload)
+    def load_module(self, binary: memoryview | bytes) -> OwnedHandle:
+        return OwnedHandle(self, call(cuda.cuModuleLoadData, bytes(binary)), cuda.cuModuleUnload)
 
-    def allocate(self, size: int) -> Memory:
-        return Memory(Owned(self, int(call(cuda.cuMemAlloc, size)), cuda.cuMemFree), size)
+    def allocate(self, size: int) -> DeviceMemory:
+        return DeviceMemory(OwnedHandle(self, int(call(cuda.cuMemAlloc, size)), cuda.cuMemFree), size)
 
-    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
         memory = self.allocate(content.size)
         call(cuda.cuMemcpyHtoD, memory.handle.handle, content.ctypes.data, content.size)
         # The copy may still be on its way, and our streams do not wait for the default one.
         call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
         return memory
 
-    def read(self, memory: Memory) -> np.ndarray:
+    def read(self, memory: DeviceMemory) -> np.ndarray:
         content = np.empty(memory.size, np.uint8)
         call(cuda.cuMemcpyDtoH, content.ctypes.data, memory.handle.handle, memory.size)
         return content
 
     def pin(self, size: int) -> np.ndarray:
-        pinned = Owned(self, int(call(cuda.cuMemHostAlloc, size, 0)), cuda.cuMemFreeHost)
+        pinned = OwnedHandle(self, int(call(cuda.cuMemHostAlloc, size, 0)), cuda.cuMemFreeHost)
         return dlpack.array_at(pinned.handle, (size,), np.dtype(np.uint8), pinned)
 
-    def new_stream(self) -> Owned:
-        return Owned(
+    def new_stream(self) -> OwnedHandle:
+        return OwnedHandle(
             self, call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), cuda.cuStreamDestroy
         )
 
@@ -167,13 +167,13 @@ class CudaDriver(Driver):
             addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
             call(cuda.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
 
-    def capture(self, launches: Sequence[Launch], stream: Any) -> Owned:
+    def capture(self, launches: Sequence[Launch], stream: Any) -> OwnedHandle:
         call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             self.enqueue(launches, stream)
         finally:
-            graph = Owned(self, call(cuda.cuStreamEndCapture, stream), cuda.cuGraphDestroy)
-        return Owned(self, call(cuda.cuGraphInstantiate, graph.handle, 0), cuda.cuGraphExecDestroy)
+            graph = OwnedHandle(self, call(cuda.cuStreamEndCapture, stream), cuda.cuGraphDestroy)
+        return OwnedHandle(self, call(cuda.cuGraphInstantiate, graph.handle, 0), cuda.cuGraphExecDestroy)
 
     def record(
         self,
@@ -187,7 +187,7 @@ class CudaDriver(Driver):
     def time(self, launches: Sequence[Launch]) -> list[float]:
         """Each kernel is repeated in a graph, as an event would cost more than the kernel does."""
         stream = self.new_stream()
-        start, stop = (Owned(self, call(cuda.cuEventCreate, 0), cuda.cuEventDestroy) for _ in range(2))
+        start, stop = (OwnedHandle(self, call(cuda.cuEventCreate, 0), cuda.cuEventDestroy) for _ in range(2))
         seconds = []
         for launch in launches:
             graph, times = self.capture([launch] * _REPEATS, stream.handle), []
@@ -207,13 +207,13 @@ def _address(transfer: Transfer) -> int:
     return transfer.memory.handle.handle + transfer.start
 
 
-class _Result:
+class _OutputMemory:
     """An output tensor's memory. It is used again afterwards, as allocating takes longer than a run."""
 
     __slots__ = ("_driver", "_spares", "memory")
 
-    def __init__(self, driver: CudaDriver, spares: collections.deque[Memory], size: int) -> None:
-        self._spares: collections.deque[Memory] | None = None
+    def __init__(self, driver: CudaDriver, spares: collections.deque[DeviceMemory], size: int) -> None:
+        self._spares: collections.deque[DeviceMemory] | None = None
         spare = spares.pop() if spares else None
         self.memory = spare if spare and size <= spare.size <= 4 * size else driver.allocate(max(size, 1))
         self._driver, self._spares = driver, spares
@@ -241,7 +241,7 @@ class _Recording:
     ) -> None:
         self._driver, self._launches = driver, launches
         self._stream = driver.new_stream()
-        self._graph: Owned | None = None
+        self._graph: OwnedHandle | None = None
         self._has_run = False
         stages = driver.stages([*uploads, *downloads])
         copies = [
@@ -285,7 +285,7 @@ class CudaExecutable(GpuExecutable):
     _is_running = False
 
     @functools.cached_property
-    def _spares(self) -> list[collections.deque[Memory]]:
+    def _spares(self) -> list[collections.deque[DeviceMemory]]:
         return [collections.deque(maxlen=_SPARE_RESULTS) for _ in range(self._flag - self._inputs)]
 
     def _settle(self) -> None:
@@ -325,7 +325,7 @@ class CudaExecutable(GpuExecutable):
             recording.launch(_DEFAULT_STREAM)
             for number, (target, transfer) in enumerate(zip(targets, transfers[count:])):
                 if target is None:
-                    result = _Result(driver, self._spares[number], transfer.size)
+                    result = _OutputMemory(driver, self._spares[number], transfer.size)
                     results[number] = dlpack.DeviceTensor(
                         result.memory.handle.handle,
                         *types[count + number],

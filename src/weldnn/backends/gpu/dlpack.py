@@ -21,7 +21,7 @@ _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     """DLTensor, with which a capsule named "dltensor" starts."""
 
     _fields_ = (
@@ -38,14 +38,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Exchange(ctypes.Structure):
+class _DLPackExchangeApi(ctypes.Structure):
     """DLPackExchangeAPI."""
 
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("unused", ctypes.c_void_p * 4),
-        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_DLTensor))),
         (
             "current_stream",
             ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p)),
@@ -58,8 +58,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _content(capsule: Any) -> _Tensor:
-    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def _content(capsule: Any) -> _DLTensor:
+    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: np.dtype, owner: object) -> np.ndarray:
@@ -111,16 +111,20 @@ class Borrowed(NamedTuple):
 
 
 @functools.cache
-def _exchange_of(kind: type) -> _Exchange | None:
+def _exchange_of(kind: type) -> _DLPackExchangeApi | None:
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
-    table = _Exchange.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api")) if capsule else None
+    table = (
+        _DLPackExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+        if capsule
+        else None
+    )
     return table if table and table.major == 1 and table.describe else None
 
 
-def _describe(tensor: Any, device: int) -> tuple[_Tensor | None, bool, object]:
+def _describe(tensor: Any, device: int) -> tuple[_DLTensor | None, bool, object]:
     """The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`."""
     if exchange := _exchange_of(type(tensor)):  # type: ignore[arg-type]
-        content, stream = _Tensor(), ctypes.c_void_p()
+        content, stream = _DLTensor(), ctypes.c_void_p()
         exchange.describe(tensor, content)
         if (content.device_type, content.device_number) != (_CUDA, device):
             return None, False, None

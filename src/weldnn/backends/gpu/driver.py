@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
 
 
 @dataclass(eq=False)
-class Memory:
+class DeviceMemory:
     """A block of device memory, freed with its last reference."""
 
     handle: Any
@@ -32,14 +32,14 @@ class Launch(NamedTuple):
     name: str
     work_groups: int
     threads: int
-    pools: Sequence[Memory]
+    pools: Sequence[DeviceMemory]
     values: Sequence[int]
 
 
 class Transfer(NamedTuple):
     """Some bytes of a block, to or from the host."""
 
-    memory: Memory
+    memory: DeviceMemory
     start: int
     size: int
 
@@ -53,7 +53,7 @@ class Driver(abc.ABC):
 
     name: str
     version: str
-    target: Target
+    target: GpuTarget
 
     def __init__(self) -> None:
         self._process = os.getpid()
@@ -81,13 +81,13 @@ class Driver(abc.ABC):
     def load_module(self, binary: memoryview | bytes) -> Any: ...
 
     @abc.abstractmethod
-    def allocate(self, size: int) -> Memory: ...
+    def allocate(self, size: int) -> DeviceMemory: ...
 
     @abc.abstractmethod
-    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
         """Memory that holds these bytes, and that kernels only read."""
 
-    def filled(self, content: np.ndarray) -> Memory:
+    def filled(self, content: np.ndarray) -> DeviceMemory:
         """Memory that starts with these bytes."""
         return self.constant(content)
 
@@ -104,7 +104,7 @@ class Driver(abc.ABC):
         return [memory.staging[start : start + size] for memory, start, size in transfers]
 
     @abc.abstractmethod
-    def read(self, memory: Memory) -> np.ndarray:
+    def read(self, memory: DeviceMemory) -> np.ndarray:
         """A copy of the bytes."""
 
     @abc.abstractmethod

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.backends.base import Artifact, Executable
-from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
+from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, Replay, Transfer
 from weldnn.errors import DeviceError, InputError
 from weldnn.module import formulas
 from weldnn.runtime import platform
@@ -47,7 +47,7 @@ class GpuExecutable(Executable):
         self._inputs: int = description["inputs"]
         self._flag: int = self._inputs + description["outputs"]
         self._lock = platform.Lock()
-        self._blocks: dict[int, Memory] = {}
+        self._blocks: dict[int, DeviceMemory] = {}
         # The most recently used last.
         self._bindings: dict[tuple[int, ...], Binding] = {}
         self._is_closed = False

@@ -18,8 +18,8 @@ import pyopencl as cl
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import Driver, Launch, Memory, Replay, Transfer
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, Replay, Transfer
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
 from weldnn.runtime import platform
 
@@ -80,7 +80,7 @@ def why_no_gpu() -> str:
     )
 
 
-def _target_of(device: cl.Device) -> Target:
+def _target_of(device: cl.Device) -> GpuTarget:
     extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
     is_nvidia = "cl_nv_device_attribute_query" in extensions
     is_desktop = (
@@ -88,7 +88,7 @@ def _target_of(device: cl.Device) -> Target:
         and device.local_mem_type == cl.device_local_mem_type.LOCAL
         and not vendor.startswith(_MOBILE_VENDORS)
     )
-    return Target(
+    return GpuTarget(
         "opencl",
         "desktop" if is_desktop else "mobile",
         device.max_compute_units,
@@ -104,7 +104,7 @@ def _target_of(device: cl.Device) -> Target:
     )
 
 
-class _Module:
+class _LoadedModule:
     """An executable's kernels. Kernel objects and queues are slow to make, so its shapes share them."""
 
     def __init__(self, program: Any, context: cl.Context) -> None:
@@ -178,32 +178,34 @@ class OpenclDriver(Driver):
         with self.active():
             return bytes(self._built(source).get_info(cl.program_info.BINARIES)[0])
 
-    def load_module(self, binary: memoryview | bytes) -> _Module:
-        return _Module(self._built([self._device], [bytes(binary)]), self.context)
+    def load_module(self, binary: memoryview | bytes) -> _LoadedModule:
+        return _LoadedModule(self._built([self._device], [bytes(binary)]), self.context)
 
-    def allocate(self, size: int) -> Memory:
+    def allocate(self, size: int) -> DeviceMemory:
         shared = cl.mem_flags.ALLOC_HOST_PTR if self.shares_memory else 0
-        return Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
+        return DeviceMemory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
 
-    def constant(self, content: np.ndarray, image: bool = False) -> Memory:
+    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
         if not image:
-            return Memory(buffer, content.size)
+            return DeviceMemory(buffer, content.size)
         layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
         pixels = (content.size // 16,)
-        return Memory(
+        return DeviceMemory(
             cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, pixels, buffer=buffer), content.size
         )
 
-    def filled(self, content: np.ndarray) -> Memory:
-        return Memory(cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content), content.size)
+    def filled(self, content: np.ndarray) -> DeviceMemory:
+        return DeviceMemory(
+            cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content), content.size
+        )
 
     def pin(self, size: int) -> np.ndarray:
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         return cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
 
-    def read(self, memory: Memory) -> np.ndarray:
+    def read(self, memory: DeviceMemory) -> np.ndarray:
         content = np.empty(memory.size, np.uint8)
         cl.enqueue_copy(self._queue, content, memory.handle)
         return content
@@ -260,7 +262,7 @@ class _Commands:
         downloads: Sequence[Transfer],
     ) -> None:
         self._driver = driver
-        self._module = launches[0].module if launches else _Module(None, driver.context)
+        self._module = launches[0].module if launches else _LoadedModule(None, driver.context)
         self._token = object()
         self._held = [*uploads, *launches, *downloads]
         self._kernels = [self._module.kernel(launch.name, place) for place, launch in enumerate(launches)]

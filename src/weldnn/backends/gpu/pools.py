@@ -14,7 +14,7 @@ from weldnn.graph import Tensor, round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
 
 
-class Spot(NamedTuple):
+class PoolAddress(NamedTuple):
     """A pool is ("block", number) or ("constants", number). `start` is in bytes."""
 
     pool: tuple[str, int]
@@ -36,7 +36,7 @@ class Pools:
     def __init__(self, arguments: Sequence[Tensor], uses: Sequence[Sequence[Any]], pool_bytes: int) -> None:
         self._is_shared = pool_bytes > 0
         self.block_sizes: list[Dim] = [4, 0]
-        self._spots: dict[Any, Spot] = {BAD_INDEX_FLAG: Spot(("block", 0), 0)}
+        self._spots: dict[Any, PoolAddress] = {BAD_INDEX_FLAG: PoolAddress(("block", 0), 0)}
         storages = dict.fromkeys(itertools.chain(*uses))
         sizes = [tensor.type.size * tensor.dtype.size for tensor in arguments]
         # What crosses to or from the host, with its size: the arguments, and the flag if it is used.
@@ -56,22 +56,22 @@ class Pools:
             [storage for storage in storages if not isinstance(storage, Buffer)], pool_bytes
         )
 
-    def place(self, storage: Any) -> Spot:
+    def place(self, storage: Any) -> PoolAddress:
         return self._spots[storage]
 
-    def _reserve(self, size: Dim) -> Spot:
+    def _reserve(self, size: Dim) -> PoolAddress:
         if not self._is_shared:
             self.block_sizes.append(size)
-            return Spot(("block", len(self.block_sizes) - 1), 0)
+            return PoolAddress(("block", len(self.block_sizes) - 1), 0)
         start = self.block_sizes[1]
         self.block_sizes[1] = start + _padded(size)
-        return Spot(("block", 1), start)
+        return PoolAddress(("block", 1), start)
 
     def _place_arena(self, uses: list[list[Buffer]]) -> None:
         offsets, total = plan_arena(uses, POOL_UNIT)
         if self._is_shared:
             pool, start = self._reserve(total)
-            self._spots |= {buffer: Spot(pool, start + offset) for buffer, offset in offsets.items()}
+            self._spots |= {buffer: PoolAddress(pool, start + offset) for buffer, offset in offsets.items()}
         else:
             self._spots |= {buffer: self._reserve(buffer.size * buffer.dtype.size) for buffer in offsets}
 
@@ -86,7 +86,7 @@ class Pools:
                 self.images.append(is_image(storage))
                 end = 0
             pools[-1].append((end, content))
-            self._spots[storage] = Spot(("constants", len(pools) - 1), end)
+            self._spots[storage] = PoolAddress(("constants", len(pools) - 1), end)
             end += int(_padded(content.size))
         for parts in pools:
             self.constants.append(np.zeros(parts[-1][0] + parts[-1][1].size, np.uint8))

@@ -15,7 +15,7 @@ from weldnn import settings
 _log = logging.getLogger(__name__)
 
 
-class Result(NamedTuple):
+class TunedChoice(NamedTuple):
     """`choice` is only ever compared with the names of candidates. `tried` is the budget that found it."""
 
     choice: str
@@ -26,18 +26,18 @@ class TuningResults:
     def __init__(self, device: str) -> None:
         cache = settings.cache_path()
         self._folder = cache and cache / "tuning" / xxhash.xxh3_64_hexdigest(device.encode())
-        self._fresh: dict[str, Result] = {}
+        self._fresh: dict[str, TunedChoice] = {}
 
-    def get(self, key: str) -> Result | None:
+    def get(self, key: str) -> TunedChoice | None:
         if key in self._fresh or self._folder is None:
             return self._fresh.get(key)
         try:
             stored = json.loads((self._folder / f"{key}.json").read_bytes())
-            return Result(str(stored["choice"]), int(stored["tried"]))
+            return TunedChoice(str(stored["choice"]), int(stored["tried"]))
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
-    def put(self, key: str, result: Result) -> None:
+    def put(self, key: str, result: TunedChoice) -> None:
         self._fresh[key] = result
         if self._folder is None:
             return

@@ -8,13 +8,13 @@ FAMILIES = ("desktop", "mobile")
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     """`family` chooses the schedules: "desktop" ones use local memory, "mobile" ones never do."""
 
     language: str
     family: str
     compute_units: int
-    most_threads: int
+    max_threads: int
     local_bytes: int
     # NVIDIA's compute capability, such as 90, or else 0.
     architecture: int = 0
@@ -26,7 +26,7 @@ class Target:
     # With 0 each has its own, which is what lets a checker see an access past its end.
     pool_bytes: int = 1 << 30
     # A CPU behind OpenCL, for which unrolled loops would only cost compile time.
-    is_processor: bool = False
+    is_cpu: bool = False
     # OpenCL leaves denormal numbers to each device.
     flushes_denormals: bool = False
     # Whether the user asked for float16 or bfloat16.

@@ -18,11 +18,11 @@ import numpy as np
 
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.compiler import module_source
-from weldnn.backends.gpu.driver import Driver, Launch, Memory
+from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch
 from weldnn.backends.gpu.pools import constant_bytes
-from weldnn.backends.gpu.results import Result, TuningResults
+from weldnn.backends.gpu.results import TunedChoice, TuningResults
 from weldnn.backends.gpu.schedules import Choice
-from weldnn.backends.gpu.schedules.base import Kernel, Task
+from weldnn.backends.gpu.schedules.base import GpuKernel, Task
 from weldnn.codegen.c import is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
@@ -80,13 +80,13 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
     waiting = [
         task
         for key, task in distinct.items()
-        if (results.get(key) or Result("", 0)).tried < budget and len(schedules.ranked(task)) > 1
+        if (results.get(key) or TunedChoice("", 0)).tried < budget and len(schedules.ranked(task)) > 1
     ]
     for done, task in enumerate(waiting, 1):
         count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)
-        seconds = search(task, Bench(task, driver), count)
+        seconds = search(task, CandidateTimer(task, driver), count)
         best = min(seconds, key=seconds.__getitem__)
-        results.put(task.key, Result(str(best), budget))
+        results.put(task.key, TunedChoice(str(best), budget))
         progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])
         _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
         _listener.get(lambda _: None)(progress)
@@ -98,7 +98,7 @@ def _distance(first: Choice, second: Choice) -> float:
     return sum(abs(math.log2((a + 0.5) / (b + 0.5))) for a, b in zip(first.numbers, second.numbers))
 
 
-def search(task: Task, bench: Bench, budget: int) -> dict[Choice, float]:
+def search(task: Task, bench: CandidateTimer, budget: int) -> dict[Choice, float]:
     """The seconds of each candidate that was tried, the untuned choice first."""
     ranked = schedules.ranked(task)[: 12 * budget]
     # Near twins time alike, so the first round passes over them.
@@ -117,13 +117,13 @@ def search(task: Task, bench: Bench, budget: int) -> dict[Choice, float]:
 class _Written(NamedTuple):
     """A kernel with its name, its text, and the storages that it takes, each as a pool by itself."""
 
-    kernel: Kernel
+    kernel: GpuKernel
     name: str
     text: str
     storages: list[Any]
 
 
-class Bench:
+class CandidateTimer:
     """Runs one task's candidates on random data. Each must give what the first, the untuned choice, gave."""
 
     def __init__(self, task: Task, driver: Driver) -> None:
@@ -134,7 +134,7 @@ class Bench:
         self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
         dtypes = {node.output.dtype for group in task.groups for node in group.nodes}
         self._tolerance = _HALF_TOLERANCE if dtypes & {FLOAT16, BFLOAT16} else _TOLERANCE
-        self._memory: dict[Any, Memory] = {}
+        self._memory: dict[Any, DeviceMemory] = {}
         self._expected: list[np.ndarray] | None = None
         self._names = (f"candidate_{number}" for number in itertools.count())
         self._random = np.random.default_rng(0)
@@ -214,7 +214,7 @@ class Bench:
     def _count(self, buffer: Buffer) -> int:
         return max(self._task.typical(buffer.size), 1)
 
-    def _memory_of(self, storage: Any) -> Memory:
+    def _memory_of(self, storage: Any) -> DeviceMemory:
         if storage not in self._memory and not isinstance(storage, Buffer):
             self._memory[storage] = self._driver.constant(constant_bytes(storage), is_image(storage))
         elif storage not in self._memory:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from weldnn.backends.gpu.results import Result
+from weldnn.backends.gpu.results import TunedChoice
 from weldnn.backends.gpu.schedules import dense, depthwise, elements, excitation, patches, rows, steps
 from weldnn.backends.gpu.schedules.base import Schedule, Task
 from weldnn.graph import Node, Tensor, typical
@@ -66,7 +66,7 @@ def ranked(task: Task) -> list[Choice]:
     return _rank(task, [schedule for schedule in GENERIC if schedule.validate(task) is None])
 
 
-def choose(task: Task, stored: Result | None = None) -> Choice:
+def choose(task: Task, stored: TunedChoice | None = None) -> Choice:
     """What the tuner stored, if that is still a candidate, or else the most promising."""
     choices = ranked(task)
     return next((choice for choice in choices if stored and str(choice) == stored.choice), choices[0])

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
-from weldnn.codegen.wide import Packed, WideWriter
+from weldnn.codegen.wide import GpuConstant, WideWriter
 from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum, transform
 from weldnn.graph import Tensor, typical
 from weldnn.plan.groups import Group, Store, Work
@@ -28,7 +28,7 @@ class Task:
     """One group, or several neighbours that a schedule takes together."""
 
     groups: tuple[Group, ...]
-    target: Target
+    target: GpuTarget
     # What all the tasks of a graph share: packed constants by tensor and layout, and rankings by key.
     shared: dict[Any, Any]
     # The size that each free dimension is expected to have, which is what schedules are chosen and tuned for.
@@ -77,17 +77,21 @@ class Task:
         is_result = group.accessors.views[tensor].buffer.role is Role.ARGUMENT
         return bool(following) and not is_result and tensor.consumers == [following[0].anchor]
 
-    def packed(self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False) -> Packed:
+    def packed(
+        self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False
+    ) -> GpuConstant:
         if key not in self.shared:
             value = np.ascontiguousarray(pack(), dtype.numpy)
-            self.shared[key] = Packed(value, dtype, image and value.nbytes <= 16 * self.target.image_pixels)
+            self.shared[key] = GpuConstant(
+                value, dtype, image and value.nbytes <= 16 * self.target.image_pixels
+            )
         return self.shared[key]
 
     def writer(self, threads: int) -> WideWriter:
         return WideWriter(dialect_for(self.target), threads)
 
 
-class Kernel(NamedTuple):
+class GpuKernel(NamedTuple):
     """A task's second kernel names the first of the groups that it stands for."""
 
     writer: WideWriter
@@ -102,16 +106,16 @@ class Schedule(NamedTuple):
     validate: Callable[[Task], str | None]
     candidates: Callable[[Task], Iterable[Any]]
     cost: Callable[[Task, Any], float]
-    emit: Callable[[Task, Any], list[Kernel]]
+    emit: Callable[[Task, Any], list[GpuKernel]]
 
 
 @functools.cache
-def dialect_for(target: Target) -> Dialect:
+def dialect_for(target: GpuTarget) -> Dialect:
     dialect = CUDA if target.language == "cuda" else OPENCL
     for extension, (prelude, spellings) in OPENCL_EXTENSIONS.items():
         if extension in target.extensions:
             dialect = dialect.extended(prelude, **spellings)
-    if not target.is_processor:
+    if not target.is_cpu:
         dialect = dialect.extended(unroll="#pragma unroll {0}")
     if target.overlaps_launches:
         dialect = dialect.extended(
@@ -121,27 +125,27 @@ def dialect_for(target: Target) -> Dialect:
     return replace(dialect.with_ptx(target.architecture), flushes_denormals=target.flushes_denormals)
 
 
-class Place(NamedTuple):
+class Clamped(NamedTuple):
     """A position that is always safe to read at, and whether it is the one that was asked for."""
 
     position: Expr
     is_inside: Expr
 
 
-def clamped(writer: WideWriter, position: Dim, extent: Dim) -> Place:
+def clamped(writer: WideWriter, position: Dim, extent: Dim) -> Clamped:
     """Grids are rounded up, so threads past the end repeat the last position and store nothing."""
     is_inside = as_expr(as_expr(position) < extent, BOOL)
     if is_inside == 1:
-        return Place(as_expr(position), is_inside)
+        return Clamped(as_expr(position), is_inside)
     nearest = minimum(position, extent - 1)
-    return Place(writer.bind(writer(nearest), (0, max(nearest.high, 0))), is_inside)
+    return Clamped(writer.bind(writer(nearest), (0, max(nearest.high, 0))), is_inside)
 
 
-def run_of(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Place]:
+def run_of(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Clamped]:
     """The `number`th run of `width` positions along an axis. Whole runs stay visibly aligned."""
     if extent % width == 0:
         start, is_inside = clamped(writer, writer.opaque(number), extent // width)
-        return [Place(start * width + step, is_inside) for step in range(width)]
+        return [Clamped(start * width + step, is_inside) for step in range(width)]
     start = writer.opaque(number) * width
     return [clamped(writer, start + step, extent) for step in range(width)]
 

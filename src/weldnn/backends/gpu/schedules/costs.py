@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from weldnn.backends.gpu.target import Target
+from weldnn.backends.gpu.target import GpuTarget
 
 
 @dataclass
-class Usage:
+class KernelUsage:
     """What a kernel asks of the device. Counts are for one thread."""
 
     work_groups: int
@@ -28,7 +28,7 @@ class Usage:
     footprint: float = 0
 
 
-def cycles(target: Target, usage: Usage) -> float:
+def cycles(target: GpuTarget, usage: KernelUsage) -> float:
     warps = math.ceil(usage.threads / 32)
     queued = math.ceil(usage.work_groups / target.compute_units)
     resident = max(

@@ -6,7 +6,7 @@ import numpy as np
 
 from weldnn.backends.gpu.schedules import dense, elements
 from weldnn.backends.gpu.schedules.base import Schedule, Task
-from weldnn.codegen.wide import Packed
+from weldnn.codegen.wide import GpuConstant
 from weldnn.expr import load, positions
 from weldnn.graph import Index, Operand, flatten
 from weldnn.ops.convolution import Convolution
@@ -19,7 +19,7 @@ def _group(task: Task) -> Group:
     return task.groups[:2][-1]
 
 
-def taps_first(task: Task) -> Packed:
+def taps_first(task: Task) -> GpuConstant:
     """The weights as [*window, channel], so that neighbouring threads read neighbours."""
     weights = _group(task).anchor.inputs[1]
     value = weights.value

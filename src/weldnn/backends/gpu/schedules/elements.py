@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, run_of, store_inside
-from weldnn.backends.gpu.schedules.costs import Usage, cycles
+from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped, run_of, store_inside
+from weldnn.backends.gpu.schedules.costs import KernelUsage, cycles
 from weldnn.backends.gpu.schedules.nests import (
     extents_of,
     shared_reductions,
@@ -24,7 +24,7 @@ from weldnn.plan.groups import Nest
 
 
 @dataclass(frozen=True)
-class Block:
+class ElementBlock:
     """Each thread owns `width` neighbours along the last axis, times `height` along the one before."""
 
     width: int = 1
@@ -32,13 +32,13 @@ class Block:
     threads: int = 64
 
 
-def block_counts(nest: Nest, block: Block) -> Shape:
+def block_counts(nest: Nest, block: ElementBlock) -> Shape:
     extents = extents_of(variables_in(nest.axes))
     steps = ((1,) * len(extents) + (block.height, block.width))[2:]
     return tuple(ceil_divide(extent, step) for extent, step in zip(extents, steps))
 
 
-def write_block(writer: WideWriter, nest: Nest, block: Block, number: Expr) -> None:
+def write_block(writer: WideWriter, nest: Nest, block: ElementBlock, number: Expr) -> None:
     """The stores of the `number`th block of a nest. A thread past the last block stores nothing."""
     axes, counts = variables_in(nest.axes), block_counts(nest, block)
     number, is_inside = clamped(writer, writer.opaque(number), element_count(counts))
@@ -51,11 +51,11 @@ def write_block(writer: WideWriter, nest: Nest, block: Block, number: Expr) -> N
     store_inside(writer, [(inside, stores_at(nest.stores, at)) for at, inside in points])
 
 
-def element_kernel(task: Task, nest: Nest, block: Block) -> Kernel:
+def element_kernel(task: Task, nest: Nest, block: ElementBlock) -> GpuKernel:
     writer = task.writer(block.threads)
     work_groups = ceil_divide(element_count(block_counts(nest, block)), block.threads)
     write_block(writer, nest, block, writer.work_group(work_groups) * block.threads + writer.thread)
-    return Kernel(writer, work_groups)
+    return GpuKernel(writer, work_groups)
 
 
 def _refuse_elements(task: Task) -> str | None:
@@ -65,20 +65,20 @@ def _refuse_elements(task: Task) -> str | None:
     return "its elements share a reduction" if shared_reductions(nest) and split_axes(nest)[1] else None
 
 
-def block_candidates(task: Task, nest: Nest, heights: Sequence[int] = (1,)) -> Iterator[Block]:
+def block_candidates(task: Task, nest: Nest, heights: Sequence[int] = (1,)) -> Iterator[ElementBlock]:
     extents = (1, 1, *extents_of(variables_in(nest.axes)))
     is_narrow = all(store.buffer.dtype.size == 1 for store in nest.stores)
     for width in (1, 4, 16) if is_narrow and work_per_element(nest) <= 2 else (1, 4):
         for height in heights:
             if extents[-1] % width == 0 and height <= task.typical(extents[-2]):
-                sizes = {min(threads, task.target.most_threads) for threads in (64, 128, 256)}
-                yield from (Block(width, height, threads) for threads in sorted(sizes))
+                sizes = {min(threads, task.target.max_threads) for threads in (64, 128, 256)}
+                yield from (ElementBlock(width, height, threads) for threads in sorted(sizes))
 
 
-def block_cost(task: Task, nest: Nest, block: Block, reuse: float = 1.0) -> float:
+def block_cost(task: Task, nest: Nest, block: ElementBlock, reuse: float = 1.0) -> float:
     """`reuse` is the share of a block's loads that are left once its rows share them."""
     work, elements = work_per_element(nest), block.width * block.height
-    usage = Usage(
+    usage = KernelUsage(
         work_groups=math.ceil(task.typical(element_count(block_counts(nest, block))) / block.threads),
         threads=block.threads,
         instructions=30 + elements * (10 + 2 * work) + 6 * work * block.height * reuse,

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from weldnn.backends.gpu.schedules import patches
-from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, store_inside
+from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped, store_inside
+from weldnn.backends.gpu.schedules.gemm import ImplicitGemm
 from weldnn.backends.gpu.schedules.patches import Patch, PatchWriter
-from weldnn.backends.gpu.schedules.product import Product
-from weldnn.backends.gpu.schedules.tiles import Region, Row, Tile, TileWriter
+from weldnn.backends.gpu.schedules.tiles import GemmTile, TileRow, TileSite, TileWriter
 from weldnn.codegen.wide import WideWriter
 from weldnn.expr import FLOAT32, Dim, Expr, cast, constant, element_count, guard, load, multiply_add, select
 from weldnn.graph import ceil_divide, unflatten
@@ -99,9 +99,9 @@ def _sum_rows(
         _sum_rows(writer, lambda offset: load(target, offset), members, members, result)
 
 
-def _first_kernel(task: Task, patch: Patch) -> tuple[Kernel, Buffer, Dim]:
+def _first_kernel(task: Task, patch: Patch) -> tuple[GpuKernel, Buffer, Dim]:
     """With the shares that it writes, and how many of them each image has."""
-    body, hidden, squeeze = PatchWriter(task, patch), _hidden(task), Product(task, 3)
+    body, hidden, squeeze = PatchWriter(task, patch), _hidden(task), ImplicitGemm(task, 3)
     writer, width = body.writer, body.width
     shares = Buffer(FLOAT32, element_count(body.grid) * hidden)
 
@@ -141,12 +141,12 @@ def _first_kernel(task: Task, patch: Patch) -> tuple[Kernel, Buffer, Dim]:
     return kernel, shares, element_count(body.grid[1:])
 
 
-def _second_kernel(task: Task, shares: Buffer, count: Dim) -> Kernel:
-    squeeze, excite, hidden = Product(task, 3), Product(task, 4), _hidden(task)
+def _second_kernel(task: Task, shares: Buffer, count: Dim) -> GpuKernel:
+    squeeze, excite, hidden = ImplicitGemm(task, 3), ImplicitGemm(task, 4), _hidden(task)
     images, *extent, _ = task.groups[1].anchor.output.shape
     split = min(math.ceil(int(excite.depth) / excite.step()), 32)
-    threads = min(512 if hidden > 64 else 256, task.target.most_threads)
-    tile = Tile(1, 1, 1, threads // split, split)
+    threads = min(512 if hidden > 64 else 256, task.target.max_threads)
+    tile = GemmTile(1, 1, 1, threads // split, split)
     writer, grid = task.writer(tile.threads), (images, ceil_divide(excite.columns, tile.width))
     image, block = map(writer.opaque, unflatten(writer.work_group(element_count(grid)), grid))
     sums, vector = Buffer(FLOAT32, hidden, Role.SCRATCH), Buffer(excite.source.dtype, hidden, Role.SCRATCH)
@@ -168,15 +168,15 @@ def _second_kernel(task: Task, shares: Buffer, count: Dim) -> Kernel:
         writer.barrier()
 
     excite.read_source = lambda index: load(vector, index[-1])
-    only_row = Row(excite.position(zero, image), zero < 1)
-    region = Region(
+    only_row = TileRow(excite.position(zero, image), zero < 1)
+    region = TileSite(
         zero, block, lambda _: only_row, lambda row, column, index, value: excite.group.stores(index, value)
     )
     TileWriter(writer, excite, tile, region).write(squeeze_image)
-    return Kernel(writer, element_count(grid), first_group=3)
+    return GpuKernel(writer, element_count(grid), first_group=3)
 
 
-def _emit(task: Task, patch: Patch) -> list[Kernel]:
+def _emit(task: Task, patch: Patch) -> list[GpuKernel]:
     first, shares, count = _first_kernel(task, patch)
     return [first, _second_kernel(task, shares, count)]
 

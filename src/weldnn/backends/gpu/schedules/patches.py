@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from weldnn.backends.gpu.schedules import dense
-from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, store_inside
+from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped, store_inside
 from weldnn.backends.gpu.schedules.costs import cycles
 from weldnn.backends.gpu.schedules.depthwise import (
     depthwise_stores,
@@ -20,9 +20,9 @@ from weldnn.backends.gpu.schedules.depthwise import (
     taps_first,
     window_of,
 )
+from weldnn.backends.gpu.schedules.gemm import ImplicitGemm
 from weldnn.backends.gpu.schedules.nests import stores_at
-from weldnn.backends.gpu.schedules.product import Product
-from weldnn.backends.gpu.schedules.tiles import Region, Row, Tile, TileWriter, tile_usage
+from weldnn.backends.gpu.schedules.tiles import GemmTile, TileRow, TileSite, TileWriter, tile_usage
 from weldnn.expr import Expr, all_of, constant, element_count, load, maximum, positions
 from weldnn.graph import Index, Operand, Shape, ceil_divide, flatten, unflatten
 from weldnn.ops.convolution import Convolution
@@ -46,7 +46,7 @@ class Patch:
     width: int
     channels: int
     pixels: int
-    tile: Tile
+    tile: GemmTile
 
 
 def refuse_pair(task: Task) -> str | None:
@@ -70,8 +70,8 @@ def refuse_pair(task: Task) -> str | None:
         or middle.shape[-1] % 4 != 0
     ):
         return "they do not have the same channels, in runs of four"
-    product = task.derived(Product)
-    if product.batches != 1 or product.tap_count * product.typical_depth > _DEEPEST_PRODUCER:
+    gemm = task.derived(ImplicitGemm)
+    if gemm.batches != 1 or gemm.tap_count * gemm.typical_depth > _DEEPEST_PRODUCER:
         return "the first convolution costs too much to repeat at the edges of patches"
     return "the window is too large" if math.prod(window_of(task).size) > _MOST_TAPS else None
 
@@ -90,7 +90,7 @@ def typical_output(task: Task) -> tuple[int, ...]:
     return tuple(max(task.typical(size), 1) for size in task.groups[1].anchor.output.shape)
 
 
-def _patch_bytes(task: Task, pixels: int, tile: Tile) -> int:
+def _patch_bytes(task: Task, pixels: int, tile: GemmTile) -> int:
     source, weights = task.groups[1].anchor.inputs[:2]
     return tile.width * (pixels * source.dtype.size + math.prod(window_of(task).size) * weights.dtype.size)
 
@@ -108,12 +108,12 @@ def _second_stage(task: Task, patch: Patch) -> tuple[float, float]:
 
 
 def _patches(task: Task) -> Iterator[Patch]:
-    product = task.derived(Product)
+    gemm = task.derived(ImplicitGemm)
     sides = [
         sorted({side for side in (2, 4, 7, 8, 14, 16, 28) if side < size} | {size} & set(range(29)))
         for size in task.derived(typical_output)[1:3]
     ]
-    shapes = [shape for shape in dense.thread_shapes(product) if shape.width <= 64 and shape.split <= 16]
+    shapes = [shape for shape in dense.thread_shapes(gemm) if shape.width <= 64 and shape.split <= 16]
     whole_width = task.groups[1].anchor.output.shape[2]
     for height, width in itertools.product(*sides):
         if not (height <= width <= 4 * height or len(sides[0]) == 1 or len(sides[1]) == 1):
@@ -128,7 +128,7 @@ def _patches(task: Task) -> Iterator[Patch]:
             count = math.ceil(pixels / shape.height)
             if 32 <= count * shape.threads <= 512:
                 tile = dataclasses.replace(shape, row_threads=count * shape.row_threads)
-                if dense.fits_device(product, tile, _patch_bytes(task, pixels, tile)):
+                if dense.fits_device(gemm, tile, _patch_bytes(task, pixels, tile)):
                     patches = (Patch(height, width, *way, tile) for way in ways)
                     yield min(patches, key=lambda patch: np.dot(_second_stage(task, patch), (1, 8)))
 
@@ -139,12 +139,12 @@ def patch_grid(shape: Shape, patch: Patch) -> Shape:
 
 def local_bytes(task: Task, patch: Patch) -> int:
     pixels = math.prod(_input_extent(task, patch.height, patch.width))
-    return patch.tile.local_bytes(task.derived(Product)) + _patch_bytes(task, pixels, patch.tile)
+    return patch.tile.local_bytes(task.derived(ImplicitGemm)) + _patch_bytes(task, pixels, patch.tile)
 
 
 def patch_cost(task: Task, patch: Patch) -> float:
     work_groups = math.prod(map(int, patch_grid(task.derived(typical_output), patch)))
-    usage = tile_usage(task.derived(Product), patch.tile, work_groups)
+    usage = tile_usage(task.derived(ImplicitGemm), patch.tile, work_groups)
     instructions, loads = _second_stage(task, patch)
     usage.instructions += instructions
     usage.loads += loads
@@ -175,15 +175,15 @@ class PatchWriter:
         self.taps = Buffer(self.weights.dtype, math.prod(self.window.size) * self.width, Role.SCRATCH)
         self.items = patch.height, patch.width // patch.pixels, self.width // patch.channels
 
-    def write(self, also: Callable[[Expr, Expr, list[list[Store]]], None] = lambda *_: None) -> Kernel:
+    def write(self, also: Callable[[Expr, Expr, list[list[Store]]], None] = lambda *_: None) -> GpuKernel:
         writer, count = self.writer, math.prod(self.items)
         tap_stores = self._fetch_taps()
         trips = math.ceil(count / writer.threads)
         if trips == 1:
             only = self._item(writer.thread)
             writer.fetch_constants(store.value for stores in only[1] for store in stores)
-        region = Region(constant(0), self.block, self._locate, self._keep)
-        TileWriter(writer, self.task.derived(Product), self.patch.tile, region).write()
+        region = TileSite(constant(0), self.block, self._locate, self._keep)
+        TileWriter(writer, self.task.derived(ImplicitGemm), self.patch.tile, region).write()
         store_inside(writer, [(store.offset < self.taps.size, [store]) for store in tap_stores])
         writer.barrier()
         with writer.loop(trips, unroll=1) as trip:
@@ -191,7 +191,7 @@ class PatchWriter:
             is_inside, elements = only if trips == 1 else self._item(number)
             store_inside(writer, [(is_inside, stores) for stores in elements])
             also(number, is_inside, elements)
-        return Kernel(writer, element_count(self.grid))
+        return GpuKernel(writer, element_count(self.grid))
 
     def _fetch_taps(self) -> list[Store]:
         """Start loading the depthwise weights, and give the stores that put them in local memory."""
@@ -205,12 +205,12 @@ class PatchWriter:
         writer.fetch_constants(store.value for store in stores)
         return stores
 
-    def _locate(self, row: Expr) -> Row:
+    def _locate(self, row: Expr) -> TileRow:
         writer = self.writer
         row, is_inside = clamped(writer, writer.opaque(row), math.prod(self.extent))
         offsets = zip(self.origin, unflatten(row, self.extent), self.middle.shape[1:])
         pixel = [writer.opaque(clamped(writer, start + at, size).position) for start, at, size in offsets]
-        return Row((self.image, *pixel), is_inside)
+        return TileRow((self.image, *pixel), is_inside)
 
     def _keep(self, row: Expr, column: Expr, index: Index, value: Expr) -> list[Store]:
         return [

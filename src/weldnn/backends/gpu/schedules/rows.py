@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task, clamped, run_of
-from weldnn.backends.gpu.schedules.costs import Usage, cycles
+from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped, run_of
+from weldnn.backends.gpu.schedules.costs import KernelUsage, cycles
 from weldnn.backends.gpu.schedules.nests import (
     define_position,
     extents_of,
@@ -41,7 +41,7 @@ class Team:
     width: int = 1
 
 
-class Rows:
+class RowReductions:
     """A nest's reductions, and the axes between and within its rows."""
 
     def __init__(self, nest: Nest) -> None:
@@ -120,12 +120,12 @@ def _combine(writer: WideWriter, node: Expr, partial: Expr, member: Expr, member
     return partial
 
 
-def _rows(task: Task) -> Rows | None:
+def _rows(task: Task) -> RowReductions | None:
     nest = single_nest(task)
-    return Rows(nest) if nest and shared_reductions(nest) else None
+    return RowReductions(nest) if nest and shared_reductions(nest) else None
 
 
-def _analysed(task: Task) -> Rows:
+def _analysed(task: Task) -> RowReductions:
     rows = task.derived(_rows)
     assert rows
     return rows
@@ -137,7 +137,7 @@ def _teams(task: Task) -> Iterator[Team]:
     is_aligned = not rows.are_neighbours and all(term_count(node) % 4 == 0 for node in rows.reductions)
     for width in (1, 4) if is_aligned else (1,):
         for members in (2**power for power in range(11 if target.is_desktop else 1)):
-            for threads in sorted({min(size, target.most_threads) for size in (32, 64, 128, 256, 512, 1024)}):
+            for threads in sorted({min(size, target.max_threads) for size in (32, 64, 128, 256, 512, 1024)}):
                 count = threads // members
                 if (
                     count
@@ -154,7 +154,7 @@ def _cost(task: Task, team: Team) -> float:
     trips = sum(math.ceil(task.typical(length) / (team.members * team.width)) for length in lengths)
     rounds = math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions)
     neighbours = team.rows if rows.are_neighbours else team.members
-    usage = Usage(
+    usage = KernelUsage(
         work_groups=math.ceil(task.typical(rows.count) / team.rows),
         threads=team.members * team.rows,
         instructions=40 + (6 + 4 * team.width) * trips + rounds * (10 + 2 * min(team.members, _RADIX)),
@@ -165,11 +165,11 @@ def _cost(task: Task, team: Team) -> float:
     return cycles(task.target, usage)
 
 
-def _emit(task: Task, team: Team) -> list[Kernel]:
+def _emit(task: Task, team: Team) -> list[GpuKernel]:
     rows, writer = _analysed(task), task.writer(team.members * team.rows)
     work_groups = ceil_divide(rows.count, team.rows)
     rows.write(writer, team, writer.work_group(work_groups) * team.rows)
-    return [Kernel(writer, work_groups)]
+    return [GpuKernel(writer, work_groups)]
 
 
 ROWS = Schedule(

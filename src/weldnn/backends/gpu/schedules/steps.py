@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from weldnn.backends.gpu.schedules.base import Kernel, Schedule, Task
-from weldnn.backends.gpu.schedules.elements import Block, block_counts, element_kernel, write_block
+from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task
+from weldnn.backends.gpu.schedules.elements import ElementBlock, block_counts, element_kernel, write_block
 from weldnn.backends.gpu.schedules.nests import (
     define_position,
     extents_of,
@@ -14,7 +14,7 @@ from weldnn.backends.gpu.schedules.nests import (
     term_count,
     variables_in,
 )
-from weldnn.backends.gpu.schedules.rows import Rows, Team
+from weldnn.backends.gpu.schedules.rows import RowReductions, Team
 from weldnn.codegen.wide import WideWriter
 from weldnn.expr import constant, element_count
 from weldnn.graph import Pattern, Procedure, ceil_divide
@@ -26,10 +26,12 @@ _MOST_COPIES = 64
 _SHORT_SUM = 16
 
 
-def _copy_kernel(task: Task, nests: Sequence[Nest], threads: int) -> Kernel:
+def _copy_kernel(task: Task, nests: Sequence[Nest], threads: int) -> GpuKernel:
     """Nests that do not depend on each other, each on its own range of work-groups."""
     writer = task.writer(threads)
-    blocks = [Block(4 if (1, *extents_of(variables_in(nest.axes)))[-1] % 4 == 0 else 1) for nest in nests]
+    blocks = [
+        ElementBlock(4 if (1, *extents_of(variables_in(nest.axes)))[-1] % 4 == 0 else 1) for nest in nests
+    ]
     counts = [ceil_divide(element_count(block_counts(*pair)), threads) for pair in zip(nests, blocks)]
     work_group, start = writer.work_group(sum(counts)), 0
     for nest, block, count in zip(nests, blocks, counts):
@@ -37,7 +39,7 @@ def _copy_kernel(task: Task, nests: Sequence[Nest], threads: int) -> Kernel:
             own = writer.bind(writer(work_group - start), (0, (work_group + count).high - work_group.high))
             write_block(writer, nest, block, own * threads + writer.thread)
         start += count  # type: ignore[assignment]
-    return Kernel(writer, sum(counts))
+    return GpuKernel(writer, sum(counts))
 
 
 def is_copy(task: Task) -> bool:
@@ -52,7 +54,7 @@ def _team(task: Task, nest: Nest, threads: int) -> Team | None:
     """A team for each row, if the step has few rows and long reductions."""
     if not task.target.is_desktop or not shared_reductions(nest):
         return None
-    rows = Rows(nest)
+    rows = RowReductions(nest)
     if not isinstance(rows.count, int) or not 0 < 2 * rows.count <= threads:
         return None
     count = _power_of_two(rows.count)
@@ -79,7 +81,7 @@ def _write_steps(writer: WideWriter, task: Task, work: Work) -> None:
         return
     if team := _team(task, work, writer.threads):
         with writer.scope():
-            Rows(work).write(writer, team, constant(0))
+            RowReductions(work).write(writer, team, constant(0))
     else:
         axes = variables_in(work.axes)
         with writer.loop(element_count(extents_of(axes)), writer.thread, writer.threads) as offset:
@@ -89,15 +91,15 @@ def _write_steps(writer: WideWriter, task: Task, work: Work) -> None:
     writer.barrier("global")
 
 
-def _serial_kernel(task: Task, serial: Serial) -> Kernel:
+def _serial_kernel(task: Task, serial: Serial) -> GpuKernel:
     """Only the threads of one work-group can wait for each other, so one runs the whole loop."""
-    most = min(task.target.most_threads, 512 if task.target.is_desktop else 128)
+    most = min(task.target.max_threads, 512 if task.target.is_desktop else 128)
     writer = task.writer(_power_of_two(min(_useful_threads(task, serial), most // 2 + 1)))
     _write_steps(writer, task, serial)
-    return Kernel(writer, 1)
+    return GpuKernel(writer, 1)
 
 
-def _step_kernels(task: Task, block: Block) -> list[Kernel]:
+def _step_kernels(task: Task, block: ElementBlock) -> list[GpuKernel]:
     if isinstance(task.groups[0].anchor.op, Procedure):
         return [
             _serial_kernel(task, work) if isinstance(work, Serial) else element_kernel(task, work, block)
@@ -111,7 +113,7 @@ def _step_kernels(task: Task, block: Block) -> list[Kernel]:
 STEPS = Schedule(
     "steps",
     lambda task: "it has one step" if single_nest(task) else None,
-    lambda task: [Block(threads=min(128, task.target.most_threads))],
+    lambda task: [ElementBlock(threads=min(128, task.target.max_threads))],
     lambda task, block: 0.0,
     _step_kernels,
 )

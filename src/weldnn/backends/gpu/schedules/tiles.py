@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weldnn.backends.gpu.schedules.base import Place, clamped, run_of, store_inside
-from weldnn.backends.gpu.schedules.costs import Usage
-from weldnn.backends.gpu.schedules.product import Layout, Product
+from weldnn.backends.gpu.schedules.base import Clamped, clamped, run_of, store_inside
+from weldnn.backends.gpu.schedules.costs import KernelUsage
+from weldnn.backends.gpu.schedules.gemm import ImplicitGemm, WeightLayout
 from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
 from weldnn.codegen.wide import WideWriter
 from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, Expr, constant, element_count, load, placeholder
@@ -36,7 +36,7 @@ _ONES = 0x01010101
 
 
 @dataclass(frozen=True)
-class Tile:
+class GemmTile:
     """A thread owns `rows` rows by `runs` runs of four columns, and one in `split` parts of their sums.
 
     With `matrix`, each warp is 8 row threads by 4 column threads, which feed NVIDIA's matrix units together.
@@ -72,20 +72,20 @@ class Tile:
         size = self.height * self.width
         return size + (4 * self.column_threads - size) % 32
 
-    def local_bytes(self, product: Product) -> int:
-        return self.split * self.pitch * product.dtype.size if self.split > 1 else 0
+    def local_bytes(self, gemm: ImplicitGemm) -> int:
+        return self.split * self.pitch * gemm.dtype.size if self.split > 1 else 0
 
-    def step(self, product: Product) -> int:
-        return product.step(8 if self.matrix and product.uses_bytes else 4)
+    def step(self, gemm: ImplicitGemm) -> int:
+        return gemm.step(8 if self.matrix and gemm.uses_bytes else 4)
 
-    def span(self, product: Product) -> int:
+    def span(self, gemm: ImplicitGemm) -> int:
         """How many of a thread's columns are neighbours: enough for a store of 16 bytes, if it has them."""
-        return 4 * min(self.runs, 4 // product.source.dtype.size) if self.matrix else 4
+        return 4 * min(self.runs, 4 // gemm.source.dtype.size) if self.matrix else 4
 
-    def layout(self, product: Product) -> Layout:
+    def layout(self, gemm: ImplicitGemm) -> WeightLayout:
         if self.matrix:
-            return Layout(self.step(product), True, 4, self.span(product) // 2, 2, 4)
-        return Layout(self.step(product), product.uses_bytes, self.column_threads)
+            return WeightLayout(self.step(gemm), True, 4, self.span(gemm) // 2, 2, 4)
+        return WeightLayout(self.step(gemm), gemm.uses_bytes, self.column_threads)
 
     def loads(self) -> int:
         """The chunks that a thread loads on each trip."""
@@ -96,14 +96,14 @@ class Tile:
         return math.ceil(trips / math.ceil(trips / most))
 
 
-class Row(NamedTuple):
+class TileRow(NamedTuple):
     """The output's index for a row of the tile, without its last axis, and whether to store the row."""
 
     position: Index
     is_inside: Expr
 
 
-class Region(NamedTuple):
+class TileSite(NamedTuple):
     """Where a tile lies, and where its results go.
 
     `stores` takes the row and the column within the tile, the output's index, and the anchor's value there.
@@ -111,15 +111,15 @@ class Region(NamedTuple):
 
     batch: Expr
     column_block: Expr
-    locate: Callable[[Expr], Row]
+    locate: Callable[[Expr], TileRow]
     stores: Callable[[Expr, Expr, Index, Expr], list[Store]]
 
 
 class TileWriter:
-    def __init__(self, writer: WideWriter, product: Product, tile: Tile, region: Region) -> None:
-        self.writer, self.product, self.tile, self.region = writer, product, tile, region
-        self.layout, self.span = tile.layout(product), tile.span(product)
-        self.chunks = element_count(product.chunk_shape(self.layout.step))
+    def __init__(self, writer: WideWriter, gemm: ImplicitGemm, tile: GemmTile, region: TileSite) -> None:
+        self.writer, self.gemm, self.tile, self.region = writer, gemm, tile, region
+        self.layout, self.span = tile.layout(gemm), tile.span(gemm)
+        self.chunks = element_count(gemm.chunk_shape(self.layout.step))
         # Runs of `span` columns: how many a thread has, and the first of the tile.
         count, first = 4 * tile.runs // self.span, region.column_block * (tile.width // self.span)
         if tile.matrix:
@@ -130,7 +130,7 @@ class TileWriter:
             # Each product of the unit gives a thread two columns, which two neighbouring eighths have loaded.
             runs = [first + run * tile.column_threads + column_warp * 4 + eighth // 2 for run in range(count)]
             self.loaded_columns = [
-                clamped(writer, run * self.span + offset + eighth % 2, product.columns).position
+                clamped(writer, run * self.span + offset + eighth % 2, gemm.columns).position
                 for run in runs
                 for offset in range(0, self.span, 2)
             ]
@@ -145,7 +145,7 @@ class TileWriter:
         self.columns = [
             place.position
             for run in self.runs
-            for place in run_of(writer, first + run, self.span, product.columns)
+            for place in run_of(writer, first + run, self.span, gemm.columns)
         ]
         if not tile.matrix:
             self.loaded_columns = self.columns
@@ -153,15 +153,13 @@ class TileWriter:
 
     def write(self, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` writes whatever makes the left operand, while the weights are on their way."""
-        writer, tile, product = self.writer, self.tile, self.product
+        writer, tile, gemm = self.writer, self.tile, self.gemm
         trips = ceil_divide(self.chunks, tile.lanes)
         positions = [self._locate(row).position for row in self.rows]
-        is_short = (
-            isinstance(trips, int) and tile.unrolling(trips) == trips and not product.task.target.is_processor
-        )
+        is_short = isinstance(trips, int) and tile.unrolling(trips) == trips and not gemm.task.target.is_cpu
         # Whatever does not depend on the last kernel comes first, so that it overlaps with that kernel's end.
         chunks = [self._chunk(trip * tile.lanes) for trip in range(trips)] if is_short else []
-        if product.is_packed:
+        if gemm.is_packed:
             writer.together(value for chunk in chunks for column in self._right(chunk) for value in column)
         outputs = self._outputs()
         values = [store.value for _, stores in outputs.stores for store in stores]
@@ -170,11 +168,10 @@ class TileWriter:
             writer.together(values)
         prepare()
 
-        zero = constant(0, product.dtype)
+        zero = constant(0, gemm.dtype)
         sums = [[writer.new_local(zero) for _ in self.columns] for _ in self.rows]
         row_sums = [
-            [writer.new_local(zero) for _ in range(1 + tile.matrix)] * product.needs_row_sums
-            for _ in self.rows
+            [writer.new_local(zero) for _ in range(1 + tile.matrix)] * gemm.needs_row_sums for _ in self.rows
         ]
         if is_short:
             self._accumulate(positions, chunks, sums, row_sums)
@@ -182,10 +179,9 @@ class TileWriter:
             with self._chunk_loop(sums) as (chunk, partial_sums):
                 self._accumulate(positions, [chunk], partial_sums, row_sums)
         parts = [[writer.bind(local) for local in row] for row in sums]
-        if product.needs_row_sums:
+        if gemm.needs_row_sums:
             residuals = [
-                product.residual_zero_point(product.channel(self.region.batch, column))
-                for column in self.columns
+                gemm.residual_zero_point(gemm.channel(self.region.batch, column)) for column in self.columns
             ]
             parts = [
                 [part - residual * writer.bind(total[0]) for part, residual in zip(row, residuals)]
@@ -202,17 +198,17 @@ class TileWriter:
 
     # The sum.
 
-    def _chunk(self, first: Expr | int) -> Place:
+    def _chunk(self, first: Expr | int) -> Clamped:
         return clamped(self.writer, first + self.lane, self.chunks)
 
     @contextlib.contextmanager
-    def _chunk_loop(self, sums: list[list[Value]]) -> Iterator[tuple[Place, list[list[Value]]]]:
+    def _chunk_loop(self, sums: list[list[Value]]) -> Iterator[tuple[Clamped, list[list[Value]]]]:
         """Where each tap takes whole trips, taps get their own loop, and their bounds are tested once."""
-        writer, tile, product = self.writer, self.tile, self.product
-        per_tap = product.chunk_shape(self.layout.step)[-1]
-        taps = product.tap_count if per_tap % tile.lanes == 0 else 1
+        writer, tile, gemm = self.writer, self.tile, self.gemm
+        per_tap = gemm.chunk_shape(self.layout.step)[-1]
+        taps = gemm.tap_count if per_tap % tile.lanes == 0 else 1
         trips = ceil_divide(self.chunks // taps, tile.lanes)
-        expected = max(product.task.typical(trips), 1)
+        expected = max(gemm.task.typical(trips), 1)
         times = tile.unrolling(expected)
         tap_times = max(tile.unrolling(expected * taps) // expected, 1)
         block, width = MATMUL_SUM_BLOCK // self.layout.step, len(self.columns)
@@ -223,30 +219,29 @@ class TileWriter:
             rows = [list(inner[start : start + width]) for start in range(0, len(inner), width)]
             yield self._chunk(tap * per_tap + trip * tile.lanes), rows
 
-    def _right(self, chunk: Place) -> list[list[Expr]]:
+    def _right(self, chunk: Clamped) -> list[list[Expr]]:
         return [
-            self.product.right(self.region.batch, column, chunk, self.layout)
-            for column in self.loaded_columns
+            self.gemm.right(self.region.batch, column, chunk, self.layout) for column in self.loaded_columns
         ]
 
     def _accumulate(
         self,
         positions: Sequence[Index],
-        chunks: Sequence[Place],
+        chunks: Sequence[Clamped],
         sums: list[list[Value]],
         row_sums: list[list[Value]],
     ) -> None:
-        writer, product = self.writer, self.product
+        writer, gemm = self.writer, self.gemm
         operands = [
             (
-                [product.left(self.region.batch, at, chunk, self.layout) for at in positions],
+                [gemm.left(self.region.batch, at, chunk, self.layout) for at in positions],
                 self._right(chunk),
             )
             for chunk in chunks
         ]
         writer.together(value for pair in operands for side in pair for line in side for value in line)
         for left, right in operands:
-            if product.needs_row_sums:
+            if gemm.needs_row_sums:
                 right = [*right, [constant(_ONES, INT32)] * len(right[0])]
             variables = [row + extra for row, extra in zip(sums, row_sums)]
             (self._multiply_matrices if self.tile.matrix else self._multiply)(left, right, variables)
@@ -254,7 +249,7 @@ class TileWriter:
     def _multiply(
         self, left: list[list[Expr]], right: list[list[Expr]], variables: list[list[Value]]
     ) -> None:
-        writer, dtype = self.writer, self.product.dtype
+        writer, dtype = self.writer, self.gemm.dtype
         for depth in range(len(left[0])):
             for row, totals in zip(left, variables):
                 # A chunk that is longer than the depth ends in zeros.
@@ -275,7 +270,7 @@ class TileWriter:
     ) -> None:
         """Both operands take their words in the same order, so it does not matter which depths those are."""
         writer = self.writer
-        shape = _MATRIX_SHAPES.get(self.product.source.dtype, _BYTE_MATRIX_SHAPE)
+        shape = _MATRIX_SHAPES.get(self.gemm.source.dtype, _BYTE_MATRIX_SHAPE)
         text = (
             f"mma.sync.aligned.{shape} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}}"
         )
@@ -296,7 +291,7 @@ class TileWriter:
 
     def _outputs(self) -> _Outputs:
         """What this thread stores. After a split, the tile is dealt out again among all the threads."""
-        writer, tile, product, region = self.writer, self.tile, self.product, self.region
+        writer, tile, gemm, region = self.writer, self.tile, self.gemm, self.region
         outputs = _Outputs([], [], [])
         if tile.split == 1:
             width, owned = self.span, [(row, run, True) for row in self.rows for run in self.runs]
@@ -308,13 +303,11 @@ class TileWriter:
             owned = [(*unflatten(number, shape), is_mine) for number, is_mine in numbers]  # type: ignore[misc]
         for row, run, is_mine in owned:
             position, is_inside = self._locate(row)
-            columns = run_of(
-                writer, region.column_block * (tile.width // width) + run, width, product.columns
-            )
+            columns = run_of(writer, region.column_block * (tile.width // width) + run, width, gemm.columns)
             for offset, (column, is_column) in enumerate(columns):
-                channel, total = product.channel(region.batch, column), placeholder(product.dtype)
+                channel, total = gemm.channel(region.batch, column), placeholder(gemm.dtype)
                 stores = region.stores(
-                    row, run * width + offset, (*position, channel), product.finish(total, channel)
+                    row, run * width + offset, (*position, channel), gemm.finish(total, channel)
                 )
                 outputs.totals.append(total)
                 outputs.offsets.append(row * tile.width + run * width + offset)
@@ -324,7 +317,7 @@ class TileWriter:
     def _exchange(self, parts: list[list[Expr]], offsets: list[Expr]) -> list[Expr]:
         """The whole sums at these offsets within the tile."""
         writer, tile = self.writer, self.tile
-        shared = Buffer(self.product.dtype, tile.split * tile.pitch, Role.SCRATCH)
+        shared = Buffer(self.gemm.dtype, tile.split * tile.pitch, Role.SCRATCH)
         writer.store_all(
             [
                 Store(
@@ -359,39 +352,39 @@ class _Outputs(NamedTuple):
     stores: list[tuple[Expr, list[Store]]]
 
 
-def tile_usage(product: Product, tile: Tile, work_groups: int) -> Usage:
-    step = tile.step(product)
-    chunks = product.tap_count * math.ceil(product.typical_depth / step)
+def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> KernelUsage:
+    step = tile.step(gemm)
+    chunks = gemm.tap_count * math.ceil(gemm.typical_depth / step)
     trips = math.ceil(chunks / tile.lanes)
     sums = tile.rows * tile.runs * 4
-    size = product.source.dtype.size
+    size = gemm.source.dtype.size
     if tile.matrix:
         multiplies = sums * step * size / 8
     else:
-        multiplies = sums * min(step, product.typical_depth) / (2 if product.uses_bytes else 1)
-    addressing = 4 + tile.loads() + tile.rows * (5 if product.tap_count > 1 else 0)
+        multiplies = sums * min(step, gemm.typical_depth) / (2 if gemm.uses_bytes else 1)
+    addressing = 4 + tile.loads() + tile.rows * (5 if gemm.tap_count > 1 else 0)
     finished = math.ceil(sums / tile.split)
     exchange = (sums / 4 + finished * tile.split / (4 if finished >= 2 else 1)) * (tile.split > 1)
     unrolling = tile.unrolling(trips)
     # A warp's load takes longer for each cache line that it touches, and each row of the tile has its own.
     sharing = 4 if tile.matrix else min(tile.column_threads * tile.split, 32)
-    lines = min(32 / sharing, tile.row_threads) * min(product.typical_depth * size / 128, 1)
-    return Usage(
+    lines = min(32 / sharing, tile.row_threads) * min(gemm.typical_depth * size / 128, 1)
+    return KernelUsage(
         work_groups=work_groups,
         threads=tile.threads,
         instructions=40
         + 8 * tile.rows
         + trips * (multiplies + addressing)
         + 3 * exchange
-        + finished * product.epilogue_cost,
+        + finished * gemm.epilogue_cost,
         loads=trips * tile.loads() * max(step * size / 16, 0.5) + exchange + finished / 2,
         lines=trips * tile.rows * lines
         + finished / 4 * 32 / min(tile.width / 4 if tile.split > 1 else tile.column_threads, 8),
         round_trips=math.ceil(trips / unrolling),
         registers=min(20 + sums + unrolling * tile.loads() * step * size // 4, 255, 65536 // tile.threads),
         barriers=tile.split > 1,
-        local_bytes=tile.local_bytes(product),
-        footprint=(min(tile.height, product.typical_rows) + tile.width * product.tap_count)
-        * product.typical_depth
+        local_bytes=tile.local_bytes(gemm),
+        footprint=(min(tile.height, gemm.typical_rows) + tile.width * gemm.tap_count)
+        * gemm.typical_depth
         * size,
     )

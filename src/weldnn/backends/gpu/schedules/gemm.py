@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weldnn.backends.gpu.schedules.base import Place, Task
-from weldnn.codegen.wide import Packed, word
+from weldnn.backends.gpu.schedules.base import Clamped, Task
+from weldnn.codegen.wide import GpuConstant, word
 from weldnn.expr import (
     BOOL,
     INT8,
@@ -39,7 +39,7 @@ from weldnn.ops.matmul import MatMul, centred
 _SIGNS = 0x80808080
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """An order of the weights in which each load of a warp is contiguous.
 
     A block of columns is `threads` by `loads` by `pair`. A thread, or a pair of them, loads one column
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     lanes: int = 1
 
 
-class Product:
+class ImplicitGemm:
     """The anchor of a task's group. A convolution's groups, and a stack of matrices, are `batches`."""
 
     def __init__(self, task: Task, place: int = 0) -> None:
@@ -118,7 +118,7 @@ class Product:
 
     # The two operands. Each gives one chunk: as values to multiply, or as words of raw elements.
 
-    def left(self, batch: Expr, position: Index, chunk: Place, layout: Layout) -> list[Expr]:
+    def left(self, batch: Expr, position: Index, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
         step, as_words = layout[:2]
         *tap, part = unflatten(chunk.position, self.chunk_shape(step))
         source, op = self.source, self.op
@@ -148,7 +148,7 @@ class Product:
             ]
         return _words(raw) if as_words else [cast(value, self.dtype) - op.input_zero_point for value in raw]
 
-    def right(self, batch: Expr, column: Expr, chunk: Place, layout: Layout) -> list[Expr]:
+    def right(self, batch: Expr, column: Expr, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
         step, as_words, threads, loads, pair, lanes = layout
         if self.is_packed:
             packed = self.packed_weights(layout)
@@ -201,7 +201,7 @@ class Product:
         )
         return np.where(fits, zero_points, self.weights.dtype.low + 128), not fits.all()
 
-    def packed_weights(self, layout: Layout) -> Packed:
+    def packed_weights(self, layout: WeightLayout) -> GpuConstant:
         step, _, threads, loads, pair, lanes = layout
 
         def pack() -> np.ndarray:
