@@ -60,12 +60,16 @@ class Contraction:
         return int(low.min()), int(high.max())
 
     @functools.cached_property
-    def needs_nine_bits(self) -> bool:
-        """Whether 8-bit weights no longer fit a signed byte once their zero points are taken off."""
+    def nine_bit_channels(self) -> np.ndarray:
+        """For each channel: whether its 8-bit weights, less their zero point, no longer fit a signed byte."""
         if self.weights.dtype is INT8 and not any(self.op.weight_zero_points):
-            return False
-        low, high = self.weight_range
-        return low < INT8.low or high > INT8.high
+            return np.zeros(len(self.matrix), bool)
+        low, high = self.matrix.min((1, 2)) - self.zero_points, self.matrix.max((1, 2)) - self.zero_points
+        return (low < INT8.low) | (high > INT8.high)
+
+    @functools.cached_property
+    def needs_nine_bits(self) -> bool:
+        return bool(self.nine_bit_channels.any())
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
