@@ -120,15 +120,16 @@ class Group:
             tensor for node in nodes for tensor in node.inputs if tensor not in own and tensor.value is None
         ]
 
-    def feeds_only(self, other: Group) -> bool:
-        """Whether all that this group stores is the first input of the other's anchor, in its own anchor's
-        shape, and nothing else needs it. A schedule may then keep that tensor out of memory.
+    def feeds_only(self, other: Group, may_reshape: bool = False) -> bool:
+        """Whether this group stores only the first input of the other's anchor, which nothing else needs.
+
+        A schedule may then keep that tensor out of memory. Unless `may_reshape`, it has this anchor's shape.
         """
-        tensor = other.anchor.inputs[0]
-        if self.outputs != [tensor] or len(tensor.consumers) > 1:
+        tensor = next(iter(other.anchor.inputs), None)
+        if tensor is None or self.outputs != [tensor] or len(tensor.consumers) > 1:
             return False
         keeps_shape = all(node.output.shape == self.anchor.output.shape for node in self.epilogue)
-        return keeps_shape and self.accessors.views[tensor].buffer.role is Role.ARENA
+        return (keeps_shape or may_reshape) and self.accessors.views[tensor].buffer.role is Role.ARENA
 
     def stores(self, index: Sequence[Dim], anchor_value: Expr | None = None) -> list[Store]:
         """One store for each output, at a position of the anchor's output.
