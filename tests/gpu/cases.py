@@ -122,7 +122,7 @@ def make_trial(case, dtype, seed=0, is_small=False):
 
 
 def is_matrix(choice):
-    return getattr(getattr(choice.parameters, "tile", choice.parameters), "matrix", False)
+    return getattr(getattr(choice.parameters, "tile", choice.parameters), "uses_mma", False)
 
 
 @contextlib.contextmanager
@@ -139,5 +139,5 @@ def any_candidate(seed, prefer=lambda choice: True):
         try:
             yield made
         except Exception as error:
-            error.add_note(", ".join(map(str, made)))
+            error.add_note(", ".join(map(schedules.label, made)))
             raise

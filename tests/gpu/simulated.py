@@ -45,7 +45,7 @@ def _matrix_unit(writer, text, results, args, updates):
 def _is_small(choice):
     """The simulator is slow, and idle threads cost it as much as busy ones."""
     tile = getattr(choice.parameters, "tile", choice.parameters)
-    return getattr(tile, "rows", 1) * getattr(tile, "runs", 1) <= 4 and getattr(tile, "threads", 0) <= 128
+    return getattr(tile, "rows", 1) * getattr(tile, "vectors", 1) <= 4 and getattr(tile, "threads", 0) <= 128
 
 
 def main(part):

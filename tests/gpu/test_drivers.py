@@ -1,10 +1,12 @@
 """The GPU backends as guests in a process: errors, forks, threads, warm starts and the tuner."""
 
+import dataclasses
 import os
 import subprocess
 import sys
 import textwrap
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +17,7 @@ import weldnn
 from gpu.cases import require
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import devices, opencl, schedules, tuner
-from weldnn.backends.gpu.driver import Transfer
+from weldnn.backends.gpu.driver import Commands, Transfer
 from weldnn.backends.gpu.schedules import dense
 from weldnn.backends.registry import open_backend
 
@@ -80,6 +82,33 @@ def test_a_warm_start_builds_nothing_and_an_idle_model_does_not_spin(device, mon
     assert time.process_time() - start < 0.03
 
 
+def test_weights_are_packed_once_and_load_from_read_only_blobs(device, monkeypatch):
+    _layers().compile(backends=[device])
+    kind, peaks = type(open_backend(device, Options())), []
+    compile_graph, load = kind.compile, kind.load
+
+    def traced_compile(*args):
+        tracemalloc.start()
+        try:
+            return compile_graph(*args)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    def read_only_load(backend, artifact):
+        blobs = {name: blob.toreadonly() for name, blob in artifact.blobs.items()}
+        return load(backend, dataclasses.replace(artifact, blobs=blobs))
+
+    monkeypatch.setattr(kind, "compile", traced_compile)
+    monkeypatch.setattr(kind, "load", read_only_load)
+    weights = np.random.default_rng(0).standard_normal((2, 1024, 1024), np.float32) / 32
+    net, x = weldnn.Network(), np.ones((1, 1024), np.float32)
+    hidden = net.fully_connected(net.input("x", x.shape, "float32"), weights[0], activation="relu")
+    net.output("y", net.fully_connected(hidden, weights[1]))
+    assert_close(net.compile(backends=[device]).run(x)["y"], np.maximum(x @ weights[0].T, 0) @ weights[1].T)
+    assert weights.nbytes < peaks[0] < 1.3 * weights.nbytes
+
+
 @pytest.mark.parametrize("rows", [3, 150_001])
 def test_arrays_of_any_size_go_through_pinned_memory(rows, device, monkeypatch):
     monkeypatch.setattr(_driver(device), "shares_memory", False, raising=False)
@@ -112,7 +141,7 @@ def test_a_failed_enqueue_names_the_call():
     require("opencl")
     driver = _driver("opencl")
     past_the_end = Transfer(driver.allocate(16), 8, 16)
-    replay = driver.record(driver.build_launcher(), [], [], [past_the_end])
+    replay = driver.record(driver.build_launcher(), Commands([], [], [past_the_end]))
     with pytest.raises(weldnn.DeviceError, match="clEnqueueReadBuffer gave INVALID_VALUE"):
         replay([], [np.zeros(16, np.uint8)], 1)
 
@@ -205,7 +234,7 @@ def test_the_tuner_passes_over_a_fast_but_wrong_candidate(device, monkeypatch, c
             kernel.writer._lines.clear()
         return [kernel]
 
-    monkeypatch.setattr(schedules, "TUNED", (dense.DENSE._replace(emit=emit),))
+    monkeypatch.setattr(schedules, "TUNED", (dataclasses.replace(dense.DENSE, emit=emit),))
     model, x = _layers().compile(backends=[device], tune="rapid"), np.ones((5, 8), np.float32)
     assert caplog.text.count("is wrong") == 2
     assert_close(model.run(x)["y"], x @ WEIGHTS[0].T)

@@ -1,4 +1,4 @@
-"""Renders one GPU kernel in a dialect of C. Every value is a scalar: `writer.wide` has vector accesses."""
+"""Renders one GPU kernel in a dialect of C. Every value is a scalar: `wide.py` adds vector accesses."""
 
 from __future__ import annotations
 
@@ -6,31 +6,15 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from weldnn import expr
 from weldnn.codegen.base import Value, Writer
 from weldnn.codegen.dialects import LIBRARY, Dialect
-from weldnn.expr import (
-    BFLOAT16,
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    INDEX,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    SMALLEST_NORMAL,
-    UINT8,
-    UINT16,
-    UINT32,
-    Dim,
-    DType,
-    Expr,
-    as_expr,
-    bitcast,
-    constant,
-)
+from weldnn.expr import BOOL, FLOAT16, FLOAT32, INDEX, INT32, INT64, UINT32, Dim, DType, Expr, constant
 from weldnn.expr.arithmetic import Storage
 from weldnn.expr.rewrite import rebuild
 from weldnn.plan.memory import Buffer, Role
@@ -45,24 +29,44 @@ BAD_INDEX_FLAG = Buffer(INT32, 1)
 # The 16-bit floats are held as their bits. Indices are 32 bits wide, which is what GPUs compute in.
 _TYPES = {
     BOOL: "bool",
-    INT8: "signed char",
-    UINT8: "uchar",
-    INT16: "short",
-    UINT16: "ushort",
+    expr.INT8: "signed char",
+    expr.UINT8: "uchar",
+    expr.INT16: "short",
+    expr.UINT16: "ushort",
     INT32: "int",
     UINT32: "uint",
     INT64: "long",
     INDEX: "int",
     FLOAT16: "ushort",
-    BFLOAT16: "ushort",
+    expr.BFLOAT16: "ushort",
     FLOAT32: "float",
 }
+# The constraint letter of each C type in inline PTX.
 _REGISTERS = {"float": "f", "int": "r", "uint": "r", "ushort": "h"}
 _WRAPPING = ("add", "subtract", "multiply", "shift_left")
-# The arguments of each primitive in which a constant can keep a value away from zero.
-_EPSILON_PLACES = dict.fromkeys(
+# For each primitive, the arguments in which a tiny constant may be an epsilon that keeps a value from zero.
+_EPSILON_PLACES = {"select": (1, 2), "multiply_add": (2,)}
+_EPSILON_PLACES |= dict.fromkeys(
     ("add", "subtract", "minimum", "maximum", "less", "less_equal", "equal"), (0, 1)
-) | {"select": (1, 2), "multiply_add": (2,)}
+)
+Packer = Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class GpuConstant:
+    """Constants in a schedule's own layout. An image can be read only 16 bytes at a time.
+
+    `pack` gives the elements, perhaps as a view. It is called only to fill a pool, so no second copy is held.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    pack: Packer
+    is_image: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def is_constant(storage: Storage) -> bool:
@@ -70,7 +74,7 @@ def is_constant(storage: Storage) -> bool:
 
 
 def is_image(storage: Storage) -> bool:
-    return getattr(storage, "image", False)
+    return isinstance(storage, GpuConstant) and storage.is_image
 
 
 def is_local(storage: Storage) -> bool:
@@ -78,7 +82,7 @@ def is_local(storage: Storage) -> bool:
 
 
 def _is_sigmoid(node: Expr) -> bool:
-    """Whether this is 1 / (exp(-x) + 1), or x over the same, which are next to 0 when the divisor is huge."""
+    """Whether this is 1 / (exp(-x) + 1), or x over the same, for which an approximate division will do."""
     if node.op != "divide":
         return False
     dividend, divisor = node.args
@@ -88,11 +92,11 @@ def _is_sigmoid(node: Expr) -> bool:
 
 
 def _with_normal_epsilon(node: Expr) -> Expr:
-    """A denormal constant that is added or compared becomes the smallest normal one, and so still guards."""
+    """Where denormals are flushed, a denormal epsilon becomes the smallest normal number instead of 0."""
     places = _EPSILON_PLACES.get(node.op, ())
     args = [
-        constant(math.copysign(SMALLEST_NORMAL, arg.low), FLOAT32)
-        if place in places and arg.is_constant and 0 < abs(arg.low) < SMALLEST_NORMAL
+        constant(math.copysign(expr.SMALLEST_NORMAL, arg.low), FLOAT32)
+        if place in places and arg.is_constant and 0 < abs(arg.low) < expr.SMALLEST_NORMAL
         else arg
         for place, arg in enumerate(node.args)
     ]
@@ -100,7 +104,7 @@ def _with_normal_epsilon(node: Expr) -> Expr:
 
 
 class CWriter(Writer):
-    """Writes a kernel for work-groups of `threads` threads, both counted along one axis."""
+    """Writes a kernel for a one-dimensional grid of work-groups, each of `threads` threads."""
 
     native = frozenset(LIBRARY) | {"round_to_integer", "float16"}
 
@@ -116,15 +120,16 @@ class CWriter(Writer):
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
-        # The lines of this outermost statement, and of the first that touches other kernels' data.
+        # The line at which the current top-level statement starts.
         self._statement = 0
+        # The same for the first that touches activations. The wait for the previous kernel goes before it.
         self._first_dependent: int | None = None
         self.thread = self.bind(self.declare(INDEX, self.spell("thread")), (0, threads - 1))
 
     def source(self, pool_of: Callable[[Storage], Any]) -> tuple[str, list[Any]]:
         """The text, and the pools of device memory that the kernel takes.
 
-        Then it takes an int for each of `parameters`: a size, or a start within a pool, in `POOL_UNIT`s.
+        After the pools it takes an int for each of `parameters`: a size, or an offset in `POOL_UNIT`s.
         """
         pools: dict[Any, str] = {}
         declarations, lines = [], []
@@ -135,7 +140,9 @@ class CWriter(Writer):
                 pools[pool] = name if is_image(key) else f"b{len(pools)}"
                 declarations.append(self._pool_type(key) + pools[pool])
             if not is_image(key):
-                kind = f"{self.spell('global')}{'const ' * is_constant(key)}{self._stored_type(key)} *"
+                kind = (
+                    f"{self.spell('global')}{'const ' if is_constant(key) else ''}{self._stored_type(key)} *"
+                )
                 lines.append(f"  {kind}{name} = ({kind})({pools[pool]} + (ulong){name}_start * {POOL_UNIT});")
         declarations += [
             f"int {name}" if isinstance(key, Expr) else f"uint {name}_start"
@@ -202,9 +209,8 @@ class CWriter(Writer):
             return ", ".join(f'"{mode}{_REGISTERS[_TYPES[value.dtype]]}"({value.text})' for value in values)
 
         keyword = "asm volatile" if updates else "asm"
-        self.line(
-            f'{keyword}("{text};" : {operands(results, "+" if updates else "=")} : {operands(args, "")});'
-        )
+        outputs = operands(results, "+" if updates else "=")
+        self.line(f'{keyword}("{text};" : {outputs} : {operands(args, "")});')
 
     # Threads.
 
@@ -212,7 +218,7 @@ class CWriter(Writer):
         """The number of this work-group, out of `count`."""
         if count == 1:
             return constant(0)
-        return self.bind(self.declare(INDEX, self.spell("work_group")), (0, as_expr(count).high - 1))
+        return self.bind(self.declare(INDEX, self.spell("work_group")), (0, expr.as_expr(count).high - 1))
 
     def barrier(self, memory: str = "local") -> None:
         self.line(self.spell(f"{memory}_barrier") + ";")
@@ -220,7 +226,7 @@ class CWriter(Writer):
     def exchange_buffer(self, dtype: DType) -> Buffer:
         """Local memory with an element for each thread, to write, and to read after one barrier.
 
-        Two take turns, so the next round's barrier is what keeps the round after from overwriting this one.
+        It is double-buffered, so no second barrier is needed: the next round's comes before any overwrite.
         """
         key = dtype, next(self._turns)
         return self._exchanges.setdefault(key, Buffer(dtype, self.threads, Role.SCRATCH))
@@ -258,7 +264,7 @@ class CWriter(Writer):
         if dtype is FLOAT32 and math.isfinite(value):
             return Value(f"({value!r}f)" if math.copysign(1, value) < 0 else f"{value!r}f", dtype)
         if dtype.is_float:
-            bits = self(bitcast(constant(value, dtype), INT32 if dtype is FLOAT32 else UINT16)).text
+            bits = self(expr.bitcast(constant(value, dtype), INT32 if dtype is FLOAT32 else expr.UINT16)).text
             return Value(self.spell("bits_float", bits) if dtype is FLOAT32 else bits, dtype)
         if dtype is INDEX and not INT32.low <= value <= INT32.high:
             return Value(f"({value}L)", dtype)
@@ -324,8 +330,8 @@ class CWriter(Writer):
         first, last, stride, name = self(start).text, self(stop).text, self(step).text, self.new_name()
         if unroll and "unroll" in self.dialect.spellings:
             self.line(self.spell("unroll", unroll))
-            # The hint and its loop are one statement.
-            self._statement -= self._depth == 1
+            # The pragma and its loop are one statement, so nothing may be inserted between them.
+            self._statement -= 1 if self._depth == 1 else 0
         with self._block(f"for (int {name} = {first}; {name} < {last}; {name} += {stride})"):
             yield Value(name, INDEX)
 

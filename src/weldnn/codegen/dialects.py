@@ -25,7 +25,7 @@ class Dialect:
         return replace(self, assembly=known)
 
 
-# Each with the first architecture that has it. A multiply that names its rounding is never contracted.
+# Each with the first compute capability that has it. mul.rn, unlike `*`, is never fused into a multiply-add.
 _PTX = {
     "multiply_floats": (30, "mul.rn.f32"),
     "quick_divide": (30, "div.approx.ftz.f32"),
@@ -62,7 +62,7 @@ _SHARED = {
     "maximum_floats": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
 }
 
-# Each primitive with its name in the C maths library. Its `pow` is left out, as it may miss an exact result.
+# Primitives by their names in C's maths library. Its `pow` is left out, as it may miss an exact result.
 LIBRARY = {name: name for name in ("exp", "log", "tanh", "sin", "cos", "atan", "sqrt", "floor")} | {
     "gradual_exp": "exp",
     "absolute": "fabs",

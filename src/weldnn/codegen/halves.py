@@ -18,16 +18,18 @@ def convert_half(value: Expr, dtype: DType) -> Expr:
 
 
 def _widen(bits: Expr) -> Expr:
-    size = bits & 0x7FFF
-    normal = (size << 13) + select(size < 0x7C00, cast(112 << 23, INT32), 224 << 23)
-    tiny = bitcast(cast(size, FLOAT32) * 2.0**-24, INT32)
-    return select(size < 0x400, tiny, normal) | (bits & 0x8000) << 16
+    magnitude = bits & 0x7FFF
+    # The exponent's bias grows by 112. Infinity and NaN move twice as far, to an exponent of all ones.
+    normal = (magnitude << 13) + select(magnitude < 0x7C00, cast(112 << 23, INT32), 224 << 23)
+    denormal = bitcast(cast(magnitude, FLOAT32) * 2.0**-24, INT32)
+    return select(magnitude < 0x400, denormal, normal) | (bits & 0x8000) << 16
 
 
 def _narrow(bits: Expr) -> Expr:
-    size = bits & 0x7FFFFFFF
-    normal = size - (112 << 23) + (size >> 13 & 1) + 0xFFF >> 13
-    # Adding one half leaves the multiples of 2**-24 in the low bits, rounded.
-    tiny = bitcast(bitcast(size, FLOAT32) + 0.5, INT32) - (126 << 23)
-    large = select(size > 0x7F800000, cast(0x7E00, INT32), 0x7C00)
-    return select(size < 113 << 23, tiny, select(size < 143 << 23, normal, large)) | bits >> 16 & 0x8000
+    magnitude = bits & 0x7FFFFFFF
+    normal = magnitude - (112 << 23) + (magnitude >> 13 & 1) + 0xFFF >> 13
+    # Adding 0.5 makes the last bit worth 2**-24, as in a float16 denormal, so the addition does the rounding.
+    denormal = bitcast(bitcast(magnitude, FLOAT32) + 0.5, INT32) - (126 << 23)
+    nan_or_infinity = select(magnitude > 0x7F800000, cast(0x7E00, INT32), 0x7C00)
+    unsigned = select(magnitude < 113 << 23, denormal, select(magnitude < 143 << 23, normal, nan_or_infinity))
+    return unsigned | bits >> 16 & 0x8000

@@ -1,55 +1,31 @@
-"""Emits many scalar expressions at once, so that neighbours in memory share one access and one loop.
+"""A vectoriser for GPU kernels: adjacent loads and stores become one access, and like reductions one loop.
 
 GPUs compute on scalars but want 16 bytes from each access. A schedule builds one expression for each
-element that a thread owns, through any accessors, and the runs that turn out aligned become vectors here.
-Every buffer starts on a 16-byte boundary.
+element that a thread owns, and emits them together. Accesses at consecutive, provably aligned offsets are
+then merged, as SLP vectorisation does. Every buffer starts on a 16-byte boundary.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from weldnn import expr
 from weldnn.codegen.base import Value, combine_terms
 from weldnn.codegen.c import CWriter, is_constant, is_image, is_local
-from weldnn.expr import (
-    BOOL,
-    FLOAT32,
-    INT32,
-    UINT8,
-    UINT16,
-    DType,
-    Expr,
-    bitcast,
-    cast,
-    constant,
-    guard,
-    load,
-    substitute,
-    walk,
-)
+from weldnn.expr import FLOAT32, INT32, DType, Expr, bitcast, cast, constant, guard, load, substitute, walk
 from weldnn.expr.arithmetic import Storage, neutral
 from weldnn.expr.polynomial import split
 from weldnn.plan.groups import Store
 
 _WORD_TYPES = {1: "uint", 2: "uint2", 4: "uint4"}
-# The innermost axis of a reduction is written out up to this length, so that windows share loads.
+# The innermost axis of a reduction is unrolled up to this length, so that adjacent windows share loads.
 _WIDEST_WINDOW = 7
-_MOST_UNROLLED_TERMS = 49
-
-
-@dataclass(frozen=True, eq=False)
-class GpuConstant:
-    """Constants laid out for one schedule. In an `image` they are read 16 bytes at a time, and only so."""
-
-    value: np.ndarray
-    dtype: DType
-    image: bool = False
+# The device's compiler is asked to unroll the rest of a reduction with no more terms than this.
+_MAX_UNROLLED_TERMS = 49
 
 
 @dataclass(frozen=True)
@@ -60,53 +36,55 @@ class WordView:
     dtype: DType = INT32
 
 
-def word(elements: Sequence[Expr]) -> Expr:
-    """Four bytes or two halves as an int32, the first lowest. Neighbours in memory are loaded as that."""
+def pack_words(elements: Sequence[Expr]) -> list[Expr]:
+    """The bits of these elements as little-endian int32s."""
+    count = 4 // elements[0].dtype.size
+    return [_word(elements[start : start + count]) for start in range(0, len(elements), count)]
+
+
+def _word(elements: Sequence[Expr]) -> Expr:
+    """Loads of elements that are adjacent and aligned become one load of the word."""
     first, count = elements[0], len(elements)
+    if count == 1:
+        return bitcast(first, INT32)
     if all(element.op == "guard" and element.args[0] is first.args[0] for element in elements):
-        return guard(first.args[0], *(word([element.args[side] for element in elements]) for side in (1, 2)))
+        return guard(first.args[0], *(_word([element.args[side] for element in elements]) for side in (1, 2)))
     if all(
         element.op == "load" and element.data is first.data and element.args[0] == first.args[0] + place
         for place, element in enumerate(elements)
     ) and (first.args[0] % count == 0):
         return load(WordView(first.data), first.args[0] // count)
-    unsigned = UINT8 if count == 4 else UINT16
-    parts = (
-        cast(bitcast(element, unsigned), INT32) << place * unsigned.bits
-        for place, element in enumerate(elements)
-    )
+    unsigned = expr.UINT8 if count == 4 else expr.UINT16
+    parts = (cast(bitcast(x, unsigned), INT32) << place * unsigned.bits for place, x in enumerate(elements))
     return functools.reduce(Expr.__or__, parts)
 
 
-def _runs(storage: Storage, base: Expr, places: Iterable[int]) -> list[range]:
-    """Cut constant offsets from `base` into aligned runs of 4, 8 or 16 bytes, and single elements."""
-    size, left, runs = storage.dtype.size, set(places), []
+def _vectors(storage: Storage, base: Expr, steps: Iterable[int]) -> Iterator[range]:
+    """Group the offsets `base + step` into aligned vectors of 16, 8 or 4 bytes, and single elements."""
+    size, left = storage.dtype.size, set(steps)
     alignment = math.gcd(*split(base)[1].values())
-    lengths = [] if size > 4 or storage.dtype is BOOL else [width // size for width in (16, 8, 4)]
+    lengths = [] if size > 4 or storage.dtype is expr.BOOL else [width // size for width in (16, 8, 4)]
     for start in sorted(left):
         if start in left:
-            fits = (
-                length
-                for length in lengths
-                if alignment % length == start % length == 0 and left.issuperset(range(start, start + length))
-            )
-            runs.append(range(start, start + next(fits, 1)))
-            left.difference_update(runs[-1])
-    return runs
+            aligned = (range(start, start + n) for n in lengths if alignment % n == start % n == 0)
+            vector = next(filter(left.issuperset, aligned), range(start, start + 1))
+            left.difference_update(vector)
+            yield vector
 
 
-def _place(offset: Expr) -> tuple[Expr, int]:
-    place = split(offset)[0]
-    return offset - place, place
+def _base_and_step(offset: Expr) -> tuple[Expr, int]:
+    """An offset's variable part and its constant term."""
+    step = split(offset)[0]
+    return offset - step, step
 
 
 class WideWriter(CWriter):
-    def together(self, roots: Iterable[Expr]) -> None:
-        """Emit the loads, guards and reductions under `roots` whose variables have values by now."""
+    def emit_loads(self, roots: Iterable[Expr]) -> None:
+        """Emit, merged, the loads, guards and reductions under `roots` whose variables have values by now."""
         alike: dict[Any, list[Expr]] = {}
         for node in self._frontier(roots):
             if node.op == "load":
-                key: Any = node.data, _place(node.args[0])[0]
+                key: Any = node.data, _base_and_step(node.args[0])[0]
             else:
                 key = node.args[0] if node.op == "guard" else node.args[1:]
             alike.setdefault(key, []).append(node)
@@ -114,12 +92,13 @@ class WideWriter(CWriter):
             emit = {"load": self._loads, "guard": self._guards, "reduce": self._reductions}[nodes[0].op]
             emit(nodes)
 
-    def fetch_constants(self, roots: Iterable[Expr]) -> None:
+    def preload_constants(self, roots: Iterable[Expr]) -> None:
         """Start the loads of constants under `roots` now, so that they have arrived when they are needed."""
         loads = [node for node in self._frontier(roots) if node.op == "load" and is_constant(node.data)]
-        self.together(node for node in loads if all(part.op != "load" for part in walk(node.args[0])))
+        self.emit_loads(node for node in loads if all(part.op != "load" for part in walk(node.args[0])))
 
     def _frontier(self, roots: Iterable[Expr]) -> list[Expr]:
+        """What `emit_loads` can emit, operands first. It does not look into guarded values or loop bodies."""
         found: list[Expr] = []
         seen: set[Expr] = set()
 
@@ -137,39 +116,40 @@ class WideWriter(CWriter):
         return found
 
     def values(self, roots: Sequence[Expr]) -> list[Value]:
-        self.together(roots)
+        self.emit_loads(roots)
         return [self(root) for root in roots]
+
+    def add_to(self, accumulators: Sequence[Value], terms: Sequence[Expr]) -> None:
+        sums = [self.bind(accumulator) + term for accumulator, term in zip(accumulators, terms)]
+        for accumulator, value in zip(accumulators, self.values(sums)):
+            self.put(accumulator, value)
 
     def store_all(self, stores: Sequence[Store], condition: Expr | bool = True) -> None:
         """Compute the values, then store them if `condition` holds."""
         self.values([store.value for store in stores])
         alike: dict[tuple[Storage, Expr], dict[int, Expr]] = {}
         for buffer, offset, value in stores:
-            base, place = _place(offset)
-            alike.setdefault((buffer, base), {})[place] = value
+            base, step = _base_and_step(offset)
+            alike.setdefault((buffer, base), {})[step] = value
         with self.when(condition):
             for (storage, base), values in alike.items():
-                for run in _runs(storage, base, values):
-                    self._store_run(storage, base + run.start, [values[place] for place in run])
+                for vector in _vectors(storage, base, values):
+                    self._store_vector(storage, base + vector.start, [values[step] for step in vector])
 
-    def _store_run(self, storage: Storage, offset: Expr, values: list[Expr]) -> None:
+    def _store_vector(self, storage: Storage, offset: Expr, values: list[Expr]) -> None:
         if len(values) == 1:
             self.store(storage, offset, values[0])
             return
-        count = 4 // storage.dtype.size
-        words = [
-            # Bound first, so that a copy's loads are not made again as words.
-            word([self.bind(self(value)) for value in values[start : start + count]])
-            if count > 1
-            else bitcast(values[start], INT32)
-            for start in range(0, len(values), count)
-        ]
+        # Narrow values are bound to their registers, or `pack_words` would load a copy's elements again.
+        words = pack_words(
+            values if storage.dtype.size == 4 else [self.bind(self(value)) for value in values]
+        )
         text = ", ".join(f"(uint){self(part).text}" for part in words)
         vector = self.spell("words", len(words), text) if len(words) > 1 else text
-        self.line(f"{self._vector(storage, offset, len(words), writes=True)} = {vector};")
+        self.line(f"{self._access(storage, offset, len(words), writes=True)} = {vector};")
 
-    def _vector(self, storage: Storage, offset: Expr, words: int, writes: bool = False) -> str:
-        """The text of `words` words of memory."""
+    def _access(self, storage: Storage, offset: Expr, words: int, writes: bool = False) -> str:
+        """The C expression for `words` words of memory."""
         if isinstance(storage, WordView):
             storage = storage.storage
             offset *= 4 // storage.dtype.size
@@ -182,24 +162,24 @@ class WideWriter(CWriter):
 
     def load(self, storage: Storage, offset: Expr) -> Value:
         if isinstance(storage, WordView):
-            return self._load_run(storage, offset, 1)[0]
+            return self._load_vector(storage, offset, 1)[0]
         return super().load(storage, offset)
 
     def _loads(self, nodes: list[Expr]) -> None:
-        storage, base = nodes[0].data, _place(nodes[0].args[0])[0]
-        by_place = {split(node.args[0])[0]: node for node in nodes}
-        for run in _runs(storage, base, by_place):
-            if len(run) == 1:
-                self(by_place[run.start])
+        storage, base = nodes[0].data, _base_and_step(nodes[0].args[0])[0]
+        by_step = {split(node.args[0])[0]: node for node in nodes}
+        for vector in _vectors(storage, base, by_step):
+            if len(vector) == 1:
+                self(by_step[vector.start])
                 continue
-            for place, value in zip(run, self._load_run(storage, base + run.start, len(run))):
-                self.remember(by_place[place], value)
+            for step, value in zip(vector, self._load_vector(storage, base + vector.start, len(vector))):
+                self.remember(by_step[step], value)
 
-    def _load_run(self, storage: Storage, offset: Expr, length: int) -> list[Value]:
+    def _load_vector(self, storage: Storage, offset: Expr, length: int) -> list[Value]:
         dtype, name = storage.dtype, self.new_name()
         words = length * dtype.size // 4
         condition = None if self.mask is None else self(self.mask).text
-        text = self._vector(storage, offset, words)
+        text = self._access(storage, offset, words)
         if condition:
             zeros = self.spell("words", words, ", ".join(["0u"] * words)) if words > 1 else "0"
             self.line(f"{_WORD_TYPES[words]} {name} = {zeros}; if ({condition}) {name} = {text};")
@@ -208,9 +188,8 @@ class WideWriter(CWriter):
         parts = [f"{name}.{field}" for field in "xyzw"[:words]] if words > 1 else [name]
         if dtype is FLOAT32:
             return [self.declare(dtype, self.spell("bits_float", part)) for part in parts]
-        return [
-            self.declare(dtype, f"{part} >> {shift}") for part in parts for shift in range(0, 32, dtype.bits)
-        ]
+        shifts = range(0, 32, dtype.bits)
+        return [self.declare(dtype, f"{part} >> {shift}") for part in parts for shift in shifts]
 
     def prefetch(self, storage: Storage, offset: Expr) -> None:
         place = self(offset).text
@@ -221,38 +200,35 @@ class WideWriter(CWriter):
         return self(node)
 
     def _guards(self, nodes: list[Expr]) -> None:
-        """Guards of one condition. Short ones mask their loads, as a branch would keep those apart."""
+        """Guards of one condition. Unless they hold a loop, their loads are predicated, and so can merge."""
         condition = nodes[0].args[0]
-        if any(part.op == "reduce" for part in walk(*nodes)):
+        if _has_reduction(*nodes):
             for node in nodes:
                 self.remember(node, super()._guard(node))
             return
         test, sides = self(condition), []
-        # A masked load gives zero by itself.
+        # A predicated load gives zero by itself, so these need no select.
         is_plain = [
-            node.args[1].op == "load"
-            and node.args[2] is constant(0, node.dtype)
-            and not self.recall(node.args[1])
-            for node in nodes
+            value.op == "load" and otherwise is constant(0, value.dtype) and not self.recall(value)
+            for _, value, otherwise in (node.args for node in nodes)
         ]
         for side, mask in ((1, condition), (2, ~condition)):
             with self.masked(mask):
                 sides.append(self.values([node.args[side] for node in nodes]))
         for node, plain, *choices in zip(nodes, is_plain, *sides):
-            self.remember(
-                node, choices[0] if plain else self.primitive("select", node.dtype, (test, *choices))
-            )
+            value = choices[0] if plain else self.primitive("select", node.dtype, (test, *choices))
+            self.remember(node, value)
 
     def _reductions(self, nodes: list[Expr]) -> None:
         """Reductions over the same axes, in one nest of loops."""
         axes = list(nodes[0].args[1:])
         extents = [axis.data.extent for axis in axes]
-        is_short = math.prod(extent.high for extent in extents) <= _MOST_UNROLLED_TERMS
+        is_short = math.prod(extent.high for extent in extents) <= _MAX_UNROLLED_TERMS
         terms = [[node.args[0]] for node in nodes]
         if extents[-1].is_constant and extents[-1].low <= _WIDEST_WINDOW:
             last = axes.pop()
             terms = [[substitute(body, {last: at}) for at in range(extents[-1])] for (body,) in terms]
-        totals = [self.new_local(neutral(node.data, node.dtype)) for node in nodes]
+        accumulators = [self.new_local(neutral(node.data, node.dtype)) for node in nodes]
 
         def hoist_inner_reductions() -> None:
             self.hoist(part for term in terms for part in term if _has_reduction(part))
@@ -260,22 +236,20 @@ class WideWriter(CWriter):
         def unrolling(axis: Expr) -> int:
             return axis.data.extent.high if is_short else 4 if axis is axes[-1] else 1
 
-        with self.reduction_loops(nodes, totals, axes, hoist_inner_reductions, unrolling) as partials:
-            results = [
-                functools.reduce(
-                    functools.partial(combine_terms, node.data), parts, self.bind(self.get(partial))
-                )
-                for node, parts, partial in zip(nodes, terms, partials)
-            ]
+        with self.reduction_loops(nodes, accumulators, axes, hoist_inner_reductions, unrolling) as partials:
+            results = []
+            for node, parts, partial in zip(nodes, terms, partials):
+                combine = functools.partial(combine_terms, node.data)
+                results.append(functools.reduce(combine, parts, self.bind(self.get(partial))))
             for partial, value in zip(partials, self.values(results)):
                 self.put(partial, value)
-        for node, total in zip(nodes, totals):
-            self.remember(node, total)
+        for node, accumulator in zip(nodes, accumulators):
+            self.remember(node, accumulator)
 
     def reduce(self, node: Expr) -> Value:
         self._reductions([node])
         return self(node)
 
 
-def _has_reduction(root: Expr) -> bool:
-    return any(node.op == "reduce" for node in walk(root))
+def _has_reduction(*roots: Expr) -> bool:
+    return any(node.op == "reduce" for node in walk(*roots))

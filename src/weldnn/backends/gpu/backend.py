@@ -50,12 +50,15 @@ class GpuBackend(Backend):
         return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
-        from weldnn.backends.gpu import compiler, tuner
+        from weldnn.backends.gpu import compiler, schedules
         from weldnn.backends.gpu.results import TuningResults
 
-        tasks, results = compiler.plan_tasks(graph, self.target), TuningResults(self.identity)
-        if self.options.tune != "none" and tasks and tuner.can_run(graph, symbols, tasks[0]):
-            tuner.tune_tasks(tasks, self.driver, results, self.options.tune)
+        tasks, results = schedules.plan_tasks(graph, self.target), TuningResults(self.identity)
+        if self.options.tune != "none" and tasks:
+            from weldnn.backends.gpu import tuner
+
+            if tuner.can_run(graph, symbols):
+                tuner.tune_tasks(tasks, self.driver, results, self.options.tune)
         return compiler.compile_tasks(graph, symbols, tasks, self.target, results, self.driver)
 
     def load(self, artifact: Artifact) -> Executable:

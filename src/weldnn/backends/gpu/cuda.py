@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ import numpy as np
 from weldnn.backends.base import Artifact, Executable, Options
 from weldnn.backends.gpu import dlpack, staging
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, Replay, Transfer
+from weldnn.backends.gpu.description import PoolKind
+from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
 from weldnn.backends.gpu.executable import GpuExecutable
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
@@ -31,25 +33,16 @@ _log = logging.getLogger(__name__)
 # The default stream of DLPack and of most frameworks, whose pending work then comes before ours.
 _DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
 _REPEATS, _TIMED_RUNS = 20, 3
-_SPARE_RESULTS = 4
-# These leave the context unusable.
-_LOST = (
-    "ILLEGAL",
-    "LAUNCH_FAILED",
-    "LAUNCH_TIMEOUT",
-    "ECC",
-    "MISALIGNED",
-    "HARDWARE",
-    "UNAVAILABLE",
-    "UNKNOWN",
-)
+_MAX_SPARE_OUTPUTS = 4
+# An error with one of these in its name leaves the context unusable.
+_LOST = re.compile("ILLEGAL|LAUNCH_FAILED|LAUNCH_TIMEOUT|ECC|MISALIGNED|HARDWARE|UNAVAILABLE|UNKNOWN")
 
 
 def call(routine: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
     """The result of a routine of the driver, or a `DeviceError`."""
     status, *results = routine(*args)
     if status:
-        problem = "failed or was lost" if any(word in status.name for word in _LOST) else "failed"
+        problem = "failed or was lost" if _LOST.search(status.name) else "failed"
         problem = "is out of memory" if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else problem
         raise DeviceError(f"the CUDA device {problem}: {routine.__name__} gave {status.name}")
     return results[0] if results else None
@@ -62,17 +55,15 @@ def compile_source(source: str, architecture: int) -> bytes:
     try:
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     except RuntimeError:
-        raise DeviceError(
-            "NVIDIA's compiler library, NVRTC, is missing: pip install 'weldnn[cuda]'"
-        ) from None
+        message = "NVIDIA's compiler library, NVRTC, is missing: pip install 'weldnn[cuda]'"
+        raise DeviceError(message) from None
     try:
         options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--fmad=false", b"--disable-warnings"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
-            _log.debug("NVRTC's log:\n%s", text := log.decode(errors="replace").strip("\0\n "))
-            raise DeviceError(
-                f"CUDA could not build a kernel: {text.splitlines()[0] if text else 'no reason given'}"
-            )
+            text = log.decode(errors="replace").strip("\0\n ") or "no reason given"
+            _log.debug("NVRTC's log:\n%s", text)
+            raise DeviceError(f"CUDA could not build a kernel: {text.splitlines()[0]}")
         nvrtc.nvrtcGetCUBIN(program, binary := bytes(nvrtc.nvrtcGetCUBINSize(program)[1]))
         return binary
     finally:
@@ -97,14 +88,9 @@ class CudaDriver(Driver):
         self.number, device = number, call(cuda.cuDeviceGet, number)
         self.name = call(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         self.version = str(call(cuda.cuDriverGetVersion))
-        major, minor, units = (
-            call(
-                cuda.cuDeviceGetAttribute,
-                getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-                device,
-            )
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
+        names = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        attributes = (getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names)
+        major, minor, units = (call(cuda.cuDeviceGetAttribute, attribute, device) for attribute in attributes)
         self.target = target_for(10 * major + minor, units)
         # Other libraries use the primary context too, so their tensors are valid here.
         self._context = call(cuda.cuDevicePrimaryCtxRetain, device)
@@ -126,13 +112,13 @@ class CudaDriver(Driver):
     def build(self, source: str) -> bytes:
         return compile_source(source, self.target.architecture)
 
-    def load_module(self, binary: memoryview | bytes) -> OwnedHandle:
-        return OwnedHandle(self, call(cuda.cuModuleLoadData, bytes(binary)), cuda.cuModuleUnload)
+    def load_module(self, binary: bytes) -> OwnedHandle:
+        return OwnedHandle(self, call(cuda.cuModuleLoadData, binary), cuda.cuModuleUnload)
 
     def allocate(self, size: int) -> DeviceMemory:
         return DeviceMemory(OwnedHandle(self, int(call(cuda.cuMemAlloc, size)), cuda.cuMemFree), size)
 
-    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
+    def upload(self, content: np.ndarray, kind: PoolKind) -> DeviceMemory:
         memory = self.allocate(content.size)
         call(cuda.cuMemcpyHtoD, memory.handle.handle, content.ctypes.data, content.size)
         # The copy may still be on its way, and our streams do not wait for the default one.
@@ -149,9 +135,8 @@ class CudaDriver(Driver):
         return dlpack.array_at(pinned.handle, (size,), np.dtype(np.uint8), pinned)
 
     def new_stream(self) -> OwnedHandle:
-        return OwnedHandle(
-            self, call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), cuda.cuStreamDestroy
-        )
+        stream = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return OwnedHandle(self, stream, cuda.cuStreamDestroy)
 
     def enqueue(self, launches: Sequence[Launch], stream: Any) -> None:
         overlap = cuda.CUlaunchAttribute()
@@ -175,14 +160,8 @@ class CudaDriver(Driver):
             graph = OwnedHandle(self, call(cuda.cuStreamEndCapture, stream), cuda.cuGraphDestroy)
         return OwnedHandle(self, call(cuda.cuGraphInstantiate, graph.handle, 0), cuda.cuGraphExecDestroy)
 
-    def record(
-        self,
-        launcher: bytes,
-        uploads: Sequence[Transfer],
-        launches: Sequence[Launch],
-        downloads: Sequence[Transfer],
-    ) -> Replay:
-        return _Recording(self, uploads, launches, downloads)
+    def record(self, launcher: bytes, commands: Commands) -> Replay:
+        return _CudaRecording(self, commands)
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         """Each kernel is repeated in a graph, as an event would cost more than the kernel does."""
@@ -208,7 +187,7 @@ def _address(transfer: Transfer) -> int:
 
 
 class _OutputMemory:
-    """An output tensor's memory. It is used again afterwards, as allocating takes longer than a run."""
+    """An output tensor's memory. It is reused through `spares`, as allocating takes longer than a run."""
 
     __slots__ = ("_driver", "_spares", "memory")
 
@@ -219,7 +198,7 @@ class _OutputMemory:
         self._driver, self._spares = driver, spares
 
     def leave_stream(self) -> None:
-        """Another stream may still read it when it is dropped, so it is then freed, which waits."""
+        """Never reuse it, as another stream may still read it when it is dropped. Freeing waits for that."""
         self._spares = None
         with self._driver:
             call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
@@ -229,25 +208,17 @@ class _OutputMemory:
             self._spares.append(self.memory)
 
 
-class _Recording:
-    """The kernels for one shape. A graph pays only when replayed, so the first run goes without."""
+class _CudaRecording:
+    """The commands for one shape. A graph pays only if it is replayed, so the second run captures it."""
 
-    def __init__(
-        self,
-        driver: CudaDriver,
-        uploads: Sequence[Transfer],
-        launches: Sequence[Launch],
-        downloads: Sequence[Transfer],
-    ) -> None:
-        self._driver, self._launches = driver, launches
-        self._stream = driver.new_stream()
+    def __init__(self, driver: CudaDriver, commands: Commands) -> None:
+        uploads, self._launches, downloads = commands
+        self._driver, self._stream = driver, driver.new_stream()
         self._graph: OwnedHandle | None = None
         self._has_run = False
-        stages = driver.stages([*uploads, *downloads])
-        copies = [
-            (stage, _address(transfer), stage.ctypes.data)
-            for transfer, stage in zip([*uploads, *downloads], stages)
-        ]
+        pairs = zip(uploads + downloads, driver.staging_buffers(commands))
+        # Each staging buffer, with the addresses on the device and on the host.
+        copies = [(stage, _address(transfer), stage.ctypes.data) for transfer, stage in pairs]
         self._uploads, self._downloads = copies[: len(uploads)], copies[len(uploads) :]
 
     def launch(self, stream: Any) -> None:
@@ -263,13 +234,8 @@ class _Recording:
         stream = self._stream.handle
         for array, (stage, device, host) in zip(inputs, self._uploads):
             for piece in staging.copy_in_pieces(stage, array, threads):
-                call(
-                    cuda.cuMemcpyHtoDAsync,
-                    device + piece.start,
-                    host + piece.start,
-                    piece.stop - piece.start,
-                    stream,
-                )
+                start, size = piece.start, piece.stop - piece.start
+                call(cuda.cuMemcpyHtoDAsync, device + start, host + start, size, stream)
         self.launch(stream)
         for stage, device, host in self._downloads:
             call(cuda.cuMemcpyDtoHAsync, host, device, stage.size, stream)
@@ -286,9 +252,9 @@ class CudaExecutable(GpuExecutable):
 
     @functools.cached_property
     def _spares(self) -> list[collections.deque[DeviceMemory]]:
-        return [collections.deque(maxlen=_SPARE_RESULTS) for _ in range(self._flag - self._inputs)]
+        return [collections.deque(maxlen=_MAX_SPARE_OUTPUTS) for _ in range(self._description.output_count)]
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         if self._is_running:
             call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
             self._is_running = False
@@ -314,29 +280,24 @@ class CudaExecutable(GpuExecutable):
         ]
         with self._lock, driver:
             if sizes not in self._bindings:
-                self._settle()
-            _, transfers, recording = self._bind(sizes)
-            assert isinstance(recording, _Recording)
+                self._synchronize()
+            (uploads, _, downloads), _, recording = self._bind(sizes)
+            assert isinstance(recording, _CudaRecording)
             self._is_running = True
-            for source, transfer in zip(sources, transfers):
-                call(
-                    cuda.cuMemcpyDtoDAsync, _address(transfer), source.address, transfer.size, _DEFAULT_STREAM
-                )
+            for source, upload in zip(sources, uploads):
+                call(cuda.cuMemcpyDtoDAsync, _address(upload), source.address, upload.size, _DEFAULT_STREAM)
             recording.launch(_DEFAULT_STREAM)
-            for number, (target, transfer) in enumerate(zip(targets, transfers[count:])):
+            for number, (target, download, kind) in enumerate(zip(targets, downloads, types[count:])):
                 if target is None:
-                    result = _OutputMemory(driver, self._spares[number], transfer.size)
-                    results[number] = dlpack.DeviceTensor(
-                        result.memory.handle.handle,
-                        *types[count + number],
-                        driver.number,
-                        result.leave_stream,
-                    )
-                address = (target or results[number]).address
-                call(cuda.cuMemcpyDtoDAsync, address, _address(transfer), transfer.size, _DEFAULT_STREAM)
-            if not all(tensor.is_in_order for tensor in (*sources, *targets) if tensor):
+                    owner = _OutputMemory(driver, self._spares[number], download.size)
+                    address = owner.memory.handle.handle
+                    results[number] = dlpack.DeviceTensor(address, *kind, driver.number, owner.leave_stream)
+                else:
+                    address = target.address
+                call(cuda.cuMemcpyDtoDAsync, address, _address(download), download.size, _DEFAULT_STREAM)
+            if not all(tensor.is_on_default_stream for tensor in (*sources, *targets) if tensor):
                 call(cuda.cuStreamSynchronize, _DEFAULT_STREAM)
-            self._check_flags([driver.read(transfer.memory) for transfer in transfers[self._flag :]])
+            self._check_flags([driver.read(transfer.memory) for transfer in downloads[len(outputs) :]])
         return results
 
 

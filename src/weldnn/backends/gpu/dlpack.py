@@ -19,10 +19,11 @@ DEFAULT_STREAM = 1
 # DLPack's codes, by NumPy's kinds. bfloat16 is a kind of void to NumPy.
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_CURRENT_STREAM = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
 
 class _DLTensor(ctypes.Structure):
-    """DLTensor, with which a capsule named "dltensor" starts."""
+    """What a capsule named "dltensor" starts with."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
@@ -39,17 +40,14 @@ class _DLTensor(ctypes.Structure):
 
 
 class _DLPackExchangeApi(ctypes.Structure):
-    """DLPackExchangeAPI."""
+    """A library's table of C functions for DLPack, of which only two are called here."""
 
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("unused", ctypes.c_void_p * 4),
         ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_DLTensor))),
-        (
-            "current_stream",
-            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p)),
-        ),
+        ("current_stream", _CURRENT_STREAM),
     )
 
 
@@ -94,19 +92,16 @@ class DeviceTensor:
         # NumPy makes the capsule, so that its deleter is native code. It never looks at the data.
         capsule = array_at(self.address, self.shape, np.dtype(f"u{self.dtype.itemsize}"), self).__dlpack__()
         content = _content(capsule)
-        content.device_type, content.device_number, content.code = (
-            _CUDA,
-            self.device,
-            _TYPE_CODES[self.dtype.kind],
-        )
+        content.device_type, content.device_number = self.__dlpack_device__()
+        content.code = _TYPE_CODES[self.dtype.kind]
         return capsule
 
 
 class Borrowed(NamedTuple):
-    """Another library's tensor. If it works on the default stream, a run may return before its end."""
+    """Another library's tensor. If the library uses the default stream, a run need not wait for its end."""
 
     address: int
-    is_in_order: bool
+    is_on_default_stream: bool
     holder: object
 
 
@@ -122,7 +117,8 @@ def _exchange_of(kind: type) -> _DLPackExchangeApi | None:
 
 
 def _describe(tensor: Any, device: int) -> tuple[_DLTensor | None, bool, object]:
-    """The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`."""
+    """The tensor if it is on this device, whether its library is on the default stream, and what holds it."""
+    # The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`.
     if exchange := _exchange_of(type(tensor)):  # type: ignore[arg-type]
         content, stream = _DLTensor(), ctypes.c_void_p()
         exchange.describe(tensor, content)
@@ -141,22 +137,15 @@ def _describe(tensor: Any, device: int) -> tuple[_DLTensor | None, bool, object]
 def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) -> Borrowed:
     """Check a tensor's type, and order the default stream after the work that fills it."""
     try:
-        content, is_in_order, holder = _describe(tensor, device)
+        content, is_on_default_stream, holder = _describe(tensor, device)
     except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"a {type(tensor).__name__} cannot be shared through DLPack: {error}".splitlines()[0]
-        ) from None
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"a {type(tensor).__name__} cannot be shared through DLPack: {reason}") from None
     if content is None:
-        raise InputError(
-            f"a {type(tensor).__name__} is not on CUDA device {device}, as all of a run's tensors must be"
-        )
-    given = tuple(content.shape[: content.rank])
-    if (content.code, content.bits, content.lanes, given) != (
-        _TYPE_CODES[dtype.kind],
-        8 * dtype.itemsize,
-        1,
-        shape,
-    ):
+        name = type(tensor).__name__
+        raise InputError(f"a {name} is not on CUDA device {device}, as all of a run's tensors must be")
+    given, element = tuple(content.shape[: content.rank]), (content.code, content.bits, content.lanes)
+    if given != shape or element != (_TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1):
         found = f"{_TYPE_NAMES.get(content.code, 'type')}{content.bits}{list(given)}"
         raise InputError(f"a tensor on the device is {found}, wanted {dtype.name}{list(shape)}")
     strides, dense = content.strides[: content.rank] if content.strides and 0 not in shape else [], 1
@@ -164,4 +153,4 @@ def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) ->
         if size > 1 and stride != dense:
             raise InputError(f"a tensor on the device has strides {strides}, wanted a contiguous one")
         dense *= size
-    return Borrowed(content.data + content.byte_offset, is_in_order, holder)
+    return Borrowed(content.data + content.byte_offset, is_on_default_stream, holder)

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from weldnn.backends.gpu.description import PoolKind
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
 
 
 @dataclass(eq=False)
 class DeviceMemory:
-    """A block of device memory, freed with its last reference."""
+    """An allocation on the device, freed with its last reference."""
 
     handle: Any
     size: int
-    # The pinned host memory that copies of its first bytes go through.
+    # Pinned host memory that mirrors its first bytes, where the inputs and outputs lie.
     staging: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
 
 
@@ -37,14 +38,22 @@ class Launch(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Some bytes of a block, to or from the host."""
+    """Some bytes of device memory, to copy from or to the host."""
 
     memory: DeviceMemory
     start: int
     size: int
 
 
-# Takes one array of bytes for each upload and each download, and the threads that may copy them.
+class Commands(NamedTuple):
+    """All that one run does, in order."""
+
+    uploads: list[Transfer]
+    launches: list[Launch]
+    downloads: list[Transfer]
+
+
+# Runs recorded commands. It takes the bytes of each upload and download, and how many threads may copy them.
 Replay = Callable[[Sequence[np.ndarray], Sequence[np.ndarray], int], None]
 
 
@@ -78,25 +87,22 @@ class Driver(abc.ABC):
         return b""
 
     @abc.abstractmethod
-    def load_module(self, binary: memoryview | bytes) -> Any: ...
+    def load_module(self, binary: bytes) -> Any: ...
 
     @abc.abstractmethod
     def allocate(self, size: int) -> DeviceMemory: ...
 
     @abc.abstractmethod
-    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
-        """Memory that holds these bytes, and that kernels only read."""
-
-    def filled(self, content: np.ndarray) -> DeviceMemory:
-        """Memory that starts with these bytes."""
-        return self.constant(content)
+    def upload(self, content: np.ndarray, kind: PoolKind) -> DeviceMemory:
+        """New device memory with a copy of these bytes, which may be read-only."""
 
     @abc.abstractmethod
     def pin(self, size: int) -> np.ndarray:
         """Bytes on the host, from which copies are several times as fast as from ordinary memory."""
 
-    def stages(self, transfers: Sequence[Transfer]) -> list[np.ndarray]:
-        """Pinned memory for each transfer. A block keeps its own, as pinning is slow."""
+    def staging_buffers(self, commands: Commands) -> list[np.ndarray]:
+        """Pinned memory for each upload, then each download. It stays with the pool, as pinning is slow."""
+        transfers = commands.uploads + commands.downloads
         for memory, start, size in sorted(transfers, key=lambda transfer: -transfer.start - transfer.size):
             if memory.staging.size < start + size:
                 room = start + size if memory.staging.size else 0
@@ -108,14 +114,8 @@ class Driver(abc.ABC):
         """A copy of the bytes."""
 
     @abc.abstractmethod
-    def record(
-        self,
-        launcher: bytes,
-        uploads: Sequence[Transfer],
-        launches: Sequence[Launch],
-        downloads: Sequence[Transfer],
-    ) -> Replay:
-        """Prepare copies and kernels to be run many times, by one thread at a time."""
+    def record(self, launcher: bytes, commands: Commands) -> Replay:
+        """Prepare commands to be run many times, by one thread at a time."""
 
     @abc.abstractmethod
     def time(self, launches: Sequence[Launch]) -> list[float]:

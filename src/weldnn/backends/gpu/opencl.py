@@ -7,7 +7,6 @@ import ctypes.util
 import functools
 import logging
 import os
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,8 @@ import pyopencl as cl
 from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
-from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, Replay, Transfer
+from weldnn.backends.gpu.description import PoolKind
+from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
 from weldnn.runtime import platform
@@ -32,19 +32,11 @@ _MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
 # Mobile drivers start nothing until the queue is flushed.
 _KERNELS_PER_FLUSH = 16
 _TIMED_RUNS = 7
-# The column of the table that has a copy's host address.
+# The column of a `calls.Table` that holds the host pointer of clEnqueueReadBuffer and clEnqueueWriteBuffer.
 _HOST_ADDRESS = 6
 _status_name: Any = cl.status_code.to_string
-_OUT_OF_MEMORY = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-    cl.status_code.INVALID_BUFFER_SIZE,
-)
-_LOST = (
-    cl.status_code.DEVICE_NOT_AVAILABLE,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.INVALID_COMMAND_QUEUE,
-)
+_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+_LOST = ("DEVICE_NOT_AVAILABLE", "OUT_OF_RESOURCES", "INVALID_COMMAND_QUEUE")
 
 
 def find_devices() -> list[cl.Device]:
@@ -88,29 +80,31 @@ def _target_of(device: cl.Device) -> GpuTarget:
         and device.local_mem_type == cl.device_local_mem_type.LOCAL
         and not vendor.startswith(_MOBILE_VENDORS)
     )
+    version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0
+    prefers_images = vendor.startswith("qualcomm") and device.image_support
     return GpuTarget(
-        "opencl",
-        "desktop" if is_desktop else "mobile",
-        device.max_compute_units,
+        language="opencl",
+        family="desktop" if is_desktop else "mobile",
+        compute_units=device.max_compute_units,
         # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
-        min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
-        min(device.local_mem_size - 1024, 47 * 1024),
-        10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0,
-        extensions,
-        device.image_max_buffer_size if vendor.startswith("qualcomm") and device.image_support else 0,
-        min(device.max_mem_alloc_size, 1 << 30),
-        not is_gpu(device),
-        not device.single_fp_config & cl.device_fp_config.DENORM,
+        max_threads=min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
+        local_bytes=min(device.local_mem_size - 1024, 47 * 1024),
+        architecture=version,
+        extensions=extensions,
+        image_pixels=device.image_max_buffer_size if prefers_images else 0,
+        pool_bytes=min(device.max_mem_alloc_size, 1 << 30),
+        is_cpu=not is_gpu(device),
+        flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
     )
 
 
 class _LoadedModule:
-    """An executable's kernels. Kernel objects and queues are slow to make, so its shapes share them."""
+    """An executable's kernels. Kernel objects and queues are slow to make, so all shapes share them."""
 
     def __init__(self, program: Any, context: cl.Context) -> None:
         self.program, self._context = program, context
         self._kernels: dict[tuple[str, int], cl.Kernel] = {}
-        # Stands for the shape whose arguments the kernels now hold.
+        # The token of the recording whose arguments the kernel objects now hold.
         self.bound_for: object = None
 
     @functools.cached_property
@@ -118,7 +112,7 @@ class _LoadedModule:
         return cl.CommandQueue(self._context)
 
     def kernel(self, name: str, place: int) -> cl.Kernel:
-        """Each launch of a run has an object of its own, which keeps that launch's arguments."""
+        """The object for the launch at this place in a run. Each has its own, which keeps its arguments."""
         if (name, place) not in self._kernels:
             self._kernels[name, place] = cl.Kernel(self.program, name)
         return self._kernels[name, place]
@@ -136,7 +130,7 @@ class OpenclDriver(Driver):
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)
             exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        # Some drivers' compilers crash on two threads, and the others take turns anyway.
+        # Some drivers' compilers crash when two threads call them, and the others serialise the calls.
         self._one_at_a_time = platform.Lock()
         # Some compilers print to the terminal unless their warnings are off.
         self._options = b"-w" + b" -cl-fp32-correctly-rounded-divide-sqrt" * bool(exact)
@@ -150,14 +144,10 @@ class OpenclDriver(Driver):
             raise self.error(error.code, error.routine) from None
 
     def error(self, code: int, routine: str) -> DeviceError:
-        problem = (
-            "is out of memory"
-            if code in _OUT_OF_MEMORY
-            else "failed or was lost"
-            if code in _LOST
-            else "failed"
-        )
-        return DeviceError(f"{self.name} {problem}: {routine} gave {_status_name(code, 'error %d')}")
+        status = _status_name(code, "error %d")
+        problem = "failed or was lost" if status in _LOST else "failed"
+        problem = "is out of memory" if status in _OUT_OF_MEMORY else problem
+        return DeviceError(f"{self.name} {problem}: {routine} gave {status}")
 
     def _built(self, *content: Any) -> Any:
         # pyopencl's public class would keep a cache of pickles, and turn the build log into a warning.
@@ -169,36 +159,28 @@ class OpenclDriver(Driver):
             log = str(program.get_build_info(self._device, cl.program_build_info.LOG)).strip()
             _log.debug("the build log of %s:\n%s", self.name, log)
             first = next((line for line in log.splitlines() if "error" in line), log.partition("\n")[0])
-            raise DeviceError(
-                f"{self.name} could not build a kernel: {first or 'it gave no reason'}"
-            ) from None
+            reason = first or "it gave no reason"
+            raise DeviceError(f"{self.name} could not build a kernel: {reason}") from None
         return program
 
     def build(self, source: str) -> bytes:
         with self.active():
             return bytes(self._built(source).get_info(cl.program_info.BINARIES)[0])
 
-    def load_module(self, binary: memoryview | bytes) -> _LoadedModule:
-        return _LoadedModule(self._built([self._device], [bytes(binary)]), self.context)
+    def load_module(self, binary: bytes) -> _LoadedModule:
+        return _LoadedModule(self._built([self._device], [binary]), self.context)
 
     def allocate(self, size: int) -> DeviceMemory:
         shared = cl.mem_flags.ALLOC_HOST_PTR if self.shares_memory else 0
         return DeviceMemory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
 
-    def constant(self, content: np.ndarray, image: bool = False) -> DeviceMemory:
-        buffer = cl.Buffer(self.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
-        if not image:
-            return DeviceMemory(buffer, content.size)
-        layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
-        pixels = (content.size // 16,)
-        return DeviceMemory(
-            cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, pixels, buffer=buffer), content.size
-        )
-
-    def filled(self, content: np.ndarray) -> DeviceMemory:
-        return DeviceMemory(
-            cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content), content.size
-        )
+    def upload(self, content: np.ndarray, kind: PoolKind) -> DeviceMemory:
+        access = cl.mem_flags.READ_ONLY if kind in ("constants", "image") else cl.mem_flags.READ_WRITE
+        handle: Any = cl.Buffer(self.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
+        if kind == "image":
+            layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
+            handle = cl.create_image(self.context, access, layout, (content.size // 16,), buffer=handle)
+        return DeviceMemory(handle, content.size)
 
     def pin(self, size: int) -> np.ndarray:
         buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
@@ -213,81 +195,56 @@ class OpenclDriver(Driver):
     def build_launcher(self) -> bytes:
         return calls.build_loop()
 
-    def record(
-        self,
-        launcher: bytes,
-        uploads: Sequence[Transfer],
-        launches: Sequence[Launch],
-        downloads: Sequence[Transfer],
-    ) -> Replay:
-        return _Commands(self, launcher, uploads, launches, downloads)
+    def record(self, launcher: bytes, commands: Commands) -> Replay:
+        return _OpenclRecording(self, launcher, commands)
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         seconds = []
         for launch in launches:
-            kernel, sizes = _bound_kernel(launch), ((launch.work_groups * launch.threads,), (launch.threads,))
+            kernel = cl.Kernel(launch.module.program, launch.name)
+            arguments = [*(pool.handle for pool in launch.pools), *map(np.int32, launch.values)]
+            for place, argument in enumerate(arguments):
+                kernel.set_arg(place, argument)
+            sizes = (launch.work_groups * launch.threads,), (launch.threads,)
             events = [cl.enqueue_nd_range_kernel(queue, kernel, *sizes) for _ in range(_TIMED_RUNS)]
             queue.finish()
-            seconds.append(
-                statistics.median(event.profile.end - event.profile.start for event in events) * 1e-9
-            )
+            nanoseconds = sorted(event.profile.end - event.profile.start for event in events)
+            seconds.append(nanoseconds[_TIMED_RUNS // 2] * 1e-9)
         return seconds
-
-
-def _bound_kernel(launch: Launch) -> cl.Kernel:
-    kernel = cl.Kernel(launch.module.program, launch.name)
-    for place, argument in enumerate(
-        [*(pool.handle for pool in launch.pools), *map(np.int32, launch.values)]
-    ):
-        kernel.set_arg(place, argument)
-    return kernel
 
 
 @functools.cache
 def _address(routine: str) -> int:
-    """A routine of the very loader that pyopencl is linked to."""
+    """The address of a routine in the ICD loader that pyopencl uses, which need not be the system's."""
     return ctypes.cast(ctypes.CDLL(cl._cl.__file__)[routine], ctypes.c_void_p).value or 0
 
 
-class _Commands:
+class _OpenclRecording:
     """The OpenCL calls of one run, as a table for the native loop. They make no events."""
 
-    def __init__(
-        self,
-        driver: OpenclDriver,
-        launcher: bytes,
-        uploads: Sequence[Transfer],
-        launches: Sequence[Launch],
-        downloads: Sequence[Transfer],
-    ) -> None:
-        self._driver = driver
+    def __init__(self, driver: OpenclDriver, launcher: bytes, commands: Commands) -> None:
+        uploads, launches, downloads = commands
+        # The table has only raw handles and addresses, so all that those point to is kept here.
+        self._driver, self._commands, self._token = driver, commands, object()
         self._module = launches[0].module if launches else _LoadedModule(None, driver.context)
-        self._token = object()
-        self._held = [*uploads, *launches, *downloads]
         self._kernels = [self._module.kernel(launch.name, place) for place, launch in enumerate(launches)]
-        self._grids = np.array(
-            [(launch.work_groups * launch.threads, launch.threads) for launch in launches], np.uint64
-        )
-        self._routines: list[tuple[str, tuple[int, ...]]] = []
-        # The rows that set the kernels' arguments come first, and run only after a change of shape.
+        grids = [(launch.work_groups * launch.threads, launch.threads) for launch in launches]
+        self._grids = np.array(grids, np.uint64)
         self._arguments = [
             np.array([*(pool.handle.int_ptr for pool in launch.pools), *launch.values], np.uint64)
             for launch in launches
         ]
+        self._routines: list[tuple[str, tuple[int, ...]]] = []
+        # The rows that set the kernels' arguments come first, and run only after a change of shape.
         for kernel, launch, values in zip(self._kernels, launches, self._arguments):
-            handle, first, sizes = (
-                kernel.int_ptr,
-                values.ctypes.data,
-                [8] * len(launch.pools) + [4] * len(launch.values),
-            )
-            self._routines += [
-                ("clSetKernelArg", (handle, at, size, first + 8 * at)) for at, size in enumerate(sizes)
-            ]
-        self._settings = len(self._routines)
+            handle, first = kernel.int_ptr, values.ctypes.data
+            for place, size in enumerate([8] * len(launch.pools) + [4] * len(launch.values)):
+                self._routines.append(("clSetKernelArg", (handle, place, size, first + 8 * place)))
+        self._argument_rows = len(self._routines)
         # Where the device shares the host's memory, it copies straight from and to the caller's arrays.
-        self._stages = None if driver.shares_memory else driver.stages([*uploads, *downloads])
-        # The row of each array's copy, inputs first.
+        self._stages = None if driver.shares_memory else driver.staging_buffers(commands)
+        # For each input and then each output that is not empty, the row that copies it.
         self._copies: dict[int, int] = {}
         self._add_copies("clEnqueueWriteBuffer", uploads, 0)
         for number, kernel in enumerate(self._kernels):
@@ -317,11 +274,11 @@ class _Commands:
                 self._table.rows[row, _HOST_ADDRESS] = arrays[number].ctypes.data
         for stage, array in zip(stages or (), inputs):
             staging.copy(stage, array, threads)
-        start = self._settings if self._module.bound_for is self._token else 0
+        start = self._argument_rows if self._module.bound_for is self._token else 0
         self._module.bound_for = self._token
         if failure := self._table.run(start, count):
             (row, code), self._module.bound_for = failure, None
-            # Finish, since the queue may still hold the addresses of the caller's arrays.
+            # The last row is clFinish. The queue may still hold the addresses of the caller's arrays.
             self._table.run(count - 1, count)
             raise self._driver.error(code, self._routines[row][0])
         for stage, array in zip((stages or ())[len(inputs) :], outputs):
@@ -337,9 +294,8 @@ def open_driver(number: int) -> OpenclDriver:
         known = ", ".join(f"{place} is {device.name.strip()}" for place, device in enumerate(devices))
         raise DeviceError(f"there is no OpenCL device {number}: {known}")
     if not is_gpu(devices[0]):
-        _log.warning(
-            "OpenCL has no GPU and runs on the CPU, where the cpu backend is faster: %s", why_no_gpu()
-        )
+        advice = why_no_gpu()
+        _log.warning("OpenCL has no GPU and runs on the CPU, where the cpu backend is faster: %s", advice)
     return OpenclDriver(devices[number])
 
 

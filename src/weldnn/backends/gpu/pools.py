@@ -1,94 +1,83 @@
-"""Where a graph's tensors and constants lie in device memory."""
+"""Lays out a graph's tensors and constants in pools of device memory."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.codegen.c import BAD_INDEX_FLAG, POOL_UNIT, is_image
+from weldnn.backends.gpu.description import FLAG_BYTES, PoolKind
+from weldnn.codegen.c import BAD_INDEX_FLAG, POOL_UNIT, GpuConstant, is_constant, is_image
 from weldnn.expr import Dim
 from weldnn.graph import Tensor, round_up
 from weldnn.plan.memory import Buffer, Role, plan_arena
 
 
-class PoolAddress(NamedTuple):
-    """A pool is ("block", number) or ("constants", number). `start` is in bytes."""
+class PoolRange(NamedTuple):
+    """Some bytes of a pool."""
 
-    pool: tuple[str, int]
+    pool: int
     start: Dim
+    size: Dim
 
 
-def constant_bytes(storage: Any) -> np.ndarray:
-    content = np.ascontiguousarray(storage.value).reshape(-1).view(np.uint8)
-    return content if content.size else np.zeros(storage.dtype.size, np.uint8)
+def _constant_bytes(storage: Any) -> int:
+    """No device allocates 0 bytes, so an empty constant takes the room of one element."""
+    count = storage.size if isinstance(storage, GpuConstant) else storage.value.size
+    return max(count, 1) * storage.dtype.size
 
 
-def _padded(size: Dim) -> Dim:
-    return round_up(size, POOL_UNIT)
+def pack_constants(starts: Mapping[Any, int]) -> np.ndarray:
+    """The bytes of a pool with constants at these offsets. Each is packed straight into its place."""
+    pool = np.zeros(max(start + _constant_bytes(storage) for storage, start in starts.items()), np.uint8)
+    for storage, start in starts.items():
+        value = storage.pack() if isinstance(storage, GpuConstant) else storage.value
+        np.ndarray(value.shape, storage.dtype.numpy, pool.data, start)[...] = value
+    return pool
 
 
 class Pools:
-    """Block 0 is the bad-index flag. Block 1 has the arguments and the arena, unless each has its own."""
+    """`uses` has the buffers and constants of each kernel, in order. See `GpuTarget.pool_bytes`."""
 
     def __init__(self, arguments: Sequence[Tensor], uses: Sequence[Sequence[Any]], pool_bytes: int) -> None:
-        self._is_shared = pool_bytes > 0
-        self.block_sizes: list[Dim] = [4, 0]
-        self._spots: dict[Any, PoolAddress] = {BAD_INDEX_FLAG: PoolAddress(("block", 0), 0)}
+        self._pool_bytes = pool_bytes
+        self.kinds: list[PoolKind] = []
+        self.sizes: list[Dim] = []
+        self.ranges: dict[Any, PoolRange] = {BAD_INDEX_FLAG: self._reserve("flag", FLAG_BYTES)}
+        # What is copied from or to the host: the graph's inputs, its outputs, and the flag if it is used.
+        self.transfers = [self._reserve("data", tensor.type.size * tensor.dtype.size) for tensor in arguments]
         storages = dict.fromkeys(itertools.chain(*uses))
-        sizes = [tensor.type.size * tensor.dtype.size for tensor in arguments]
-        # What crosses to or from the host, with its size: the arguments, and the flag if it is used.
-        self.transfers = [(self._reserve(size), size) for size in sizes]
         if BAD_INDEX_FLAG in storages:
-            self.transfers.append((self._spots[BAD_INDEX_FLAG], 4))
-        buffers = [storage for storage in storages if isinstance(storage, Buffer)]
-        self._spots |= {
-            buffer: self.transfers[buffer.slot][0] for buffer in buffers if buffer.role is Role.ARGUMENT
-        }
-        self._place_arena(
-            [[key for key in keys if isinstance(key, Buffer) and key not in self._spots] for keys in uses]
-        )
-        self.constants: list[np.ndarray] = []
-        self.images: list[bool] = []
-        self._place_constants(
-            [storage for storage in storages if not isinstance(storage, Buffer)], pool_bytes
-        )
+            self.transfers.append(self.ranges[BAD_INDEX_FLAG])
+        for buffer in storages:
+            if isinstance(buffer, Buffer) and buffer.role is Role.ARGUMENT:
+                self.ranges[buffer] = self.transfers[buffer.slot]
+        self._place_arena([[k for k in keys if not is_constant(k) and k not in self.ranges] for keys in uses])
+        # For each pool of constants, their offsets. Images come last, as each would end the pool before it.
+        self.constants: dict[int, dict[Any, int]] = {}
+        for storage in sorted(filter(is_constant, storages), key=is_image):
+            place = self._reserve("image" if is_image(storage) else "constants", _constant_bytes(storage))
+            self.ranges[storage] = place
+            self.constants.setdefault(place.pool, {})[storage] = int(place.start)
 
-    def place(self, storage: Any) -> PoolAddress:
-        return self._spots[storage]
-
-    def _reserve(self, size: Dim) -> PoolAddress:
-        if not self._is_shared:
-            self.block_sizes.append(size)
-            return PoolAddress(("block", len(self.block_sizes) - 1), 0)
-        start = self.block_sizes[1]
-        self.block_sizes[1] = start + _padded(size)
-        return PoolAddress(("block", 1), start)
+    def _reserve(self, kind: PoolKind, size: Dim) -> PoolRange:
+        """Room at the end of the last pool, or else in a new one."""
+        is_shared = self._pool_bytes > 0 and kind != "image" and self.kinds[-1:] == [kind]
+        start = round_up(self.sizes[-1], POOL_UNIT) if is_shared else 0
+        if is_shared and (kind == "data" or start + size <= self._pool_bytes):
+            self.sizes[-1] = start + size
+            return PoolRange(len(self.sizes) - 1, start, size)
+        self.kinds.append(kind)
+        self.sizes.append(size)
+        return PoolRange(len(self.sizes) - 1, 0, size)
 
     def _place_arena(self, uses: list[list[Buffer]]) -> None:
         offsets, total = plan_arena(uses, POOL_UNIT)
-        if self._is_shared:
-            pool, start = self._reserve(total)
-            self._spots |= {buffer: PoolAddress(pool, start + offset) for buffer, offset in offsets.items()}
-        else:
-            self._spots |= {buffer: self._reserve(buffer.size * buffer.dtype.size) for buffer in offsets}
-
-    def _place_constants(self, storages: Sequence[Any], pool_bytes: int) -> None:
-        pools: list[list[tuple[int, np.ndarray]]] = []
-        end = 0
-        # An image has a pool to itself, so images come last.
-        for storage in sorted(storages, key=is_image):
-            content = constant_bytes(storage)
-            if not pools or is_image(storage) or end + content.size > pool_bytes:
-                pools.append([])
-                self.images.append(is_image(storage))
-                end = 0
-            pools[-1].append((end, content))
-            self._spots[storage] = PoolAddress(("constants", len(pools) - 1), end)
-            end += int(_padded(content.size))
-        for parts in pools:
-            self.constants.append(np.zeros(parts[-1][0] + parts[-1][1].size, np.uint8))
-            for start, content in parts:
-                self.constants[-1][start : start + content.size] = content
+        arena = self._reserve("data", total) if self._pool_bytes else None
+        for buffer, offset in offsets.items():
+            size = buffer.size * buffer.dtype.size
+            self.ranges[buffer] = (
+                PoolRange(arena.pool, arena.start + offset, size) if arena else self._reserve("data", size)
+            )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import logging
 import os
 import tempfile
-from typing import NamedTuple
 
+import msgspec
 import xxhash
 
 from weldnn import settings
@@ -15,11 +15,11 @@ from weldnn import settings
 _log = logging.getLogger(__name__)
 
 
-class TunedChoice(NamedTuple):
-    """`choice` is only ever compared with the names of candidates. `tried` is the budget that found it."""
+class TunedChoice(msgspec.Struct):
+    """The fastest candidate's label, and the tuner's budget at the time. An untuned kernel has neither."""
 
-    choice: str
-    tried: int
+    choice: str = ""
+    tried: int = 0
 
 
 class TuningResults:
@@ -28,14 +28,11 @@ class TuningResults:
         self._folder = cache and cache / "tuning" / xxhash.xxh3_64_hexdigest(device.encode())
         self._fresh: dict[str, TunedChoice] = {}
 
-    def get(self, key: str) -> TunedChoice | None:
-        if key in self._fresh or self._folder is None:
-            return self._fresh.get(key)
-        try:
-            stored = json.loads((self._folder / f"{key}.json").read_bytes())
-            return TunedChoice(str(stored["choice"]), int(stored["tried"]))
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+    def get(self, key: str) -> TunedChoice:
+        if self._folder and key not in self._fresh:
+            with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+                return msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=TunedChoice)
+        return self._fresh.get(key, TunedChoice())
 
     def put(self, key: str, result: TunedChoice) -> None:
         self._fresh[key] = result
@@ -44,8 +41,8 @@ class TuningResults:
         try:
             self._folder.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._folder, delete=False) as file:
-                json.dump(result._asdict(), file)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                file.write(msgspec.json.encode(result))
             os.replace(file.name, self._folder / f"{key}.json")
         except OSError as error:
             _log.warning("cannot store a tuning result in %s: %s", self._folder, error)

@@ -14,6 +14,7 @@ class GpuTarget:
     language: str
     family: str
     compute_units: int
+    # The limits of one work-group.
     max_threads: int
     local_bytes: int
     # NVIDIA's compute capability, such as 90, or else 0.
@@ -22,12 +23,12 @@ class GpuTarget:
     extensions: frozenset[str] = frozenset()
     # How many 16-byte pixels of weights may go in an image, where images are faster than buffers.
     image_pixels: int = 0
-    # Each buffer that a kernel takes slows its launch, so tensors share pools of at most this size.
-    # With 0 each has its own, which is what lets a checker see an access past its end.
+    # Each pointer that a kernel takes slows its launch, so activations share one pool, and constants share
+    # pools of up to this size. With 0 each has its own, which lets a checker see an access past its end.
     pool_bytes: int = 1 << 30
     # A CPU behind OpenCL, for which unrolled loops would only cost compile time.
     is_cpu: bool = False
-    # OpenCL leaves denormal numbers to each device.
+    # OpenCL lets a device treat denormal numbers as zero.
     flushes_denormals: bool = False
     # Whether the user asked for float16 or bfloat16.
     reduces_precision: bool = False

@@ -1,13 +1,12 @@
 """Times candidate schedules on the device, checks their results, and stores the fastest.
 
-The first round takes the candidates that the cost model likes. The second takes the winner's neighbours.
+A first round takes varied candidates that the cost model ranks high, and a second those most like its winner.
 """
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import dataclasses
 import itertools
 import logging
 import math
@@ -19,26 +18,29 @@ import numpy as np
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.compiler import module_source
 from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch
-from weldnn.backends.gpu.pools import constant_bytes
+from weldnn.backends.gpu.pools import pack_constants
 from weldnn.backends.gpu.results import TunedChoice, TuningResults
-from weldnn.backends.gpu.schedules import Choice
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task
-from weldnn.codegen.c import is_image
+from weldnn.codegen.c import is_constant, is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
-from weldnn.graph import Graph
+from weldnn.graph import Graph, typical
 from weldnn.module import formulas
-from weldnn.plan.memory import Buffer
+from weldnn.plan.schedule import Choice
 from weldnn.runtime import platform
 from weldnn.runtime.parallel import parallel_map
 
 _log = logging.getLogger(__name__)
 
-# How many candidates each level tries for a kernel. Where builds take turns, it has time for fewer.
+# How many candidates each level tries for a kernel. A driver that builds one module at a time tries fewer.
 BUDGETS = {"rapid": 6, "normal": 16, "exhaustive": 160}
-_FEWEST = 3
-# Sums in another order differ by this much, relative to the whole result, in float32 and through 16 bits.
+_MIN_CANDIDATES = 3
+# Candidates that are closer than this, by `_distance`, take about the same time.
+_SIMILAR_DISTANCE = 1.5
+# The relative L2 error that another order of summation may cause, in float32 and with 16-bit tensors.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
+# Outputs start filled with this byte, so that an element that a candidate fails to write is noticed.
+_POISON = 0x7B
 
 
 class Progress(NamedTuple):
@@ -64,10 +66,10 @@ def reporting(listener: Callable[[Progress], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def can_run(graph: Graph, symbols: Sequence[Expr], task: Task) -> bool:
-    """Whether the model takes the sizes that are tuned for. Kernels are in bounds only then."""
+def can_run(graph: Graph, symbols: Sequence[Expr]) -> bool:
+    """Whether the model accepts its free dimensions' typical sizes. Kernels stay in bounds only then."""
     tests = formulas.encode(list(graph.assumptions), symbols)
-    if all(formulas.evaluate(tests, [task.typical(symbol) for symbol in symbols])):
+    if all(formulas.evaluate(tests, [typical(symbol) for symbol in symbols])):
         return True
     _log.warning("the model refuses the usual sizes of free dimensions; pin them with shapes= to tune it")
     return False
@@ -76,46 +78,41 @@ def can_run(graph: Graph, symbols: Sequence[Expr], task: Task) -> bool:
 def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, level: str) -> None:
     """Each result is stored at once, so an interrupted search goes on from where it stopped."""
     budget = BUDGETS[level]
-    distinct = {task.key: task for task in tasks}
-    waiting = [
-        task
-        for key, task in distinct.items()
-        if (results.get(key) or TunedChoice("", 0)).tried < budget and len(schedules.ranked(task)) > 1
-    ]
+    distinct = {task.key: task for task in tasks if results.get(task.key).tried < budget}
+    waiting = [task for task in distinct.values() if len(schedules.ranked(task)) > 1]
     for done, task in enumerate(waiting, 1):
-        count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _FEWEST)
-        seconds = search(task, CandidateTimer(task, driver), count)
-        best = min(seconds, key=seconds.__getitem__)
-        results.put(task.key, TunedChoice(str(best), budget))
-        progress = Progress(done, len(waiting), str(best), next(iter(seconds.values())), seconds[best])
+        count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _MIN_CANDIDATES)
+        seconds = _search(task, CandidateTimer(task, driver), count)
+        best, untuned = min(seconds, key=seconds.__getitem__), next(iter(seconds))
+        progress = Progress(done, len(waiting), schedules.label(best), seconds[untuned], seconds[best])
+        results.put(task.key, TunedChoice(progress.choice, budget))
         _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
         _listener.get(lambda _: None)(progress)
 
 
 def _distance(first: Choice, second: Choice) -> float:
+    """About how many doublings or halvings turn one candidate's parameters into the other's."""
     if first.schedule is not second.schedule:
         return math.inf
-    return sum(abs(math.log2((a + 0.5) / (b + 0.5))) for a, b in zip(first.numbers, second.numbers))
+    pairs = zip(schedules.numbers(first.parameters), schedules.numbers(second.parameters))
+    return sum(abs(math.log2((one + 0.5) / (other + 0.5))) for one, other in pairs)
 
 
-def search(task: Task, bench: CandidateTimer, budget: int) -> dict[Choice, float]:
+def _search(task: Task, timer: CandidateTimer, budget: int) -> dict[Choice, float]:
     """The seconds of each candidate that was tried, the untuned choice first."""
     ranked = schedules.ranked(task)[: 12 * budget]
-    # Near twins time alike, so the first round passes over them.
-    first: list[Choice] = []
+    varied: list[Choice] = []
     for choice in ranked:
-        if len(first) < 2 * budget // 3 and all(_distance(choice, other) > 1.5 for other in first):
-            first.append(choice)
-    seconds = bench.measure(first)
+        if len(varied) < 2 * budget // 3 and all(_distance(choice, c) > _SIMILAR_DISTANCE for c in varied):
+            varied.append(choice)
+    seconds = timer.measure(varied)
     best = min(seconds, key=seconds.__getitem__)
-    rest = sorted(
-        (choice for choice in ranked if choice not in seconds), key=lambda choice: _distance(choice, best)
-    )
-    return seconds | bench.measure(rest[: budget - len(first)])
+    rest = sorted((choice for choice in ranked if choice not in seconds), key=lambda c: _distance(c, best))
+    return seconds | timer.measure(rest[: budget - len(varied)])
 
 
-class _Written(NamedTuple):
-    """A kernel with its name, its text, and the storages that it takes, each as a pool by itself."""
+class _NamedKernel(NamedTuple):
+    """Each of the `storages` that the kernel takes is a pool by itself."""
 
     kernel: GpuKernel
     name: str
@@ -127,11 +124,9 @@ class CandidateTimer:
     """Runs one task's candidates on random data. Each must give what the first, the untuned choice, gave."""
 
     def __init__(self, task: Task, driver: Driver) -> None:
-        # The layouts of candidates that lose must not stay in memory.
-        self._task = dataclasses.replace(task, shared={})
-        self._driver = driver
+        self._task, self._driver = task, driver
         views = task.groups[0].accessors.views
-        self._results = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
+        self._outputs = list(dict.fromkeys(views[tensor].buffer for tensor in task.outputs))
         dtypes = {node.output.dtype for group in task.groups for node in group.nodes}
         self._tolerance = _HALF_TOLERANCE if dtypes & {FLOAT16, BFLOAT16} else _TOLERANCE
         self._memory: dict[Any, DeviceMemory] = {}
@@ -140,7 +135,7 @@ class CandidateTimer:
         self._random = np.random.default_rng(0)
 
     def measure(self, choices: Sequence[Choice]) -> dict[Choice, float]:
-        """Where builds take turns, one module for all the candidates is the cheapest."""
+        """Each candidate is a module of its own if those build in parallel, and else all share one."""
         size = 1 if self._task.target.builds_in_parallel else max(len(choices), 1)
         batches = [
             {choice: self._write(choice) for choice in choices[start : start + size]}
@@ -153,8 +148,8 @@ class CandidateTimer:
                     raise binary
                 with self._driver.active():
                     module = self._driver.load_module(binary)
-                    for choice, parts in batch.items():
-                        seconds[choice] = self._time(choice, self._launches(parts, module))
+                    for choice, kernels in batch.items():
+                        seconds[choice] = self._time(choice, kernels, module)
             except DeviceError as error:
                 # A large tile may be more than this device can fit, which must not end the search.
                 if len(batch) > 1:
@@ -163,64 +158,56 @@ class CandidateTimer:
                 elif self._expected is None:
                     raise
                 else:
-                    _log.info("passing over %s: %s", *batch, error)
+                    _log.info("passing over %s: %s", *map(schedules.label, batch), error)
                     seconds |= dict.fromkeys(batch, math.inf)
         return seconds
 
-    def _build(self, batch: dict[Choice, list[_Written]]) -> bytes | DeviceError:
-        texts = {part.name: part.text for parts in batch.values() for part in parts}
+    def _write(self, choice: Choice) -> list[_NamedKernel]:
+        kernels = choice.schedule.emit(self._task, choice.parameters)
+        return [
+            _NamedKernel(k, next(self._names), *k.writer.source(lambda storage: storage)) for k in kernels
+        ]
+
+    def _build(self, batch: dict[Choice, list[_NamedKernel]]) -> bytes | DeviceError:
+        texts = {kernel.name: kernel.text for kernels in batch.values() for kernel in kernels}
         try:
             return self._driver.build(module_source(texts, self._task.target))
         except DeviceError as error:
             return error
 
-    def _write(self, choice: Choice) -> list[_Written]:
-        kernels = choice.schedule.emit(self._task, choice.parameters)
-        return [
-            _Written(kernel, next(self._names), *kernel.writer.source(lambda storage: storage))
-            for kernel in kernels
-        ]
+    def _launch(self, named: _NamedKernel, module: Any) -> Launch:
+        writer, work_groups, _ = named.kernel
+        pools = [self._memory_of(storage) for storage in named.storages]
+        values = [typical(key) if isinstance(key, Expr) else 0 for key in writer.parameters]
+        return Launch(module, named.name, max(typical(work_groups), 1), writer.threads, pools, values)
 
-    def _launches(self, parts: Sequence[_Written], module: Any) -> list[Launch]:
-        for buffer in self._results:
-            self._memory[buffer] = self._driver.filled(
-                np.full(self._count(buffer) * buffer.dtype.size, 0x7B, np.uint8)
-            )
-        typical = self._task.typical
-        return [
-            Launch(
-                module,
-                name,
-                max(typical(kernel.work_groups), 1),
-                kernel.writer.threads,
-                [self._memory_of(storage) for storage in storages],
-                [typical(key) if isinstance(key, Expr) else 0 for key in kernel.writer.parameters],
-            )
-            for kernel, name, _, storages in parts
-        ]
-
-    def _time(self, choice: Choice, launches: Sequence[Launch]) -> float:
-        seconds = sum(self._driver.time(launches))
+    def _time(self, choice: Choice, kernels: Sequence[_NamedKernel], module: Any) -> float:
+        for buffer in self._outputs:
+            size = max(typical(buffer.size), 1) * buffer.dtype.size
+            self._memory[buffer] = self._driver.upload(np.full(size, _POISON, np.uint8), "data")
+        seconds = sum(self._driver.time([self._launch(kernel, module) for kernel in kernels]))
         actual = [
-            self._driver.read(self._memory[buffer]).view(buffer.dtype.numpy) for buffer in self._results
+            self._driver.read(self._memory[buffer]).view(buffer.dtype.numpy) for buffer in self._outputs
         ]
         if self._expected is None:
             self._expected = actual
         if all(_agree(*pair, self._tolerance) for pair in zip(actual, self._expected)):
             return seconds
-        _log.warning("passing over %s, whose result on %s is wrong", choice, self._driver.name)
+        _log.warning(
+            "passing over %s, whose result on %s is wrong", schedules.label(choice), self._driver.name
+        )
         return math.inf
 
-    def _count(self, buffer: Buffer) -> int:
-        return max(self._task.typical(buffer.size), 1)
-
     def _memory_of(self, storage: Any) -> DeviceMemory:
-        if storage not in self._memory and not isinstance(storage, Buffer):
-            self._memory[storage] = self._driver.constant(constant_bytes(storage), is_image(storage))
+        if storage not in self._memory and is_constant(storage):
+            content = pack_constants({storage: 0})
+            self._memory[storage] = self._driver.upload(
+                content, "image" if is_image(storage) else "constants"
+            )
         elif storage not in self._memory:
-            count = self._count(storage)
-            content = self._random.random(count, np.float32) * (1 if storage.dtype.is_float else 100)
-            self._memory[storage] = self._driver.filled(content.astype(storage.dtype.numpy).view(np.uint8))
+            content = self._random.random(max(typical(storage.size), 1), np.float32)
+            content = (content * (1 if storage.dtype.is_float else 100)).astype(storage.dtype.numpy)
+            self._memory[storage] = self._driver.upload(content.view(np.uint8), "data")
         return self._memory[storage]
 
 
@@ -228,11 +215,8 @@ def _agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     if np.array_equal(actual, expected):
         return True
     with np.errstate(all="ignore"):
-        ours, theirs = (
-            np.nan_to_num(array.astype(np.float32), nan=-1, posinf=1, neginf=-1)
-            for array in (actual, expected)
-        )
+        ours, theirs = np.nan_to_num(np.array([actual, expected], np.float32), nan=-1, posinf=1, neginf=-1)
         if expected.dtype.kind in "iub":
-            # Only a float sum that was then quantised can differ, and only by a step, here and there.
+            # Integers can differ only where a float sum was quantised, and then seldom and by one step.
             return bool(np.abs(ours - theirs).max() <= 1 and np.mean(ours != theirs) < 0.01)
         return bool(np.square(ours - theirs).sum() <= tolerance**2 * np.square(theirs).sum())

@@ -1,87 +1,63 @@
-"""The table of schedules, and the choice among them."""
+"""The table of schedules, the choice among them, and which neighbouring groups share a kernel."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from weldnn.backends.gpu.results import TunedChoice
-from weldnn.backends.gpu.schedules import dense, depthwise, elements, excitation, patches, rows, steps
-from weldnn.backends.gpu.schedules.base import Schedule, Task
-from weldnn.graph import Node, Tensor, typical
+from weldnn.backends.gpu.schedules import costs, dense, depthwise, elements, excitation, patches, rows, steps
+from weldnn.backends.gpu.schedules.base import Task
+from weldnn.backends.gpu.target import GpuTarget
+from weldnn.graph import Graph, Node, Tensor, typical
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.integer import QuantizedSum
+from weldnn.plan.fusion import fuse
+from weldnn.plan.schedule import Choice, rank
 
-# In multiply-accumulates.
-_CHEAPER_THAN_A_LAUNCH = 2**26
-
-# How many neighbouring groups a schedule may take together.
-_SPANS = (5, 2)
-# What each compute unit gets of the device's memory.
-_BYTES_A_CYCLE = 12
-# The cycles that one more launch costs.
-_LAUNCH = {"cuda": 2500, "opencl": 6000}
-TUNED = (excitation.EXCITATION, patches.EXPAND_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE)
+TUNED = (excitation.EXCITATION, patches.DENSE_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE)
 GENERIC = (elements.ELEMENTS, rows.ROWS, steps.STEPS)
+# The numbers of groups that a tuned schedule can take together, each with the launches that it then saves.
+_SAVED_LAUNCHES = {5: 3, 2: 1}
+# In a layer of no more multiply-accumulates than this, recomputing an input costs less than a launch.
+_SMALL_LAYER_MACS = 2**26
 
 
-class Choice(NamedTuple):
-    schedule: Schedule
-    parameters: Any
-    cost: float
-
-    def __str__(self) -> str:
-        """As the plan shows it and the tuner stores it."""
-        return f"{self.schedule.name} {'x'.join(map(str, self.numbers))}"
-
-    @property
-    def numbers(self) -> list[int]:
-        return _numbers(self.parameters)
+def numbers(parameters: Any) -> list[int]:
+    """A candidate's parameters, which are a tuple of numbers and tuples, as a flat list."""
+    return [n for part in parameters for n in (numbers(part) if isinstance(part, tuple) else [int(part)])]
 
 
-def _numbers(value: Any) -> list[int]:
-    if dataclasses.is_dataclass(value):
-        return [number for part in vars(value).values() for number in _numbers(part)]
-    return [int(value)]
-
-
-def _rank(task: Task, schedules: Sequence[Schedule]) -> list[Choice]:
-    choices = [
-        Choice(schedule, parameters, schedule.cost(task, parameters))
-        for schedule in schedules
-        for parameters in schedule.candidates(task)
-    ]
-    return sorted(choices, key=lambda choice: choice.cost)
+def label(choice: Choice) -> str:
+    """A choice as the plan shows it and the tuner stores it."""
+    return f"{choice.schedule.name} {'x'.join(map(str, numbers(choice.parameters)))}"
 
 
 def ranked(task: Task) -> list[Choice]:
-    """Every way to write a task, the most promising first. Generic schedules take what tuned ones refuse."""
-    if tuned := tuple(schedule for schedule in TUNED if schedule.validate(task) is None):
-        # These have hundreds of candidates, and networks repeat their layers.
-        if (task.key, tuned) not in task.shared:
-            task.shared[task.key, tuned] = _rank(task, tuned)
-        if task.shared[task.key, tuned] or len(task.groups) > 1:
-            return task.shared[task.key, tuned]
-    return _rank(task, [schedule for schedule in GENERIC if schedule.validate(task) is None])
+    """Every way to write a task, the cheapest first. Generic schedules take what tuned ones refuse."""
+    tuned = tuple(schedule for schedule in TUNED if schedule.refusal(task) is None)
+    # These have hundreds of candidates, and networks repeat their layers.
+    if tuned and (task.key, tuned) not in task.shared:
+        task.shared[task.key, tuned] = rank(task, tuned)
+    return (task.shared[task.key, tuned] if tuned else []) or rank(task, GENERIC)
 
 
-def choose(task: Task, stored: TunedChoice | None = None) -> Choice:
-    """What the tuner stored, if that is still a candidate, or else the most promising."""
+def choose(task: Task, stored: str) -> Choice:
+    """The candidate with the label that the tuner stored, or else the cheapest."""
     choices = ranked(task)
-    return next((choice for choice in choices if stored and str(choice) == stored.choice), choices[0])
+    if not stored:
+        return choices[0]
+    return next((choice for choice in choices if label(choice) == stored), choices[0])
 
 
-def _pays(together: Task) -> bool:
-    """Whether a schedule takes these groups together, and repeats less work than it saves."""
-    if all(schedule.validate(together) for schedule in TUNED) or not (choices := ranked(together)):
+def _is_faster_together(task: Task) -> bool:
+    """Whether a tuned schedule takes these groups, and saves more time than its recomputing costs."""
+    if all(schedule.refusal(task) for schedule in TUNED) or (best := ranked(task)[0]).schedule not in TUNED:
         return False
-    apart = sum(ranked(together.over([group]))[0].cost for group in together.groups[:2])
-    middle = together.groups[0].outputs[0]
-    traffic = 2 * together.typical(middle.type.size) * middle.dtype.size / together.target.compute_units
-    apart += traffic / _BYTES_A_CYCLE
-    saved_launches = 1 if len(together.groups) == 2 else 3
-    return choices[0].cost <= apart + saved_launches * _LAUNCH[together.target.language]
+    # Any groups after the two convolutions are so small that only their launches count.
+    apart = sum(ranked(task.over([group]))[0].cost for group in task.groups[:2])
+    middle = task.groups[0].outputs[0]
+    traffic = 2 * typical(middle.type.size) * middle.dtype.size / task.target.compute_units
+    apart += traffic / costs.MEMORY_BYTES_PER_CYCLE
+    return best.cost <= apart + _SAVED_LAUNCHES[len(task.groups)] * costs.LAUNCH_CYCLES[task.target.language]
 
 
 def _are_independent(first: Task, second: Task) -> bool:
@@ -90,33 +66,30 @@ def _are_independent(first: Task, second: Task) -> bool:
     return written.isdisjoint(views[tensor].buffer for group in second.groups for tensor in group.inputs)
 
 
-def cut_into_tasks(whole: Task) -> list[Task]:
-    """The groups in order, with neighbours together where that saves time."""
+def plan_tasks(graph: Graph, target: GpuTarget) -> list[Task]:
+    """The graph's fused groups in order, with neighbours in one task where that saves time."""
+    whole = Task(tuple(fuse(graph, _may_inline_input)), target, {})
     tasks: list[Task] = []
-    start = 0
-    while start < len(whole.groups):
-        spans = (
-            whole.over(whole.groups[start : start + count])
-            for count in _SPANS
-            if start + count <= len(whole.groups)
-        )
-        task = next(filter(_pays, spans), whole.over([whole.groups[start]]))
-        start += len(task.groups)
+    rest = whole.groups
+    while rest:
+        joined = (whole.over(rest[:count]) for count in _SAVED_LAUNCHES if count <= len(rest))
+        task = next(filter(_is_faster_together, joined), whole.over(rest[:1]))
+        rest = rest[len(task.groups) :]
         if tasks and steps.is_copy(task) and steps.is_copy(tasks[-1]) and _are_independent(tasks[-1], task):
-            task = whole.over([*tasks.pop().groups, *task.groups])
+            task = whole.over(tasks.pop().groups + task.groups)
         tasks.append(task)
     return tasks
 
 
-def reads_once(node: Node, tensor: Tensor) -> bool:
-    """Whether arithmetic on a product's input should move into it. Each tile of columns then repeats that."""
+def _may_inline_input(node: Node, tensor: Tensor) -> bool:
+    """Whether arithmetic on a layer's input should join its kernel, where each column tile repeats it."""
     if isinstance(node.op, QuantizedSum):
         return True
-    if dense.refuse_product(node) or tensor is not node.inputs[0]:
+    if dense.refuse_gemm(node) or tensor is not node.inputs[0]:
         return False
     is_pointwise = not isinstance(node.op, Convolution) or node.op.window.is_pointwise
     # The pixels of an 8-bit photo are loaded byte by byte in any case.
     is_photo = tensor.dtype.size == 1 and tensor.shape[-1] in (1, 3)
     return (is_pointwise or is_photo) and typical(
         tensor.shape[-1] * node.output.type.size
-    ) <= _CHEAPER_THAN_A_LAUNCH
+    ) <= _SMALL_LAYER_MACS

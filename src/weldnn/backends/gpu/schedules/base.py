@@ -1,9 +1,11 @@
-"""What schedules take and give."""
+"""What schedules take and give, and how their threads handle the edges of a tensor."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,41 +13,35 @@ import numpy as np
 import xxhash
 
 from weldnn.backends.gpu.target import GpuTarget
+from weldnn.codegen.c import GpuConstant, Packer
 from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
-from weldnn.codegen.wide import GpuConstant, WideWriter
-from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum, transform
-from weldnn.graph import Tensor, typical
-from weldnn.plan.groups import Group, Store, Work
-from weldnn.plan.memory import Role
+from weldnn.codegen.wide import WideWriter
+from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum
+from weldnn.graph import Tensor
+from weldnn.plan.groups import Group, Nest, Store, Work
 
 _Result = TypeVar("_Result")
-# Wait for the last kernel's end, and then let the next one start.
+# CUDA's programmatic dependent launch: wait for the previous kernel's results, then let the next one start.
 _AWAIT_INPUTS = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")'
+_PREFETCH = 'asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
-    """One group, or several neighbours that a schedule takes together."""
+    """What a schedule writes kernels for: one fused group, or several neighbours."""
 
     groups: tuple[Group, ...]
     target: GpuTarget
     # What all the tasks of a graph share: packed constants by tensor and layout, and rankings by key.
     shared: dict[Any, Any]
-    # The size that each free dimension is expected to have, which is what schedules are chosen and tuned for.
-    expected: Mapping[Expr, int]
     _derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def over(self, groups: Sequence[Group]) -> Task:
         """A task for other groups of the same graph."""
-        return Task(tuple(groups), self.target, self.shared, self.expected)
-
-    def typical(self, size: Dim) -> int:
-        if isinstance(size, int):
-            return size
-        return typical(transform(size, lambda node: as_expr(self.expected.get(node, node))))
+        return Task(tuple(groups), self.target, self.shared)
 
     def derived(self, analysis: Callable[[Task], _Result]) -> _Result:
-        """`analysis(self)`, made once: each of hundreds of candidates needs it."""
+        """`analysis(self)`, computed only once, as each of hundreds of candidates needs it."""
         if analysis not in self._derived:
             self._derived[analysis] = analysis(self)
         return self._derived[analysis]
@@ -53,6 +49,14 @@ class Task:
     @functools.cached_property
     def work(self) -> list[Work]:
         return [work for group in self.groups for work in group.work()]
+
+    @functools.cached_property
+    def nests(self) -> list[Nest]:
+        return [work for work in self.work if isinstance(work, Nest)]
+
+    @property
+    def single_nest(self) -> Nest | None:
+        return self.nests[0] if len(self.groups) == 1 and len(self.work) == len(self.nests) == 1 else None
 
     @functools.cached_property
     def key(self) -> str:
@@ -68,45 +72,26 @@ class Task:
     @property
     def outputs(self) -> list[Tensor]:
         """The tensors that are stored: those that do not just pass from one of the groups to the next."""
-        return [
-            tensor for group in self.groups for tensor in group.outputs if not self.is_private(tensor, group)
-        ]
+        pairs = itertools.pairwise(self.groups)
+        storing = [group for group, following in pairs if not group.feeds_only(following, may_reshape=True)]
+        return [tensor for group in (*storing, self.groups[-1]) for tensor in group.outputs]
 
-    def is_private(self, tensor: Tensor, group: Group) -> bool:
-        following = self.groups[self.groups.index(group) + 1 :]
-        is_result = group.accessors.views[tensor].buffer.role is Role.ARGUMENT
-        return bool(following) and not is_result and tensor.consumers == [following[0].anchor]
-
-    def packed(
-        self, key: Any, dtype: DType, pack: Callable[[], np.ndarray], image: bool = False
+    def constant(
+        self, key: Any, dtype: DType, shape: tuple[int, ...], pack: Packer, prefers_image: bool = False
     ) -> GpuConstant:
-        if key not in self.shared:
-            value = np.ascontiguousarray(pack(), dtype.numpy)
-            self.shared[key] = GpuConstant(
-                value, dtype, image and value.nbytes <= 16 * self.target.image_pixels
-            )
-        return self.shared[key]
+        """Tasks that ask with equal keys get the same constant."""
+        is_image = prefers_image and math.prod(shape) * dtype.size <= 16 * self.target.image_pixels
+        return self.shared.setdefault(key, GpuConstant(dtype, shape, pack, is_image))
 
     def writer(self, threads: int) -> WideWriter:
         return WideWriter(dialect_for(self.target), threads)
 
 
 class GpuKernel(NamedTuple):
-    """A task's second kernel names the first of the groups that it stands for."""
-
     writer: WideWriter
     work_groups: Dim
+    # The first of the task's groups that it computes. The plan reports the groups from there on as a kernel.
     first_group: int = 0
-
-
-class Schedule(NamedTuple):
-    """`validate` gives the reason for a refusal. `cost` guesses the cycles that one of `candidates` takes."""
-
-    name: str
-    validate: Callable[[Task], str | None]
-    candidates: Callable[[Task], Iterable[Any]]
-    cost: Callable[[Task, Any], float]
-    emit: Callable[[Task, Any], list[GpuKernel]]
 
 
 @functools.cache
@@ -118,11 +103,14 @@ def dialect_for(target: GpuTarget) -> Dialect:
     if not target.is_cpu:
         dialect = dialect.extended(unroll="#pragma unroll {0}")
     if target.overlaps_launches:
-        dialect = dialect.extended(
-            await_inputs=_AWAIT_INPUTS,
-            prefetch='asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
-        )
+        dialect = dialect.extended(await_inputs=_AWAIT_INPUTS, prefetch=_PREFETCH)
     return replace(dialect.with_ptx(target.architecture), flushes_denormals=target.flushes_denormals)
+
+
+def zero_padded(array: np.ndarray, multiples: Sequence[int]) -> np.ndarray:
+    """With zeros at the end of each axis up to a multiple. It is the array itself if that needs none."""
+    padding = [(0, -size % multiple) for size, multiple in zip(array.shape, multiples)]
+    return np.pad(array, padding) if any(after for _, after in padding) else array
 
 
 class Clamped(NamedTuple):
@@ -141,8 +129,8 @@ def clamped(writer: WideWriter, position: Dim, extent: Dim) -> Clamped:
     return Clamped(writer.bind(writer(nearest), (0, max(nearest.high, 0))), is_inside)
 
 
-def run_of(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Clamped]:
-    """The `number`th run of `width` positions along an axis. Whole runs stay visibly aligned."""
+def clamped_vector(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Clamped]:
+    """The `number`th vector of `width` positions along an axis. Whole ones stay provably aligned."""
     if extent % width == 0:
         start, is_inside = clamped(writer, writer.opaque(number), extent // width)
         return [Clamped(start * width + step, is_inside) for step in range(width)]
@@ -152,7 +140,7 @@ def run_of(writer: WideWriter, number: Dim, width: int, extent: Dim) -> list[Cla
 
 def store_inside(writer: WideWriter, stores: Sequence[tuple[Expr, list[Store]]]) -> None:
     """Make each list of stores under its condition."""
-    writer.together(store.value for _, part in stores for store in part)
+    writer.emit_loads(store.value for _, part in stores for store in part)
     by_condition: dict[Expr, list[Store]] = {}
     for condition, part in stores:
         by_condition.setdefault(condition, []).extend(part)

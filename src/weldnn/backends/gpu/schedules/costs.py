@@ -1,4 +1,4 @@
-"""A rough model of a kernel's time, which ranks a schedule's candidates."""
+"""A rough model of a kernel's time, which ranks candidates. The hardware's figures are NVIDIA's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,18 @@ import math
 from dataclasses import dataclass
 
 from weldnn.backends.gpu.target import GpuTarget
+
+WARP_THREADS, CACHE_LINE_BYTES = 32, 128
+# What one compute unit holds at once, and how many of its warps issue an instruction in each cycle.
+UNIT_REGISTERS, _UNIT_WARPS, _UNIT_WORK_GROUPS, _UNIT_LOCAL_BYTES, _ISSUING_WARPS = 65536, 64, 32, 2**17, 4
+# One compute unit's share of the bandwidth.
+L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 40, 12
+LAUNCH_CYCLES = {"cuda": 2500, "opencl": 6000}
+_LOAD_ISSUE_CYCLES, _LOAD_LATENCY_CYCLES, _BARRIER_CYCLES, _WORK_GROUP_START_CYCLES = 3, 400, 60, 15
+# Arithmetic, loads and L2 traffic overlap. This share of the two that take less time is not hidden.
+_UNHIDDEN_SHARE = 0.25
+# To find a thread's position, to store one output, and for each node of the epilogue on one output.
+SETUP_INSTRUCTIONS, STORE_INSTRUCTIONS, EPILOGUE_NODE_INSTRUCTIONS = 40, 4, 6
 
 
 @dataclass
@@ -18,26 +30,26 @@ class KernelUsage:
     # In accesses of 16 bytes.
     loads: float
     # How often it waits for memory with nothing else to do.
-    round_trips: float
+    stalls: float
     registers: int = 32
     barriers: int = 0
-    # The cache lines that its warp's accesses touch, where those are scattered.
-    lines: float = 0
+    # The cache lines that its warp's accesses touch, where those are not coalesced.
+    cache_lines: float = 0
+    # These two are for a whole work-group. The second counts the distinct bytes that it reads, all from L2.
     local_bytes: int = 0
-    # The distinct bytes that one work-group reads, which its own cache cannot supply.
     footprint: float = 0
 
 
 def cycles(target: GpuTarget, usage: KernelUsage) -> float:
-    warps = math.ceil(usage.threads / 32)
+    """The time of the busiest compute unit. It runs its queue of work-groups in waves of as many as fit."""
+    warps = math.ceil(usage.threads / WARP_THREADS)
     queued = math.ceil(usage.work_groups / target.compute_units)
-    resident = max(
-        min(65536 // (usage.registers * warps * 32), 64 // warps, 32, 2**17 // (usage.local_bytes + 1)), 1
-    )
-    waves = math.ceil(queued / resident)
-    arithmetic = math.ceil(queued * warps / 4) * usage.instructions
-    memory = queued * warps * (usage.loads * 3 + usage.lines)
-    traffic = queued * usage.footprint / 40
-    waiting = waves * (400 * usage.round_trips + 60 * usage.barriers + usage.instructions)
-    busiest = max(arithmetic, memory, traffic)
-    return waiting + busiest + 0.25 * (arithmetic + memory + traffic - busiest) + 15 * queued
+    fit = UNIT_REGISTERS // (usage.registers * warps * WARP_THREADS)
+    fit = min(fit, _UNIT_WARPS // warps, _UNIT_WORK_GROUPS, _UNIT_LOCAL_BYTES // (usage.local_bytes + 1))
+    arithmetic = math.ceil(queued * warps / _ISSUING_WARPS) * usage.instructions
+    loading = queued * warps * (usage.loads * _LOAD_ISSUE_CYCLES + usage.cache_lines)
+    traffic = queued * usage.footprint / L2_BYTES_PER_CYCLE
+    latency = _LOAD_LATENCY_CYCLES * usage.stalls + _BARRIER_CYCLES * usage.barriers + usage.instructions
+    waves, busiest = math.ceil(queued / max(fit, 1)), max(arithmetic, loading, traffic)
+    unhidden = _UNHIDDEN_SHARE * (arithmetic + loading + traffic - busiest)
+    return waves * latency + busiest + unhidden + _WORK_GROUP_START_CYCLES * queued

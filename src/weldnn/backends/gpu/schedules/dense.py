@@ -1,4 +1,15 @@
-"""Convolutions with several input channels to a group, and matrix products."""
+"""Convolutions that are not depthwise, and matmuls, as a tiled GEMM of pixels by output channels.
+
+    for each work-group (batch, block of rows, block of columns):
+        prefetch a share of the weights into L2                  # only where launches overlap
+        for each thread (a few rows, a few columns, a share of k):
+            for chunk in that share of k = (tap, depth):
+                accumulators[rows][columns] += input[rows][chunk] * weights[chunk][columns]
+            if threads share k: add up their accumulators through local memory
+            add the bias, run the epilogue, store
+
+Sharing k (split-K) is for layers with too few outputs to fill the device. `tiles.py` has the details.
+"""
 
 from __future__ import annotations
 
@@ -6,101 +17,76 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped
-from weldnn.backends.gpu.schedules.costs import cycles
+from weldnn.backends.gpu.schedules import costs
+from weldnn.backends.gpu.schedules.base import GpuKernel, Task, clamped
 from weldnn.backends.gpu.schedules.gemm import ImplicitGemm
-from weldnn.backends.gpu.schedules.tiles import GemmTile, TileRow, TileSite, TileWriter, tile_usage
-from weldnn.codegen.wide import WideWriter
+from weldnn.backends.gpu.schedules.tiles import GemmTile, TileSite, TileWriter, tile_usage
 from weldnn.expr import Expr, element_count
-from weldnn.graph import Node, ceil_divide, unflatten
-from weldnn.ops.convolution import Convolution
+from weldnn.graph import Index, Node, ceil_divide, unflatten
+from weldnn.ops.convolution import Convolution, is_depthwise
 from weldnn.ops.matmul import MatMul
+from weldnn.plan.schedule import Schedule
 
-_CACHE_LINE = 128
+MAX_THREADS, _MIN_THREADS, _MAX_SPLIT_K = 512, 48, 64
+# The values worth trying for a `GemmTile`'s rows, vectors and column threads.
+_MMA_SIZES = (2, 4, 8), (1, 2, 4), (4, 8, 16)
+_GPU_SIZES = (1, 2, 4, 8), (1, 2), (1, 2, 4, 8, 16)
+_CPU_SIZES = (1, 2), (1,), (1, 2, 4, 8, 16)
 
 
-def is_depthwise(node: Node) -> bool:
-    return isinstance(node.op, Convolution) and node.op.groups > 1 and node.inputs[1].shape[-1] == 1
-
-
-def refuse_product(node: Node) -> str | None:
+def refuse_gemm(node: Node) -> str | None:
     if not isinstance(node.op, Convolution | MatMul) or is_depthwise(node):
-        return "it is not a dense convolution or a matrix product"
+        return "it is not a dense convolution or a matmul"
     return "it has no terms" if any(0 in tensor.shape for tensor in node.inputs) else None
 
 
-def thread_shapes(gemm: ImplicitGemm) -> Iterator[GemmTile]:
-    """The tiles worth trying, all but for their count of row threads, which here is the smallest allowed."""
+def shortest_tiles(gemm: ImplicitGemm) -> Iterator[GemmTile]:
+    """The tiles worth trying, each with the fewest row threads that it can have. Callers add more."""
     target = gemm.task.target
-    can_use_matrices = target.has_matrix_units and (gemm.uses_bytes or gemm.uses_halves or gemm.uses_tf32)
-    runs_in_all = math.ceil(gemm.typical_columns / 4)
-    for matrix in (True, False) if can_use_matrices else (False,):
-        step = GemmTile(1, 1, 1, 1, 1, matrix).step(gemm)
-        chunks = math.ceil(gemm.tap_count * math.ceil(gemm.typical_depth / step) / (4 if matrix else 1))
+    can_use_mma = target.has_matrix_units and (gemm.uses_bytes or gemm.uses_halves or gemm.uses_tf32)
+    all_vectors = math.ceil(gemm.typical_columns / 4)
+    for uses_mma in (True, False) if can_use_mma else (False,):
+        sizes = _MMA_SIZES if uses_mma else _CPU_SIZES if target.is_cpu else _GPU_SIZES
+        least = GemmTile(sizes[0][0], 1, 8 if uses_mma else 1, sizes[2][0], 1, uses_mma)
+        chunks = gemm.taps * math.ceil(gemm.typical_depth / least.chunk_size(gemm))
+        trips = math.ceil(chunks / least.chunks_per_trip)
         # Powers of two, and the splits that leave no thread idle on the last trip.
         splits = [
             split
-            for split in range(1, min(chunks, 64 if target.is_desktop else 1) + 1)
-            if split.bit_count() == 1 or (chunks % split == 0 and (chunks // split <= 4 or split <= 12))
+            for split in range(1, min(trips, _MAX_SPLIT_K if target.is_desktop else 1) + 1)
+            if split.bit_count() == 1 or (trips % split == 0 and (trips // split <= 4 or split <= 12))
         ]
-        for rows, runs, column_threads, split in itertools.product(
-            (2, 4, 8) if matrix else (1, 2) if target.is_cpu else (1, 2, 4, 8),
-            (1, 2, 4) if matrix else (1,) if target.is_cpu else (1, 2),
-            (4, 8, 16) if matrix else (1, 2, 4, 8, 16),
-            splits,
-        ):
-            is_narrowest = runs == 1 and column_threads == (4 if matrix else 1)
-            fits_rows = rows <= max(gemm.typical_rows // (8 if matrix else 1), 2 * matrix)
-            if (
-                fits_rows
-                and (is_narrowest or runs * column_threads < 1.5 * runs_in_all)
-                and rows * runs <= (32 if matrix else 16)
-            ):
-                yield GemmTile(rows, runs, 8 if matrix else 1, column_threads, split, matrix)
+        for rows, vectors, threads in itertools.product(*sizes):
+            fits_rows = rows <= max(gemm.typical_rows // least.row_threads, least.rows)
+            fits_columns = vectors * threads == least.column_threads or vectors * threads < 1.5 * all_vectors
+            if fits_rows and fits_columns:
+                yield from (GemmTile(rows, vectors, least.row_threads, threads, k, uses_mma) for k in splits)
 
 
 def fits_device(gemm: ImplicitGemm, tile: GemmTile, extra_bytes: int = 0) -> bool:
     target = gemm.task.target
-    most = min(target.max_threads, 256 if tile.rows * tile.runs > 8 else 512)
+    # Threads with many accumulators need so many registers that only half as many fit.
+    most = min(target.max_threads, MAX_THREADS // 2 if tile.rows * tile.vectors > 8 else MAX_THREADS)
     return tile.threads <= most and tile.local_bytes(gemm) + extra_bytes <= target.local_bytes
 
 
-def _candidates(task: Task) -> list[GemmTile]:
+def _candidates(task: Task) -> Iterator[GemmTile]:
     gemm = task.derived(ImplicitGemm)
-    tiles = []
-    for shape in thread_shapes(gemm):
-        unit = shape.row_threads
-        needed = math.ceil(gemm.typical_rows / shape.height)
+    for shortest in shortest_tiles(gemm):
+        needed = math.ceil(gemm.typical_rows / shortest.height)
         # Powers of two, and the counts that cover all the rows in a few equal tiles.
-        counts = {2**power for power in range(8) if 2**power < needed} | {
-            math.ceil(needed / parts) for parts in (1, 2, 4)
-        }
-        for count in sorted(counts):
-            if count * shape.threads <= 512 and (count * shape.threads >= 48 or count == needed):
-                tiles.append(
-                    GemmTile(
-                        shape.rows, shape.runs, count * unit, shape.column_threads, shape.split, shape.matrix
-                    )
-                )
-    return [tile for tile in tiles if fits_device(gemm, tile)]
+        counts = {2**power for power in range(8) if 2**power < needed}
+        for count in sorted(counts | {math.ceil(needed / parts) for parts in (1, 2, 4)}):
+            if _MIN_THREADS <= count * shortest.threads <= MAX_THREADS or count == needed:
+                tile = shortest._replace(row_threads=count * shortest.row_threads)
+                if fits_device(gemm, tile):
+                    yield tile
 
 
 def _cost(task: Task, tile: GemmTile) -> float:
     gemm = task.derived(ImplicitGemm)
     tiles = math.ceil(gemm.typical_rows / tile.height) * math.ceil(gemm.typical_columns / tile.width)
-    return cycles(task.target, tile_usage(gemm, tile, gemm.typical_batches * tiles))
-
-
-def prefetch_weights(
-    writer: WideWriter, gemm: ImplicitGemm, tile: GemmTile, work_group: Expr, work_groups: int
-) -> None:
-    """While the last kernel ends, the threads together pull the weights into the device's shared cache."""
-    if gemm.is_packed and gemm.task.target.overlaps_launches:
-        weights = gemm.packed_weights(tile.layout(gemm))
-        line = _CACHE_LINE // weights.dtype.size
-        first = (work_group * writer.threads + writer.thread) * line
-        with writer.loop(weights.value.size, first, work_groups * writer.threads * line) as offset:
-            writer.prefetch(weights, offset)
+    return costs.cycles(task.target, tile_usage(gemm, tile, gemm.typical_batches * tiles))
 
 
 def _emit(task: Task, tile: GemmTile) -> list[GpuKernel]:
@@ -110,23 +96,22 @@ def _emit(task: Task, tile: GemmTile) -> list[GpuKernel]:
     work_group = writer.work_group(work_groups)
     batch, row_block, column_block = map(writer.opaque, unflatten(work_group, grid))
 
-    def locate(row: Expr) -> TileRow:
+    def locate(row: Expr) -> tuple[Index, Expr]:
         row, is_inside = clamped(writer, row_block * tile.height + row, gemm.rows)
-        return TileRow(gemm.position(batch, writer.opaque(row)), is_inside)
+        return gemm.position(batch, writer.opaque(row)), is_inside
 
-    if isinstance(work_groups, int):
-        prefetch_weights(writer, gemm, tile, work_group, work_groups)
-    region = TileSite(
-        batch, column_block, locate, lambda row, column, index, value: gemm.group.stores(index, value)
-    )
-    TileWriter(writer, gemm, tile, region).write()
+    if isinstance(work_groups, int) and gemm.has_constant_weights and task.target.overlaps_launches:
+        weights = gemm.packed_weights(tile.layout(gemm))
+        line = costs.CACHE_LINE_BYTES // weights.dtype.size
+        first = (work_group * writer.threads + writer.thread) * line
+        with writer.loop(weights.size, first, work_groups * writer.threads * line) as offset:
+            writer.prefetch(weights, offset)
+    TileWriter(writer, gemm, tile, TileSite(batch, column_block, locate)).write()
     return [GpuKernel(writer, work_groups)]
 
 
-DENSE = Schedule(
-    "dense",
-    lambda task: "it is several groups" if len(task.groups) > 1 else refuse_product(task.groups[0].anchor),
-    _candidates,
-    _cost,
-    _emit,
-)
+def _refuse(task: Task) -> str | None:
+    return "it is several groups" if len(task.groups) > 1 else refuse_gemm(task.groups[0].anchor)
+
+
+DENSE = Schedule("dense", _refuse, _candidates, _cost, _emit)

@@ -1,71 +1,68 @@
-"""Depthwise convolution: the operator's own expression, over repacked weights."""
+"""Depthwise convolutions: the `elements` schedule, over weights that are repacked with channels last.
+
+for each thread (1, 2 or 4 adjacent pixels of a row; 1 or 4 adjacent channels):
+    for each row of the window:
+        load the input under that row once for all the pixels, and the weights, as vectors of channels
+        accumulators[pixels][channels] += input * weights
+    add the bias, run the epilogue, store
+"""
 
 from __future__ import annotations
 
-import numpy as np
-
-from weldnn.backends.gpu.schedules import dense, elements
-from weldnn.backends.gpu.schedules.base import Schedule, Task
-from weldnn.codegen.wide import GpuConstant
+from weldnn.backends.gpu.schedules import elements
+from weldnn.backends.gpu.schedules.base import Task
 from weldnn.expr import load, positions
 from weldnn.graph import Index, Operand, flatten
-from weldnn.ops.convolution import Convolution
-from weldnn.ops.window import Window
+from weldnn.ops.convolution import Convolution, is_depthwise
+from weldnn.plan.contraction import Contraction
 from weldnn.plan.groups import Group, Nest, Store, compute
+from weldnn.plan.schedule import Schedule
 
 
-def _group(task: Task) -> Group:
-    """The depthwise group stands alone, or follows the one that feeds it."""
-    return task.groups[:2][-1]
-
-
-def taps_first(task: Task) -> GpuConstant:
-    """The weights as [*window, channel], so that neighbouring threads read neighbours."""
-    weights = _group(task).anchor.inputs[1]
-    value = weights.value
-    assert value is not None
-    return task.packed((weights, "depthwise"), weights.dtype, lambda: np.moveaxis(value[..., 0], 0, -1))
-
-
-def depthwise_stores(task: Task, index: Index, source: Operand, weights: Operand) -> list[Store]:
-    group = _group(task)
-    bias = map(group.accessors.operand, group.anchor.inputs[2:])
-    return group.stores(index, compute(group.anchor, index, [source, weights, *bias]))
-
-
-def refuse_depthwise(task: Task) -> str | None:
-    anchor = _group(task).anchor
-    if not dense.is_depthwise(anchor):
+def refuse_depthwise(group: Group) -> str | None:
+    if not is_depthwise(group.anchor):
         return "it is not a depthwise convolution"
-    return "its weights are not constant" if anchor.inputs[1].value is None else None
+    return "its weights are not constant" if group.anchor.inputs[1].value is None else None
+
+
+class DepthwiseLayer(Contraction):
+    """The anchor of one of a task's groups, with its weights packed as [*window, channel]."""
+
+    def __init__(self, task: Task, number: int = 0) -> None:
+        self.group = task.groups[number]
+        super().__init__(self.group.anchor)
+        assert isinstance(self.op, Convolution)
+        self.window = self.op.window
+        key, shape = (self.weights, "depthwise"), (*self.window.size, int(self.channels))
+        self.packed = task.constant(key, self.weights.dtype, shape, lambda: self.matrix[..., 0].T)
+
+    def stores(self, index: Index, source: Operand, weights: Operand) -> list[Store]:
+        """The group's stores at a position, with the input and the weights read through these operands."""
+        bias = map(self.group.accessors.operand, self.node.inputs[2:])
+        return self.group.stores(index, compute(self.node, index, [source, weights, *bias]))
+
+    def load_share(self, pixels: int) -> float:
+        """The share of loads that is left when adjacent pixels load their weights and common input once."""
+        taps, stride, span = self.window.size[-1], self.window.strides[-1], self.window.spans[-1]
+        return (taps + min((pixels - 1) * stride + span, pixels * taps)) / (taps * pixels)
 
 
 def _nest(task: Task) -> Nest:
-    group, packed = task.groups[0], taps_first(task)
-    source, weights = group.anchor.inputs[:2]
-    index = positions(group.anchor.output.shape)
-    taps = Operand(weights, lambda at: load(packed, flatten((*at[1:-1], at[0]), packed.value.shape)))
-    return Nest(index, depthwise_stores(task, index, group.accessors.operand(source), taps))
+    layer = task.derived(DepthwiseLayer)
+    index, packed = positions(layer.node.output.shape), layer.packed
+    weights = Operand(layer.weights, lambda at: load(packed, flatten((*at[1:-1], at[0]), packed.shape)))
+    return Nest(index, layer.stores(index, layer.group.accessors.operand(layer.source), weights))
 
 
-def loads_shared(window: Window, pixels: int) -> float:
-    """The share of loads that is left once neighbouring pixels share the weights and their overlap."""
-    size = window.size[-1]
-    return (size + min((pixels - 1) * window.strides[-1] + window.spans[-1], pixels * size)) / (size * pixels)
-
-
-def window_of(task: Task) -> Window:
-    op = _group(task).anchor.op
-    assert isinstance(op, Convolution)
-    return op.window
+def _cost(task: Task, block: elements.ElementBlock) -> float:
+    share = task.derived(DepthwiseLayer).load_share(block.height)
+    return elements.block_cost(task, task.derived(_nest), block, share)
 
 
 DEPTHWISE = Schedule(
     "depthwise",
-    lambda task: "it is several groups" if len(task.groups) > 1 else refuse_depthwise(task),
-    lambda task: elements.block_candidates(task, task.derived(_nest), (1, 2, 4)),
-    lambda task, block: elements.block_cost(
-        task, task.derived(_nest), block, loads_shared(window_of(task), block.height)
-    ),
+    lambda task: "it is several groups" if len(task.groups) > 1 else refuse_depthwise(task.groups[0]),
+    lambda task: elements.block_candidates(task, task.derived(_nest), heights=(1, 2, 4)),
+    _cost,
     lambda task, block: [elements.element_kernel(task, task.derived(_nest), block)],
 )

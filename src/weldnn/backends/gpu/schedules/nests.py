@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from weldnn.backends.gpu.schedules.base import Task
 from weldnn.codegen.wide import WideWriter
 from weldnn.expr import Dim, Expr, as_dim, element_count, substitute, walk
 from weldnn.graph import Shape, typical, unflatten
@@ -14,23 +13,25 @@ from weldnn.plan.groups import Nest, Store
 _SHORT_REDUCTION = 8
 
 
-def variables_in(axes: Sequence[Expr]) -> list[Expr]:
-    return [axis for axis in axes if not axis.is_constant]
+def loop_axes(nest: Nest) -> list[Expr]:
+    """Without those of size 1, which are the constant 0."""
+    return [axis for axis in nest.axes if not axis.is_constant]
 
 
 def extents_of(axes: Sequence[Expr]) -> Shape:
     return tuple(as_dim(axis.data.extent) for axis in axes)
 
 
+def position_count(axes: Sequence[Expr]) -> Dim:
+    return element_count(extents_of(axes))
+
+
 def term_count(reduction: Expr) -> Dim:
-    return element_count(extents_of(reduction.args[1:]))
+    return position_count(reduction.args[1:])
 
 
-def stores_at(stores: Sequence[Store], position: Mapping[Expr, Dim]) -> list[Store]:
-    return [
-        Store(buffer, substitute(offset, position), substitute(value, position))
-        for buffer, offset, value in stores
-    ]
+def stores_at(stores: Sequence[Store], at: Mapping[Expr, Dim]) -> list[Store]:
+    return [Store(buffer, substitute(offset, at), substitute(value, at)) for buffer, offset, value in stores]
 
 
 def position_at(axes: Sequence[Expr], offset: Expr) -> dict[Expr, Expr]:
@@ -43,16 +44,18 @@ def define_position(writer: WideWriter, axes: Sequence[Expr], offset: Expr) -> N
         writer.define(axis, writer(position))
 
 
-def work_per_element(nest: Nest) -> int:
-    """Roughly how many loads one position takes."""
+def loads_per_element(nest: Nest) -> int:
+    """A rough count, in which each term of a reduction is one load."""
     nodes = list(walk(*(store.value for store in nest.stores), usual=True))
-    return sum(node.op == "load" for node in nodes) + sum(
-        typical(term_count(node)) for node in nodes if node.op == "reduce"
-    )
+    terms = sum(typical(term_count(node)) for node in nodes if node.op == "reduce")
+    return terms + sum(node.op == "load" for node in nodes)
 
 
 def shared_reductions(nest: Nest) -> list[Expr]:
-    """The long reductions of one row, inner ones first. A row is the fewest axes that one depends on."""
+    """The long reductions that can be computed once for a whole row of elements, inner ones first.
+
+    The reduction that depends on the fewest of the nest's axes defines the rows, one for each position.
+    """
     nodes = walk(*(store.value for store in nest.stores))
     summed = {axis for node in nodes if node.op == "reduce" for axis in node.args[1:]}
     found: dict[Expr, frozenset[Expr]] = {}
@@ -74,7 +77,7 @@ def shared_reductions(nest: Nest) -> list[Expr]:
 
 
 def rare_conditions(nest: Nest) -> dict[Expr, Expr]:
-    """The reductions that only a rare case needs, each with the condition of that case."""
+    """The reductions that only the rare branch of an `expr.rarely` needs, each with its condition."""
     values = [store.value for store in nest.stores]
     usual = set(walk(*values, usual=True))
     return {
@@ -89,10 +92,5 @@ def rare_conditions(nest: Nest) -> dict[Expr, Expr]:
 def split_axes(nest: Nest) -> tuple[list[Expr], list[Expr]]:
     """The axes that tell rows apart, and those within a row."""
     used = {axis for node in shared_reductions(nest) for axis in node.variables}
-    axes = variables_in(nest.axes)
+    axes = loop_axes(nest)
     return [axis for axis in axes if axis in used], [axis for axis in axes if axis not in used]
-
-
-def single_nest(task: Task) -> Nest | None:
-    is_single = len(task.groups) == 1 and len(task.work) == 1 and isinstance(task.work[0], Nest)
-    return task.work[0] if is_single else None  # type: ignore[return-value]

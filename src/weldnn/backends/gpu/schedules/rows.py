@@ -1,4 +1,13 @@
-"""Groups with long reductions: a team of threads computes a row's once, then shares out its elements."""
+"""Groups with long reductions, such as softmax, layer norm and global pooling.
+
+A row is the set of output elements that share the same reductions. A team of threads takes each row.
+
+    for each work-group (a few rows), for each team (one row), for each member:
+        for each reduction, inner ones first:
+            partial = the reduction over every `members`th term
+            combine the team's partials in a tree, through local memory, so that each member has the result
+        compute and store every `members`th element of the row
+"""
 
 from __future__ import annotations
 
@@ -6,35 +15,25 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from weldnn.backends.gpu.schedules.base import GpuKernel, Schedule, Task, clamped, run_of
-from weldnn.backends.gpu.schedules.costs import KernelUsage, cycles
-from weldnn.backends.gpu.schedules.nests import (
-    define_position,
-    extents_of,
-    position_at,
-    rare_conditions,
-    shared_reductions,
-    single_nest,
-    split_axes,
-    stores_at,
-    term_count,
-)
+from weldnn.backends.gpu.schedules import costs, nests
+from weldnn.backends.gpu.schedules.base import GpuKernel, Task, clamped, clamped_vector
 from weldnn.codegen.base import Value, combine_terms
 from weldnn.codegen.wide import WideWriter
-from weldnn.expr import Expr, element_count, load, select, substitute, walk
+from weldnn.expr import Expr, load, select, substitute, walk
 from weldnn.expr.arithmetic import REDUCERS, binary, neutral
-from weldnn.graph import ceil_divide, unflatten
+from weldnn.graph import ceil_divide, typical, unflatten
 from weldnn.plan.groups import Nest
+from weldnn.plan.schedule import Schedule
 
-# How many partial results each thread combines in one round.
+# How many partial results each thread combines in one round of the tree.
 _RADIX = 16
+_TRIP_INSTRUCTIONS, _TERM_INSTRUCTIONS, _ROUND_INSTRUCTIONS = 6, 4, 10
 
 
-@dataclass(frozen=True)
-class Team:
-    """`members` threads share each row, `width` neighbours at a time. A work-group has `rows` rows."""
+class Team(NamedTuple):
+    """`members` threads share each row, `width` adjacent terms at a time. A work-group has `rows` rows."""
 
     members: int
     rows: int
@@ -42,136 +41,133 @@ class Team:
 
 
 class RowReductions:
-    """A nest's reductions, and the axes between and within its rows."""
+    """A nest's shared reductions, the `outer` axes that number its rows, and the `inner` axes of a row."""
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest
-        self.reductions = shared_reductions(nest)
-        self.rare = rare_conditions(nest)
-        self.outer, self.inner = split_axes(nest)
-        self.count = element_count(extents_of(self.outer))
-        self.are_neighbours = self._are_neighbours()
+        self.reductions = nests.shared_reductions(nest)
+        self.rare = nests.rare_conditions(nest)
+        self.outer, self.inner = nests.split_axes(nest)
+        self.count = nests.position_count(self.outer)
+        self.longest = max(typical(nests.term_count(node)) for node in self.reductions)
+        # If so, adjacent threads take adjacent rows and not adjacent terms, so that their loads coalesce.
+        self.are_interleaved = self._are_interleaved()
 
-    def _are_neighbours(self) -> bool:
+    def _are_interleaved(self) -> bool:
         """Whether the next row lies closer in memory than the next term, as in pooling with channels last."""
         last = self.reductions[0].args[-1]
-        offsets = [
-            node.args[0] for node in walk(self.reductions[0]) if node.op == "load" and last in node.variables
-        ]
-        if not self.outer or not offsets:
+        loads = [node for node in walk(self.reductions[0]) if node.op == "load" and last in node.variables]
+        if not self.outer or not loads:
             return False
-        origin = dict.fromkeys(offsets[0].variables, 0)
-        row, term = (substitute(offsets[0], origin | {axis: 1}) for axis in (self.outer[-1], last))
+        origin = dict.fromkeys(loads[0].variables, 0)
+        row, term = (substitute(loads[0].args[0], origin | {axis: 1}) for axis in (self.outer[-1], last))
         return bool(row.high < term.high)
 
     def write(self, writer: WideWriter, team: Team, first_row: Expr) -> None:
-        if self.are_neighbours:
+        if self.are_interleaved:
             member, row = unflatten(writer.thread, (team.members, team.rows))
         else:
             row, member = unflatten(writer.thread, (team.rows, team.members))
         row, is_inside = clamped(writer, first_row + row, self.count)
-        define_position(writer, self.outer, row)
+        nests.define_position(writer, self.outer, row)
 
         @contextlib.contextmanager
         def own_share(
             axes: Sequence[Expr], sums: Sequence[Value] = ()
         ) -> Iterator[tuple[list[dict[Expr, Expr]], Expr, Sequence[Value]]]:
-            count = element_count(extents_of(axes))
+            """Loop over this member's positions. Gives a trip's, whether they exist, and what to add to."""
+            count = nests.position_count(axes)
             width = team.width if count % team.width == 0 else 1
             trips = ceil_divide(count // width, team.members)
             with writer.summing_loop(trips, sums, unroll=8 if width == 1 else 4) as (trip, partials):
-                places = run_of(writer, trip * team.members + member, width, count)
-                yield [position_at(axes, place.position) for place in places], places[0].is_inside, partials
+                steps = clamped_vector(writer, trip * team.members + member, width, count)
+                yield [nests.position_at(axes, step.position) for step in steps], steps[0].is_inside, partials
 
         for node in self.reductions:
-            total = writer.new_local(neutral(node.data, node.dtype))
-            share = own_share(node.args[1:], [total] if node.data == "sum" else [])
-            # Only the loop is skipped, since all threads must reach the barriers after it.
+            accumulator = writer.new_local(neutral(node.data, node.dtype))
+            share = own_share(node.args[1:], [accumulator] if node.data == "sum" else [])
+            # A rare reduction skips only its loop, since all threads must reach the barriers after it.
             with writer.when(self.rare.get(node, True)), share as (points, is_mine, sums):
-                (partial,) = sums or [total]
+                (partial,) = sums or [accumulator]
                 terms = [substitute(node.args[0], at) for at in points]
                 before = writer.bind(writer.get(partial))
                 after = functools.reduce(functools.partial(combine_terms, node.data), terms, before)
                 writer.put(partial, *writer.values([select(is_mine, after, before)]))
-            stride = team.rows if self.are_neighbours else 1
-            writer.remember(
-                node, writer(_combine(writer, node, writer.bind(total), member, team.members, stride))
-            )
+            stride = team.rows if self.are_interleaved else 1
+            result = _all_reduce(writer, node, writer.bind(accumulator), member, team.members, stride)
+            writer.remember(node, writer(result))
         if self.rare:
             writer.hoist(store.value for store in self.nest.stores)
         with own_share(self.inner) as (points, is_mine, _), writer.when(is_inside & is_mine):
-            writer.store_all([store for at in points for store in stores_at(self.nest.stores, at)])
+            writer.store_all([store for at in points for store in nests.stores_at(self.nest.stores, at)])
 
 
-def _combine(writer: WideWriter, node: Expr, partial: Expr, member: Expr, members: int, stride: int) -> Expr:
-    """Give each member of a team the combination of all their partial results."""
-    span = 1
-    while span < members:
-        count = min(members // span, _RADIX)
+def _all_reduce(writer: WideWriter, node: Expr, value: Expr, member: Expr, members: int, stride: int) -> Expr:
+    """Give each member of a team the reduction of all their values. Members are `stride` threads apart."""
+    combined = 1
+    while combined < members:
+        count = min(members // combined, _RADIX)
         exchange = writer.exchange_buffer(node.dtype)
-        writer.store(exchange, writer.thread, partial)
+        writer.store(exchange, writer.thread, value)
         writer.barrier()
-        first = writer.opaque(writer.thread - member // span % count * (span * stride))
-        parts = (load(exchange, first + step * span * stride) for step in range(count))
+        first = writer.opaque(writer.thread - member // combined % count * (combined * stride))
+        parts = (load(exchange, first + step * combined * stride) for step in range(count))
         with writer.scope():
-            total = writer(functools.reduce(functools.partial(binary, REDUCERS[node.data]), parts))
-        partial = writer.bind(total)
-        span *= count
-    return partial
+            result = writer(functools.reduce(functools.partial(binary, REDUCERS[node.data]), parts))
+        value = writer.bind(result)
+        combined *= count
+    return value
 
 
-def _rows(task: Task) -> RowReductions | None:
-    nest = single_nest(task)
-    return RowReductions(nest) if nest and shared_reductions(nest) else None
+def _rows(task: Task) -> RowReductions:
+    return RowReductions(task.nests[0])
 
 
-def _analysed(task: Task) -> RowReductions:
-    rows = task.derived(_rows)
-    assert rows
-    return rows
+def _refuse(task: Task) -> str | None:
+    return (
+        None if task.single_nest and nests.shared_reductions(task.single_nest) else "it has no long reduction"
+    )
 
 
 def _teams(task: Task) -> Iterator[Team]:
-    rows, target = _analysed(task), task.target
-    terms = max(task.typical(term_count(node)) for node in rows.reductions)
-    is_aligned = not rows.are_neighbours and all(term_count(node) % 4 == 0 for node in rows.reductions)
+    rows, target = task.derived(_rows), task.target
+    is_aligned = not rows.are_interleaved and all(nests.term_count(node) % 4 == 0 for node in rows.reductions)
     for width in (1, 4) if is_aligned else (1,):
         for members in (2**power for power in range(11 if target.is_desktop else 1)):
             for threads in sorted({min(size, target.max_threads) for size in (32, 64, 128, 256, 512, 1024)}):
-                count = threads // members
-                if (
-                    count
-                    and members * width < 2 * terms
-                    and (count < 2 * task.typical(rows.count) or threads <= 32)
-                ):
-                    yield Team(members, count, width)
+                # At least half of the teams, and half of each team's members, must have work.
+                has_rows = threads // members < 2 * typical(rows.count) or threads <= costs.WARP_THREADS
+                if members <= threads and has_rows and members * width < 2 * rows.longest:
+                    yield Team(members, threads // members, width)
 
 
 def _cost(task: Task, team: Team) -> float:
-    rows = _analysed(task)
+    rows = task.derived(_rows)
     usual = [node for node in rows.reductions if node not in rows.rare]
-    lengths = [*map(term_count, usual), element_count(extents_of(rows.inner))]
-    trips = sum(math.ceil(task.typical(length) / (team.members * team.width)) for length in lengths)
-    rounds = math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions)
-    neighbours = team.rows if rows.are_neighbours else team.members
-    usage = KernelUsage(
-        work_groups=math.ceil(task.typical(rows.count) / team.rows),
+    lengths = [*map(nests.term_count, usual), nests.position_count(rows.inner)]
+    trips = sum(math.ceil(typical(length) / (team.members * team.width)) for length in lengths)
+    rounds, fan_in = (
+        math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions),
+        min(team.members, _RADIX),
+    )
+    looping = trips * (_TRIP_INSTRUCTIONS + _TERM_INSTRUCTIONS * team.width)
+    coalesced_threads = team.rows if rows.are_interleaved else team.members
+    usage = costs.KernelUsage(
+        work_groups=math.ceil(typical(rows.count) / team.rows),
         threads=team.members * team.rows,
-        instructions=40 + (6 + 4 * team.width) * trips + rounds * (10 + 2 * min(team.members, _RADIX)),
-        loads=trips * max(8 / neighbours, team.width / 4) + rounds * min(team.members, _RADIX) / 4,
-        round_trips=len(usual) + trips / (8 if team.width == 1 else 4),
+        instructions=costs.SETUP_INSTRUCTIONS + looping + rounds * (_ROUND_INSTRUCTIONS + 2 * fan_in),
+        loads=trips * max(8 / coalesced_threads, team.width / 4) + rounds * fan_in / 4,
+        stalls=len(usual) + trips / (8 if team.width == 1 else 4),
         barriers=rounds,
     )
-    return cycles(task.target, usage)
+    return costs.cycles(task.target, usage)
 
 
 def _emit(task: Task, team: Team) -> list[GpuKernel]:
-    rows, writer = _analysed(task), task.writer(team.members * team.rows)
+    rows, writer = task.derived(_rows), task.writer(team.members * team.rows)
     work_groups = ceil_divide(rows.count, team.rows)
     rows.write(writer, team, writer.work_group(work_groups) * team.rows)
     return [GpuKernel(writer, work_groups)]
 
 
-ROWS = Schedule(
-    "rows", lambda task: None if task.derived(_rows) else "it has no long reduction", _teams, _cost, _emit
-)
+ROWS = Schedule("rows", _refuse, _teams, _cost, _emit)

@@ -1,0 +1,46 @@
+"""The description of a GPU artifact. Its blobs are "launcher", "module_N", and "pool_N" for constants.
+
+A pool is one allocation of device memory that holds many tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+# Kernels write the "flag" when an index from the data is out of range, and "data" holds the activations.
+PoolKind = Literal["flag", "data", "constants", "image"]
+# A number that may depend on free dimensions, given as its index among the results of `formulas`.
+Formula = int
+FLAG_POOL, FLAG_BYTES = 0, 4
+
+
+class TransferRecord(msgspec.Struct):
+    pool: int
+    start: Formula
+    size: Formula
+
+
+class LaunchRecord(msgspec.Struct):
+    module: int
+    name: str
+    work_groups: Formula
+    threads: int
+    pools: list[int]
+    values: list[Formula]
+    # The `KernelReport` that its time counts towards.
+    report: int
+
+
+class GpuDescription(msgspec.Struct):
+    # The kind of each pool, and its size in bytes.
+    pools: list[tuple[PoolKind, Formula]]
+    uploads: list[TransferRecord]
+    launches: list[LaunchRecord]
+    # The outputs, and then the flag if any kernel can set it.
+    downloads: list[TransferRecord]
+    output_count: int
+    report_count: int
+    has_free_dimensions: bool
+    formulas: Any
