@@ -12,6 +12,8 @@ FOLDED_ELEMENTS = 2**22
 # All folding in a graph may create this many elements, plus so many for each element of its own constants.
 FOLDED_IN_ALL = 2**25
 FOLDS_OF_A_CONSTANT = 32
+# An optional rewrite does not copy a constant of more bytes than this, as that would raise a load's peak.
+COPIED_BYTES = 2**25
 # Programs compiled for one shape or one input value: how many a model holds in memory, and how many on disk.
 LOADED_VARIANTS = 8
 CACHED_VARIANTS = 32

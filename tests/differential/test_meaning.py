@@ -6,9 +6,9 @@ from onnx import TensorProto
 from onnx_format.sketch import Sketch, session
 
 import weldnn
-from weldnn import passes
 from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.passes.rewriting import rewrite, rule
+from weldnn.passes.simplify import affine
 
 
 def assert_each_element_agrees(sketch, backend, rtol=1e-4, atol=0.0):
@@ -150,7 +150,7 @@ def test_check_names_the_pass_that_changes_a_result(written, monkeypatch):
     sketch = Sketch()
     data = sketch.output(written(sketch)).data()
     assert weldnn.check(data, sketch.feeds).agrees
-    monkeypatch.setattr(passes, "fold_affine", lambda graph, **_: rewrite(graph, _drop_addend))
+    monkeypatch.setattr(affine, "fold_affine", lambda graph, **_: rewrite(graph, _drop_addend))
     found = weldnn.check(data, sketch.feeds)
     assert (found.agrees, found.first_changing_pass.name, found.first_difference) == (False, "affine", None)
     assert "'affine' pass" in str(found)

@@ -267,10 +267,10 @@ def test_reduced_precision_on_each_backend(draft, backend, precision, limit):
 
 def test_a_failing_pass_is_named_and_the_graphs_before_it_are_dumped(draft, monkeypatch, tmp_path):
     monkeypatch.setenv("WELDNN_DUMP", str(tmp_path))
-    monkeypatch.setattr(passes, "fold_affine", lambda graph, **_: 1 / 0)
+    monkeypatch.setattr("weldnn.passes.simplify.affine.fold_affine", lambda graph, **_: 1 / 0)
     with pytest.raises(ZeroDivisionError, match="'affine' pass"):
         small_network(draft).optimized()
-    assert "Convolution" in next(tmp_path.glob("*layout*")).read_text()
+    assert "Convolution" in next(tmp_path.glob("*windows*")).read_text()
     assert not list(tmp_path.glob("*affine*"))
 
 

@@ -14,7 +14,7 @@ from weldnn.compiler.journal import Journal
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import BOOL, DType, Expr, as_expr
 from weldnn.graph import Graph, Tensor
-from weldnn.passes.quantization.folding import is_quantized
+from weldnn.passes import is_quantized
 from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
 from weldnn.plan.symbols import node_symbols, symbols_in
 from weldnn.runtime import platform

@@ -1,4 +1,4 @@
-"""Runs one node on NumPy arrays. The reference backend and constant folding are both this."""
+"""Evaluates one node on NumPy arrays, for the reference backend and for constant folding."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from weldnn.expr import Expr, cast, constant, positions, substitute, transform, walk
+from weldnn.expr import Expr, cast, constant, load, substitute, transform, variable, walk
 from weldnn.expr.arithmetic import REDUCERS, binary, neutral
 from weldnn.expr.evaluate import Evaluator
-from weldnn.graph.operator import Assign, HostOperator, Literal, Operand, Operator, Procedure, Step
+from weldnn.graph.blocks import blocks
+from weldnn.graph.operator import Assign, HostOperator, Literal, Operand, Operator, Pattern, Procedure, Step
 from weldnn.graph.shapes import flatten, unflatten
 from weldnn.graph.tensor import Node, Tensor
 
-# Shape arithmetic is small; anything larger is data.
+# In elements. Shape arithmetic is small; anything larger is data.
 _LARGEST_LITERAL = 64
+# In elements. An operator may fold the values of a constant up to this size into its expression.
+_LARGEST_VISIBLE_CONSTANT = 4096
 
 
 def evaluate_node(
@@ -25,22 +28,40 @@ def evaluate_node(
     op = node.op
     if isinstance(op, HostOperator):
         return [np.asarray(result) for result in op.run(*arrays)]
-    memory = {tensor: np.ascontiguousarray(array).reshape(-1) for tensor, array in zip(node.inputs, arrays)}
+    memory: dict[Tensor, np.ndarray] = {}
+    operands = {tensor: _bind(tensor, array, memory) for tensor, array in zip(node.inputs, arrays)}
+    inputs = [operands[tensor] for tensor in node.inputs]
     evaluator = Evaluator(memory.__getitem__, sizes)
-    inputs = [Operand(tensor) for tensor in node.inputs]
-    shapes = [[evaluator.size(size) for size in tensor.shape] for tensor in node.outputs]
-    if isinstance(op, Operator):
-        if 0 in shapes[0]:
-            return [np.empty(shapes[0], node.output.dtype.numpy)]
-        index = positions(node.output.shape)
-        return [
-            np.array(evaluator.grid(cast(op.compute(index, *inputs), node.output.dtype), index), order="C")
-        ]
-    assert isinstance(op, Procedure)
-    outputs = [np.zeros(shape, tensor.dtype.numpy) for tensor, shape in zip(node.outputs, shapes)]
-    memory |= {tensor: array.reshape(-1) for tensor, array in zip(node.outputs, outputs)}
-    _run_steps(op.steps([Operand(tensor) for tensor in node.outputs], *inputs), memory, sizes, {})
+    outputs = [np.zeros([*map(evaluator.size, t.shape)], t.dtype.numpy) for t in node.outputs]
+    if isinstance(op, Procedure):
+        targets = [_bind(tensor, array, memory) for tensor, array in zip(node.outputs, outputs)]
+        _run_steps(op.steps(targets, *inputs), memory, sizes, {})
+    elif isinstance(op, Operator) and (result := outputs[0]).size:
+        # Blocks of a reduction's output would each repeat the work that they share.
+        whole = [tuple(slice(0, size) for size in result.shape)]
+        for block in whole if op.pattern is Pattern.REDUCTION else blocks(result.shape):
+            cuts = zip(block, node.output.shape)
+            axes = [constant(0) if size == 1 else variable(cut.stop - cut.start) for cut, size in cuts]
+            index = tuple(axis + cut.start if cut.start else axis for axis, cut in zip(axes, block))
+            result[block] = evaluator.grid(cast(op.compute(index, *inputs), node.output.dtype), axes)
     return outputs
+
+
+def _bind(tensor: Tensor, array: np.ndarray, memory: dict[Tensor, np.ndarray]) -> Operand:
+    """Put an array into `memory`, and give the operand that reads it.
+
+    Expressions outlive this evaluation in caches. They load from a stand-in, so as to keep no weights alive.
+    """
+    is_small = array.size <= _LARGEST_VISIBLE_CONSTANT
+    stand_in = Tensor(tensor.type, value=array.copy() if is_small and tensor.value is not None else None)
+    if is_small or tensor.value is None or array.flags.c_contiguous:
+        memory[stand_in] = array.ravel()
+        return Operand(stand_in)
+    # Transposed weights are read in the order that they lie in memory, which needs no copy.
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    stored = array.transpose(order)
+    memory[stand_in], shape = stored.ravel(), stored.shape
+    return Operand(stand_in, lambda index: load(stand_in, flatten([index[axis] for axis in order], shape)))
 
 
 def _run_steps(
@@ -56,9 +77,8 @@ def _run_steps(
             evaluator = evaluator.fixing(counter, position)
         if isinstance(step, Assign):
             offsets = evaluator.grid(flatten(step.index, step.target.shape), step.axes)
-            memory[step.target.tensor][offsets] = evaluator.grid(
-                cast(step.value, step.target.dtype), step.axes
-            )
+            values = evaluator.grid(cast(step.value, step.target.dtype), step.axes)
+            memory[step.target.tensor][offsets] = values
         else:
             for position in range(evaluator.size(step.counter.data.extent)):
                 _run_steps(step.steps, memory, sizes, counters | {step.counter: position})
@@ -78,6 +98,7 @@ def evaluate_literal(node: Node) -> tuple[Expr, ...] | None:
 
 
 def _unroll(node: Expr) -> Expr:
+    """A short reduction written out term by term, such as the product of a shape's sizes."""
     if node.op != "reduce":
         return node
     body, *axes = node.args
@@ -85,7 +106,6 @@ def _unroll(node: Expr) -> Expr:
         return node
     result = neutral(node.data, node.dtype)
     for position in itertools.product(*(range(axis.high + 1) for axis in axes)):
-        result = binary(
-            REDUCERS[node.data], result, substitute(body, dict(zip(axes, map(constant, position))))
-        )
+        term = substitute(body, dict(zip(axes, map(constant, position))))
+        result = binary(REDUCERS[node.data], result, term)
     return result

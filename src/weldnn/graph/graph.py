@@ -17,7 +17,7 @@ from weldnn.graph.operator import BaseOperator, HostOperator, Literal
 from weldnn.graph.shapes import Shape, collecting, require
 from weldnn.graph.tensor import Node, Tensor, TensorType
 
-# Readers need small results, such as shapes, as constants.
+# In elements. Readers need small results, such as shapes, as constants, so no budget stops their folding.
 _ALWAYS_FOLDED = 256
 
 
@@ -43,13 +43,17 @@ class Graph:
         self.states: list[State] = []
         # Conditions on free dimensions that the graph relies on, each with its message.
         self.assumptions: dict[Expr, str] = {}
-        # For each size that data decides, the host result that sets it. These count as needed, and come
-        # first.
+        # For each data-dependent size, the host operator's result that sets it. These nodes always run first.
         self.measured: dict[Expr, Tensor] = {}
         # Told of each `replace`, so that a checker can follow a tensor through the passes.
         self.on_replace: Callable[[Tensor, Tensor], None] | None = None
-        self._origins: tuple[str, ...] = ()
-        self._folding_room = limits.FOLDED_IN_ALL
+        # The names of the file's nodes that new nodes stand for.
+        self.origins: tuple[str, ...] = ()
+        # The last answer of `live_nodes`, until an edit outdates it, and every node that it could have held.
+        self._live: list[Node] | None = None
+        self._added: list[Node] = []
+        # How many more elements constant folding may create.
+        self._folding_budget = limits.FOLDED_IN_ALL
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         require(name not in self.inputs, f"two inputs are named {name!r}")
@@ -58,7 +62,7 @@ class Graph:
 
     def constant(self, value: Any, dtype: DType | None = None, name: str = "") -> Tensor:
         array = np.asarray(value, dtype.numpy if dtype else None)
-        self._folding_room += limits.FOLDS_OF_A_CONSTANT * array.size
+        self._folding_budget += limits.FOLDS_OF_A_CONSTANT * array.size
         return Tensor(TensorType(array.shape, DType.of(array.dtype)), name, array)
 
     def literal(self, sizes: Sequence[Dim], dtype: DType = INT64) -> Tensor:
@@ -69,15 +73,13 @@ class Graph:
 
     @contextlib.contextmanager
     def adding_for(self, *origins: str) -> Iterator[None]:
-        """Nodes added inside stand for these nodes of the file, and `require` records its assumptions
-        here.
-        """
-        outer, self._origins = self._origins, tuple(dict.fromkeys(origins))
+        """Nodes added inside get these `origins`, and `require` records its assumptions in this graph."""
+        outer, self.origins = self.origins, tuple(dict.fromkeys(origins))
         try:
             with collecting(self.assumptions):
                 yield
         finally:
-            self._origins = outer
+            self.origins = outer
 
     def add(self, op: BaseOperator, *inputs: Tensor) -> Tensor:
         """Apply an operator and give its first output. Work on constants and shapes is done at once."""
@@ -86,12 +88,15 @@ class Graph:
     def add_all(self, op: BaseOperator, *inputs: Tensor) -> list[Tensor]:
         with collecting(self.assumptions):
             types = op.infer(*inputs)
-        node = Node(op, list(inputs), [], self._origins)
-        node.outputs = [
-            Tensor(kind, producer=node) for kind in (types if isinstance(types, tuple) else (types,))
-        ]
-        if inputs and getattr(op, "folds_when_added", True) and (folded := self.folded(node)):
+        node = Node(op, list(inputs), [], self.origins)
+        types = types if isinstance(types, tuple) else (types,)
+        node.outputs = [Tensor(kind, producer=node) for kind in types]
+        if inputs and op.folds_when_added and (folded := self.folded(node)):
+            # A node and its outputs form a reference cycle, which must not keep the old constants alive.
+            node.inputs = []
             return folded
+        self._live = None
+        self._added.append(node)
         for tensor in inputs:
             tensor.consumers.append(node)
         if isinstance(op, HostOperator):
@@ -112,13 +117,13 @@ class Graph:
         sizes = [tensor.type.size for tensor in node.outputs]
         if len(arrays) == len(node.inputs) and all(isinstance(size, int) for size in sizes):
             count = sum(map(int, sizes))
-            if count > max(limits.FOLDED_ELEMENTS, sum(array.size for array in arrays)):
-                return None
-            if count > max(self._folding_room, _ALWAYS_FOLDED):
+            largest = max(limits.FOLDED_ELEMENTS, sum(array.size for array in arrays))
+            if count > min(largest, max(self._folding_budget, _ALWAYS_FOLDED)):
                 return None
             try:
-                results = evaluate_node(node, arrays)
-                self._folding_room -= count
+                view = node.op.numpy_view(*arrays)
+                results = evaluate_node(node, arrays) if view is None else [view]
+                self._folding_budget -= count
                 return [Tensor(tensor.type, value=array) for tensor, array in zip(node.outputs, results)]
             except InputError as error:
                 raise InvalidModelError(str(error)) from None
@@ -145,6 +150,7 @@ class Graph:
         )
         if old.dtype is not new.dtype or not same_shape:
             raise AssertionError(f"a rewrite changed {old.type} into {new.type}")
+        self._live = None
         if self.on_replace:
             self.on_replace(old, new)
         for node in old.consumers:
@@ -155,13 +161,13 @@ class Graph:
         self.measured = {size: new if tensor is old else tensor for size, tensor in self.measured.items()}
         stack, origins = [old], list(new.producer.origins if new.producer else ())
         while stack:
-            node_or_none = stack.pop().producer
-            if node_or_none and not any(self.use_count(tensor) for tensor in node_or_none.outputs):
-                origins += node_or_none.origins
-                for tensor in node_or_none.inputs:
-                    tensor.consumers.remove(node_or_none)
-                stack += node_or_none.inputs
-                node_or_none.inputs = []
+            dead = stack.pop().producer
+            if dead and not any(self.use_count(tensor) for tensor in dead.outputs):
+                origins += dead.origins
+                for tensor in dead.inputs:
+                    tensor.consumers.remove(dead)
+                stack += dead.inputs
+                dead.inputs = []
         if new.producer:
             new.producer.origins = tuple(dict.fromkeys(origins))
 
@@ -170,16 +176,14 @@ class Graph:
         roots = (*self.outputs.values(), *self.measured.values())
         return len(tensor.consumers) + sum(root is tensor for root in roots)
 
-    def nodes(self, urgency: Callable[[Tensor], Any] = lambda _: 0) -> list[Node]:
+    def nodes(self, urgency: Callable[[Tensor], Any] | None = None) -> list[Node]:
         """The nodes that the outputs need, each after its producers.
 
-        A node's most urgent input is made first.
+        Among a node's inputs, those with a higher `urgency` are computed first.
         """
         order: list[Node] = []
         seen: set[Node] = set()
-        stack = [
-            (tensor.producer, False) for tensor in [*self.measured.values(), *self.outputs.values()][::-1]
-        ]
+        stack = [(root.producer, False) for root in [*self.measured.values(), *self.outputs.values()][::-1]]
         while stack:
             node, ready = stack.pop()
             if node is not None and ready:
@@ -187,21 +191,31 @@ class Graph:
             elif node is not None and node not in seen:
                 seen.add(node)
                 stack.append((node, True))
-                stack.extend(
-                    (tensor.producer, False)
-                    for tensor in sorted(node.inputs, key=urgency, reverse=True)[::-1]
-                )
+                inputs = sorted(node.inputs, key=urgency, reverse=True) if urgency else node.inputs
+                stack += [(tensor.producer, False) for tensor in inputs[::-1] if tensor.producer]
         return order
 
     def prune(self) -> list[Node]:
         """Forget consumers that no output needs, and give `nodes()`."""
         nodes = self.nodes()
-        for tensor in (*self.inputs.values(), *(t for node in nodes for t in (*node.inputs, *node.outputs))):
+        for tensor in [*self.inputs.values(), *[t for node in nodes for t in node.inputs + node.outputs]]:
             tensor.consumers = []
         for node in nodes:
             for tensor in node.inputs:
                 tensor.consumers.append(node)
         return nodes
+
+    def live_nodes(self, refresh: bool = False) -> list[Node]:
+        """`prune()` for the passes: it also empties the dead nodes, which frees their constants.
+
+        The answer is kept until `add` or `replace`. After any other edit, call this with `refresh`.
+        """
+        if self._live is None or refresh:
+            self._live = self.prune()
+            for node in set(self._added).difference(self._live):
+                node.inputs = []
+            self._added = list(self._live)
+        return self._live
 
     def __str__(self) -> str:
         labels: dict[Tensor, str] = {}
@@ -215,9 +229,8 @@ class Graph:
         for node in self.nodes():
             results = ", ".join(f"{label(tensor)}: {tensor.type}" for tensor in node.outputs)
             lines.append(f"{results} = {node.op} of {', '.join(map(label, node.inputs))}")
-        return "\n".join(
-            lines + [f"output {name!r} = {label(tensor)}" for name, tensor in self.outputs.items()]
-        )
+        lines += [f"output {name!r} = {label(tensor)}" for name, tensor in self.outputs.items()]
+        return "\n".join(lines)
 
 
 def known_sizes(tensor: Tensor) -> list[Dim] | None:

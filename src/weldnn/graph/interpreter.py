@@ -14,7 +14,7 @@ from weldnn.graph.operator import HostOperator
 from weldnn.graph.tensor import Node, Tensor
 
 
-class Interpreter:
+class GraphEvaluator:
     """One graph on one set of inputs. After the graph is edited, `run` computes only what has changed.
 
     `outer_sizes` has the free dimensions of the graphs around a subgraph.
@@ -24,7 +24,7 @@ class Interpreter:
         self.graph, self.inputs, self.outer_sizes = graph, inputs, outer_sizes
         self.values: dict[Tensor, np.ndarray] = {}
         # Each subgraph that ran, with the inputs of its first call.
-        self.subgraphs: dict[Graph, Interpreter] = {}
+        self.subgraphs: dict[Graph, GraphEvaluator] = {}
         self._sizes = dict(outer_sizes)
         self._keep(list(graph.inputs.values()), inputs)
         self._results: dict[Node, tuple[list[np.ndarray], Sequence[np.ndarray]]] = {}
@@ -61,13 +61,13 @@ class Interpreter:
         with np.errstate(all="ignore"):
             found = op.drive(self._call, *arrays) if hasattr(op, "drive") else op.run(*arrays)
         results = [np.asarray(result, tensor.dtype.numpy) for result, tensor in zip(found, node.outputs)]
-        # A loop that made no trip leaves out the results that it would have stacked.
+        # A loop that ran no iteration leaves out the results that it would have stacked.
         for tensor in node.outputs[len(results) :]:
             size_of = Evaluator({}.__getitem__, self._sizes).size
             results.append(np.empty((0, *map(size_of, tensor.shape[1:])), tensor.dtype.numpy))
         return results
 
     def _call(self, subgraph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        inner = Interpreter(subgraph, inputs, dict(self._sizes))
+        inner = GraphEvaluator(subgraph, inputs, dict(self._sizes))
         self.subgraphs.setdefault(subgraph, inner)
         return inner.run()

@@ -52,8 +52,21 @@ class Operand:
 class BaseOperator:
     """Operators are frozen dataclasses. Their fields are attributes; weights and scales are inputs.
 
-    Each names its own inputs. The open signatures here are the form that lets type checkers accept that.
+    A subclass that adds no field needs no decorator, and imports faster without. Methods take `*inputs` and
+    `**unused` here only so that type checkers let each subclass name its own inputs.
     """
+
+    # Optional hints, by which the passes treat an operator well without importing its file.
+    # False keeps a node with constant inputs in the graph, for the passes that must still see it.
+    folds_when_added: ClassVar[bool] = True
+    # For an operator that works in any layout: its fields that have an entry for each axis.
+    per_axis_fields: ClassVar[tuple[str, ...] | None] = None
+    # The inputs that are coordinates, whose last bit can decide which elements are read or how many.
+    coordinate_inputs: ClassVar[slice] = slice(0)
+    # Whether the result has rounding noise even for exact inputs, so that no model relies on its last bits.
+    is_inexact: ClassVar[bool] = False
+    # Whether a reduction reads each input element once, so that arithmetic on its input may fuse into it.
+    reads_once: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -63,28 +76,24 @@ class BaseOperator:
         """Check the inputs, which are `Tensor`s, with `require`, and give the type of each output."""
         raise NotImplementedError
 
+    def numpy_view(self, *arrays: Any, **unused: Any) -> Any:
+        """The result for constant inputs as a NumPy view, or None. Constant folding then copies nothing."""
+        return None
 
-@dataclass(frozen=True)
+
 class Operator(BaseOperator):
     """An operator with one output, given as the expression for one of its elements."""
 
     pattern: ClassVar[Pattern] = Pattern.REDUCTION
-    # False keeps the node on constant inputs, for passes that must still see it.
-    folds_when_added: ClassVar[bool] = True
 
     def compute(self, index: Index, *inputs: Any, **unused: Any) -> Expr:
-        """The element at `index`, from one `Operand` for each input.
-
-        The caller casts it to the output's type.
-        """
+        """The element at `index`, from an `Operand` for each input. It is then cast to the output's type."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Assign:
-    """`target[index] = value` for every position of `axes`, in any order, so no position may read
-    another's.
-    """
+    """`target[index] = value` for all positions of `axes` at once. None may read what another writes."""
 
     target: Operand
     axes: Index
@@ -103,7 +112,6 @@ class Repeat:
 Step: TypeAlias = "Assign | Repeat"
 
 
-@dataclass(frozen=True)
 class Procedure(BaseOperator):
     """An operator whose elements depend on each other: a scan, a scatter, a recurrence.
 
@@ -114,7 +122,6 @@ class Procedure(BaseOperator):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class HostOperator(BaseOperator):
     """Sorting, control flow or work of data-dependent size, which runs in NumPy between backends.
 

@@ -18,6 +18,7 @@ _assumptions: contextvars.ContextVar[dict[Expr, str]] = contextvars.ContextVar("
 
 @contextlib.contextmanager
 def collecting(assumptions: dict[Expr, str]) -> Iterator[None]:
+    """Inside, `require` adds the conditions that it cannot decide to `assumptions`."""
     token = _assumptions.set(assumptions)
     try:
         yield
@@ -26,10 +27,9 @@ def collecting(assumptions: dict[Expr, str]) -> Iterator[None]:
 
 
 def require(condition: Expr | bool, message: str) -> None:
-    """Refuse the model if `condition` is false.
-
-    One that depends on free dimensions is checked at run time.
-    """
+    """Refuse the model if `condition` is false. If free dimensions decide it, it is checked at run time."""
+    if condition is True:
+        return
     condition = as_expr(condition, BOOL)
     if condition == 0:
         raise InvalidModelError(message)
@@ -96,7 +96,7 @@ def unflatten(offset: Dim, shape: Shape) -> Index:
 def reshape_index(index: Index, shape: Shape, other: Shape) -> Index:
     """The position in `other` of the element at `index` in `shape`.
 
-    Runs of axes with equal products convert on their own, so that untouched axes need no division.
+    Groups of axes with equal element counts convert on their own, so that unchanged axes need no division.
     """
     result: list[Expr] = []
     start = other_start = 0
@@ -104,9 +104,8 @@ def reshape_index(index: Index, shape: Shape, other: Shape) -> Index:
         count = element_count(shape[start:stop])
         for other_stop in range(other_start + 1, len(other)):
             if count != 1 and element_count(other[other_start:other_stop]) == count:
-                result += unflatten(
-                    flatten(index[start:stop], shape[start:stop]), other[other_start:other_stop]
-                )
+                offset = flatten(index[start:stop], shape[start:stop])
+                result += unflatten(offset, other[other_start:other_stop])
                 start, other_start = stop, other_stop
                 break
     return (*result, *unflatten(flatten(index[start:], shape[start:]), other[other_start:]))

@@ -32,7 +32,7 @@ class TensorType:
                 volume *= max(size, 1)
             elif not is_dimension(size):
                 raise NeedsStaticShapes(f"size {size} is not integer arithmetic on free dimensions")
-            # Writing the message out costs more than all the rest, so it waits until there is a doubt.
+            # Formatting the message is slow, so it is done only for a size that may be negative.
             if (size if isinstance(size, int) else size.low) < 0:
                 require(size >= 0, f"shape {list(shape)} has a negative size")
         if volume > limits.TENSOR_ELEMENTS:

@@ -30,7 +30,7 @@ def typical_for(input_shapes: Iterable[Shape]) -> Iterator[None]:
 
 
 def typical(size: Dim) -> int:
-    """A size with every free dimension at its typical value, and every loop around it at its start."""
+    """A size with every free dimension at its typical value, and every loop variable at 0."""
     if isinstance(size, int):
         return size
     guesses = _guesses.get({})
@@ -41,5 +41,6 @@ def typical(size: Dim) -> int:
         return constant(0) if node.op == "variable" else node
 
     value = int(transform(size, guess))
-    # A window of 400 samples has no outputs at all on the typical 128, yet real inputs will be longer.
+    # A size can come out as 0 or less, such as that of a 400-tap convolution on the guessed 128 samples.
+    # Real inputs must then be longer than the guess.
     return value if value > 0 else _OTHER_SIZE

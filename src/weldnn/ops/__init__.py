@@ -1,1 +1,1 @@
-"""Operators, one file a family. Import each from its file, so that a warm start loads none."""
+"""Operators, one file a family. Import each from its file, so that a model loads only those that it has."""

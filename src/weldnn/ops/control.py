@@ -1,7 +1,7 @@
 """Branches, loops, and sizes that data decides.
 
-A subgraph is a `Graph` of its own, whose inputs and outputs count by position. It shares no tensor with the
-graph around it, but may use that graph's free dimensions. The runtime compiles it for the listed backends.
+A subgraph is a `Graph` of its own, whose inputs and outputs are matched by position. It shares no tensor
+with the graph around it, but may use that graph's free dimensions. It is compiled for the listed backends.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import BOOL, INT8, Dim, Expr, as_expr, symbol, walk
 from weldnn.graph import Graph, HostOperator, Tensor, TensorType, known_sizes, require, same_size
 
-# Runs what the runtime made of a subgraph on an array for each input.
+# Runs a compiled subgraph on an array for each input.
 Call: TypeAlias = Callable[[Any, Sequence[np.ndarray]], list[np.ndarray]]
 
 _serials = itertools.count()
@@ -38,7 +38,7 @@ def data_size(name: str) -> Expr:
 
 @dataclass(frozen=True)
 class Measure(HostOperator):
-    """An empty tensor with one axis as long as the integer at `position` of the input plus `offset`."""
+    """Turns an integer into a free dimension. The result has shape [0, input.flat[position] + offset]."""
 
     position: int
     offset: int = 0
@@ -106,12 +106,10 @@ class If(ControlFlow):
         _check_condition(condition)
         local = _pass_to(self.then_branch, operands) | _pass_to(self.else_branch, operands)
         chosen, otherwise = _output_types(self.then_branch), _output_types(self.else_branch)
-        require(
-            len(chosen) == len(otherwise), f"the branches give {len(chosen)} and {len(otherwise)} results"
-        )
-        return tuple(
-            self._result_type(place, pair, local) for place, pair in enumerate(zip(chosen, otherwise))
-        )
+        message = f"the branches give {len(chosen)} and {len(otherwise)} results"
+        require(len(chosen) == len(otherwise), message)
+        pairs = enumerate(zip(chosen, otherwise))
+        return tuple(self._result_type(place, pair, local) for place, pair in pairs)
 
     def drive(self, call: Call, condition: np.ndarray, *operands: np.ndarray) -> Sequence[np.ndarray]:
         return call(self.then_branch if condition.item() else self.else_branch, operands)
@@ -130,22 +128,18 @@ class Loop(ControlFlow):
     carried: int
 
     def infer(self, trips: Tensor, condition: Tensor, *operands: Tensor) -> tuple[TensorType, ...]:
-        require(
-            trips.dtype.is_integer and trips.type.size == 1,
-            f"the trip count is {trips.type}, wanted one integer",
-        )
+        message = f"the trip count is {trips.type}, wanted one integer"
+        require(trips.dtype.is_integer and trips.type.size == 1, message)
         counter = Graph().constant(np.int64(0))
         local = _pass_to(self.body, (counter, condition, *operands))
         results = list(self.body.outputs.values())
-        require(
-            len(results) > self.carried, f"the body gives {len(results)} results, wanted over {self.carried}"
-        )
+        message = f"the body gives {len(results)} results, wanted over {self.carried}"
+        require(len(results) > self.carried, message)
         _check_condition(condition)
         _check_condition(results[0])
         types = _carried_types(self.body, 2, results[1 : 1 + self.carried])
-        types += [
-            TensorType((data_size(self.size_name), *t.shape), t.dtype) for t in results[1 + self.carried :]
-        ]
+        stacked = results[1 + self.carried :]
+        types += [TensorType((data_size(self.size_name), *each.shape), each.dtype) for each in stacked]
         return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
 
     def drive(
@@ -247,7 +241,7 @@ def _check_condition(condition: Tensor) -> None:
     same_size(condition.type.size, 1, message)
 
 
-def _is_own_size(size: Dim) -> bool:
+def _is_data_size(size: Dim) -> bool:
     return isinstance(size, Expr) and size.op == "symbol" and size.low == 0
 
 
@@ -260,7 +254,7 @@ def _pass_to(subgraph: Graph, operands: Sequence[Tensor]) -> set[Expr]:
         message = f"a subgraph takes {wanted.type}, but gets {given.type}"
         require(wanted.dtype is given.dtype and wanted.rank == given.rank, message)
         for size, given_size in zip(wanted.shape, given.shape):
-            if _is_own_size(size) and size != given_size:
+            if _is_data_size(size) and size != given_size:
                 local.add(as_expr(size))
             else:
                 same_size(size, given_size, message)

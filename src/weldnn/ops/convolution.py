@@ -38,10 +38,8 @@ class Convolution(Operator):
             f"the weights have shape {list(weights.shape)}, wanted a window of {list(self.window.size)}",
         )
         channels = int(weights.shape[0])
-        require(
-            self.groups > 0 and channels % self.groups == 0,
-            f"groups is {self.groups}, wanted a divisor of the {channels} output channels",
-        )
+        message = f"groups is {self.groups}, wanted a divisor of the {channels} output channels"
+        require(self.groups > 0 and channels % self.groups == 0, message)
         wanted = int(weights.shape[-1]) * self.groups
         same_size(source.shape[-1], wanted, f"the input has {source.shape[-1]} channels, wanted {wanted}")
         dtype = sum_type(source, weights, bias, channels, self.weight_zero_points)
@@ -64,15 +62,13 @@ class Convolution(Operator):
         def product(*at: Expr) -> Expr:
             pixel, inside = self.source_pixel(position, at[:-1], source.shape[1:-1])
             value = centred(source[batch, *pixel, at[-1] + first], (self.input_zero_point,), channel, dtype)
-            return guard(inside, value, 0) * centred(
-                weights[channel, *at], self.weight_zero_points, channel, dtype
-            )
+            weight = centred(weights[channel, *at], self.weight_zero_points, channel, dtype)
+            return guard(inside, value, 0) * weight
 
-        total = reduce("sum", weights.shape[1:], product)
-        return total + bias[channel] if bias else total
+        accumulator = reduce("sum", weights.shape[1:], product)
+        return accumulator + bias[channel] if bias else accumulator
 
 
-@dataclass(frozen=True)
 class TransposedConvolution(Convolution):
     """The transpose of `Convolution`, with the same layout of weights: [O, *window, C / groups].
 
@@ -80,13 +76,8 @@ class TransposedConvolution(Convolution):
     """
 
     def output_extent(self, extent: Shape) -> Shape:
-        window = self.window
-        return tuple(
-            (length - 1) * stride + span - before - after
-            for length, stride, span, (before, after) in zip(
-                extent, window.strides, window.spans, window.padding
-            )
-        )
+        axes = zip(extent, self.window.strides, self.window.spans, self.window.padding)
+        return tuple((length - 1) * stride + span - sum(crops) for length, stride, span, crops in axes)
 
     def source_pixel(
         self, position: Sequence[Expr], tap: Sequence[Expr], extent: Shape

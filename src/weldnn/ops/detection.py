@@ -1,6 +1,6 @@
 """The last stage of single-shot detectors: decoding boxes, and choosing the best that do not overlap.
 
-The count of results is fixed and small, so the choice is that many vector passes over the candidates. It
+The count of results is fixed and small, so each is found by one vectorised pass over the candidates. That
 needs no sorting, and the network stays one native call.
 """
 
@@ -58,12 +58,10 @@ class DecodeBoxes(Operator):
 
     def infer(self, encodings: Tensor, anchors: Tensor) -> TensorType:
         valid = encodings.type == anchors.type == TensorType((4, encodings.shape[-1]), FLOAT32)
-        require(
-            valid, f"boxes {encodings.type} and anchors {anchors.type} do not fit: wanted four floats each"
-        )
-        require(
-            len(self.scales) == 4 and all(self.scales), f"box scales are {list(self.scales)}, wanted no zero"
-        )
+        message = f"boxes {encodings.type} and anchors {anchors.type} do not fit: wanted four floats each"
+        require(valid, message)
+        message = f"box scales are {list(self.scales)}, wanted no zero"
+        require(len(self.scales) == 4 and all(self.scales), message)
         return encodings.type
 
     def compute(self, index: Index, encodings: Operand, anchors: Operand) -> Expr:
@@ -96,7 +94,7 @@ class GreedySuppression(Procedure):
         return (*results, scores.type, *(TensorType(scores.shape[:1], dtype) for dtype in (FLOAT32, INT32)))
 
     def steps(self, outputs: Sequence[Operand], corners: Operand, scores: Operand) -> Sequence[Step]:
-        boxes, classes, chosen_scores, left, best, taken = outputs
+        boxes, classes, chosen_scores, remaining, best, taken = outputs
         class_count, box_count = scores.shape
         each_class, each_box = expr.positions(scores.shape)
         turn = expr.variable(self.count)
@@ -104,7 +102,7 @@ class GreedySuppression(Procedure):
         category = category if class_count != 1 else expr.constant(0)
 
         def best_of(row: Expr) -> Expr:
-            return reduce("maximum", (box_count,), lambda at: left[row, at])
+            return reduce("maximum", (box_count,), lambda at: remaining[row, at])
 
         def first_best(count: Dim, candidates: Operand, *row: Expr) -> Expr:
             def place(at: Expr) -> Expr:
@@ -118,16 +116,17 @@ class GreedySuppression(Procedure):
 
         score, everywhere = scores[each_class, each_box], (each_class, each_box)
         goes = equal(each_box, box) | (_overlap(corners, box, each_box) > self.overlap)
+        survivors = select(goes, _GONE, remaining[category, each_box])
         choose = [
             put(chosen_scores, turn, reduce("maximum", (class_count,), lambda at: best[at])),
             put(classes, turn, first_best(class_count, best)),
-            put(boxes, turn, first_best(box_count, left, category)),
-            Assign(left, (each_box,), (category, each_box), select(goes, _GONE, left[category, each_box])),
+            put(boxes, turn, first_best(box_count, remaining, category)),
+            Assign(remaining, (each_box,), (category, each_box), survivors),
             put(taken, category, taken[category] + 1),
             put(best, category, select(taken[category] < self.count_per_class, best_of(category), _GONE)),
         ]
         return [
-            Assign(left, everywhere, everywhere, select(score >= self.threshold, score, _GONE)),
+            Assign(remaining, everywhere, everywhere, select(score >= self.threshold, score, _GONE)),
             Assign(best, (each_class,), (each_class,), best_of(each_class)),
             Assign(taken, (each_class,), (each_class,), expr.constant(0, INT32)),
             Repeat(turn, choose),
@@ -148,9 +147,8 @@ def _overlap(corners: Operand, first: Expr, second: Expr) -> Expr:
 def detect_by_class(graph: Graph, op: GreedySuppression, corners: Tensor, scores: Tensor) -> list[Tensor]:
     """Suppress within each class of `scores` [N, classes]. Gives boxes, classes, scores and their count."""
     boxes, classes, best = graph.add_all(op, corners, transpose(graph, scores, (1, 0)))[:3]
-    return _results(
-        graph, corners, boxes, best, *(reshape(graph, part, (op.count, 1)) for part in (classes, best))
-    )
+    columns = (reshape(graph, part, (op.count, 1)) for part in (classes, best))
+    return _results(graph, corners, boxes, best, *columns)
 
 
 def detect_by_box(
@@ -184,9 +182,8 @@ def _results(
 ) -> list[Tensor]:
     """Floats of shapes [count, labels, 4], [count, labels] twice, and [1]. Rows without a box are zeros."""
     found = apply(graph, "greater", best, _GONE)
-    sides = reshape(
-        graph, transpose(graph, graph.add(Gather(1), corners, boxes), (1, 0)), (*boxes.shape, 1, 4)
-    )
+    sides = transpose(graph, graph.add(Gather(1), corners, boxes), (1, 0))
+    sides = reshape(graph, sides, (*boxes.shape, 1, 4))
 
     def kept(part: Tensor) -> Tensor:
         where = reshape(graph, found, (*found.shape, *(1,) * (part.rank - 1)))

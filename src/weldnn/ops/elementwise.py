@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from weldnn import expr
 from weldnn.errors import UnsupportedModelError
@@ -45,9 +46,8 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
 }
 
 
-@dataclass(frozen=True)
-class Function:
-    """`formula` takes an expression for each input, then the operator's parameters."""
+class Formula(NamedTuple):
+    """`formula` takes an expression for each input, then the parameters. `kind` is a key of `_KINDS`."""
 
     inputs: int
     kind: str
@@ -99,7 +99,7 @@ def _is_shift(count: Expr) -> Expr:
 
 
 def _shift(count: Expr) -> Expr:
-    """A count that every device shifts alike by."""
+    """A shift count within the type's width. Devices differ on any other."""
     return select(_is_shift(count), count, count.dtype.bits - 1)
 
 
@@ -135,78 +135,77 @@ def _clip(value: Expr, low: float, high: float) -> Expr:
     return minimum(value, expr.constant(high, value.dtype)) if high < value.dtype.high else value
 
 
-FUNCTIONS: dict[str, Function] = {
-    "add": Function(2, "number", lambda a, b: a + b),
-    "subtract": Function(2, "number", lambda a, b: a - b),
-    "multiply": Function(2, "number", lambda a, b: a * b),
-    "divide": Function(2, "number", _truncating_divide),
-    "floor_divide": Function(2, "number", lambda a, b: a // b),
-    "floor_modulo": Function(2, "number", _floor_modulo),
-    "truncating_modulo": Function(2, "number", _truncating_modulo),
-    "power": Function(2, "number", _power),
-    "minimum": Function(2, "number", minimum),
-    "maximum": Function(2, "number", maximum),
-    "squared_difference": Function(2, "number", lambda a, b: (a - b) * (a - b)),
-    "prelu": Function(2, "number", lambda x, slope: select(x < 0, x * slope, x)),
-    "multiply_add": Function(3, "number", multiply_add),
-    "and": Function(2, "integer or bool", lambda a, b: a & b),
-    "or": Function(2, "integer or bool", lambda a, b: a | b),
-    "xor": Function(2, "integer or bool", lambda a, b: a ^ b),
-    "shift_left": Function(2, "integer or bool", lambda a, b: select(_is_shift(b), a << _shift(b), 0)),
-    "shift_right": Function(2, "integer or bool", _shift_right),
-    "not": Function(1, "integer or bool", lambda x: ~x),
-    "equal": Function(2, "any", equal, is_test=True),
-    "not_equal": Function(2, "any", lambda a, b: ~equal(a, b), is_test=True),
-    "less": Function(2, "number", lambda a, b: a < b, is_test=True),
-    "less_equal": Function(2, "number", lambda a, b: a <= b, is_test=True),
-    "greater": Function(2, "number", lambda a, b: a > b, is_test=True),
-    "greater_equal": Function(2, "number", lambda a, b: a >= b, is_test=True),
-    "is_nan": Function(1, "float", lambda x: ~equal(x, x), is_test=True),
-    "absolute": Function(1, "number", expr.absolute),
-    "negative": Function(1, "number", lambda x: -x),
-    "sign": Function(1, "number", _sign),
-    "square": Function(1, "number", lambda x: x * x),
-    "clip": Function(1, "number", _clip),
-    "floor": Function(1, "float", expr.floor),
-    "ceil": Function(1, "float", lambda x: -expr.floor(-x)),
-    "round": Function(1, "float", expr.round_even),
-    "reciprocal": Function(1, "float", lambda x: 1.0 / x),
-    "sqrt": Function(1, "float", expr.sqrt),
-    "rsqrt": Function(1, "float", lambda x: 1.0 / expr.sqrt(x)),
-    "exp": Function(1, "float", expr.gradual_exp),
-    "log": Function(1, "float", expr.log),
-    "expm1": Function(1, "float", expr.expm1),
-    "log1p": Function(1, "float", expr.log1p),
-    "sinh": Function(1, "float", expr.sinh),
-    "cosh": Function(1, "float", expr.cosh),
-    "asin": Function(1, "float", lambda x: expr.atan(x / expr.sqrt((1.0 - x) * (1.0 + x)))),
-    "acos": Function(1, "float", lambda x: expr.atan(expr.sqrt((1.0 - x) / (1.0 + x))) * 2.0),
-    "sin": Function(1, "float", expr.sin),
-    "cos": Function(1, "float", expr.cos),
-    "tan": Function(1, "float", lambda x: expr.sin(x) / expr.cos(x)),
-    "atan2": Function(2, "float", _angle),
-    "hypotenuse": Function(2, "float", lambda a, b: root_of_squares(lambda term: term(a) + term(b))),
-    "atan": Function(1, "float", expr.atan),
-    "tanh": Function(1, "float", expr.tanh),
-    "erf": Function(1, "float", expr.erf),
-    "sigmoid": Function(1, "float", expr.sigmoid),
-    "silu": Function(1, "float", lambda x: x / (expr.exp(-x) + 1.0)),
-    "hard_sigmoid": Function(1, "float", _hard_sigmoid),
-    "hard_swish": Function(1, "float", lambda x: x * _hard_sigmoid(x)),
-    "leaky_relu": Function(1, "float", lambda x, slope: select(x < 0.0, x * slope, x)),
-    "elu": Function(1, "float", lambda x, alpha=1.0: select(x < 0.0, expr.expm1(x) * alpha, x)),
-    "thresholded_relu": Function(1, "float", lambda x, threshold: select(x > threshold, x, 0.0)),
-    "affine": Function(1, "float", multiply_add),
-    "scaled_tanh": Function(1, "float", lambda x, height, slope: expr.tanh(x * slope) * height),
-    "softplus": Function(1, "float", _softplus),
-    "softsign": Function(1, "float", lambda x: x / (expr.absolute(x) + 1.0)),
-    "mish": Function(1, "float", lambda x: x * expr.tanh(_softplus(x))),
-    "gelu": Function(1, "float", expr.gelu),
-    "gelu_tanh": Function(1, "float", _gelu_tanh),
+FUNCTIONS: dict[str, Formula] = {
+    "add": Formula(2, "number", lambda a, b: a + b),
+    "subtract": Formula(2, "number", lambda a, b: a - b),
+    "multiply": Formula(2, "number", lambda a, b: a * b),
+    "divide": Formula(2, "number", _truncating_divide),
+    "floor_divide": Formula(2, "number", lambda a, b: a // b),
+    "floor_modulo": Formula(2, "number", _floor_modulo),
+    "truncating_modulo": Formula(2, "number", _truncating_modulo),
+    "power": Formula(2, "number", _power),
+    "minimum": Formula(2, "number", minimum),
+    "maximum": Formula(2, "number", maximum),
+    "squared_difference": Formula(2, "number", lambda a, b: (a - b) * (a - b)),
+    "prelu": Formula(2, "number", lambda x, slope: select(x < 0, x * slope, x)),
+    "multiply_add": Formula(3, "number", multiply_add),
+    "and": Formula(2, "integer or bool", lambda a, b: a & b),
+    "or": Formula(2, "integer or bool", lambda a, b: a | b),
+    "xor": Formula(2, "integer or bool", lambda a, b: a ^ b),
+    "shift_left": Formula(2, "integer or bool", lambda a, b: select(_is_shift(b), a << _shift(b), 0)),
+    "shift_right": Formula(2, "integer or bool", _shift_right),
+    "not": Formula(1, "integer or bool", lambda x: ~x),
+    "equal": Formula(2, "any", equal, is_test=True),
+    "not_equal": Formula(2, "any", lambda a, b: ~equal(a, b), is_test=True),
+    "less": Formula(2, "number", lambda a, b: a < b, is_test=True),
+    "less_equal": Formula(2, "number", lambda a, b: a <= b, is_test=True),
+    "greater": Formula(2, "number", lambda a, b: a > b, is_test=True),
+    "greater_equal": Formula(2, "number", lambda a, b: a >= b, is_test=True),
+    "is_nan": Formula(1, "float", lambda x: ~equal(x, x), is_test=True),
+    "absolute": Formula(1, "number", expr.absolute),
+    "negative": Formula(1, "number", lambda x: -x),
+    "sign": Formula(1, "number", _sign),
+    "square": Formula(1, "number", lambda x: x * x),
+    "clip": Formula(1, "number", _clip),
+    "floor": Formula(1, "float", expr.floor),
+    "ceil": Formula(1, "float", lambda x: -expr.floor(-x)),
+    "round": Formula(1, "float", expr.round_even),
+    "reciprocal": Formula(1, "float", lambda x: 1.0 / x),
+    "sqrt": Formula(1, "float", expr.sqrt),
+    "rsqrt": Formula(1, "float", lambda x: 1.0 / expr.sqrt(x)),
+    "exp": Formula(1, "float", expr.gradual_exp),
+    "log": Formula(1, "float", expr.log),
+    "expm1": Formula(1, "float", expr.expm1),
+    "log1p": Formula(1, "float", expr.log1p),
+    "sinh": Formula(1, "float", expr.sinh),
+    "cosh": Formula(1, "float", expr.cosh),
+    "asin": Formula(1, "float", lambda x: expr.atan(x / expr.sqrt((1.0 - x) * (1.0 + x)))),
+    "acos": Formula(1, "float", lambda x: expr.atan(expr.sqrt((1.0 - x) / (1.0 + x))) * 2.0),
+    "sin": Formula(1, "float", expr.sin),
+    "cos": Formula(1, "float", expr.cos),
+    "tan": Formula(1, "float", lambda x: expr.sin(x) / expr.cos(x)),
+    "atan2": Formula(2, "float", _angle),
+    "hypotenuse": Formula(2, "float", lambda a, b: root_of_squares(lambda term: term(a) + term(b))),
+    "atan": Formula(1, "float", expr.atan),
+    "tanh": Formula(1, "float", expr.tanh),
+    "erf": Formula(1, "float", expr.erf),
+    "sigmoid": Formula(1, "float", expr.sigmoid),
+    "silu": Formula(1, "float", lambda x: x / (expr.exp(-x) + 1.0)),
+    "hard_sigmoid": Formula(1, "float", _hard_sigmoid),
+    "hard_swish": Formula(1, "float", lambda x: x * _hard_sigmoid(x)),
+    "leaky_relu": Formula(1, "float", lambda x, slope: select(x < 0.0, x * slope, x)),
+    "elu": Formula(1, "float", lambda x, alpha=1.0: select(x < 0.0, expr.expm1(x) * alpha, x)),
+    "thresholded_relu": Formula(1, "float", lambda x, threshold: select(x > threshold, x, 0.0)),
+    "affine": Formula(1, "float", multiply_add),
+    "scaled_tanh": Formula(1, "float", lambda x, height, slope: expr.tanh(x * slope) * height),
+    "softplus": Formula(1, "float", _softplus),
+    "softsign": Formula(1, "float", lambda x: x / (expr.absolute(x) + 1.0)),
+    "mish": Formula(1, "float", lambda x: x * expr.tanh(_softplus(x))),
+    "gelu": Formula(1, "float", expr.gelu),
+    "gelu_tanh": Formula(1, "float", _gelu_tanh),
 }
 
 
-@dataclass(frozen=True)
 class Pointwise(Operator):
     """Base of operators whose element is a function of the inputs' elements at the same position."""
 
@@ -238,22 +237,17 @@ class Elementwise(Pointwise):
         return self.function
 
     def result_type(self, *dtypes: DType) -> DType:
-        function = FUNCTIONS[self.function]
-        require(
-            len(dtypes) == function.inputs, f"{self.name} has {len(dtypes)} inputs, wanted {function.inputs}"
-        )
-        require(len(set(dtypes)) == 1, f"{self.name} has inputs of types {list(dtypes)}, wanted one type")
+        name, function = self.function, FUNCTIONS[self.function]
+        require(len(dtypes) == function.inputs, f"{name} has {len(dtypes)} inputs, wanted {function.inputs}")
+        require(len(set(dtypes)) == 1, f"{name} has inputs of types {list(dtypes)}, wanted one type")
         if not _KINDS[function.kind](dtypes[0]):
-            raise UnsupportedModelError(
-                f"{self.name} has an input of type {dtypes[0]}, wanted {function.kind}"
-            )
+            raise UnsupportedModelError(f"{name} has an input of type {dtypes[0]}, wanted {function.kind}")
         return BOOL if function.is_test else dtypes[0]
 
     def formula(self, *values: Expr) -> Expr:
         return FUNCTIONS[self.function].formula(*values, *self.parameters)
 
 
-@dataclass(frozen=True)
 class Where(Pointwise):
     """Inputs: a condition, the values where it holds, and the values elsewhere."""
 

@@ -55,8 +55,8 @@ class FixedPointRequantize(Saturating, Pointwise):
     rounding: str
 
     def formula(self, *values: Expr) -> Expr:
-        (total,) = self.centred(*values)
-        return self.clamped(rescale(total, values[1], values[2], self.rounding))
+        (accumulator,) = self.centred(*values)
+        return self.clamped(rescale(accumulator, values[1], values[2], self.rounding))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,6 @@ class FixedPointAdd(Saturating, Pointwise):
         return self.clamped(rescale(left - right if self.subtract else left + right, values[6], values[7]))
 
 
-@dataclass(frozen=True)
 class FixedPointMultiply(Saturating, Pointwise):
     """Inputs: two quantised tensors, a multiplier and a shift."""
 
@@ -82,7 +81,7 @@ class FixedPointMultiply(Saturating, Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class FixedPointAverage(Saturating, Pointwise):
-    """Inputs: sums of steps, and their counts. Ties go away from the stored 0, which is `-origin` steps."""
+    """Inputs: sums of values less their zero point `origin`, and counts. Ties go away from a stored 0."""
 
     origin: int
 
@@ -97,10 +96,12 @@ class FixedPointAverage(Saturating, Pointwise):
 class QuantizeByThresholds(Saturating):
     """Inputs: floats, and for each result from `low` to `high`, the least float that gives more.
 
-    A product finds the threshold nearby, and a comparison then settles what exact division would give.
+    LiteRT divides by the scale, but devices divide differently. So a multiplication by the inverse finds
+    the nearest threshold, and a comparison with it gives the result of the exact division.
     """
 
     pattern = Pattern.ELEMENTWISE
+    can_narrow_range = False
     inverse_scale: float
 
     def infer(self, source: Tensor, thresholds: Tensor) -> TensorType:

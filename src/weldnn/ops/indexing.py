@@ -34,7 +34,7 @@ from weldnn.graph import (
 )
 from weldnn.ops.control import data_size, new_size_name
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
-from weldnn.ops.movement import copy_step, insert_axis, reshape, slice_axis
+from weldnn.ops.movement import Selector, copy_step, insert_axis, reshape, slice_axis
 
 
 def _position(index: Expr, size: Dim, from_end: bool) -> Expr:
@@ -45,7 +45,7 @@ def _position(index: Expr, size: Dim, from_end: bool) -> Expr:
 
 def _check_indices(indices: Tensor, sizes: Shape) -> None:
     require(indices.dtype.is_integer, f"the indices have type {indices.dtype}, wanted integers")
-    # A refused index reads as 0, so that position has to exist.
+    # A kernel reads position 0 for an index out of range before it reports the error, so that must exist.
     require((element_count(sizes) > 0) | (indices.type.size <= 0), "there are indices into an empty axis")
 
 
@@ -83,21 +83,29 @@ def _check_elements(source: Tensor, indices: Tensor, axis: int) -> None:
     _check_indices(indices, (source.shape[axis],))
 
 
+class _Gathering(Selector):
+    pattern = Pattern.SAMPLING
+
+    def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs[:1]
+
+
 @dataclass(frozen=True)
-class Gather(Operator):
+class Gather(_Gathering):
     """Inputs: data and indices, whose axes replace `axis`, but for the `batch_axes` that both start with."""
 
-    pattern = Pattern.SAMPLING
     axis: int
     batch_axes: int = 0
     from_end: bool = False
 
+    @property
+    def per_axis_fields(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return None if self.batch_axes else ()
+
     def infer(self, source: Tensor, indices: Tensor) -> TensorType:
         batch = _batch_shape(source, indices, self.batch_axes)
-        require(
-            len(batch) <= self.axis < source.rank,
-            f"axis is {self.axis}, wanted {len(batch)} to {source.rank - 1}",
-        )
+        message = f"axis is {self.axis}, wanted {len(batch)} to {source.rank - 1}"
+        require(len(batch) <= self.axis < source.rank, message)
         _check_indices(indices, (source.shape[self.axis],))
         if indices.value is not None and indices.value.size:
             _check_constants(indices.value, source.shape[self.axis], self.from_end)
@@ -109,20 +117,17 @@ class Gather(Operator):
         chosen = indices[index[: self.batch_axes] + index[self.axis : stop]]
         size, constants = source.shape[self.axis], indices.tensor.value
         # Constants were checked once, in `infer`.
-        is_safe = constants is not None and constants.min(initial=0) >= 0
-        position = (
-            expr.clamp(cast(chosen, INDEX), 0, size - 1)
-            if is_safe
-            else _position(chosen, size, self.from_end)
-        )
+        if constants is not None and constants.min(initial=0) >= 0:
+            position = expr.clamp(cast(chosen, INDEX), 0, size - 1)
+        else:
+            position = _position(chosen, size, self.from_end)
         return source[*index[: self.axis], position, *index[stop:]]
 
 
 @dataclass(frozen=True)
-class GatherND(Operator):
+class GatherND(_Gathering):
     """Inputs: data and indices. Each row of the indices is a position on the axes after `batch_axes`."""
 
-    pattern = Pattern.SAMPLING
     batch_axes: int = 0
     from_end: bool = False
 
@@ -138,10 +143,9 @@ class GatherND(Operator):
 
 
 @dataclass(frozen=True)
-class GatherElements(Operator):
+class GatherElements(_Gathering):
     """Inputs: data, and indices of the output's shape, each of which replaces the position on `axis`."""
 
-    pattern = Pattern.SAMPLING
     axis: int
     from_end: bool = False
 
@@ -175,13 +179,12 @@ class _Scatter(Procedure):
     def scattered(
         self, result: Operand, source: Operand, counter: Expr, axes: Index, place: Shape, update: Expr
     ) -> Sequence[Step]:
-        """Updates that may meet at one place differ in `counter`, so they take turns."""
+        """Updates that may hit the same element differ in `counter`, whose loop applies them in order."""
         if self.combine:
             update = FUNCTIONS[self.combine].formula(result[place], update)
         return [copy_step(result, source), Repeat(counter, [Assign(result, axes, place, update)])]
 
 
-@dataclass(frozen=True)
 class ScatterND(_Scatter):
     """The inverse of `GatherND`."""
 
@@ -223,6 +226,7 @@ class Range(Operator):
     """Inputs: a start and a step, one number each. Gives `count` values."""
 
     pattern = Pattern.SAMPLING
+    coordinate_inputs = slice(None)
     count: Dim
 
     def infer(self, start: Tensor, step: Tensor) -> TensorType:
@@ -240,8 +244,8 @@ def range_length(start: float, limit: float, step: float) -> int | None:
 
     The quotient is taken in float64: from 0 to 1 in steps of float32(0.04) there are 26 values, not 25.
     """
-    trips = (limit - start) / step if step else math.nan
-    return math.ceil(max(trips, 0)) if trips <= limits.TENSOR_ELEMENTS else None
+    steps = (limit - start) / step if step else math.nan
+    return math.ceil(max(steps, 0)) if steps <= limits.TENSOR_ELEMENTS else None
 
 
 @dataclass(frozen=True)

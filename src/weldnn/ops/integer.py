@@ -51,7 +51,6 @@ def _logarithm(value: Expr) -> Expr:
     return cast(exponent, FLOAT32) * math.log(2) + series * ratio
 
 
-@dataclass(frozen=True)
 class FlipSign(Pointwise):
     """int8 to uint8 by adding 128, or back."""
 
@@ -63,7 +62,6 @@ class FlipSign(Pointwise):
         return values[0] ^ 128
 
 
-@dataclass(frozen=True)
 class QuantizedAdd(Saturating, Pointwise):
     """Inputs: two quantised tensors, then a float32 multiplier for each. A negative multiplier subtracts."""
 
@@ -72,7 +70,6 @@ class QuantizedAdd(Saturating, Pointwise):
         return self.rounded(left * values[2] + right * values[3])
 
 
-@dataclass(frozen=True)
 class QuantizedMultiply(Saturating, Pointwise):
     """Inputs: two quantised tensors and a float32 multiplier."""
 
@@ -86,6 +83,7 @@ class QuantizedMultiply(Saturating, Pointwise):
 class QuantizedSum(Operator):
     """The sum over `axes` of each integer less `zero_point`, as `dtype`. Reduced axes stay, with size 1."""
 
+    reads_once = True
     axes: tuple[int, ...]
     zero_point: int
     dtype: DType = INT32
@@ -113,7 +111,6 @@ class PoolCounts(Operator):
         return self.pool.divisor(index[:-1], self.extent)
 
 
-@dataclass(frozen=True)
 class DivideByCount(Pointwise):
     """Inputs: a float32 and a positive integer."""
 
@@ -158,6 +155,6 @@ class QuantizedSoftmax(Saturating):
 
 
 def flip_and_clip(graph: Graph, source: Tensor, dtype: DType, low: int, high: int) -> Tensor:
-    """The same steps from the lowest value, as `dtype` and held between `low` and `high`."""
+    """The same quantised values in `dtype`, which may have the other sign, clipped to [`low`, `high`]."""
     result = source if source.dtype is dtype else graph.add(FlipSign(), source)
     return result if (low, high) == (dtype.low, dtype.high) else clip(graph, result, low, high)

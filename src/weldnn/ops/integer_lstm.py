@@ -13,12 +13,12 @@ from weldnn.ops.gate_tables import sigmoid_table, tanh_table
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import copy_step, transpose
 
-_OUTPUT, _FORGET, _CANDIDATE, _ADMIT = range(4)
+_OUTPUT, _FORGET, _CANDIDATE, _INPUT = range(4)
 
 
 @dataclass(frozen=True)
 class GateScales:
-    """The factor that brings each term to the unit of a gate's sum, and the unit of its norm's scale."""
+    """The multipliers that requantise each term of a gate's sum, and the scale of its layer norm weights."""
 
     input: float
     recurrent: float
@@ -31,7 +31,7 @@ def _saturated(value: Expr, dtype: DType = INT16) -> Expr:
 
 
 def _shifted(value: Expr, bits: int) -> Expr:
-    """Ties go away from zero. The products that come here leave room in int32 for the half."""
+    """A right shift that rounds ties away from zero. No caller's value is near the limit of int32."""
     return value + (1 << bits - 1) - cast(value < 0, INT32) >> bits
 
 
@@ -53,7 +53,7 @@ def _square_root(value: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class IntegerLSTM(Procedure):
-    """Has the gates and named operands of `LSTM`, with int32 sums for `driven`, and activation tables.
+    """Has the gates and named operands of `LSTM`, with int32 sums for `input_gates`, and activation tables.
 
     Three `gates` mean that the input gate is 1 - forget. The clips are in stored units.
     """
@@ -70,10 +70,10 @@ class IntegerLSTM(Procedure):
 
     def infer(self, *inputs: Tensor) -> tuple[TensorType, ...]:
         given = dict(zip(self.operands, inputs, strict=True))
-        (duration, batch, columns), width = given["driven"].shape, given["weights"].shape[0]
+        (duration, batch, columns), width = given["input_gates"].shape, given["weights"].shape[0]
         units = columns // len(self.gates)
         wanted = {
-            "driven": TensorType((duration, batch, units * len(self.gates)), INT32),
+            "input_gates": TensorType((duration, batch, units * len(self.gates)), INT32),
             "weights": TensorType((width if "projection" in given else units, columns), INT8),
             "first_hidden": TensorType((batch, width), INT8),
             "first_cell": TensorType((batch, units), INT16),
@@ -85,9 +85,8 @@ class IntegerLSTM(Procedure):
         }
         for name, tensor in given.items():
             kind = wanted.get(name, TensorType((1 << 16,), INT16))
-            require(
-                tensor.type == kind, f"the LSTM's {name.replace('_', ' ')} is {tensor.type}, wanted {kind}"
-            )
+            message = f"the LSTM's {name.replace('_', ' ')} is {tensor.type}, wanted {kind}"
+            require(tensor.type == kind, message)
         require(units > 0, "the LSTM has no units")
         factors = [self.hidden_scale, self.projection_scale]
         factors += [factor for gate in self.gates for factor in vars(gate).values()]
@@ -101,10 +100,10 @@ class IntegerLSTM(Procedure):
         named = dict(zip(names, (*inputs, *outputs)))
         start = [copy_step(named[state], named[f"first_{state}"]) for state in ("hidden", "cell")]
         time = expr.variable(named["sequence"].shape[0])
-        return [*start, Repeat(time, _Moment(self, named, time).steps())]
+        return [*start, Repeat(time, _IntegerTimeStep(self, named, time).steps())]
 
 
-class _Moment:
+class _IntegerTimeStep:
     """One step of time. Values are int32 until they are stored."""
 
     def __init__(self, layer: IntegerLSTM, named: Mapping[str, Operand], time: Expr) -> None:
@@ -127,22 +126,22 @@ class _Moment:
 
     def sum_step(self, gate: int) -> Assign:
         scales, column = self.layer.gates[gate], self.unit + gate * self.units
-        total = _saturated(_scaled(self.read("driven", self.time, self.row, column), scales.input))
-        recalled = self.product("hidden", self.layer.state_zero_point, "weights", column)
-        total = _saturated(total + _scaled(recalled, scales.recurrent))
+        sums = _saturated(_scaled(self.read("input_gates", self.time, self.row, column), scales.input))
+        recurrent_term = self.product("hidden", self.layer.state_zero_point, "weights", column)
+        sums = _saturated(sums + _scaled(recurrent_term, scales.recurrent))
         if "peepholes" in self.named and gate != _CANDIDATE:
-            total = _saturated(total + _scaled(self.read("peepholes", column) * self.cell, scales.peephole))
-        return self.write("sums", total, self.unit, gate * self.units)
+            sums = _saturated(sums + _scaled(self.read("peepholes", column) * self.cell, scales.peephole))
+        return self.write("sums", sums, self.unit, gate * self.units)
 
     def normalized(self, gate: int) -> Expr:
-        """Layer normalisation, with ten more bits for the mean and the normal value."""
+        """Layer normalisation, with ten fractional bits in the mean and in the normalised value."""
         column, scale = self.unit + gate * self.units, self.layer.gates[gate].norm
 
         def value(at: Expr) -> Expr:
             return cast(self.read("sums", self.row, at + gate * self.units), INT64)
 
-        total = reduce("sum", (self.units,), value) << 10
-        mean = (total + select(total < 0, expr.constant(self.units - 1, INT64), 0)) // self.units
+        sums = reduce("sum", (self.units,), value) << 10
+        mean = (sums + select(sums < 0, expr.constant(self.units - 1, INT64), 0)) // self.units
         squares = reduce("sum", (self.units,), lambda at: value(at) * value(at))
         variance = squares * ((1 << 20) // self.units) - mean * mean >> 20
         deviation = _square_root(select(variance < 1, max(1, int(10000 * scale)), variance) << 30)
@@ -160,29 +159,25 @@ class _Moment:
     def steps(self) -> list[Step]:
         layer, unit = self.layer, self.unit
         (place,) = expr.positions(self.named["hidden"].shape[1:])
-        admitted = _shifted(self.gate(_ADMIT) * self.gate(_CANDIDATE), 15 + layer.cell_whole_bits)
+        admitted = _shifted(self.gate(_INPUT) * self.gate(_CANDIDATE), 15 + layer.cell_whole_bits)
         cell = _saturated(_shifted(self.gate(_FORGET) * self.cell, 15) + admitted)
         steps: list[Step] = [self.sum_step(gate) for gate in range(_FORGET, len(layer.gates))]
         # The output gate's peephole sees the new cell.
-        steps += [
-            self.write("cell", clamp(cell, -layer.cell_clip, layer.cell_clip), unit),
-            self.sum_step(_OUTPUT),
-        ]
+        cell = clamp(cell, -layer.cell_clip, layer.cell_clip)
+        steps += [self.write("cell", cell, unit), self.sum_step(_OUTPUT)]
         hidden = self.gate(_OUTPUT) * _looked_up(self.named["cell_tanh"], self.cell)
         hidden = _saturated(_scaled(hidden, layer.hidden_scale) + layer.hidden_zero_point, INT8)
         if "projection" in self.named:
-            total = self.product("unprojected", layer.hidden_zero_point, "projection", place)
-            total += self.read("projection_bias", place) if "projection_bias" in self.named else 0
-            projected = _saturated(_scaled(total, layer.projection_scale) + layer.state_zero_point, INT8)
+            sums = self.product("unprojected", layer.hidden_zero_point, "projection", place)
+            sums += self.read("projection_bias", place) if "projection_bias" in self.named else 0
+            projected = _saturated(_scaled(sums, layer.projection_scale) + layer.state_zero_point, INT8)
             projected = clamp(projected, -layer.projection_clip, layer.projection_clip)
             steps += [self.write("unprojected", hidden, unit), self.write("hidden", projected, place)]
         else:
             steps.append(self.write("hidden", hidden, unit))
         index = (self.row, place)
-        return [
-            *steps,
-            Assign(self.named["sequence"], index, (self.time, *index), self.named["hidden"][index]),
-        ]
+        record = Assign(self.named["sequence"], index, (self.time, *index), self.named["hidden"][index])
+        return [*steps, record]
 
 
 def integer_lstm(
@@ -200,7 +195,7 @@ def integer_lstm(
     require(0 <= bits <= 6, f"the cell's scale is 2**{bits - 15}, wanted 2**-15 to 2**-9")
     weights = transpose(graph, input_weights, (1, 0))
     inputs = {
-        "driven": graph.add(MatMul(zero_point), source, weights, *filter(None, [bias])),
+        "input_gates": graph.add(MatMul(zero_point), source, weights, *filter(None, [bias])),
         "weights": transpose(graph, recurrent_weights, (1, 0)),
         "sigmoid": graph.constant(sigmoid_table()),
         "tanh": graph.constant(tanh_table(3)),

@@ -23,13 +23,13 @@ from weldnn.expr import (
 )
 
 # Takes a function of one element, and gives its sum or its mean over a set of elements.
-Total: TypeAlias = Callable[[Callable[[Expr], Expr]], Expr]
+Summation: TypeAlias = Callable[[Callable[[Expr], Expr]], Expr]
 
 # Above the first a sum is about to overflow. Below the second, terms that underflowed may have counted.
 _LARGE_SUM, _SMALL_SUM = 2.0**100, 2.0**-90
 # With these, 2**29 squares of the largest float have a finite sum, and the smallest has a normal square.
 _SHRINK, _GROW = 2.0**-80, 2.0**90
-# A mean is off by a few bits in its last place. Past this many standard deviations, that would show.
+# In standard deviations. The rounding error of a larger mean would show in the normalised values.
 _LARGEST_MEAN = 32.0
 _ONE = constant(1, FLOAT32)
 
@@ -40,7 +40,7 @@ def _is_large(total: Expr) -> Expr:
 
 
 def _is_small(total: Expr, least: float) -> Expr | bool:
-    """Whether a sum is too small to trust, given that it counts only beside `least`."""
+    """Whether underflow may have spoiled a sum, and the epsilon `least` is too small to hide that."""
     return least < _SMALL_SUM and total < _SMALL_SUM
 
 
@@ -49,11 +49,11 @@ def _scale(is_large: Expr, is_small: Expr | bool) -> Expr:
 
 
 def scaled_sum(
-    total: Total, finish: Callable[[Expr, Expr], Sequence[Expr]], power: int = 2, least: float = 0.0
+    total: Summation, finish: Callable[[Expr, Expr], Sequence[Expr]], power: int = 2, least: float = 0.0
 ) -> list[Expr]:
-    """What `finish` makes of a scale and the total of |x * scale| ** power, for a power of 1 or 2.
+    """`finish(scale, sum)` for the sum of |x * scale| ** power, where the power is 1 or 2.
 
-    A total far below `least` need not be accurate.
+    `least` is the epsilon that will be added to the sum. A sum far below that need not be accurate.
     """
 
     def term(value: Expr) -> Expr:
@@ -66,13 +66,13 @@ def scaled_sum(
     return rarely_each(is_large | is_small, rare, finish(_ONE, plain))
 
 
-def root_of_squares(total: Total) -> Expr:
+def root_of_squares(total: Summation) -> Expr:
     """The square root of the total of squares."""
     return scaled_sum(total, lambda scale, squares: [sqrt(squares) / scale])[0]
 
 
 def scaled_epsilon(epsilon: float, scale: Expr) -> Expr:
-    """What stands for `epsilon` beside the squares of values times `scale`. It does not shrink to 0."""
+    """`epsilon * scale**2`, except that a positive epsilon never underflows to 0."""
     shrunk = max(epsilon * _SHRINK**2, SMALLEST_NORMAL) if epsilon > 0 else 0.0
     return select(scale < 1.0, shrunk, select(scale > 1.0, epsilon * _GROW**2, float(epsilon)))
 
@@ -94,7 +94,9 @@ class Standardizer(NamedTuple):
         return multiply_add(multiply_add(value, self.scale, self.shift), self.factor, self.offset)
 
 
-def standardizer(average: Total, mean: Expr, variance: Expr, epsilon: float, sample: Expr) -> Standardizer:
+def standardizer(
+    average: Summation, mean: Expr, variance: Expr, epsilon: float, sample: Expr
+) -> Standardizer:
     """`mean` and `variance` come from their plain formulas. `sample` is any one of the elements."""
     spread = variance + epsilon
     # Elements of an ordinary size that vary so little are all equal, and growing them could overflow.

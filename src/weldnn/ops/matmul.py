@@ -28,35 +28,28 @@ def sum_type(
     channels: Dim | None = None,
     zero_points: tuple[int, ...] = (0,),
 ) -> DType:
-    """The type of a sum of products, which is also the type of its bias: 16-bit integers add up in int64."""
-    if source.dtype.is_float:
-        require(
-            weights.dtype.is_float, f"the weights have type {weights.dtype}, wanted a float like the input"
-        )
-        dtype = source.dtype
+    """The accumulator's type, which is also that of the bias. 16-bit integers add up in int64."""
+    dtype, kind = source.dtype, weights.dtype
+    if dtype.is_float:
+        require(kind.is_float, f"the weights have type {kind}, wanted a float like the input")
     else:
-        message = (
-            f"the input has type {source.dtype} and the weights {weights.dtype}, wanted floats or integers"
-        )
-        require(source.dtype.is_integer and weights.dtype.is_integer, message)
-        dtype = INT64 if max(source.dtype.size, weights.dtype.size) in (2, 8) else INT32
+        message = f"the input has type {dtype} and the weights {kind}, wanted floats or integers"
+        require(dtype.is_integer and kind.is_integer, message)
+        dtype = INT64 if max(dtype.size, kind.size) in (2, 8) else INT32
     if bias is not None:
         fits = bias.dtype.computed is FLOAT32 if dtype.is_float else bias.dtype is dtype
         require(fits, f"the bias has type {bias.dtype}, wanted {dtype}")
         if channels is not None:
             require(bias.shape == (channels,), f"the bias has shape {list(bias.shape)}, wanted [{channels}]")
-    if channels is not None and len(zero_points) != 1:
-        require(
-            len(zero_points) == channels, f"there are {len(zero_points)} zero points, wanted 1 or {channels}"
-        )
+    if channels is not None and (count := len(zero_points)) != 1:
+        require(count == channels, f"there are {count} zero points, wanted 1 or {channels}")
     return dtype
 
 
 def centred(value: Expr, zero_points: tuple[int, ...], channel: Expr, dtype: DType) -> Expr:
     """`value` as `dtype`, less the zero point of its channel."""
-    return cast(value, dtype) - (
-        zero_points[0] if len(set(zero_points)) == 1 else table(zero_points, dtype, channel)
-    )
+    is_uniform = len(set(zero_points)) == 1
+    return cast(value, dtype) - (zero_points[0] if is_uniform else table(zero_points, dtype, channel))
 
 
 @dataclass(frozen=True)
@@ -74,9 +67,8 @@ class MatMul(Operator):
         require(left.rank >= 2 and right.rank >= 2, message + ": wanted rank 2 or more")
         same_size(left.shape[-1], right.shape[-2], message + ": wanted equal inner sizes")
         dtype = sum_type(left, right, bias, right.shape[-1], self.weight_zero_points)
-        return TensorType(
-            (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]), dtype
-        )
+        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        return TensorType((*batch, left.shape[-2], right.shape[-1]), dtype)
 
     def compute(self, index: Index, left: Operand, right: Operand, bias: Operand | None = None) -> Expr:
         *batch, row, column = index
@@ -84,12 +76,11 @@ class MatMul(Operator):
 
         def product(inner: Expr) -> Expr:
             value = centred(left.broadcast((*batch, row, inner)), (self.input_zero_point,), column, dtype)
-            return value * centred(
-                right.broadcast((*batch, inner, column)), self.weight_zero_points, column, dtype
-            )
+            weight = right.broadcast((*batch, inner, column))
+            return value * centred(weight, self.weight_zero_points, column, dtype)
 
-        total = reduce("sum", left.shape[-1:], product)
-        return total + bias[column] if bias else total
+        accumulator = reduce("sum", left.shape[-1:], product)
+        return accumulator + bias[column] if bias else accumulator
 
 
 @dataclass(frozen=True)

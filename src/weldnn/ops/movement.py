@@ -1,9 +1,13 @@
-"""Operators that only move elements. Kernels take them in as index arithmetic."""
+"""Operators that only move elements. They fuse into their consumers as index arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from weldnn.expr import (
     Dim,
@@ -37,8 +41,30 @@ from weldnn.graph import (
 )
 
 
+class Selector(Operator):
+    """Base of the operators that can give copies of input elements, with no arithmetic.
+
+    Dequantising, or any other rising function, gives the same result before such an operator as after it.
+    """
+
+    pattern = Pattern.MOVEMENT
+
+    def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The leading inputs that the result's elements come from. Empty if this operator does arithmetic."""
+        return inputs
+
+
+class Resampling(Selector):
+    """Base of `Resize`, by which the passes know it without importing it."""
+
+    @property
+    def interpolates(self) -> bool:
+        """Whether each result is a weighted mean of input pixels, with no fill value."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Reshape(Operator):
+class Reshape(Selector):
     """Every size is given. `reshape` below also takes -1."""
 
     pattern = Pattern.RESHAPE
@@ -52,12 +78,14 @@ class Reshape(Operator):
     def compute(self, index: Index, source: Operand) -> Expr:
         return source[reshape_index(index, self.shape, source.shape)]
 
+    def numpy_view(self, source: np.ndarray) -> np.ndarray | None:
+        return source.reshape(self.shape) if _is_static(self.shape) else None
+
 
 @dataclass(frozen=True)
-class Transpose(Operator):
+class Transpose(Selector):
     """Axis i of the output is axis `permutation[i]` of the input."""
 
-    pattern = Pattern.MOVEMENT
     permutation: tuple[int, ...]
 
     def infer(self, source: Tensor) -> TensorType:
@@ -68,20 +96,22 @@ class Transpose(Operator):
     def compute(self, index: Index, source: Operand) -> Expr:
         return source[[index[self.permutation.index(axis)] for axis in range(len(index))]]
 
+    def numpy_view(self, source: np.ndarray) -> np.ndarray:
+        return source.transpose(self.permutation)
+
 
 @dataclass(frozen=True)
-class Slice(Operator):
+class Slice(Selector):
     """On each axis, `shape` elements from `starts`, `steps` apart. A step may be negative."""
 
-    pattern = Pattern.MOVEMENT
+    per_axis_fields = ("starts", "shape", "steps")
     starts: Shape
     shape: Shape
     steps: tuple[int, ...]
 
     def infer(self, source: Tensor) -> TensorType:
-        message = (
-            f"a slice of {list(self.shape)} from {list(self.starts)} does not fit in {list(source.shape)}"
-        )
+        wanted = f"a slice of {list(self.shape)} from {list(self.starts)}"
+        message = f"{wanted} does not fit in {list(source.shape)}"
         require(len(self.starts) == len(self.shape) == len(self.steps) == source.rank, message)
         for start, count, step, size in zip(self.starts, self.shape, self.steps, source.shape):
             last = start + (count - 1) * step
@@ -89,14 +119,18 @@ class Slice(Operator):
         return TensorType(self.shape, source.dtype)
 
     def compute(self, index: Index, source: Operand) -> Expr:
-        return source[
-            [position * step + start for position, step, start in zip(index, self.steps, self.starts)]
-        ]
+        return source[[at * step + start for at, step, start in zip(index, self.steps, self.starts)]]
+
+    def numpy_view(self, source: Any) -> np.ndarray | None:
+        if not _is_static((*self.starts, *self.shape)):
+            return None
+        rest = source[*(slice(start, None, step) for start, step in zip(self.starts, self.steps)), ...]
+        return rest[*map(slice, self.shape), ...]
 
 
 @dataclass(frozen=True)
-class Concat(Operator):
-    pattern = Pattern.MOVEMENT
+class Concat(Selector):
+    per_axis_fields = ()
     axis: int
 
     def infer(self, *parts: Tensor) -> TensorType:
@@ -113,7 +147,7 @@ class Concat(Operator):
         return TensorType(shape, parts[0].dtype)
 
     def compute(self, index: Index, *parts: Operand) -> Expr:
-        # Halving keeps the expression shallow for any count of inputs.
+        # A binary search for the part keeps the expression shallow for any count of inputs.
         position = index[self.axis]
         if len(parts) == 1:
             return parts[0][index]
@@ -124,13 +158,13 @@ class Concat(Operator):
 
 
 @dataclass(frozen=True)
-class Pad(Operator):
+class Pad(Selector):
     """`widths` has (before, after) for each axis; a negative width crops.
 
     The modes are NumPy's: constant, reflect, symmetric, edge and wrap. A second input gives the constant.
     """
 
-    pattern = Pattern.MOVEMENT
+    per_axis_fields = ("widths",)
     widths: tuple[tuple[Dim, Dim], ...]
     mode: str = "constant"
 
@@ -153,14 +187,11 @@ class Pad(Operator):
             padded = [axis for axis, widths in enumerate(self.widths) if widths != (0, 0)]
             inside = all_of((inner[axis] >= 0) & (inner[axis] < source.shape[axis]) for axis in padded)
             return guard(inside, source[inner], value[[0] * len(value.shape)] if value else 0)
-        return source[
-            [
-                position if widths == (0, 0) else self._folded(position, size)
-                for position, size, widths in zip(inner, source.shape, self.widths)
-            ]
-        ]
+        axes = zip(inner, source.shape, self.widths)
+        return source[[at if widths == (0, 0) else self._inside(at, size) for at, size, widths in axes]]
 
-    def _folded(self, position: Expr, size: Dim) -> Expr:
+    def _inside(self, position: Expr, size: Dim) -> Expr:
+        """The position on the axis whose element the padding repeats at `position`."""
         if self.mode == "edge" or size == 1:
             return clamp(position, 0, size - 1)
         if self.mode == "wrap":
@@ -172,10 +203,10 @@ class Pad(Operator):
 
 
 @dataclass(frozen=True)
-class Broadcast(Operator):
+class Broadcast(Selector):
     """The input, broadcast against `shape`."""
 
-    pattern = Pattern.MOVEMENT
+    per_axis_fields = ("shape",)
     shape: Shape
 
     def infer(self, source: Tensor) -> TensorType:
@@ -186,22 +217,22 @@ class Broadcast(Operator):
 
 
 @dataclass(frozen=True)
-class Tile(Operator):
-    pattern = Pattern.MOVEMENT
+class Tile(Selector):
+    per_axis_fields = ("repeats",)
     repeats: Shape
 
     def infer(self, source: Tensor) -> TensorType:
-        require(
-            len(self.repeats) == source.rank, f"there are {len(self.repeats)} repeats, wanted {source.rank}"
-        )
-        return TensorType(
-            tuple(size * count for size, count in zip(source.shape, self.repeats)), source.dtype
-        )
+        count = len(self.repeats)
+        require(count == source.rank, f"there are {count} repeats, wanted {source.rank}")
+        return TensorType(tuple(map(math.prod, zip(source.shape, self.repeats))), source.dtype)
 
     def compute(self, index: Index, source: Operand) -> Expr:
-        return source[
-            [at if count == 1 else at % size for at, size, count in zip(index, source.shape, self.repeats)]
-        ]
+        axes = zip(index, source.shape, self.repeats)
+        return source[[at if count == 1 else at % size for at, size, count in axes]]
+
+
+def _is_static(sizes: Shape) -> bool:
+    return all(isinstance(as_dim(size), int) for size in sizes)
 
 
 def reshape(graph: Graph, source: Tensor, shape: Shape) -> Tensor:
@@ -222,9 +253,8 @@ def transpose(graph: Graph, source: Tensor, permutation: tuple[int, ...]) -> Ten
 def slice_axis(graph: Graph, source: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
     axis = normal_axis(axis, source.rank)
     steps = tuple(step if other == axis else 1 for other in range(source.rank))
-    return graph.add(
-        Slice(replaced((0,) * source.rank, axis, start), replaced(source.shape, axis, count), steps), source
-    )
+    starts = replaced((0,) * source.rank, axis, start)
+    return graph.add(Slice(starts, replaced(source.shape, axis, count), steps), source)
 
 
 def split(graph: Graph, source: Tensor, axis: int, sizes: Shape) -> list[Tensor]:

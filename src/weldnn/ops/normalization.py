@@ -24,7 +24,7 @@ from weldnn.graph import (
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.magnitudes import Standardizer, root_of_squares, scaled_epsilon, scaled_sum
 from weldnn.ops.movement import reshape
-from weldnn.ops.reduction import Normalize, Reduce, check_axes, reduce_axes
+from weldnn.ops.reduction import Normalize, Reduce, VectorNorm, check_axes, check_float, reduce_axes
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class LocalResponseNorm(Operator):
     ONNX divides its alpha by the size of the window first; TFLite does not.
     """
 
+    per_axis_fields = ()
     axis: int
     before: int
     after: int
@@ -43,11 +44,9 @@ class LocalResponseNorm(Operator):
 
     def infer(self, source: Tensor) -> TensorType:
         check_axes((self.axis,), source)
-        _check_float(source)
-        require(
-            min(self.before, self.after) >= 0,
-            f"the window reaches {self.before} back and {self.after} on, wanted neither negative",
-        )
+        check_float(source)
+        message = f"the window reaches {self.before} back and {self.after} on, wanted neither negative"
+        require(min(self.before, self.after) >= 0, message)
         return source.type
 
     def compute(self, index: Index, source: Operand) -> Expr:
@@ -57,9 +56,8 @@ class LocalResponseNorm(Operator):
         def total(term: Callable[[Expr], Expr]) -> Expr:
             def tap(step: Expr) -> Expr:
                 at = index[self.axis] + step - before
-                return term(
-                    expr.guard((at >= 0) & (at < length), source[replaced(index, self.axis, at)], 0.0)
-                )
+                is_inside = (at >= 0) & (at < length)
+                return term(expr.guard(is_inside, source[replaced(index, self.axis, at)], 0.0))
 
             return expr.reduce("sum", (before + after + 1,), tap)
 
@@ -71,34 +69,33 @@ class LocalResponseNorm(Operator):
             divisor = expr.sqrt(base) * expr.sqrt(expr.sqrt(base))
         else:
             divisor = expr.power(base, expr.constant(self.beta, FLOAT32))
-        # The base without its scale, or the divisor, may be out of range where their roots are not.
+        # If the sum was rescaled or the divisor left the float range, divide twice by the divisor's root.
         is_extreme = ~equal(scale, 1.0) | equal(divisor, 0.0) | equal(divisor, math.inf)
-        root = expr.power(
-            expr.sqrt(expr.sqrt(base)) / expr.sqrt(scale), expr.constant(2 * self.beta, FLOAT32)
-        )
+        fourth_root = expr.sqrt(expr.sqrt(base)) / expr.sqrt(scale)
+        root = expr.power(fourth_root, expr.constant(2 * self.beta, FLOAT32))
         return expr.rarely(is_extreme, source[index] / root / root, source[index] / divisor)
 
 
 @dataclass(frozen=True)
-class EuclideanNorm(Operator):
+class EuclideanNorm(VectorNorm):
     """The square root of the sum of squares over `axes`, which stay, with size 1."""
 
+    reads_once = True
     axes: tuple[int, ...]
 
     def infer(self, source: Tensor) -> TensorType:
-        _check_float(source)
+        check_float(source)
         return Reduce("sum", self.axes).infer(source)
 
     def compute(self, index: Index, source: Operand) -> Expr:
         return root_of_squares(functools.partial(reduce_axes, "sum", source, index, self.axes))
 
     def as_arithmetic(self, graph: Graph, source: Tensor) -> Tensor:
-        """The plain formula, for values whose squares are known to be in range."""
         return apply(graph, "sqrt", graph.add(Reduce("sum", self.axes), apply(graph, "square", source)))
 
 
 @dataclass(frozen=True)
-class LpNormalize(Operator):
+class LpNormalize(VectorNorm):
     """x over its L1 or L2 norm along `axes`, or over `epsilon` if that is larger. Zeros stay zeros."""
 
     axes: tuple[int, ...]
@@ -107,7 +104,7 @@ class LpNormalize(Operator):
 
     def infer(self, source: Tensor) -> TensorType:
         check_axes(self.axes, source)
-        _check_float(source)
+        check_float(source)
         require(self.power in (1, 2), f"the power of the norm is {self.power}, wanted 1 or 2")
         return source.type
 
@@ -121,23 +118,23 @@ class LpNormalize(Operator):
         return source[index] * scale / norm
 
     def as_arithmetic(self, graph: Graph, source: Tensor) -> Tensor:
-        """The plain formula, for values whose squares are known to be in range."""
         if self.power == 2:
             norm = EuclideanNorm(self.axes).as_arithmetic(graph, source)
         else:
             norm = graph.add(Reduce("sum", self.axes), apply(graph, "absolute", source))
-        return apply(
-            graph, "divide", source, apply(graph, "maximum", norm, max(self.epsilon, SMALLEST_NORMAL))
-        )
+        divisor = apply(graph, "maximum", norm, max(self.epsilon, SMALLEST_NORMAL))
+        return apply(graph, "divide", source, divisor)
 
 
 @dataclass(frozen=True)
 class GroupStandardizer(Operator):
-    """The four terms of `normalize`'s `Standardizer` for each channel, along the first of its axes.
+    """The constants of a group norm: for each channel, the four terms of its group's `Standardizer`.
 
     Inputs: data that ends in the axes [groups, channels of a group], and each channel's mean and variance.
+    The four terms lie along the first axis that `normalize` reduces.
     """
 
+    is_inexact = True
     normalize: Normalize
 
     def infer(self, source: Tensor, means: Tensor, variances: Tensor) -> TensorType:
@@ -160,12 +157,8 @@ class GroupStandardizer(Operator):
         return result
 
 
-def _check_float(source: Tensor) -> None:
-    require(source.dtype.is_float, f"normalisation has an input of type {source.dtype}, wanted a float")
-
-
 def _as_float(graph: Graph, source: Tensor, dtype: DType = FLOAT32) -> Tensor:
-    _check_float(source)
+    check_float(source)
     return as_type(graph, source, dtype)
 
 
@@ -225,9 +218,8 @@ def layer_norm(
     centre: bool = True,
 ) -> Tensor:
     """Normalise over `axes`; `scale` and `bias` broadcast. Without `centre` this is RMS normalisation."""
-    return _affine(
-        graph, graph.add(Normalize(axes, epsilon, centre), _as_float(graph, source)), scale, bias, source
-    )
+    normal = graph.add(Normalize(axes, epsilon, centre), _as_float(graph, source))
+    return _affine(graph, normal, scale, bias, source)
 
 
 def instance_norm(
@@ -269,6 +261,5 @@ def lp_norm(
     graph: Graph, source: Tensor, axes: tuple[int, ...], power: int = 2, epsilon: float = 0.0
 ) -> Tensor:
     """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger. Zeros stay zeros."""
-    return _as_float(
-        graph, graph.add(LpNormalize(axes, power, epsilon), _as_float(graph, source)), source.dtype
-    )
+    normal = graph.add(LpNormalize(axes, power, epsilon), _as_float(graph, source))
+    return _as_float(graph, normal, source.dtype)

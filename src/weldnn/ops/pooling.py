@@ -14,6 +14,7 @@ from weldnn.graph import (
     Index,
     Operand,
     Operator,
+    Pattern,
     Shape,
     Tensor,
     TensorType,
@@ -23,11 +24,12 @@ from weldnn.graph import (
     unflatten,
 )
 from weldnn.ops.magnitudes import root_of_squares
+from weldnn.ops.movement import Selector
 from weldnn.ops.window import Window
 
 
 @dataclass(frozen=True)
-class Pool(Operator):
+class Pool(Selector):
     """Input: data [N, *spatial, C]. Padding takes no part in any `kind`:
 
     - maximum, of any type;
@@ -39,6 +41,7 @@ class Pool(Operator):
     With `ceil`, a last window may hang over the end, as long as it starts before the padding there.
     """
 
+    pattern = Pattern.REDUCTION
     kind: str
     window: Window
     ceil: bool = False
@@ -50,9 +53,12 @@ class Pool(Operator):
     def name(self) -> str:
         return f"{self.kind}_pool"
 
+    def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs if self.kind == "maximum" else ()
+
     @property
     def covering(self) -> Window:
-        """The window, padded so that rounding down gives the right count of outputs."""
+        """The window with `ceil` written as more padding, so that the usual formula gives the output size."""
         window = self.window
         if not self.ceil:
             return window
@@ -63,7 +69,7 @@ class Pool(Operator):
         return dataclasses.replace(window, padding=padding)
 
     def infer(self, source: Tensor) -> TensorType:
-        kinds = ["maximum", "sum"] + ["average", "lp", "root_mean_square"] * source.dtype.is_float
+        kinds = ["maximum", "sum"] + (["average", "lp", "root_mean_square"] if source.dtype.is_float else [])
         message = f"the pooling is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}"
         require(self.kind in kinds, message)
         rank = len(self.window.size) + 2
@@ -112,20 +118,16 @@ class Pool(Operator):
             case "maximum":
                 return total(lambda value: value, "maximum")
             case "sum":
-                return total(
-                    lambda value: value if value.dtype.is_float else cast(value, INT32) - self.zero_point
-                )
+                return total(lambda x: x if x.dtype.is_float else cast(x, INT32) - self.zero_point)
             case "average":
                 return mean(lambda value: value)
             case "root_mean_square":
                 return root_of_squares(mean)
         if self.power in (1, 2):
             return root_of_squares(total) if self.power == 2 else total(expr.absolute)
-        # Over the largest value, the powers neither overflow nor all vanish.
+        # Dividing by the largest value keeps the powers from overflowing, and from all underflowing.
         peak = expr.clamp(total(expr.absolute, "maximum"), expr.SMALLEST_NORMAL, 2.0**127)
-        powers = total(
-            lambda value: expr.power(expr.absolute(value) / peak, expr.constant(self.power, FLOAT32))
-        )
+        powers = total(lambda x: expr.power(expr.absolute(x) / peak, expr.constant(self.power, FLOAT32)))
         return expr.power(powers, expr.constant(1 / self.power, FLOAT32)) * peak
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from weldnn import expr
@@ -17,7 +15,6 @@ _LARGEST_EXACT = 2.0**24
 _MOST_ROOTS = 5
 
 
-@dataclass(frozen=True)
 class MixedPower(Pointwise):
     """Inputs: a base and an exponent, not both floats. The result has the base's type."""
 
@@ -39,7 +36,7 @@ def _integer_root(value: Expr) -> Expr:
     """The square root of an int64 that is not negative, rounded down."""
     estimate = expr.sqrt(cast(value, FLOAT32))
     root = cast(estimate, INT64)
-    # One Newton step brings the root's 24 right bits to more than the 32 that it has.
+    # The float estimate has 24 correct bits and the root up to 32. One Newton step supplies the rest.
     step = cast(value - root * root, FLOAT32) / expr.maximum(estimate * 2.0, 1.0)
     root += cast(expr.round_even(step), INT64)
     return root - cast(value - root * root < 0, INT64)
@@ -51,9 +48,8 @@ def _integer_to_float_power(base: Expr, exponent: Expr) -> Expr:
     for _ in range(_MOST_ROOTS):
         root = _integer_root(base)
         is_root = equal(exponent, 0.5)
-        takes_root = (
-            ~equal(expr.floor(exponent), exponent) & (base >= 0) & (is_root | equal(root * root, base))
-        )
+        is_fractional = ~equal(expr.floor(exponent), exponent)
+        takes_root = is_fractional & (base >= 0) & (is_root | equal(root * root, base))
         base, exponent = select(takes_root, root, base), select(takes_root, exponent * 2.0, exponent)
     return select(
         equal(expr.floor(exponent), exponent),

@@ -44,13 +44,12 @@ class Quantization:
 def saturate(value: Expr, zero_point: Expr | int, low: int, high: int, bounded: bool = False) -> Expr:
     """Round with ties to even, add the zero point and clamp. `bounded` promises that `value` fits int32."""
     if not bounded:
-        # In this order NaN becomes the lower bound, on every device.
+        # Clamp to what int32 holds. In this order NaN becomes the lower bound, on every device.
         value = select(value > -(2.0**30), value, -(2.0**30))
         value = select(value < 2.0**30, value, 2.0**30)
     return clamp(round_to_integer(value) + zero_point, low, high)
 
 
-@dataclass(frozen=True)
 class Dequantize(Pointwise):
     """Inputs: integers, scale and zero point, which broadcast. The result has the type of the scale."""
 
@@ -68,7 +67,6 @@ class Dequantize(Pointwise):
         return cast(cast(stored, wide) - cast(zero_point, wide), FLOAT32) * scale
 
 
-@dataclass(frozen=True)
 class Quantize(Pointwise):
     """Inputs: floats, scale and zero point, which broadcast. The result has the type of the zero point."""
 
@@ -87,13 +85,15 @@ class Quantize(Pointwise):
 
 @dataclass(frozen=True)
 class Saturating(Operator):
-    """Base of the operators that give quantised values: steps from `zero_point`, from `low` to `high`.
+    """Base of the operators that end by requantising: they add `zero_point` and clamp to [`low`, `high`].
 
-    `bounded` says that no value can reach 2**30 steps, which saves two instructions for each vector.
+    `bounded` says that no value reaches 2**30 before that, which saves two instructions a vector.
     `input_zero_points` belong to the leading inputs. They are taken off first, in integers, so that a result
     is the same whether its inputs are stored signed or unsigned.
     """
 
+    # Whether `low` and `high` may be changed without changing the other inputs.
+    can_narrow_range = True
     dtype: DType
     zero_point: int
     low: int
@@ -103,9 +103,7 @@ class Saturating(Operator):
 
     def result_type(self, *dtypes: DType) -> DType:
         stored = dtypes[: len(self.input_zero_points)]
-        require(
-            all(dtype.is_integer for dtype in stored), f"{self.name} has inputs {dtypes}, wanted integers"
-        )
+        require(all(each.is_integer for each in stored), f"{self.name} has inputs {dtypes}, wanted integers")
         return self.dtype
 
     def centred(self, *values: Expr) -> list[Expr]:
@@ -121,25 +119,22 @@ class Saturating(Operator):
         return clamp(steps + self.zero_point, self.low, self.high)
 
 
-@dataclass(frozen=True)
 class Requantize(Saturating, Pointwise):
     """Inputs: integers and float32 multipliers, which broadcast. Gives their rounded product."""
 
     def formula(self, *values: Expr) -> Expr:
-        (total,) = self.centred(*values)
-        return self.rounded(cast(total, FLOAT32) * values[1])
+        (accumulator,) = self.centred(*values)
+        return self.rounded(cast(accumulator, FLOAT32) * values[1])
 
 
-@dataclass(frozen=True)
 class Lookup(Operator):
     """Inputs: 8-bit or 16-bit data, and a constant table with an entry for each value, lowest first."""
 
     pattern = Pattern.ELEMENTWISE
 
     def infer(self, source: Tensor, entries: Tensor) -> TensorType:
-        valid = (
-            source.dtype.is_integer and source.dtype.size <= 2 and entries.shape == (2**source.dtype.bits,)
-        )
+        dtype = source.dtype
+        valid = dtype.is_integer and dtype.size <= 2 and entries.shape == (2**dtype.bits,)
         require(valid and entries.value is not None, f"cannot look {source.type} up in {entries.type}")
         return TensorType(source.shape, entries.dtype)
 
@@ -161,10 +156,8 @@ def quantize(graph: Graph, source: Tensor, quantization: Quantization, dtype: DT
 
 def range_with_zero(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The bounds that dynamic quantisation covers: those of the values over `axes`, and of zero."""
-    low, high = (
-        apply(graph, kind, graph.add(Reduce(kind, axes), source), 0) for kind in ("minimum", "maximum")
-    )
-    return low, high
+    low, high = (graph.add(Reduce(kind, axes), source) for kind in ("minimum", "maximum"))
+    return apply(graph, "minimum", low, 0), apply(graph, "maximum", high, 0)
 
 
 def _check_count(source: Tensor, quantization: Quantization) -> None:

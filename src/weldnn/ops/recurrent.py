@@ -1,4 +1,4 @@
-"""Recurrent layers. The input's share of the gates is one matrix product, ahead of the loop over time."""
+"""Recurrent layers. The input's part of the gates is one matmul for all time steps, ahead of the loop."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ from weldnn.ops.movement import Broadcast, copy_step, reshape, transpose
 Activation: TypeAlias = "tuple[Pointwise, ...]"
 SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
-# Weights are read in panels of this many columns, if those divide a gate. Long rows would thrash the cache.
-_PANEL = 64
-# So many rows of a panel stay in the first cache while every row of the batch meets them.
+# The recurrent weights are cut into panels this wide, if that divides a gate. Long rows thrash the cache.
+_PANEL_COLUMNS = 64
+# This many rows of a panel stay in L1 while the whole batch is multiplied by them.
 _PANEL_ROWS = 64
 _NORM_EPSILON = 1e-8
 
@@ -47,12 +47,12 @@ def _clipped(value: Expr, limit: float) -> Expr:
     return clamp(value, -limit, limit) if limit < math.inf else value
 
 
-class _Moment:
+class _TimeStep:
     """The operands of a recurrence by name, at one step of its loop."""
 
     def __init__(self, operands: Mapping[str, Operand], reverse: bool) -> None:
         self.operands = operands
-        duration, batch, _ = operands["driven"].shape
+        duration, batch, _ = operands["input_gates"].shape
         self.counter, (self.row,) = expr.variable(duration), expr.positions((batch,))
         length = checked(self["lengths"][self.row], duration + 1) if "lengths" in operands else duration
         self.is_running = self.counter < length
@@ -61,34 +61,34 @@ class _Moment:
     def __getitem__(self, name: str) -> Operand:
         return self.operands[name]
 
-    def driven(self, column: Dim) -> Expr:
-        return self["driven"][self.time, self.row, column]
+    def input_gates(self, column: Dim) -> Expr:
+        return self["input_gates"][self.time, self.row, column]
 
     def product(self, left: str, right: str, column: Dim, block: Expr | None = None) -> Expr:
         """A row times a column, or only its terms in one `block` of a panel's rows."""
-        rows, weights = self[left], self[right]
+        rows, weights, has_panels = self[left], self[right], len(self[right].shape) == 3
 
         def term(at: Expr) -> Expr:
             at = at if block is None else block * _PANEL_ROWS + at
-            place = (at, column) if len(weights.shape) == 2 else (column // _PANEL, at, column % _PANEL)
+            place = (column // _PANEL_COLUMNS, at, column % _PANEL_COLUMNS) if has_panels else (at, column)
             return rows[self.row, at] * weights[place]
 
         return reduce("sum", rows.shape[1:] if block is None else (_PANEL_ROWS,), term)
 
-    def recall(self, column: Expr, start: Expr | None = None) -> list[Step]:
+    def recurrent_product(self, column: Expr, start: Expr | None = None) -> list[Step]:
         """Set the gates to the hidden state times the weights, plus any `start`."""
         batch, width = self["hidden"].shape
         blocks, rest = divmod(int(width), _PANEL_ROWS)
         if len(self["weights"].shape) == 2 or batch == 1 or blocks <= 2 or rest:
-            total = self.product("hidden", "weights", column)
-            return [self.assign("gates", column, total if start is None else start + total)]
+            accumulator = self.product("hidden", "weights", column)
+            return [self.assign("gates", column, accumulator if start is None else start + accumulator)]
         block = expr.variable(blocks)
-        total = self["gates"][self.row, column] + self.product("hidden", "weights", column, block)
+        accumulator = self["gates"][self.row, column] + self.product("hidden", "weights", column, block)
         first = self.assign("gates", column, expr.constant(0, FLOAT32) if start is None else start)
-        return [first, Repeat(block, [self.assign("gates", column, total)])]
+        return [first, Repeat(block, [self.assign("gates", column, accumulator)])]
 
     def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
-        # The rows go inside the panels, so that they all meet one panel while it is in the cache.
+        # The loop over the batch goes inside the loop over panels, so each panel is loaded once.
         *panel, lane = sorted(axis.variables, key=lambda variable: variable.serial) or [axis]
         return Assign(self[name], (*panel, self.row, lane), (*front, self.row, axis + start), value)
 
@@ -97,9 +97,9 @@ class _Moment:
         return self.assign(name, axis, select(self.is_running, value, self[name][self.row, axis]))
 
     def axis(self, size: Dim) -> Expr:
-        shape = (
-            (size // _PANEL, _PANEL) if len(self["weights"].shape) == 3 and size % _PANEL == 0 else (size,)
-        )
+        """A position from 0 to `size`. With panels it has two variables: the panel and the column in it."""
+        has_panels = len(self["weights"].shape) == 3 and size % _PANEL_COLUMNS == 0
+        shape = (size // _PANEL_COLUMNS, _PANEL_COLUMNS) if has_panels else (size,)
         return flatten(expr.positions(shape), shape)
 
 
@@ -107,13 +107,14 @@ class _Moment:
 class Recurrence(Procedure):
     """Base of the recurrent layers, which `recurrent` below adds to a graph. `operands` names the inputs.
 
-    All have `driven` [T, B, gates * H], the input's share of the gates; `weights` [R, gates * H], which
-    multiply the output; and `first_hidden` [B, R]. With `lengths` [B], each row stops early and then gives
-    zeros. The weights may be cut into panels, [panels, R, columns].
+    With T time steps, a batch of B, H units and R outputs, all have `input_gates` [T, B, gates * H], the
+    input's part of the gates; the recurrent `weights` [R, gates * H], or [panels, R, columns]; and
+    `first_hidden` [B, R]. With `lengths` [B], each row stops early and then gives zeros.
 
     The outputs are the sequence [T, B, R], the last value of each state, and working memory.
     """
 
+    is_inexact = True
     gates: ClassVar[int]
     states: ClassVar[tuple[str, ...]] = ("hidden",)
     operands: tuple[str, ...] = ()
@@ -127,20 +128,22 @@ class Recurrence(Procedure):
         """The shape of each input that only this kind of layer takes."""
         return {}
 
-    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+    def time_step(self, now: _TimeStep, units: int) -> list[Step]:
         """One step of time: from `now["hidden"]` and the other states to their next values."""
         raise NotImplementedError
 
     def infer(self, *inputs: Tensor) -> tuple[TensorType, ...]:
         given = dict(zip(self.operands, inputs, strict=True))
-        driven, weights = given["driven"], given["weights"]
-        require(driven.rank == 3 and weights.rank in (2, 3), f"{self.name} has inputs of the wrong rank")
-        (duration, batch, _), units = driven.shape, int(driven.shape[2]) // self.gate_count
+        input_gates, weights = given["input_gates"], given["weights"]
+        require(input_gates.rank == 3 and weights.rank in (2, 3), f"{self.name} has inputs of the wrong rank")
+        (duration, batch, _), units = input_gates.shape, int(input_gates.shape[2]) // self.gate_count
         width = int(weights.shape[-2]) if "projection" in given else units
         columns = self.gate_count * units
         shapes: dict[str, Shape] = {
-            "driven": (duration, batch, columns),
-            "weights": (width, columns) if weights.rank == 2 else (columns // _PANEL, width, _PANEL),
+            "input_gates": (duration, batch, columns),
+            "weights": (width, columns)
+            if weights.rank == 2
+            else (columns // _PANEL_COLUMNS, width, _PANEL_COLUMNS),
             "first_hidden": (batch, width),
             "lengths": (batch,),
         }
@@ -156,12 +159,12 @@ class Recurrence(Procedure):
 
     def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
         names = (*self.operands, "sequence", *self.states, "gates", "scratch")
-        now = _Moment(dict(zip(names, (*inputs, *outputs))), self.reverse)
+        now = _TimeStep(dict(zip(names, (*inputs, *outputs))), self.reverse)
         start = [copy_step(now[name], now[f"first_{name}"]) for name in self.states]
         unit = now.axis(now["hidden"].shape[1])
         value = select(now.is_running, now["hidden"][now.row, unit], 0.0)
         record = now.assign("sequence", unit, value, front=(now.time,))
-        return [*start, Repeat(now.counter, [*self.moment_steps(now, int(now["scratch"].shape[1])), record])]
+        return [*start, Repeat(now.counter, [*self.time_step(now, int(now["scratch"].shape[1])), record])]
 
 
 @dataclass(frozen=True)
@@ -169,10 +172,10 @@ class SimpleRecurrence(Recurrence):
     gates = 1
     activation: Activation = TANH
 
-    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+    def time_step(self, now: _TimeStep, units: int) -> list[Step]:
         unit = now.axis(units)
         return [
-            *now.recall(unit, now.driven(unit)),
+            *now.recurrent_product(unit, now.input_gates(unit)),
             now.advance("hidden", unit, _activate(self.activation, now["gates"][now.row, unit])),
         ]
 
@@ -181,7 +184,7 @@ class SimpleRecurrence(Recurrence):
 class GRU(Recurrence):
     """The gates are update, reset and candidate.
 
-    With `reset_after`, the reset gate scales not the state but its product plus `candidate_bias` [H].
+    With `reset_after`, the reset gate is applied after the recurrent matmul and its `candidate_bias` [H].
     """
 
     gates = 3
@@ -192,27 +195,29 @@ class GRU(Recurrence):
     def other_shapes(self, batch: Dim, units: int, width: int) -> dict[str, Shape]:
         return {"candidate_bias": (units,)}
 
-    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+    def time_step(self, now: _TimeStep, units: int) -> list[Step]:
         unit, column = now.axis(units), now.axis(units * (3 if self.reset_after else 2))
         update, reset = (
-            _activate(self.gate_activation, now.driven(at) + now["gates"][now.row, at])
+            _activate(self.gate_activation, now.input_gates(at) + now["gates"][now.row, at])
             for at in (unit, unit + units)
         )
         hidden, last = now["hidden"][now.row, unit], unit + 2 * units
-        steps = now.recall(column)
+        steps = now.recurrent_product(column)
         if self.reset_after:
             bias = now["candidate_bias"][unit] if "candidate_bias" in now.operands else 0.0
-            recalled = reset * (now["gates"][now.row, last] + bias)
+            recurrent_term = reset * (now["gates"][now.row, last] + bias)
         else:
             steps.append(now.assign("scratch", unit, reset * hidden))
-            recalled = now.product("scratch", "weights", last)
-        candidate = _activate(self.candidate_activation, now.driven(last) + recalled)
+            recurrent_term = now.product("scratch", "weights", last)
+        candidate = _activate(self.candidate_activation, now.input_gates(last) + recurrent_term)
         return [*steps, now.advance("hidden", unit, (1.0 - update) * candidate + update * hidden)]
 
 
 @dataclass(frozen=True)
 class LSTM(Recurrence):
-    """The gates are output, forget, cell and input. A `coupled` layer has no input gate: it is 1 - forget.
+    """The gates are output, forget, cell and input.
+
+    A `coupled` layer has no weights for the input gate, which is 1 - forget.
     With `couples_forget` too, the second gate is the input gate, and forget is 1 - input.
 
     Also takes `first_cell` [B, H], and optionally `peepholes` [gates * H] (the cell gate's are unused),
@@ -232,40 +237,41 @@ class LSTM(Recurrence):
 
     @property
     def gate_count(self) -> int:
-        return self.gates - self.coupled
+        return 3 if self.coupled else 4
 
     def other_shapes(self, batch: Dim, units: int, width: int) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {"first_cell": (batch, units)}
         shapes |= {"projection": (units, width), "projection_bias": (width,)}
         return shapes | dict.fromkeys(("peepholes", "norm_scale", "norm_bias"), (self.gate_count * units,))
 
-    def moment_steps(self, now: _Moment, units: int) -> list[Step]:
+    def time_step(self, now: _TimeStep, units: int) -> list[Step]:
         unit, column = now.axis(units), now.axis(self.gate_count * units)
-        output, forget, candidate, admit = (gate * units for gate in range(4))
+        output, forget, candidate, input_gate = (gate * units for gate in range(4))
         cell = now["cell"][now.row, unit]
 
-        def peep(*starts: int) -> list[Step]:
+        def peepholes(*starts: int) -> list[Step]:
+            if "peepholes" not in now.operands:
+                return []
+            gates, weights = now["gates"], now["peepholes"]
             return [
-                now.assign(
-                    "gates", unit, now["gates"][now.row, unit + at] + now["peepholes"][unit + at] * cell, at
-                )
+                now.assign("gates", unit, gates[now.row, unit + at] + weights[unit + at] * cell, at)
                 for at in starts
-                if "peepholes" in now.operands and at < self.gate_count * units
+                if at < self.gate_count * units
             ]
 
         def gate(start: int, activation: Activation = self.gate_activation) -> Expr:
             return _activate(activation, self._normalized(now, start, unit, units))
 
         kept = gate(forget)
-        admitted = 1.0 - kept if self.coupled else gate(admit)
+        admitted = 1.0 - kept if self.coupled else gate(input_gate)
         if self.couples_forget:
             kept, admitted = admitted, kept
         next_cell = kept * cell + admitted * gate(candidate, self.cell_activation)
         steps: list[Step] = [
-            *now.recall(column, now.driven(column)),
-            *peep(forget, admit),
+            *now.recurrent_product(column, now.input_gates(column)),
+            *peepholes(forget, input_gate),
             now.advance("cell", unit, _clipped(next_cell, self.cell_clip)),
-            *peep(output),
+            *peepholes(output),
         ]
         hidden = gate(output) * _activate(self.output_activation, cell)
         if "projection" not in now.operands:
@@ -275,7 +281,7 @@ class LSTM(Recurrence):
         projected = _clipped(now.product("scratch", "projection", place) + bias, self.projection_clip)
         return [*steps, now.assign("scratch", unit, hidden), now.advance("hidden", place, projected)]
 
-    def _normalized(self, now: _Moment, start: int, unit: Expr, units: int) -> Expr:
+    def _normalized(self, now: _TimeStep, start: int, unit: Expr, units: int) -> Expr:
         def value(at: Expr) -> Expr:
             return now["gates"][now.row, at + start]
 
@@ -304,18 +310,14 @@ def recurrent(
     """
     require(source.rank == 3, f"{layer.name}'s input has shape {list(source.shape)}, wanted rank 3")
     require(input_weights.rank == recurrent_weights.rank == 2, f"{layer.name}'s weights are not matrices")
-    driven = graph.add(MatMul(), source, transpose(graph, input_weights, (1, 0)), *filter(None, [bias]))
-    sizes = {
-        "hidden": recurrent_weights.shape[1],
-        "cell": int(recurrent_weights.shape[0]) // layer.gate_count,
-    }
-    if sizes["cell"] and sizes["cell"] % _PANEL == 0:
-        weights = transpose(
-            graph, reshape(graph, recurrent_weights, (-1, _PANEL, sizes["hidden"])), (0, 2, 1)
-        )
+    input_gates = graph.add(MatMul(), source, transpose(graph, input_weights, (1, 0)), *filter(None, [bias]))
+    rows, width = recurrent_weights.shape
+    sizes = {"hidden": width, "cell": int(rows) // layer.gate_count}
+    if sizes["cell"] and sizes["cell"] % _PANEL_COLUMNS == 0:
+        weights = transpose(graph, reshape(graph, recurrent_weights, (-1, _PANEL_COLUMNS, width)), (0, 2, 1))
     else:
         weights = transpose(graph, recurrent_weights, (1, 0))
-    inputs = {"driven": driven, "weights": weights}
+    inputs = {"input_gates": input_gates, "weights": weights}
     for name in layer.states:
         if others.get(f"first_{name}") is None:
             zero = graph.constant(0, FLOAT32)

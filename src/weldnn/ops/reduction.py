@@ -28,6 +28,7 @@ from weldnn.graph import (
     Index,
     Operand,
     Operator,
+    Pattern,
     Procedure,
     Repeat,
     Shape,
@@ -39,12 +40,16 @@ from weldnn.graph import (
 )
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.magnitudes import Standardizer, inverse_deviation, scaled_sum, standardizer
-from weldnn.ops.movement import reshape
+from weldnn.ops.movement import Selector, reshape
 
 
 def check_axes(axes: tuple[int, ...], source: Tensor) -> None:
     valid = list(axes) == sorted(set(axes)) and all(0 <= axis < source.rank for axis in axes)
     require(valid, f"axes are {list(axes)}, wanted distinct axes of rank {source.rank} in rising order")
+
+
+def check_float(source: Tensor) -> None:
+    require(source.dtype.is_float, f"normalisation has an input of type {source.dtype}, wanted a float")
 
 
 def reduce_axes(
@@ -76,12 +81,15 @@ def _mean(
 
 
 @dataclass(frozen=True)
-class Reduce(Operator):
+class Reduce(Selector):
     """Reduced axes stay, with size 1. `kind` is sum, product, minimum, maximum or mean (floats only).
 
     On bool, minimum is "all" and maximum is "any".
     """
 
+    pattern = Pattern.REDUCTION
+    per_axis_fields = ()
+    reads_once = True
     kind: str
     axes: tuple[int, ...]
 
@@ -89,20 +97,17 @@ class Reduce(Operator):
     def name(self) -> str:
         return f"reduce_{self.kind}"
 
+    def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs if self.kind in ("maximum", "minimum") else ()
+
     def infer(self, source: Tensor) -> TensorType:
         check_axes(self.axes, source)
-        kinds = (
-            ["minimum", "maximum"]
-            + ["sum", "product"] * (source.dtype is not BOOL)
-            + ["mean"] * source.dtype.is_float
-        )
-        require(
-            self.kind in kinds,
-            f"the reduction is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}",
-        )
-        return TensorType(
-            tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape)), source.dtype
-        )
+        kinds = ["minimum", "maximum"] if source.dtype is BOOL else ["minimum", "maximum", "sum", "product"]
+        kinds += ["mean"] if source.dtype.is_float else []
+        message = f"the reduction is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}"
+        require(self.kind in kinds, message)
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape))
+        return TensorType(shape, source.dtype)
 
     def compute(self, index: Index, source: Operand) -> Expr:
         if self.kind == "mean":
@@ -112,11 +117,9 @@ class Reduce(Operator):
 
 @dataclass(frozen=True)
 class ArgReduce(Operator):
-    """The position of the minimum or maximum: the first among equals, or the last.
+    """The position of the first, or the `last`, minimum or maximum. The axis stays, with size 1."""
 
-    The axis stays, with size 1.
-    """
-
+    per_axis_fields = ()
     kind: str
     axis: int
     dtype: DType = INT64
@@ -136,15 +139,15 @@ class ArgReduce(Operator):
             found = equal(value, best) | ~equal(value, value)
             return select(found, cast(at, expr.INT32), 0 if self.last else expr.INT32.high)
 
-        return cast(
-            reduce("maximum" if self.last else "minimum", (source.shape[self.axis],), candidate), INDEX
-        )
+        kind = "maximum" if self.last else "minimum"
+        return cast(reduce(kind, (source.shape[self.axis],), candidate), INDEX)
 
 
 @dataclass(frozen=True)
 class Softmax(Operator):
     """exp(beta * x) over its sum along `axis`, or the logarithm of that."""
 
+    per_axis_fields = ()
     axis: int
     beta: float = 1.0
     logarithm: bool = False
@@ -158,29 +161,39 @@ class Softmax(Operator):
         peak = reduce_axes("maximum" if self.beta >= 0 else "minimum", source, index, (self.axis,))
 
         def total(term: Callable[[Expr], Expr]) -> Expr:
-            return reduce_axes(
-                "sum", source, index, (self.axis,), lambda value: term((value - peak) * self.beta)
-            )
+            return reduce_axes("sum", source, index, (self.axis,), lambda x: term((x - peak) * self.beta))
 
         shifted = (source[index] - peak) * self.beta
         if not self.logarithm:
             return expr.exp(shifted) * (1.0 / total(expr.exp))
-        # The peak's own 1 stays out of the sum, where it would swallow the rest of a confident row.
+        # The maximum's own exp(0) = 1 is left to log1p. In the sum it would round away much smaller terms.
         others = total(lambda value: select(equal(value, 0.0), 0.0, expr.exp(value)))
         return shifted - expr.log1p(others + (total(lambda value: cast(equal(value, 0.0), FLOAT32)) - 1.0))
+
+
+class VectorNorm(Operator):
+    """Base of the L1 and L2 norms, whose `compute` guards against overflow and underflow."""
+
+    per_axis_fields = ()
+
+    def as_arithmetic(self, graph: Graph, source: Tensor) -> Tensor:
+        """The plain formula as nodes, for values whose squares are known to be in range."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Normalize(Operator):
     """(x - mean) / sqrt(variance + epsilon) over `axes`. Without `centre` the mean is 0, as in RMS norm."""
 
+    per_axis_fields = ()
+    is_inexact = True
     axes: tuple[int, ...]
     epsilon: float
     centre: bool = True
 
     def infer(self, source: Tensor) -> TensorType:
         check_axes(self.axes, source)
-        require(source.dtype.is_float, f"normalisation has an input of type {source.dtype}, wanted a float")
+        check_float(source)
         return source.type
 
     def compute(self, index: Index, source: Operand) -> Expr:
@@ -197,7 +210,7 @@ class Normalize(Operator):
         return self.standardizer(index, source, mean, variance)(source[index])
 
     def standardizer(self, index: Index, source: Operand, mean: Expr, variance: Expr) -> Standardizer:
-        """For the elements that share their statistics with `index`, given those by their plain formulas."""
+        """For the elements that are normalised together with `index`, given their plain mean and variance."""
         first = [0 if axis in self.axes else position for axis, position in enumerate(index)]
         sample = guard(count_over(source.shape, self.axes) > 0, source[first], 0.0)
         average = functools.partial(_mean, source, index, self.axes)
@@ -206,6 +219,7 @@ class Normalize(Operator):
 
 @dataclass(frozen=True)
 class CumulativeSum(Procedure):
+    per_axis_fields = ()
     axis: int
     exclusive: bool = False
     reverse: bool = False

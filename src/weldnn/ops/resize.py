@@ -31,7 +31,6 @@ from weldnn.expr import (
 from weldnn.graph import (
     Index,
     Operand,
-    Operator,
     Pattern,
     Shape,
     Tensor,
@@ -40,6 +39,7 @@ from weldnn.graph import (
     replaced,
     require,
 )
+from weldnn.ops.movement import Resampling
 from weldnn.ops.quantization import saturate
 
 MODES = ("nearest", "linear", "cubic")
@@ -99,7 +99,7 @@ class _Position:
 
 
 @dataclass(frozen=True)
-class Resize(Operator):
+class Resize(Resampling):
     """Gives each of `axes` its entry of `sizes`. The other attributes have the names and meanings of ONNX's.
 
     `scales` has one factor for each of `axes`, where that is not simply the ratio of the sizes, and `region`
@@ -109,6 +109,7 @@ class Resize(Operator):
     half-pixel centres, but by "round_prefer_ceil" on "align_corners".
     """
 
+    per_axis_fields = ()
     axes: tuple[int, ...]
     sizes: Shape
     mode: str = "nearest"
@@ -132,6 +133,13 @@ class Resize(Operator):
         return Pattern.REDUCTION if self.antialias or self.mode == "cubic" else Pattern.SAMPLING
 
     @property
+    def interpolates(self) -> bool:
+        return self.mode != "nearest" and not self._crops
+
+    def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs if self.pattern is Pattern.MOVEMENT else ()
+
+    @property
     def _crops(self) -> bool:
         return self.coordinates == "tf_crop_and_resize"
 
@@ -144,12 +152,9 @@ class Resize(Operator):
             f"axes are {list(self.axes)}, wanted distinct axes of rank {source.rank}",
         )
         for name in ("sizes", "scales", "region"):
-            values = getattr(self, name)
-            if values is not None:
-                require(
-                    len(values) == len(self.axes),
-                    f"{name} is {list(values)}, wanted {len(self.axes)} entries",
-                )
+            if (values := getattr(self, name)) is not None:
+                message = f"{name} is {list(values)}, wanted {len(self.axes)} entries"
+                require(len(values) == len(self.axes), message)
         for scale in self.scales or ():
             require(as_fraction(scale) > 0, f"a resize has a scale of {scale}, wanted a positive number")
         require(
@@ -188,7 +193,7 @@ class Resize(Operator):
             slope = (end - start) * last / gaps if gaps else Fraction(0)
             origin = (start if gaps else (start + end) / 2) * last
             unit = math.lcm(slope.denominator, origin.denominator)
-            # Bounds that are no simple ratios are rounded, far below what float32 tells apart.
+            # Bounds that are not simple ratios are rounded, by far less than float32's precision.
             unit = min(unit, 2**36)
             return math.trunc(slope * unit), math.trunc(origin * unit), unit
         if self.coordinates == "align_corners":
@@ -211,8 +216,8 @@ class Resize(Operator):
             if step == unit and offset == 0 and self.sizes[entry] == shape[axis]:
                 continue
             # Indices have 32 bits on some devices. A free axis is taken to stay under 2**28 pixels.
-            reach = max(step.high, -step.low) * min(index[axis].high, 2**28) + abs(offset.low) + unit.high
-            dtype = INDEX if reach < 2**31 else INT64
+            largest = max(step.high, -step.low) * min(index[axis].high, 2**28) + abs(offset.low) + unit.high
+            dtype = INDEX if largest < 2**31 else INT64
             numerator = cast(index[axis], dtype) * cast(step, dtype) + cast(offset, dtype)
             positions[axis] = _Position(numerator, cast(unit, dtype))
         return positions
@@ -222,10 +227,8 @@ class Resize(Operator):
         if self.mode == "nearest" or not positions:
             value = _read(source, index, {axis: at.rounded(self.rounding) for axis, at in positions.items()})
         else:
-            is_filtered = self.antialias or self.mode == "cubic"
-            value = (
-                self._filtered(source, index, positions) if is_filtered else _linear(source, index, positions)
-            )
+            interpolate = self._filtered if self.antialias or self.mode == "cubic" else _linear
+            value = interpolate(source, index, positions)
             if source.dtype.is_integer:
                 low, high = max(source.dtype.low, expr.INT32.low), min(source.dtype.high, expr.INT32.high)
                 value = cast(saturate(value, 0, low, high), source.dtype)
@@ -245,30 +248,29 @@ class Resize(Operator):
     def _filtered(self, source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
         """A weighted mean over the filter's support, which antialiasing widens on the axes that shrink."""
         radius = 2 if self.mode == "cubic" else 1
-        reaches, squeezes = {}, {}
+        radii, filter_scales = {}, {}
         for axis in positions:
-            outputs, inputs = (
-                self._scale(self.axes.index(axis), source.shape[axis]) if self.antialias else (1, 1)
-            )
-            reaches[axis] = as_dim(maximum(ceil_divide(radius * inputs, outputs), radius))
-            squeezes[axis] = expr.minimum(cast(outputs, FLOAT32) / cast(inputs, FLOAT32), 1.0)
+            entry = self.axes.index(axis)
+            outputs, inputs = self._scale(entry, source.shape[axis]) if self.antialias else (1, 1)
+            radii[axis] = as_dim(maximum(ceil_divide(radius * inputs, outputs), radius))
+            filter_scales[axis] = expr.minimum(cast(outputs, FLOAT32) / cast(inputs, FLOAT32), 1.0)
 
         def pixel(axis: int, tap: Expr) -> Expr:
-            return positions[axis].rounded("floor") + tap + 1 - reaches[axis]
+            return positions[axis].rounded("floor") + tap + 1 - radii[axis]
 
         def weight(axis: int, tap: Expr) -> Expr:
-            distance = expr.absolute(cast(tap + 1 - reaches[axis], FLOAT32) - positions[axis].fraction)
+            distance = expr.absolute(cast(tap + 1 - radii[axis], FLOAT32) - positions[axis].fraction)
             inside = (pixel(axis, tap) >= 0) & (pixel(axis, tap) < source.shape[axis])
-            return select(inside | (not self.exclude_outside), self._weight(distance * squeezes[axis]), 0.0)
+            return select(
+                inside | (not self.exclude_outside), self._weight(distance * filter_scales[axis]), 0.0
+            )
 
         def total(axes: Sequence[int], pixels: dict[int, Expr]) -> Expr:
             if not axes:
                 return cast(_read(source, index, pixels), FLOAT32)
-            axis, taps = axes[0], (2 * reaches[axes[0]],)
+            axis, rest, taps = axes[0], axes[1:], (2 * radii[axes[0]],)
             result = expr.reduce(
-                "sum",
-                taps,
-                lambda tap: total(axes[1:], pixels | {axis: pixel(axis, tap)}) * weight(axis, tap),
+                "sum", taps, lambda tap: total(rest, pixels | {axis: pixel(axis, tap)}) * weight(axis, tap)
             )
             if self.antialias or self.exclude_outside:
                 result /= expr.reduce("sum", taps, lambda tap: weight(axis, tap))
@@ -285,12 +287,8 @@ def cubic_weight(distance: Expr, slope: float) -> Expr:
 
 def _read(source: Operand, index: Index, pixels: dict[int, Expr]) -> Expr:
     """The element at `index`, but at `pixels` on their axes, where the border repeats outwards."""
-    return source[
-        [
-            clamp(pixels[axis], 0, length - 1) if axis in pixels else index[axis]
-            for axis, length in enumerate(source.shape)
-        ]
-    ]
+    clamped = {axis: clamp(pixel, 0, source.shape[axis] - 1) for axis, pixel in pixels.items()}
+    return source[[clamped.get(axis, position) for axis, position in enumerate(index)]]
 
 
 def _linear(source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:

@@ -16,7 +16,7 @@ from weldnn.ops.movement import Pad, slice_axis
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.resize import cubic_weight
 
-# Beyond this float32 tells no two pixels apart.
+# In pixels. Beyond this, float32 cannot tell neighbouring pixels apart.
 _FARTHEST = 2.0**24
 _MOST_SAMPLES = 4096
 _CUBIC_SLOPE = -0.75
@@ -43,6 +43,7 @@ class GridSample(Operator):
     `mode` is nearest, linear or cubic; `padding` is zeros, border or reflection.
     """
 
+    coordinate_inputs = slice(1, 2)
     mode: str = "linear"
     padding: str = "zeros"
     align_corners: bool = False
@@ -57,9 +58,8 @@ class GridSample(Operator):
 
     def compute(self, index: Index, source: Operand, grid: Operand) -> Expr:
         extent = source.shape[1:-1]
-        places = [
-            self._place(grid[*index[:-1], len(extent) - 1 - axis], size) for axis, size in enumerate(extent)
-        ]
+        coordinates = [grid[*index[:-1], axis] for axis in reversed(range(len(extent)))]
+        places = list(map(self._place, coordinates, extent))
 
         def read(pixels: Sequence[Expr]) -> Expr:
             value = source[index[0], *map(self._padded, pixels, extent), index[-1]]
@@ -85,8 +85,8 @@ class GridSample(Operator):
     def _padded(self, pixel: Expr, size: Dim) -> Expr:
         if self.padding == "reflection":
             # The mirrors stand on the outer pixels' centres, or on their outer edges.
-            period = expr.maximum(2 * size - 2 * self.align_corners, 1)
-            pixel = expr.minimum(pixel % period, period - (not self.align_corners) - pixel % period)
+            period = expr.maximum(2 * size - (2 if self.align_corners else 0), 1)
+            pixel = expr.minimum(pixel % period, period - (0 if self.align_corners else 1) - pixel % period)
         return clamp(pixel, 0, size - 1)
 
     def _weight(self, distance: Expr) -> Expr:
@@ -102,6 +102,7 @@ class RoiAlign(Operator):
     weighted corner of any sample.
     """
 
+    coordinate_inputs = slice(1, 2)
     bins: tuple[int, int]
     maximum: bool = False
     scale: float = 1.0
@@ -116,19 +117,17 @@ class RoiAlign(Operator):
         same_size(boxes.shape[1], 4, message)
         count = same_size(boxes.shape[0], images.shape[0], message)
         require((source.shape[0] > 0) | (count <= 0), message)
-        require(
-            0 <= self.samples <= _MOST_SAMPLES,
-            f"there are {self.samples} samples, wanted 0 to {_MOST_SAMPLES}",
-        )
+        message = f"there are {self.samples} samples, wanted 0 to {_MOST_SAMPLES}"
+        require(0 <= self.samples <= _MOST_SAMPLES, message)
         _check_image(source)
         return TensorType((count, *self.bins, source.shape[3]), source.dtype)
 
     def compute(self, index: Index, source: Operand, boxes: Operand, images: Operand) -> Expr:
         box, *position, channel = index
         image, extent = checked(images[box], source.shape[0]), source.shape[1:3]
-        starts, widths, counts = [], [], []
+        starts, widths, counts, shift = [], [], [], 0.5 if self.half_pixel else 0.0
         for axis, bins in enumerate(self.bins):
-            start, end = (boxes[box, side - axis] * self.scale - 0.5 * self.half_pixel for side in (1, 3))
+            start, end = (boxes[box, side - axis] * self.scale - shift for side in (1, 3))
             width = (end - start if self.half_pixel else expr.maximum(end - start, 1.0)) / float(bins)
             starts.append(start + cast(position[axis], FLOAT32) * width)
             widths.append(width)
@@ -154,20 +153,18 @@ class RoiAlign(Operator):
 
 
 def roi_align(graph: Graph, layer: RoiAlign, source: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-    """Apply `layer` to float32 boxes. If they decide the count of samples, the run measures the most."""
+    """Apply `layer` to float32 boxes. If they decide the count of samples, each run finds the largest."""
     if not layer.samples:
         layer.infer(source, boxes, images)
-
         sides = apply(graph, "subtract", *(slice_axis(graph, boxes, 1, start, 2) for start in (2, 0)))
         bins = graph.constant(layer.bins[::-1], FLOAT32)
         widths = apply(graph, "divide", apply(graph, "multiply", sides, layer.scale), bins)
-        # The margin covers rounding; the padding, a list of no boxes.
+        # The padding gives an empty list of boxes a maximum. The 1.001 rounds up, with a margin for error.
         widest = graph.add(Reduce("maximum", (0, 1)), graph.add(Pad(((0, 1), (0, 0))), widths))
         most = apply(graph, "add", widest, 1.001)
         # A negative size ends the run with an error, where an absurd box would never finish.
         is_modest = apply(graph, "less", most, _MOST_SAMPLES)
         most = graph.add(Where(), is_modest, most, graph.constant(-1, FLOAT32))
-        layer = dataclasses.replace(
-            layer, most_samples=sizes_from_data(graph, graph.add(Cast(INT32), most))[0]
-        )
+        (most_samples,) = sizes_from_data(graph, graph.add(Cast(INT32), most))
+        layer = dataclasses.replace(layer, most_samples=most_samples)
     return graph.add(layer, source, boxes, images)

@@ -168,8 +168,5 @@ class PaddedNonMaxSuppression(HostOperator):
         overlap = float(np.nextafter(np.float32(overlap), np.float32(-1)))
         kept, kept_scores = suppress(boxes, scores, limit, overlap, *others)
         widths = (0, limit - kept.size)
-        return (
-            np.pad(kept.astype(np.int32), widths),
-            np.pad(kept_scores, widths),
-            np.array(kept.size, np.int32),
-        )
+        positions = np.pad(kept.astype(np.int32), widths)
+        return positions, np.pad(kept_scores, widths), np.array(kept.size, np.int32)

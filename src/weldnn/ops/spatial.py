@@ -104,9 +104,8 @@ def batch_to_space(
     extent, rest = source.shape[1 : count + 1], source.shape[count + 1 :]
     order = batch_to_space_order(count)
     full = [size * block for size, block in zip(extent, blocks)]
-    result = _rearranged(
-        graph, source, (*blocks, batch, *extent, math.prod(rest)), order, (batch, *full, *rest)
-    )
+    parts = (*blocks, batch, *extent, math.prod(rest))
+    result = _rearranged(graph, source, parts, order, (batch, *full, *rest))
     if all(tuple(widths) == (0, 0) for widths in crops):
         return result
     kept = [as_dim(size - before - after) for size, (before, after) in zip(full, crops)]

@@ -1,6 +1,6 @@
-"""Fourier transforms as products with constant matrices. A complex number is a last axis (real, imaginary).
+"""Fourier transforms as matmuls with constant matrices. A complex number is a last axis (real, imaginary).
 
-A transform of length n = outer * inner takes two products, after Cooley and Tukey: one of length `outer` over
+A transform of length n = outer * inner takes two matmuls, after Cooley and Tukey: one of length `outer` over
 samples `inner` apart, then one of length `inner` for each of its results, with the twiddles in the weights.
 Both read runs of `inner` neighbours, so only the result has to be shuffled.
 """
@@ -21,7 +21,7 @@ from weldnn.ops.indexing import gather
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Pad, reshape, slice_axis, transpose
 
-# Up to this length one product is faster than two.
+# Up to this length one matmul is faster than two.
 _LONGEST_DIRECT = 64
 
 
@@ -37,13 +37,11 @@ class Frames(Operator):
     def infer(self, source: Tensor) -> TensorType:
         size = source.shape[self.axis]
         message = f"cannot cut frames of {self.length}, {self.step} apart, from {list(source.shape)}"
-        require(
-            (self.length > 0 and 0 < self.step <= limits.TENSOR_ELEMENTS) & (size >= self.length), message
-        )
+        is_valid = self.length > 0 and 0 < self.step <= limits.TENSOR_ELEMENTS
+        require(is_valid & (size >= self.length), message)
         count = (size - self.length) // self.step + 1
-        return TensorType(
-            (*source.shape[: self.axis], count, self.length, *source.shape[self.axis + 1 :]), source.dtype
-        )
+        shape = (*source.shape[: self.axis], count, self.length, *source.shape[self.axis + 1 :])
+        return TensorType(shape, source.dtype)
 
     def compute(self, index: Index, source: Operand) -> Expr:
         frame, offset, *rest = index[self.axis :]
@@ -69,7 +67,7 @@ def fourier_transform(
 
     samples = transpose(graph, graph.add(Cast(FLOAT32), signal), (*others, axis, signal.rank - 1))
     given = signal.shape[axis]
-    # Whole rows of padding add nothing to the first product.
+    # Whole rows of padding add nothing to the first matmul.
     rows = -(-(min(given, length) if isinstance(given, int) else length) // inner)
     if given != rows * inner:
         samples = graph.add(Pad((*[(0, 0)] * len(batch), (0, rows * inner - given), (0, 0))), samples)
@@ -77,9 +75,8 @@ def fourier_transform(
     turn, scale = (1j, 1 / length) if inverse else (-1j, 1.0)
     if inner == 1:
         weights = _real_form(_roots(frequencies, rows, length, turn) * scale, parts)
-        spectrum = graph.add(
-            MatMul(), reshape(graph, samples, (count, rows * parts)), graph.constant(weights.T.copy())
-        )
+        samples = reshape(graph, samples, (count, rows * parts))
+        spectrum = graph.add(MatMul(), samples, graph.constant(weights.T))
     else:
         outer = length // inner
         # A real signal's first transform is symmetric, so its upper half is read from the lower, conjugated.
@@ -88,9 +85,8 @@ def fourier_transform(
         first = _real_form(_roots(np.arange(groups.max() + 1), rows, outer, turn) * scale, parts)
         second, places = _second_weights(_roots(frequencies, inner, length, turn), groups, mirrored)
         samples = transpose(graph, reshape(graph, samples, (count, rows, inner, parts)), (0, 1, 3, 2))
-        partial = graph.add(
-            MatMul(), graph.constant(first), reshape(graph, samples, (count, rows * parts, inner))
-        )
+        samples = reshape(graph, samples, (count, rows * parts, inner))
+        partial = graph.add(MatMul(), graph.constant(first), samples)
         partial = transpose(graph, reshape(graph, partial, (count, len(second), 2 * inner)), (1, 0, 2))
         shuffled = transpose(graph, graph.add(MatMul(), partial, graph.constant(second)), (1, 0, 2))
         shuffled = reshape(graph, shuffled, (count, len(second) * second.shape[2] // 2, 2))
@@ -103,9 +99,8 @@ def fourier_transform(
 def real_fourier_transform(graph: Graph, signal: Tensor, lengths: tuple[int, ...]) -> Tensor:
     """NumPy's `rfftn` over the last axes, one for each length. The result gains the complex axis."""
     require(0 < len(lengths) <= signal.rank, f"there are {len(lengths)} lengths for {signal.type}")
-    spectrum = fourier_transform(
-        graph, reshape(graph, signal, (*signal.shape, 1)), -2, lengths[-1], one_sided=True
-    )
+    signals = reshape(graph, signal, (*signal.shape, 1))
+    spectrum = fourier_transform(graph, signals, -2, lengths[-1], one_sided=True)
     for axis, length in enumerate(lengths[:-1], signal.rank - len(lengths)):
         if (length, spectrum.shape[axis]) != (1, 1):
             spectrum = fourier_transform(graph, spectrum, axis, length)
@@ -147,7 +142,7 @@ def _real_form(weights: np.ndarray, parts: int) -> np.ndarray:
 def _second_weights(
     roots: np.ndarray, groups: np.ndarray, mirrored: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix for each result of the first product, and the place among their results of each frequency."""
+    """A matrix for each result of the first matmul, and the place among their results of each frequency."""
     counts = np.bincount(groups)
     places = np.empty_like(groups)
     for group, count in enumerate(counts):

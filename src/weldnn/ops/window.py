@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from weldnn.errors import InvalidModelError
 from weldnn.expr import Dim, Expr, all_of, as_dim, maximum
 from weldnn.graph import Graph, Shape, Tensor, ceil_divide, require
 from weldnn.ops.movement import Pad
@@ -21,14 +22,11 @@ class Window:
 
     def __post_init__(self) -> None:
         for name in ("size", "strides", "dilations", "padding"):
-            values = getattr(self, name)
-            require(
-                len(values) == len(self.size), f"{name} is {list(values)}, wanted {len(self.size)} entries"
-            )
-            if name != "padding":
-                require(
-                    all(0 < value < 2**31 for value in values), f"{name} is {list(values)}, wanted positive"
-                )
+            values, count = list(getattr(self, name)), len(self.size)
+            if len(values) != count:
+                raise InvalidModelError(f"{name} is {values}, wanted {count} entries")
+            if name != "padding" and not all(0 < value < 2**31 for value in values):
+                raise InvalidModelError(f"{name} is {values}, wanted positive")
 
     @staticmethod
     def same(
@@ -42,7 +40,8 @@ class Window:
         padding = []
         for length, span, stride in zip(extent, Window.valid(size, strides, dilations).spans, strides):
             total = (ceil_divide(length, stride) - 1) * stride + span - length
-            # Only a window narrower than its stride can fall short, and a maximum would hide the size.
+            # Only a window narrower than its stride can give a negative total. Elsewhere the maximum is left
+            # out, as it would keep a free output size from simplifying.
             total = maximum(total, 0) if span < stride else total
             halves = as_dim(total // 2), as_dim(total - total // 2)
             padding.append(halves[::-1] if lower else halves)
@@ -66,28 +65,20 @@ class Window:
         return set(self.size + self.strides) <= {1} and not self.is_padded
 
     def output_shape(self, extent: Shape) -> Shape:
-        require(
-            len(extent) == len(self.size),
-            f"the input has {len(extent)} spatial axes, wanted {len(self.size)}",
-        )
-        shape = []
-        for length, span, stride, (before, after) in zip(extent, self.spans, self.strides, self.padding):
-            require(
-                (before >= 0) & (after >= 0), f"padding is {list(self.padding)}, wanted no negative width"
-            )
-            message = f"the window spans {list(self.spans)}, wanted at most the padded input {list(extent)}"
-            require(length + before + after >= span, message)
+        count, spans, shape = len(self.size), self.spans, []
+        require(len(extent) == count, f"the input has {len(extent)} spatial axes, wanted {count}")
+        negative = f"padding is {list(self.padding)}, wanted no negative width"
+        too_wide = f"the window spans {list(spans)}, wanted at most the padded input {list(extent)}"
+        for length, span, stride, (before, after) in zip(extent, spans, self.strides, self.padding):
+            require((before >= 0) & (after >= 0), negative)
+            require(length + before + after >= span, too_wide)
             shape.append(as_dim((length + before + after - span) // stride + 1))
         return tuple(shape)
 
     def source(self, position: Sequence[Expr], tap: Sequence[Dim], extent: Shape) -> tuple[list[Expr], Expr]:
         """The input pixel under a tap, and whether it lies inside the input."""
-        pixel = [
-            at * stride + offset * dilation - before
-            for at, offset, stride, dilation, (before, _) in zip(
-                position, tap, self.strides, self.dilations, self.padding
-            )
-        ]
+        axes = zip(position, tap, self.strides, self.dilations, self.padding)
+        pixel = [at * stride + step * dilation - before for at, step, stride, dilation, (before, _) in axes]
         tests = [at >= 0 for at, (before, _) in zip(pixel, self.padding) if before != 0]
         tests += [at < length for at, length, widths in zip(pixel, extent, self.padding) if widths[1] != 0]
         return pixel, all_of(tests)

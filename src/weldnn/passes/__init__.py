@@ -1,36 +1,36 @@
-"""Rewrites that bring every graph to the few forms that kernels are tuned for."""
+"""Rewrites that bring every graph to the few forms that kernels are tuned for.
+
+Importing a pass costs more than running it, so each is imported only for a graph that it could change.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from weldnn import settings
 from weldnn.errors import WeldError
+from weldnn.expr import INT8, UINT8
 from weldnn.graph import Graph
-from weldnn.passes.layout.transposes import sink_transposes
-from weldnn.passes.precision import reduce_precision
-from weldnn.passes.quantization import folding
-from weldnn.passes.quantization.signs import unify_signs
-from weldnn.passes.rewriting import rewrite
-from weldnn.passes.sensitivity import find_sensitivity
-from weldnn.passes.simplify import dilation, windows
-from weldnn.passes.simplify.affine import fold_affine
-from weldnn.passes.simplify.conv3d import flatten_volumes
-from weldnn.passes.simplify.epilogues import gather_epilogues
-from weldnn.passes.simplify.group_norm import split_group_norm
-from weldnn.passes.simplify.identities import simplify
-from weldnn.passes.simplify.idioms import restore_idioms
-from weldnn.passes.simplify.transposed import expand_transposed_convolutions
-
-__all__ = ["optimize", "run_passes"]
+from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
+from weldnn.ops.pooling import Pool
+from weldnn.ops.quantization import Dequantize, Quantize, Saturating
+from weldnn.ops.reduction import Normalize
+from weldnn.passes.rewriting import has_function, has_operator
+from weldnn.passes.simplify import identities
 
 
-def optimize(graph: Graph, **options: object) -> None:
+def is_quantized(graph: Graph) -> bool:
+    return any(isinstance(node.op, Quantize | Dequantize | Saturating) for node in graph.nodes())
+
+
+def optimize(graph: Graph, **options: Any) -> None:
     """Rewrite the graph in place, with the options of `run_passes`."""
-    for _ in run_passes(graph, **options):  # type: ignore[arg-type]
+    for _ in run_passes(graph, **options):
         pass
 
 
@@ -46,32 +46,9 @@ def run_passes(
 
     The graph's inputs and outputs keep their names, shapes and types.
     """
-
-    def keep_direct(graph: Graph) -> None:
-        # One exact zero says nothing of a sum over a whole axis, as in the L2 norm that ends many networks.
-        levels = find_sensitivity(graph, is_subgraph, through_reductions=False)
-        rewrite(graph, windows.keep_direct.given(levels=levels))
-
-    passes: list[tuple[str, Callable[[Graph], None]]] = [
-        ("dilation", lambda graph: rewrite(graph, dilation.restore_dilation)),
-        ("simplify", simplify),
-        ("idioms", restore_idioms),
-        ("layout", sink_transposes),
-        ("quantization", partial(folding.fold_layers, rounding=rounding)),
-        ("lookup tables", partial(folding.fold_elementwise, rounding=rounding)),
-        ("padding", lambda graph: rewrite(graph, windows.fold_padding, dilation.fold_crop)),
-        ("windows", lambda graph: rewrite(graph, windows.trim_taps, windows.whole_image, windows.add_height)),
-        ("group norm", lambda graph: rewrite(graph, split_group_norm)),
-        ("epilogues", gather_epilogues),
-        ("affine", partial(fold_affine, exact_outputs=is_subgraph)),
-        ("transposed convolution", expand_transposed_convolutions),
-        ("volumes", flatten_volumes),
-        ("direct convolution", keep_direct),
-        ("signs", partial(unify_signs, signed=signed_activations)),
-        ("precision", partial(reduce_precision, precision=precision)),
-        ("simplify", simplify),
-    ]
     _dump(graph, 0, "as read")
+    graph.live_nodes(refresh=True)
+    passes = _needed_passes(graph, rounding, precision, signed_activations, is_subgraph)
     for number, (name, run) in enumerate(passes, 1):
         try:
             # Rules test the constants that they compute, so an overflow needs no warning.
@@ -79,13 +56,79 @@ def run_passes(
                 run(graph)
         except Exception as error:
             if not isinstance(error, WeldError):
-                error.add_note(
-                    f"in the {name!r} pass; set WELDNN_DUMP to a folder to see the graph before it"
-                )
+                error.add_note(f"in the {name!r} pass; WELDNN_DUMP=folder saves the graph before it")
             raise
         _dump(graph, number, name)
         yield name
-    graph.prune()
+    graph.live_nodes()
+
+
+def _needed_passes(
+    graph: Graph, rounding: str, precision: str, signed_activations: bool, is_subgraph: bool
+) -> Iterator[tuple[str, Callable[[Graph], None]]]:
+    """The passes in order. Each test sees the graph as the passes before have left it."""
+    has = partial(has_operator, graph)
+    # A space-to-batch starts with a reshape and a transpose.
+    if has(Convolution) and has(Transpose, lambda node: isinstance(node.inputs[0].op, Reshape)):
+        from weldnn.passes.simplify.dilation import restore_dilation
+
+        yield "dilation", restore_dilation
+    yield "simplify", identities.simplify
+    if has_function(graph, "multiply", "divide", "subtract") or has(Normalize):
+        from weldnn.passes.simplify.idioms import restore_idioms
+
+        yield "idioms", restore_idioms
+    if has(Transpose):
+        from weldnn.passes.layout.transposes import sink_transposes
+
+        yield "layout", sink_transposes
+    if has(Quantize | Dequantize | Saturating):
+        from weldnn.passes.quantization import folding
+
+        yield "quantization", partial(folding.fold_layers, rounding=rounding)
+        yield "lookup tables", partial(folding.fold_elementwise, rounding=rounding)
+    if has(Convolution | Pool):
+        from weldnn.passes.simplify import windows
+
+        yield "padding", windows.fold_padding
+        if has(Slice):
+            from weldnn.passes.simplify.dilation import fold_crops
+
+            yield "crops", fold_crops
+        yield "windows", windows.simplify_windows
+    if has(Normalize, lambda node: len(node.op.axes) > 1):
+        from weldnn.passes.simplify.group_norm import split_group_norms
+
+        yield "group norm", split_group_norms
+    if has(Reshape | Concat) or (has(Saturating) and has_function(graph, "clip")):
+        from weldnn.passes.simplify.epilogues import gather_epilogues
+
+        yield "epilogues", gather_epilogues
+    if has_function(graph, "add", "subtract", "multiply", "divide", "negative", "multiply_add"):
+        from weldnn.passes.simplify.affine import fold_affine
+
+        yield "affine", partial(fold_affine, exact_outputs=is_subgraph)
+    if has(TransposedConvolution):
+        from weldnn.passes.simplify.transposed_convolution import expand_transposed_convolutions
+
+        yield "transposed convolution", expand_transposed_convolutions
+    if has(Convolution, lambda node: len(node.op.window.size) == 3):
+        from weldnn.passes.simplify.conv3d import split_3d_convolutions
+
+        yield "conv3d", split_3d_convolutions
+    if has(Convolution, lambda node: node.output.dtype.is_float):
+        from weldnn.passes.sensitivity import mark_direct_convolutions
+
+        yield "direct convolution", partial(mark_direct_convolutions, exact_outputs=is_subgraph)
+    if any(t.dtype in (INT8, UINT8) for node in graph.live_nodes() for t in node.inputs + node.outputs):
+        from weldnn.passes.quantization.signs import unify_signs
+
+        yield "signs", partial(unify_signs, signed=signed_activations)
+    if precision != "float32":
+        from weldnn.passes.precision import reduce_precision
+
+        yield "precision", partial(reduce_precision, precision=precision)
+    yield "simplify", identities.simplify
 
 
 def _dump(graph: Graph, number: int, name: str) -> None:

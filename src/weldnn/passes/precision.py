@@ -1,4 +1,12 @@
-"""The reduced precisions that a user may ask for. Both change only what is stored; sums stay in float32."""
+"""The reduced precisions that a user may ask for. Both change only what is stored; sums stay in float32.
+
+"bfloat16" rounds the constant weights of matmuls and of convolutions other than depthwise ones.
+
+"float16" stores the weights, and the activations that one convolution or matmul passes to the next, as
+halves. The casts later fuse into the layers' kernels, so the work between layers stays in float32:
+
+    conv(relu(conv(x, v)), w)   ->   float32(conv(half(relu(conv(x, half(v)))), half(w)))
+"""
 
 from __future__ import annotations
 
@@ -6,10 +14,12 @@ import numpy as np
 
 from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32
 from weldnn.graph import BaseOperator, Graph, Node, Tensor
+from weldnn.graph.blocks import all_elements
 from weldnn.ops.convolution import Convolution, is_depthwise
 from weldnn.ops.elementwise import Cast
 from weldnn.ops.matmul import MatMul
-from weldnn.passes.rewriting import CARRIERS, carried, carry, operands, rewrite, rule
+from weldnn.ops.movement import Selector
+from weldnn.passes.rewriting import operands, rewrite, rule, selected_inputs, with_inputs
 from weldnn.passes.simplify.identities import drop_cast
 
 
@@ -23,19 +33,14 @@ def reduce_precision(graph: Graph, precision: str) -> None:
 @rule(Convolution, MatMul)
 def _bfloat16_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
     source, weights, *bias = node.inputs
-    if (
-        weights.value is None
-        or weights.dtype is not FLOAT32
-        or source.dtype is not FLOAT32
-        or is_depthwise(node)
-    ):
+    if weights.value is None or not source.dtype is weights.dtype is FLOAT32 or is_depthwise(node):
         return None
     return graph.add(op, source, graph.constant(weights.value, BFLOAT16), *bias)
 
 
 def _store_halves(graph: Graph) -> None:
-    """Layers read and write halves. What lies between them computes in float32, as part of their kernels."""
-    nodes = graph.prune()
+    """Put a cast to float16 and back after each tensor to store, then let the readers take the halves."""
+    nodes = graph.live_nodes()
     halved = _halved_tensors(graph, nodes)
     widened: dict[Tensor, Tensor] = {}
     for node in nodes:
@@ -43,22 +48,23 @@ def _store_halves(graph: Graph) -> None:
         with graph.adding_for(*node.origins):
             for tensor in halved.intersection(node.outputs):
                 widened[tensor] = graph.add(Cast(FLOAT32), graph.add(Cast(FLOAT16), tensor))
+    graph.live_nodes(refresh=True)
     rewrite(graph, _on_halves, drop_cast)
 
 
 def _halved_tensors(graph: Graph, nodes: list[Node]) -> set[Tensor]:
-    """Those that a layer reads, directly or through moves."""
-    # What a user gives may lie far outside the range of halves, until the first layer has weighed it.
-    weighed: set[Tensor] = set()
+    """The float32 activations that a layer reads, directly or through reshapes, pads and the like."""
+    # A model's input, such as raw audio, may overflow float16. So only what comes after a layer is halved.
+    after_a_layer: set[Tensor] = set()
     for node in nodes:
-        if isinstance(node.op, Convolution | MatMul) or not weighed.isdisjoint(node.inputs):
-            weighed.update(tensor for tensor in node.outputs if tensor.dtype is FLOAT32)
+        if isinstance(node.op, Convolution | MatMul) or not after_a_layer.isdisjoint(node.inputs):
+            after_a_layer.update(tensor for tensor in node.outputs if tensor.dtype is FLOAT32)
     halved: set[Tensor] = set()
     for node in reversed(nodes):
         if isinstance(node.op, Convolution | MatMul):
-            halved.update(weighed.intersection(node.inputs[:2]))
+            halved.update(after_a_layer.intersection(node.inputs[:2]))
         elif node.output in halved:
-            halved.update(weighed.intersection(carried(graph, node)))
+            halved.update(after_a_layer.intersection(selected_inputs(graph, node)))
     return halved
 
 
@@ -67,19 +73,19 @@ def _halves(graph: Graph, tensor: Tensor) -> Tensor | None:
     if tensor.dtype is not FLOAT32:
         return None
     if tensor.value is not None:
-        fits = np.all((abs(tensor.value) <= np.finfo(np.float16).max) | np.isinf(tensor.value))
+        fits = all_elements(tensor.value, lambda x: (abs(x) <= np.finfo(np.float16).max) | np.isinf(x))
         return graph.constant(tensor.value, FLOAT16) if fits else None
     is_widened = isinstance(tensor.op, Cast) and operands(tensor)[0].dtype is FLOAT16
     return operands(tensor)[0] if is_widened else None
 
 
-@rule(Convolution, MatMul, *CARRIERS)
+@rule(Convolution, MatMul, Selector)
 def _on_halves(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     is_layer = isinstance(op, Convolution | MatMul)
-    inputs = node.inputs[:2] if is_layer else carried(graph, node)
+    inputs = node.inputs[:2] if is_layer else selected_inputs(graph, node)
     halves = [_halves(graph, tensor) for tensor in inputs]
     if is_layer and halves[1] and not halves[0]:
-        return carry(graph, node, [inputs[0], halves[1]])
+        return with_inputs(graph, node, [inputs[0], halves[1]])
     if None in halves or all(tensor.value is not None for tensor in inputs):
         return None
-    return graph.add(Cast(FLOAT32), carry(graph, node, list(filter(None, halves))))
+    return graph.add(Cast(FLOAT32), with_inputs(graph, node, list(filter(None, halves))))

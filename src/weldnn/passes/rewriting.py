@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.graph import Graph, Node, Pattern, Tensor
+from weldnn import limits
+from weldnn.graph import Graph, Node, Tensor
+from weldnn.graph.blocks import all_elements, blocks
 from weldnn.ops.elementwise import Elementwise, Pointwise
-from weldnn.ops.indexing import Gather, GatherElements, GatherND
-from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose
-from weldnn.ops.pooling import Pool
+from weldnn.ops.movement import Pad, Reshape, Selector, Transpose
 from weldnn.ops.quantization import Lookup
 from weldnn.ops.reduction import Reduce
-from weldnn.ops.resize import Resize
-
-# The operators for which `carried` can give an answer.
-CARRIERS = (
-    *(Reshape, Transpose, Slice, Concat, Pad, Broadcast, Tile, Resize),
-    *(Gather, GatherElements, GatherND, Pool, Reduce),
-)
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """`apply(graph, op, node)` gives a tensor to replace the node's output, or None and adds nothing."""
 
     types: tuple[type, ...]
@@ -43,26 +34,30 @@ def rule(*types: type) -> Callable[[Callable[..., Tensor | None]], Rule]:
 
 def rewrite(graph: Graph, *rules: Rule) -> None:
     """Offer each node to the rules, producers first. The nodes that a rule adds are offered too."""
-    pending = graph.prune()[::-1]
+    pending = graph.live_nodes()[::-1]
     known = set(pending)
     rules_for: Callable[[type], list[Rule]] = functools.cache(
         lambda kind: [each for each in rules if issubclass(kind, each.types)]
     )
-    while pending:
-        node = pending.pop()
-        # A node that an earlier rewrite dropped has no inputs.
-        if not node.inputs or len(node.outputs) != 1 or not (offers := rules_for(type(node.op))):
-            continue
-        with graph.adding_for(*node.origins):
-            result = next(filter(None, (each.apply(graph, node.op, node) for each in offers)), None)
-        if result is not None:
-            added = _added_nodes(result, known)
-            own = added[-1].origins if added else ()
-            named = {name for other in added[:-1] for name in other.origins}.difference(own)
-            graph.replace(node.output, result)
-            if named:
-                added[-1].origins = tuple(name for name in added[-1].origins if name not in named)
-            pending += reversed(added)
+    with graph.adding_for():
+        while pending:
+            node = pending.pop()
+            # A node that an earlier rewrite dropped has no inputs.
+            for each in rules_for(type(node.op)) if node.inputs and len(node.outputs) == 1 else ():
+                graph.origins = node.origins
+                if (result := each.apply(graph, node.op, node)) is not None:
+                    added = _added_nodes(result, known)
+                    _replace(graph, node, result, added)
+                    pending += reversed(added)
+                    break
+
+
+def _replace(graph: Graph, node: Node, result: Tensor, added: list[Node]) -> None:
+    """The result inherits the origins of the dropped nodes, except those that other `added` nodes took."""
+    taken = {name for other in added[:-1] for name in other.origins if name not in added[-1].origins}
+    graph.replace(node.output, result)
+    if taken:
+        added[-1].origins = tuple(name for name in added[-1].origins if name not in taken)
 
 
 def _added_nodes(result: Tensor, known: set[Node]) -> list[Node]:
@@ -71,6 +66,15 @@ def _added_nodes(result: Tensor, known: set[Node]) -> list[Node]:
         return []
     known.add(node)
     return [*(added for tensor in node.inputs for added in _added_nodes(tensor, known)), node]
+
+
+def has_operator(graph: Graph, kind: Any, test: Callable[[Any], bool] = lambda node: True) -> bool:
+    """Whether the graph has a node whose operator is of this type, and which passes `test`."""
+    return any(test(node) for node in graph.live_nodes() if isinstance(node.op, kind))
+
+
+def has_function(graph: Graph, *names: str) -> bool:
+    return has_operator(graph, Elementwise, lambda node: node.op.function in names)
 
 
 def operands(tensor: Tensor) -> list[Tensor]:
@@ -93,14 +97,12 @@ def arguments(tensor: Tensor, name: str) -> list[Tensor]:
 
 def is_non_negative(tensor: Tensor, depth: int = 8) -> bool:
     """Whether the last `depth` operators before a tensor show that none of its elements has a minus sign."""
-    op = tensor.op
     if tensor.value is not None:
-        return not np.signbit(tensor.value).any()
+        return all_elements(tensor.value, lambda block: ~np.signbit(block))
     if is_function(tensor, "square", "squared_difference", "absolute", "exp", "sigmoid", "softplus"):
         return True
-    keeps_sign = is_function(tensor, "add", "multiply", "divide") or isinstance(
-        op, Reduce | Reshape | Transpose
-    )
+    keeps_sign = isinstance(tensor.op, Reduce | Reshape | Transpose)
+    keeps_sign = keeps_sign or is_function(tensor, "add", "multiply", "divide")
     return keeps_sign and depth > 0 and all(is_non_negative(each, depth - 1) for each in operands(tensor))
 
 
@@ -110,9 +112,15 @@ def folded(graph: Graph, node: Node) -> Tensor | None:
     return results[0] if results else None
 
 
-def is_private(graph: Graph, tensor: Tensor) -> bool:
+def has_one_use(graph: Graph, tensor: Tensor) -> bool:
     """Whether only one node reads a tensor, so that rewriting its producer repeats no work."""
     return graph.use_count(tensor) == 1
+
+
+def is_too_large_to_copy(tensor: Tensor) -> bool:
+    """Whether an optional rewrite should leave these weights alone, rather than hold them twice."""
+    size = tensor.type.size
+    return isinstance(size, int) and size * tensor.dtype.size > limits.COPIED_BYTES
 
 
 def scalar(tensor: Tensor) -> Any:
@@ -121,13 +129,18 @@ def scalar(tensor: Tensor) -> Any:
 
 
 def compact(array: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to this one."""
+    """The smallest array that broadcasts to this one: [[1, 2], [1, 2]] gives [1, 2]."""
     for axis, size in enumerate(array.shape):
         if size > 1:
             first = array[*[slice(None)] * axis, :1]
-            array = first if not array.strides[axis] or np.all(array == first) else array
+            if not array.strides[axis] or _all_equal(array, np.broadcast_to(first, array.shape)):
+                array = first
     leading = next((axis for axis, size in enumerate(array.shape) if size != 1), array.ndim)
     return array.reshape(array.shape[leading:])
+
+
+def _all_equal(left: np.ndarray, right: np.ndarray) -> bool:
+    return all((left[block] == right[block]).all() for block in blocks(left.shape))
 
 
 def is_per_channel(array: np.ndarray | None) -> bool:
@@ -136,7 +149,7 @@ def is_per_channel(array: np.ndarray | None) -> bool:
 
 
 def channelwise_source(node: Node) -> Tensor | None:
-    """The first input, if the node maps each of its elements with the help of per-channel constants alone."""
+    """The first input, if the node is elementwise and any other input is a per-channel constant or table."""
     if isinstance(node.op, Lookup):
         return node.inputs[0]
     if isinstance(node.op, Pointwise) and node.inputs[0].shape == node.output.shape:
@@ -144,34 +157,24 @@ def channelwise_source(node: Node) -> Tensor | None:
     return None
 
 
-def carried(graph: Graph, node: Node) -> Sequence[Tensor]:
-    """The leading inputs of a node whose output only picks among their values, or nothing for another node.
-
-    A rising function of each element may be applied before such a node as well as after it.
-    """
+def selected_inputs(graph: Graph, node: Node) -> Sequence[Tensor]:
+    """`Selector.selects_from` for any node. The zero that a pad fills in by default is listed too."""
     op = node.op
-    if isinstance(op, Gather | GatherElements | GatherND):
-        return node.inputs[:1]
     if isinstance(op, Pad) and op.mode == "constant" and len(node.inputs) == 1:
         return [*node.inputs, graph.constant(0, node.output.dtype)]
-    if isinstance(op, Pool | Reduce):
-        return node.inputs if op.kind in ("maximum", "minimum") else ()
-    moves = isinstance(op, CARRIERS) and op.pattern in (Pattern.RESHAPE, Pattern.MOVEMENT)
-    return node.inputs if moves else ()
+    return op.selects_from(node.inputs) if isinstance(op, Selector) else ()
 
 
-def carry(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Tensor:
-    """The node again, on other values in place of those that it carries."""
+def with_inputs(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Tensor:
+    """Add a copy of the node that has these as its leading inputs."""
     with graph.adding_for(*node.origins):
         return graph.add(node.op, *inputs, *node.inputs[len(inputs) :])
 
 
 def channelwise_users(graph: Graph, tensor: Tensor) -> list[Node]:
-    """The chain of nodes after a tensor in which each is the only reader of its `channelwise_source`."""
+    """The chain of channelwise nodes after a tensor, for as long as each is the only reader of the last."""
     users = []
-    while (
-        is_private(graph, tensor) and tensor.consumers and channelwise_source(tensor.consumers[0]) is tensor
-    ):
+    while has_one_use(graph, tensor) and [channelwise_source(user) for user in tensor.consumers] == [tensor]:
         users.append(tensor.consumers[0])
         tensor = users[-1].output
     return users

@@ -11,11 +11,7 @@ from dataclasses import dataclass
 
 from weldnn.expr import Dim
 from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced, typical
-from weldnn.ops.integer import QuantizedSum
-from weldnn.ops.movement import Broadcast, Concat, Reshape, Slice, Tile, Transpose
-from weldnn.ops.normalization import EuclideanNorm
-from weldnn.ops.reduction import Reduce
-from weldnn.ops.resize import Resize
+from weldnn.ops.movement import Broadcast, Concat, Resampling, Reshape, Slice, Tile, Transpose
 from weldnn.plan.groups import Accessors, Group
 from weldnn.plan.memory import Buffer, Role, View
 
@@ -167,7 +163,7 @@ class _Fuser:
             return None
         moves_last_axis = isinstance(node.op, Transpose) and node.op.permutation[-1:] != (tensor.rank - 1,)
         # Each of a resize's several reads would be a gather.
-        if moves_last_axis and any(isinstance(user.op, Resize) for user in tensor.consumers):
+        if moves_last_axis and any(isinstance(user.op, Resampling) for user in tensor.consumers):
             return None
         sources = [self.inlined[source] for source in node.inputs if source in self.inlined]
         is_free = pattern in (Pattern.RESHAPE, Pattern.MOVEMENT) or _only_widens(node)
@@ -188,9 +184,7 @@ class _Fuser:
             return not isinstance(user.op, Broadcast | Tile) and (
                 typical(user.output.type.size) <= 2 * typical(tensor.type.size)
             )
-        return isinstance(user.op, Concat | Reduce | EuclideanNorm | QuantizedSum) or self.reads_once(
-            user, tensor
-        )
+        return isinstance(user.op, Concat) or user.op.reads_once or self.reads_once(user, tensor)
 
     def _store_narrow(self, group: Group) -> None:
         """A widening whose readers all ended up in later kernels moves into them, so the narrow tensor

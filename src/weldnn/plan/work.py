@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from weldnn.expr import Dim, element_count
-from weldnn.graph import Node, Tensor
+from weldnn.graph import Node, Procedure, Tensor
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.recurrent import Recurrence
 
 
 def multiply_accumulates(node: Node) -> Dim:
@@ -20,7 +19,11 @@ def multiply_accumulates(node: Node) -> Dim:
             return element_count(node.output.shape[:-1]) * node.inputs[1].type.size
         case MatMul():
             return node.output.type.size * node.inputs[0].shape[-1]
-        case Recurrence():
+        case Procedure():
+            from weldnn.ops.recurrent import Recurrence
+
+            if not isinstance(node.op, Recurrence):
+                return 0
             return element_count(node.inputs[0].shape[:-1]) * sum(t.type.size for t in node.inputs[1:3])
     return 0
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from weldnn.graph import Graph, Tensor
-from weldnn.graph.interpreter import Interpreter
+from weldnn.graph.interpreter import GraphEvaluator
 from weldnn.ops.quantization import Quantize, Saturating
 from weldnn.passes import run_passes
 from weldnn.plan.symbols import pinned_copy
@@ -41,8 +41,8 @@ def check_passes(
 ) -> list[PassCheck]:
     """One finding for each pass over the graph, then those for each subgraph that ran."""
     graph = pinned_copy(graph, {})
-    comparison = _OutputTracker(Interpreter(graph, inputs, outer_sizes or {}))
-    subgraphs = list(comparison.interpreter.subgraphs.values())
+    comparison = _OutputTracker(GraphEvaluator(graph, inputs, outer_sizes or {}))
+    subgraphs = list(comparison.evaluator.subgraphs.values())
     names = run_passes(
         graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=outer_sizes is not None
     )
@@ -59,19 +59,19 @@ class _OutputTracker:
     tensor is compared by itself, and its consumers are given its values from before the pass.
     """
 
-    def __init__(self, interpreter: Interpreter) -> None:
-        self.interpreter = interpreter
-        self._expected = interpreter.run()
+    def __init__(self, evaluator: GraphEvaluator) -> None:
+        self.evaluator = evaluator
+        self._expected = evaluator.run()
         self._quantized: dict[Tensor, np.ndarray] = {}
         self._note_quantized()
-        interpreter.graph.on_replace = self._follow
-        types = {tensor.dtype.name for tensor in interpreter.values}
+        evaluator.graph.on_replace = self._follow
+        types = {tensor.dtype.name for tensor in evaluator.values}
         self._float_tolerance = max(FLOAT_TOLERANCES.get(name, 0.0) for name in (*types, "float32"))
 
     def _note_quantized(self) -> None:
         self._quantized = {
             tensor: value
-            for tensor, value in self.interpreter.values.items()
+            for tensor, value in self.evaluator.values.items()
             if tensor in self._quantized or isinstance(tensor.op, Quantize | Saturating)
         }
 
@@ -89,9 +89,9 @@ class _OutputTracker:
             findings.append(PassCheck(name, error, 1.0, f"nodes {', '.join(tensor.producer.origins)}"))
             return before
 
-        outputs = self.interpreter.run(judge)
+        outputs = self.evaluator.run(judge)
         has_moved_steps = len(findings) > 1
-        for output, actual, expected in zip(self.interpreter.graph.outputs, outputs, self._expected):
+        for output, actual, expected in zip(self.evaluator.graph.outputs, outputs, self._expected):
             if expected.dtype.kind in "iub" and actual.shape == expected.shape:
                 error = float(np.sum(actual != expected))
                 tolerance = float(expected.size // _ELEMENTS_FOR_A_TIE)
@@ -99,7 +99,7 @@ class _OutputTracker:
                 error, tolerance = distance(actual, expected), self._float_tolerance
             findings.append(PassCheck(name, error, tolerance, f"output {output!r}"))
         if has_moved_steps:
-            self._expected = self.interpreter.run()
+            self._expected = self.evaluator.run()
         self._note_quantized()
         worst = max(findings, key=lambda each: each.error)
         return next((each for each in findings if not each.agrees), worst)

@@ -1,7 +1,12 @@
 """Moves transposes towards the outputs until they cancel, so that NCHW networks run with channels last.
 
-A transpose or a reshape only changes the `View` of its input. A node that works on axes in any order takes
-the order that moves the least data, and passes a view on. Any other node gets real tensors.
+Readers put transposes around each channels-first convolution or pool. Those between layers go:
+
+    conv(to_nhwc(softmax(to_nchw(y), axis=1)))   ->   conv(softmax(y, axis=3))
+
+The pass walks the graph once. It drops each transpose and reshape, and notes a `Rearrangement` of its input
+instead. A node that works in any layout is added again for the order of axes that moves the least data, and
+its result is noted as a rearrangement too. For any other node the transposes that are left are built.
 """
 
 from __future__ import annotations
@@ -15,30 +20,16 @@ from typing import Any
 from weldnn import limits
 from weldnn.graph import BaseOperator, Graph, Node, Tensor, typical
 from weldnn.ops.elementwise import Pointwise
-from weldnn.ops.indexing import Gather
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape
-from weldnn.ops.normalization import EuclideanNorm, LocalResponseNorm, LpNormalize
+from weldnn.ops.movement import Concat, Resampling, Reshape, Transpose, reshape
 from weldnn.ops.quantization import Dequantize
-from weldnn.ops.reduction import ArgReduce, CumulativeSum, Normalize, Reduce, Softmax
-from weldnn.ops.resize import Resize
-from weldnn.passes.layout.views import Order, View, inverse
-from weldnn.passes.rewriting import operands
-
-# The operators that work on axes in any order, with their fields that have an entry for each axis.
-# Their fields `axis` and `axes` are renumbered.
-_PER_AXIS_FIELDS: dict[type, tuple[str, ...]] = {
-    Pad: ("widths",),
-    Slice: ("starts", "shape", "steps"),
-    Tile: ("repeats",),
-    Broadcast: ("shape",),
-    **dict.fromkeys((Concat, Gather, Resize, Reduce, ArgReduce, Softmax, Normalize), ()),
-    **dict.fromkeys((LocalResponseNorm, EuclideanNorm, LpNormalize, CumulativeSum), ()),
-}
+from weldnn.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
+from weldnn.passes.layout.rearrangement import Order, Rearrangement, inverse
+from weldnn.passes.rewriting import is_too_large_to_copy, operands
 
 
 def sink_transposes(graph: Graph) -> None:
-    _Layout(graph).run()
+    _TransposeSinker(graph).run()
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -56,35 +47,33 @@ def _reordered_inputs(node: Node) -> list[Tensor]:
     op, rank = node.op, node.output.rank
     if isinstance(op, Pointwise | Concat):
         return node.inputs
-    if type(op) not in _PER_AXIS_FIELDS or node.inputs[0].rank != rank:
+    if op.per_axis_fields is None or node.inputs[0].rank != rank:
         return []
-    if (isinstance(op, Gather) and op.batch_axes) or (isinstance(op, Broadcast) and len(op.shape) != rank):
-        return []
-    return node.inputs[:1]
+    return node.inputs[:1] if all(len(getattr(op, name)) == rank for name in op.per_axis_fields) else []
 
 
 def _reordered(op: Any, order: Order) -> BaseOperator:
     """The operator for inputs and an output that are all transposed by `order`."""
     if isinstance(op, Pointwise):
         return op
-    changes: dict[str, Any] = {
-        name: tuple(getattr(op, name)[axis] for axis in order) for name in _PER_AXIS_FIELDS[type(op)]
-    }
+    changes: Any = {name: tuple(getattr(op, name)[axis] for axis in order) for name in op.per_axis_fields}
     if hasattr(op, "axis"):
         changes["axis"] = order.index(op.axis)
     if hasattr(op, "axes"):
         axes = [order.index(axis) for axis in op.axes]
-        changes["axes"] = tuple(axes if isinstance(op, Resize) else sorted(axes))
+        # A resize lists its sizes in the order of its axes.
+        changes["axes"] = tuple(axes if isinstance(op, Resampling) else sorted(axes))
     return dataclasses.replace(op, **changes)
 
 
-class _Layout:
+class _TransposeSinker:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.nodes = graph.prune()
-        self.views: dict[Tensor, View] = {}
+        self.nodes = graph.live_nodes()
+        self.views: dict[Tensor, Rearrangement] = {}
         self.built: dict[Hashable, Tensor] = {}
-        self.depths: dict[Tensor, int] = defaultdict(int)
+        # The length of the longest path from an input to each tensor.
+        self.depths: dict[Tensor, int] = {}
         self.wanted = self._wanted_orders()
 
     def _wanted_orders(self) -> dict[Tensor, dict[Order, None]]:
@@ -94,23 +83,20 @@ class _Layout:
             wanted[tensor][tuple(range(tensor.rank))] = None
         for node in reversed(self.nodes):
             follows = bool(_reordered_inputs(node))
-            for tensor in node.inputs:
+            passes_on = follows and not isinstance(node.op, Reduce | ArgReduce)
+            for tensor in (each for each in node.inputs if each.value is None):
                 if isinstance(node.op, Transpose):
                     for order in wanted[node.output] or [tuple(range(tensor.rank))]:
                         wanted[tensor][tuple(node.op.permutation[axis] for axis in order)] = None
                 elif not follows and not isinstance(node.op, Reshape):
                     wanted[tensor][tuple(range(tensor.rank))] = None
-                elif (
-                    follows
-                    and tensor.rank == node.output.rank
-                    and not isinstance(node.op, Reduce | ArgReduce)
-                ):
+                elif passes_on and tensor.rank == node.output.rank:
                     wanted[tensor] |= wanted[node.output]
         return wanted
 
     def run(self) -> None:
         for node in self.nodes:
-            depth = 1 + max((self.depths[tensor] for tensor in node.inputs), default=0)
+            depth = 1 + max((self.depths.get(tensor, 0) for tensor in node.inputs), default=0)
             self.depths |= dict.fromkeys(node.outputs, depth)
             if (view := self._moved(node) or self._sunk(node)) is not None:
                 self.views[node.output] = view
@@ -119,24 +105,26 @@ class _Layout:
                     self._reorder_weights(node)
                 node.inputs = [self._tensor(tensor) for tensor in node.inputs]
         self.graph.outputs = {name: self._tensor(tensor) for name, tensor in self.graph.outputs.items()}
+        self.graph.live_nodes(refresh=True)
 
-    def _view(self, tensor: Tensor) -> View:
-        return self.views.get(tensor) or View.of(tensor)
+    def _view(self, tensor: Tensor) -> Rearrangement:
+        return self.views.get(tensor) or Rearrangement.of(tensor)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         return self._build(self.views[tensor]) if tensor in self.views else tensor
 
-    def _build(self, view: View) -> Tensor:
+    def _build(self, view: Rearrangement) -> Tensor:
         if view not in self.built:
             with self.graph.adding_for(*view.origins):
                 source = view.base
                 if view.moves_data:
-                    key = (source, view.runs())
+                    key = (source, view.merged_axes())
                     source = self.built[key] = self.built.get(key) or view.rearranged(self.graph)
                 self.built[view] = reshape(self.graph, source, view.shape)
         return self.built[view]
 
-    def _moved(self, node: Node) -> View | None:
+    def _moved(self, node: Node) -> Rearrangement | None:
+        """What stands for the result of a transpose or a reshape."""
         if not isinstance(node.op, Transpose | Reshape) or 0 in node.output.shape:
             return None
         source = self._view(node.inputs[0])
@@ -145,20 +133,20 @@ class _Layout:
         elif (reshaped := source.reshaped(node.output.shape)) and len(reshaped.parts) <= limits.RANK:
             view = reshaped
         else:
-            return dataclasses.replace(View.of(self._build(source), node.output.shape), origins=node.origins)
+            view = Rearrangement.of(self._build(source), node.output.shape)
+            return dataclasses.replace(view, origins=node.origins)
         return dataclasses.replace(view, origins=source.origins + node.origins)
 
-    def _sunk(self, node: Node) -> View | None:
+    def _sunk(self, node: Node) -> Rearrangement | None:
         """Run the node on its inputs' axes in a better order, if there is one."""
         inputs = _reordered_inputs(node)
         if not any(tensor in self.views for tensor in inputs) or 0 in node.output.shape:
             return None
         plain = tuple(range(node.output.rank))
         data = [tensor for tensor in inputs if not _is_weight(tensor)]
-        # Among equals the deepest input wins, as that is the one whose producer can take this node in.
-        leaders = sorted(
-            (tensor for tensor in data if tensor.rank == len(plain)), key=lambda t: -self.depths[t]
-        )
+        # At equal cost the deepest input's layout wins, as this node will fuse into that input's producer.
+        leaders = [tensor for tensor in data if tensor.rank == len(plain)]
+        leaders.sort(key=lambda tensor: -self.depths.get(tensor, 0))
         if not leaders:
             return None
         stored = (self._view(tensor).layout for tensor in leaders)
@@ -170,25 +158,22 @@ class _Layout:
         with self.graph.adding_for(*node.origins):
             rest = map(self._tensor, node.inputs[len(inputs) :])
             result = self.graph.add(_reordered(node.op, order), *moved, *rest)
-        return View.of(result).transposed(inverse(order))
+        return Rearrangement.of(result).transposed(inverse(order))
 
     def _cost(self, node: Node, data: list[Tensor], order: Order) -> float:
         """How many elements have to be moved, before the node and after it, if it runs in this order."""
         last, op = len(order) - 1, node.op
-        on_rows = (isinstance(op, Softmax) and op.axis == last) or (
-            isinstance(op, Normalize) and op.axes == (last,)
-        )
-        if on_rows and order[-1] != last:
+        on_rows = isinstance(op, Softmax) and op.axis == last
+        # These are fast only along the last axis.
+        if (on_rows or (isinstance(op, Normalize) and op.axes == (last,))) and order[-1] != last:
             return math.inf
-        result = View.of(node.output, tuple(node.output.shape[axis] for axis in order)).transposed(
-            inverse(order)
-        )
-        cost = _volume(node.output) * sum(
-            result.transposed(other).moves_data for other in self.wanted[node.output]
-        )
+        stored = Rearrangement.of(node.output, tuple(node.output.shape[axis] for axis in order))
+        result = stored.transposed(inverse(order))
+        wanted = self.wanted[node.output]
+        cost = sum(_volume(node.output) for each in wanted if result.transposed(each).moves_data)
         for tensor in data:
             view = self._view(tensor).transposed(order)
-            if view.moves_data and (view.base, view.runs()) not in self.built:
+            if view.moves_data and (view.base, view.merged_axes()) not in self.built:
                 cost += _volume(tensor)
         return cost
 
@@ -203,13 +188,18 @@ class _Layout:
         return self.graph.constant(value)
 
     def _reorder_weights(self, node: Node) -> None:
-        """Where a flattened image meets constant weights, put the weights in the image's order."""
+        """For matmul(flatten(to_nchw(x)), w), permute the rows of a constant w and leave x as it is."""
         left, weights = node.inputs[:2]
         view = self._view(left)
         rows = view.axes[-1]
         stored = dataclasses.replace(view, axes=(*view.axes[:-1], tuple(sorted(rows))))
         sizes = tuple(view.parts[part] for part in rows)
         fits = weights.rank == 2 and len(rows) < limits.RANK and all(isinstance(size, int) for size in sizes)
-        if fits and view.moves_data and not stored.moves_data and _is_weight(self._view(weights).base):
-            moved = View(self._tensor(weights), (*sizes, weights.shape[1]), (inverse(rows), (len(rows),)))
-            node.inputs[:2] = self._build(stored), self._build(moved)
+        fits = fits and _is_weight(self._view(weights).base) and not is_too_large_to_copy(weights)
+        if fits and view.moves_data and not stored.moves_data:
+            split = (*sizes, weights.shape[1])
+            moved = Rearrangement(self._tensor(weights), split, (inverse(rows), (len(rows),)))
+            # Not through `_build`, whose table would keep the old weights alive.
+            with self.graph.adding_for():
+                weights = reshape(self.graph, moved.rearranged(self.graph), moved.shape)
+            node.inputs[:2] = self._build(stored), weights

@@ -1,120 +1,118 @@
-"""Folds each `Dequantize`, float operator and `Quantize` into operators on integers.
+"""Folds each `Dequantize`, float operator and `Quantize`, as readers write a layer, into integer operators.
 
-A `Dequantize` first sinks below the nodes that only move values, and a `Quantize` rises above them, so that
-each layer lies directly between the two.
+First a `Dequantize` sinks below the operators that only move values, and a `Quantize` rises above them, so
+that each layer lies directly between the two:
+
+    transpose(dequantize(x))   ->   dequantize(transpose(x))
+    quantize(concat(a, b))     ->   concat(quantize(a), quantize(b))
+
+Then each `Quantize` absorbs the layer before it, and a ReLU between them becomes the range of its clamp:
+
+    quantize(relu(conv(dequantize(x), dequantize(w))))   ->   Requantize(conv(x, w), low=zero_point)
+
+Other elementwise work becomes table lookups. What is still left runs in float32.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from weldnn.expr import FLOAT32, INT32, INT64, as_expr
-from weldnn.graph import BaseOperator, Graph, Node, Tensor
+from weldnn.graph import BaseOperator, Graph, Node, Pattern, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, Elementwise, apply
-from weldnn.ops.indexing import Gather, GatherElements, GatherND
 from weldnn.ops.integer import PoolCounts, QuantizedSoftmax, QuantizedSum, flip_and_clip
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Reshape, Slice, Transpose
-from weldnn.ops.normalization import EuclideanNorm, LpNormalize
+from weldnn.ops.movement import Resampling, Reshape, Selector, Slice, Transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize, Saturating
-from weldnn.ops.reduction import Reduce, Softmax, count_over
-from weldnn.ops.resize import Resize
+from weldnn.ops.reduction import Reduce, Softmax, VectorNorm, count_over
 from weldnn.passes.quantization import contractions
-from weldnn.passes.quantization.contractions import Product
-from weldnn.passes.quantization.encoded import Encoded, Target, activation, encoded
+from weldnn.passes.quantization.contractions import IntegerLayer
+from weldnn.passes.quantization.encodings import OutputEncoding, QuantizedTensor, activation, quantized_source
 from weldnn.passes.quantization.lookups import tabulate
-from weldnn.passes.quantization.scaling import SCALINGS, FixedPointScaling, FloatScaling
+from weldnn.passes.quantization.scaling import FloatScaling
 from weldnn.passes.rewriting import (
-    CARRIERS,
     arguments,
-    carried,
-    carry,
     compact,
     folded,
+    has_one_use,
+    has_operator,
     is_function,
-    is_private,
+    is_too_large_to_copy,
     operands,
     origins,
     rewrite,
     rule,
+    selected_inputs,
+    with_inputs,
 )
 
-# The sum of a row of at most this many entries of a softmax table fits int32 with 20 bits to each.
+# In elements. Up to this length, a softmax row sums in int32 with at least 20 bits for each exponential.
 _LONGEST_NARROW_ROW = 2047
 
 
-def is_quantized(graph: Graph) -> bool:
-    return any(isinstance(node.op, Quantize | Dequantize | Saturating) for node in graph.nodes())
-
-
 def fold_layers(graph: Graph, rounding: str) -> None:
-    if is_quantized(graph):
-        fold_layer = _fold_layer.given(scaling=SCALINGS[rounding])
-        rewrite(graph, _move_weights, _sink_dequantize, fold_layer, _raise_quantize)
-        rewrite(graph, contractions.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
-        rewrite(graph, _fold_leftovers)
+    fold_layer = _fold_layer.given(scaling=_scaling_for(rounding))
+    rewrite(graph, _move_weights, _sink_dequantize, fold_layer, _raise_quantize)
+    rewrite(graph, contractions.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
+    rewrite(graph, _fold_leftovers)
 
 
 def fold_elementwise(graph: Graph, rounding: str) -> None:
-    if is_quantized(graph):
+    if has_operator(graph, Quantize | Dequantize | Saturating):
         tabulate(graph)
-        rewrite(graph, _quantize_reals.given(scaling=SCALINGS[rounding]))
+        rewrite(graph, _quantize_reals.given(scaling=_scaling_for(rounding)))
+
+
+def _scaling_for(rounding: str) -> type[FloatScaling]:
+    if rounding == "float":
+        return FloatScaling
+    from weldnn.passes.quantization.fixed_point import FixedPointScaling
+
+    return FixedPointScaling
 
 
 @rule(Reshape, Transpose, Slice)
 def _move_weights(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
-    """Quantised weights move as integers, with their scales. Those given at run time do too."""
-    weights = encoded(node.inputs[0])
-    if weights is None or not isinstance(weights.tensor.type.size, int):
+    """Sinks the `Dequantize` of weights, whose scales for each channel must be moved in the same way."""
+    real = node.inputs[0]
+    weights = quantized_source(real)
+    if weights is None or (weights.tensor.value is None and weights.is_uniform):
         return None
-    if weights.tensor.value is None and weights.is_uniform:
+    if not all(isinstance(size, int) for size in (*real.shape, *node.output.shape)):
         return None
-    if isinstance(op, Slice) and not all(isinstance(size, int) for size in (*op.starts, *op.shape)):
+    # Reshaping scales for each block of weights would write out one for each weight.
+    if is_too_large_to_copy(real) and isinstance(op, Reshape) and weights.scales.squeeze().ndim > 1:
         return None
-
-    def moved(array: Any) -> np.ndarray:
-        array = np.broadcast_to(array, tuple(map(int, node.inputs[0].shape)))
-        if isinstance(op, Slice):
-            picks = (
-                int(start) + np.arange(int(count)) * step
-                for start, count, step in zip(op.starts, op.shape, op.steps)
-            )
-            return array[np.ix_(*picks)]
-        return (
-            array.transpose(op.permutation) if isinstance(op, Transpose) else array.reshape(node.output.shape)
-        )
-
-    if not isinstance(node.output.type.size, int):
-        return None
-    parameters = (
-        compact(moved(array)) if array.ndim else array for array in (weights.scales, weights.zero_points)
-    )
+    parameters, shape = [], tuple(map(int, real.shape))
+    for array in weights.scales, weights.zero_points:
+        if (moved := op.numpy_view(np.broadcast_to(array, shape))) is None:
+            return None
+        parameters.append(graph.constant(compact(moved) if array.ndim else array))
     value = weights.tensor.value
-    stored = graph.add(op, weights.tensor) if value is None else graph.constant(moved(value))
-    return graph.add(Dequantize(), stored, *map(graph.constant, parameters))
+    stored = graph.add(op, weights.tensor) if value is None else graph.constant(op.numpy_view(value))
+    return graph.add(Dequantize(), stored, *parameters)
 
 
-@rule(*CARRIERS)
+@rule(Selector)
 def _sink_dequantize(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
-    inputs = carried(graph, node)
+    inputs = selected_inputs(graph, node)
     first = next(filter(None, map(activation, inputs)), None)
     if first is None:
         return None
     stored = [_stored_like(graph, tensor, first) for tensor in inputs]
     if None in stored:
         return None
-    result = carry(graph, node, list(filter(None, stored)))
+    result = with_inputs(graph, node, list(filter(None, stored)))
     return graph.add(Dequantize(), result, graph.constant(first.scales), graph.constant(first.zero_points))
 
 
-def _stored_like(graph: Graph, real: Tensor, like: Encoded) -> Tensor | None:
-    """A tensor's integers in the encoding of another, if they give exactly its values."""
+def _stored_like(graph: Graph, real: Tensor, like: QuantizedTensor) -> Tensor | None:
+    """A float tensor as integers with the scale and zero point of `like`, if those hold it exactly."""
     dtype = like.tensor.dtype
     if real.value is not None:
         steps = np.clip(np.rint(real.value / like.scales) + like.zero_point, dtype.low, dtype.high)
@@ -135,24 +133,23 @@ def _raise_quantize(graph: Graph, op: Quantize, node: Node) -> Tensor | None:
     real, scale, zero_point = node.inputs
     moved = _before_clip(real)
     mover = moved.producer
-    if mover is None or isinstance(mover.op, Slice | Gather | GatherElements | GatherND | Reduce):
+    if mover is None or not isinstance(mover.op, Selector):
         return None
-    inputs = carried(graph, mover)
-    if (
-        not inputs
-        or not (target := Target.of(node))
-        or not is_private(graph, real)
-        or not is_private(graph, moved)
-    ):
+    # Before a slice, a gather or a reduction there would be more elements to quantise.
+    if isinstance(mover.op, Slice | Reduce) or mover.op.pattern is Pattern.SAMPLING:
+        return None
+    inputs = selected_inputs(graph, mover)
+    target = OutputEncoding.of(node)
+    if not inputs or not target or not has_one_use(graph, real) or not has_one_use(graph, moved):
         return None
     scale, zero_point = graph.constant(target.scale), graph.constant(target.zero_point, target.dtype)
     clipped = (tensor if moved is real else graph.add(real.op, tensor) for tensor in inputs)
-    return carry(graph, mover, [graph.add(op, tensor, scale, zero_point) for tensor in clipped])
+    return with_inputs(graph, mover, [graph.add(op, tensor, scale, zero_point) for tensor in clipped])
 
 
 @rule(Quantize)
 def _fold_layer(graph: Graph, op: Quantize, node: Node, scaling: type[FloatScaling]) -> Tensor | None:
-    target, real = Target.of(node), _before_clip(node.inputs[0])
+    target, real = OutputEncoding.of(node), _before_clip(node.inputs[0])
     if target is None or real.producer is None:
         return None
     if real is not node.inputs[0]:
@@ -160,7 +157,7 @@ def _fold_layer(graph: Graph, op: Quantize, node: Node, scaling: type[FloatScali
         if np.isnan(steps).any():
             return None
         low, high = map(int, np.clip(steps + target.zero_point, target.low, target.high))
-        target = dataclasses.replace(target, low=min(low, high), high=high)
+        target = target._replace(low=min(low, high), high=high)
     with graph.adding_for(*origins(real)):
         return _layer(scaling(graph, target), real)
 
@@ -169,7 +166,7 @@ def _layer(scaling: FloatScaling, real: Tensor) -> Tensor | None:
     """The quantised form of a tensor, if integer operators can give it."""
     assert real.producer is not None
     if isinstance(real.op, Convolution | MatMul):
-        return _product(scaling, real.producer)
+        return _contraction(scaling, real.producer)
     if source := activation(real):
         return _requantized(scaling, source)
     sources = [source for tensor in operands(real) if (source := activation(tensor))]
@@ -183,31 +180,32 @@ def _layer(scaling: FloatScaling, real: Tensor) -> Tensor | None:
         case Elementwise("square"):
             return scaling.multiply(sources[0], sources[0])
         case Reduce("sum" | "mean"):
-            return _total(scaling, real.op, sources[0])
+            return _reduction(scaling, real.op, sources[0])
         case Pool("average"):
             return _average(scaling, real.op, sources[0])
         case Softmax() if real.op.beta > 0:
             return _softmax(scaling.graph, scaling.target, real.op, sources[0])
-        case Resize(mode="linear", antialias=False) if real.op.coordinates != "tf_crop_and_resize":
+        case Resampling(interpolates=True, pattern=Pattern.SAMPLING):
+            # That is a linear resize without antialiasing, which can blend the stored values.
             if sources[0].scales == scaling.target.scale:
                 resized = scaling.graph.add(real.op, sources[0].tensor)
-                return _requantized(scaling, dataclasses.replace(sources[0], tensor=resized))
+                return _requantized(scaling, sources[0]._replace(tensor=resized))
     return None
 
 
-def _product(scaling: FloatScaling, node: Node) -> Tensor | None:
-    product = Product.of(node)
-    if product is None or not np.all(np.isfinite(product.unit / scaling.target.scale)):
+def _contraction(scaling: FloatScaling, node: Node) -> Tensor | None:
+    layer, graph, step = IntegerLayer.of(node), scaling.graph, scaling.target.scale
+    if layer is None or not np.all(np.isfinite(layer.accumulator_scale / step)):
         return None
-    bias = product.integer_bias(scaling.graph, float(scaling.target.scale))
+    bias = layer.integer_bias(graph, float(step))
     if bias is None:
         return None
-    if not isinstance(scaling, FixedPointScaling):
-        product, bias = product.with_room(scaling.graph, bias, float(scaling.target.scale))
-    return scaling.product(product, product.sums(scaling.graph, bias), product.reach_with(bias))
+    if scaling.rescales_bias:
+        layer, bias = layer.with_smaller_bias(graph, bias, float(step))
+    return scaling.contraction(layer, layer.sums(graph, bias), layer.max_magnitude_with(bias))
 
 
-def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:
+def _requantized(scaling: FloatScaling, source: QuantizedTensor) -> Tensor:
     graph, target, tensor = scaling.graph, scaling.target, source.tensor
     keeps_steps = source.zero_point - tensor.dtype.low == target.zero_point - target.dtype.low
     is_alike = tensor.dtype is target.dtype or tensor.dtype.size == target.dtype.size == 1
@@ -216,18 +214,17 @@ def _requantized(scaling: FloatScaling, source: Encoded) -> Tensor:
     return flip_and_clip(graph, tensor, target.dtype, target.low, target.high)
 
 
-def _total(scaling: FloatScaling, op: Reduce, source: Encoded) -> Tensor:
+def _reduction(scaling: FloatScaling, op: Reduce, source: QuantizedTensor) -> Tensor:
     count = count_over(source.tensor.shape, op.axes)
     is_narrow = as_expr(count).high << source.tensor.dtype.bits <= INT32.high
-    sums = scaling.graph.add(
-        QuantizedSum(op.axes, source.zero_point, INT32 if is_narrow else INT64), source.tensor
-    )
-    return scaling.total(source, sums, count, op.kind == "mean")
+    summing = QuantizedSum(op.axes, source.zero_point, INT32 if is_narrow else INT64)
+    sums = scaling.graph.add(summing, source.tensor)
+    return scaling.reduction(source, sums, count, op.kind == "mean")
 
 
-def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
+def _average(scaling: FloatScaling, op: Pool, source: QuantizedTensor) -> Tensor | None:
     graph, extent = scaling.graph, source.tensor.shape[1:-1]
-    if math.prod(op.window.size) * source.reach > INT32.high:
+    if math.prod(op.window.size) * source.max_magnitude > INT32.high:
         return None
     sums = graph.add(dataclasses.replace(op, kind="sum", zero_point=source.zero_point), source.tensor)
     if not op.ceil and (op.count_padding or not op.window.is_padded):
@@ -237,7 +234,7 @@ def _average(scaling: FloatScaling, op: Pool, source: Encoded) -> Tensor | None:
     return scaling.average(source, sums, folded(graph, counts.producer) or counts)
 
 
-def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tensor:
+def _softmax(graph: Graph, target: OutputEncoding, op: Softmax, source: QuantizedTensor) -> Tensor:
     length, dtype = as_expr(source.tensor.shape[op.axis]).high, source.tensor.dtype
     is_narrow = length <= _LONGEST_NARROW_ROW and target.dtype.size == 1
     unit = 1 << (31 - length.bit_length() if is_narrow else 31)
@@ -255,21 +252,17 @@ def _softmax(graph: Graph, target: Target, op: Softmax, source: Encoded) -> Tens
 def _invert_divisor(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     """Devices divide differently, so a quantised value's divisor is inverted on the host or by table."""
     dividend, divisor = node.inputs[0], node.inputs[-1]
-    if (
-        op.function != "divide"
-        or not activation(dividend)
-        or not (activation(divisor) or divisor.value is not None)
-    ):
+    if op.function != "divide" or not activation(dividend):
         return None
-    if not any(
-        isinstance(user.op, Quantize) or is_function(user.output, "clip") for user in node.output.consumers
-    ):
+    users = node.output.consumers
+    is_requantized = any(isinstance(user.op, Quantize) or is_function(user.output, "clip") for user in users)
+    if not is_requantized or (divisor.value is None and not activation(divisor)):
         return None
     return apply(graph, "multiply", dividend, apply(graph, "reciprocal", divisor))
 
 
-@rule(EuclideanNorm, LpNormalize)
-def _plain_norm(graph: Graph, op: EuclideanNorm | LpNormalize, node: Node) -> Tensor | None:
+@rule(VectorNorm)
+def _plain_norm(graph: Graph, op: VectorNorm, node: Node) -> Tensor | None:
     """A norm of quantised values is written out, so that its sum can be taken in integers."""
     return op.as_arithmetic(graph, *node.inputs) if activation(*node.inputs) else None
 
@@ -281,7 +274,7 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
     if op.kind != "sum" or not squared or (source := activation(*squared)) is None:
         return None
     count = as_expr(count_over(source.tensor.shape, op.axes)).high
-    dtype = INT32 if count * source.reach**2 <= INT32.high else INT64
+    dtype = INT32 if count * source.max_magnitude**2 <= INT32.high else INT64
     steps = apply(graph, "subtract", graph.add(Cast(dtype), source.tensor), source.zero_point)
     total = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))
     return apply(graph, "multiply", total, graph.constant(source.scales**2))
@@ -296,7 +289,7 @@ def _fold_leftovers(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None
 @rule(Quantize)
 def _quantize_reals(graph: Graph, op: Quantize, node: Node, scaling: type[FloatScaling]) -> Tensor | None:
     real, scale, zero_point = node.inputs
-    if target := Target.of(node):
+    if target := OutputEncoding.of(node):
         return scaling(graph, target).quantize(real)
     if scale.value is None or scale.value.size == 1 or real.dtype is not FLOAT32:
         return None

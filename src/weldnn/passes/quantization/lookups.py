@@ -1,8 +1,15 @@
-"""Turns elementwise work on one quantised tensor and scalars into one table lookup."""
+"""Rewrites a chain of elementwise operators on one 8-bit or 16-bit tensor and scalars as one table lookup.
+
+    quantize(sigmoid(dequantize(x)) * dequantize(x))   ->   Lookup(x, table)
+
+The table comes from evaluating the chain for every value of x, so it keeps each rounding along the way. A
+chain from bytes to bytes is replaced if it is more than one cheap operator. Any other is replaced only if it
+has a function, such as `exp`, whose last bits differ between devices.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,17 +18,15 @@ from weldnn.expr.functions import EXPANSIONS
 from weldnn.graph import Graph, Node, Tensor, TensorType
 from weldnn.graph.evaluation import evaluate_node
 from weldnn.ops.elementwise import Elementwise, Pointwise
-from weldnn.ops.fixed_point import FixedPointRequantize
 from weldnn.ops.integer import FlipSign, flip_and_clip
-from weldnn.ops.quantization import Dequantize, Lookup, Requantize
+from weldnn.ops.quantization import Dequantize, Lookup, Saturating
 from weldnn.passes.rewriting import compact, is_function
 
 # The primitives whose last bits differ between devices.
 _INEXACT = {*EXPANSIONS, "divide", "sqrt", "multiply_add"} - {"round", "floor", "round_to_integer"}
 
 
-@dataclass(frozen=True)
-class _Chain:
+class _Chain(NamedTuple):
     """A tensor as a function of `source` alone. A `cost` of 1 is one cheap operator; clamps are free."""
 
     source: Tensor
@@ -30,15 +35,15 @@ class _Chain:
     is_inexact: bool = False
 
     def is_worth_a_table(self, dtype: DType) -> bool:
-        """Bytes from bytes are looked up for speed; the rest only so that every device gives the same."""
         if dtype.size == self.source.dtype.size == 1 and dtype is not BOOL:
             return self.cost > 1
         return self.is_inexact
 
 
 def tabulate(graph: Graph) -> None:
-    nodes = graph.prune()
+    nodes = graph.live_nodes()
     chains: dict[Tensor, _Chain] = {}
+    # The tensors that something other than a table needs.
     read = set(graph.outputs.values())
     for node in nodes:
         if chain := _extended(node, chains):
@@ -67,6 +72,7 @@ def _is_uniform(tensor: Tensor) -> bool:
 
 
 def _extended(node: Node, chains: dict[Tensor, _Chain]) -> _Chain | None:
+    """The chain that ends in this node, if all its inputs are scalars or functions of one source."""
     op = node.op
     parents = [chains.get(tensor) or _Chain(tensor) for tensor in node.inputs if tensor.value is None]
     if not isinstance(op, Pointwise) or not parents:
@@ -78,7 +84,8 @@ def _extended(node: Node, chains: dict[Tensor, _Chain]) -> _Chain | None:
     if any(parent.source is not source for parent in parents) or not all(map(_is_uniform, constants)):
         return None
     is_free = isinstance(op, FlipSign) or is_function(node.output, "clip")
-    is_cheap = isinstance(op, Requantize | FixedPointRequantize | Elementwise) and node.output.dtype.size == 1
+    only_rescales = isinstance(op, Saturating) and len(op.input_zero_points) == 1
+    is_cheap = (only_rescales or isinstance(op, Elementwise)) and node.output.dtype.size == 1
     is_quantized = isinstance(op, Dequantize) or any(parent.is_quantized for parent in parents)
     return _Chain(
         source,

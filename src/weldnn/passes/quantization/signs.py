@@ -1,7 +1,11 @@
-"""Gives the 8-bit activations inside a graph one signedness, which a device's dot product dictates.
+"""Gives the 8-bit activations inside a graph the signedness that the device's dot-product instruction wants.
 
-Each producer writes the wanted type and flips it back. Flips then sink until a consumer takes them in, so
-they remain only at the graph's edges and around operators that know nothing of zero points.
+A flip turns int8 into uint8 by adding 128, or back. Each producer is changed to write the wanted type, and a
+flip after it restores the old one. Flips then sink until a consumer absorbs them into its zero point:
+
+    conv(pad(requantize(sums, int8)), zero_point=-3)   ->   conv(pad(requantize(sums, uint8)), zero_point=125)
+
+Flips remain only at the graph's inputs and outputs, and around operators that have no zero point.
 """
 
 from __future__ import annotations
@@ -17,13 +21,12 @@ from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise, Where
 from weldnn.ops.integer import FlipSign, QuantizedSum
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Concat
+from weldnn.ops.movement import Concat, Resampling, Selector
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Lookup, Quantize, Saturating
 from weldnn.ops.reduction import ArgReduce
-from weldnn.ops.resize import Resize
 from weldnn.passes.quantization.contractions import signed_weights
-from weldnn.passes.rewriting import CARRIERS, carried, carry, is_private, operands, rewrite, rule
+from weldnn.passes.rewriting import has_one_use, operands, rewrite, rule, selected_inputs, with_inputs
 
 _OTHER = {INT8: UINT8, UINT8: INT8}
 # What flipping adds to a value of each type.
@@ -32,10 +35,8 @@ _SHIFT = {INT8: 128, UINT8: -128}
 
 def unify_signs(graph: Graph, signed: bool) -> None:
     unwanted = UINT8 if signed else INT8
-    rules = _flip_result, _flip_operands, _sink_flip
-    rewrite(
-        graph, _cancel, _take_in, *(each.given(unwanted=unwanted) for each in rules), _resize, signed_weights
-    )
+    rules = [each.given(unwanted=unwanted) for each in (_flip_result, _flip_operands, _sink_flip)]
+    rewrite(graph, _cancel, _absorb_flip, *rules, _resize, signed_weights)
     rewrite(graph, _cancel, _raise_flip)
 
 
@@ -50,13 +51,13 @@ def _flipped(graph: Graph, tensor: Tensor) -> Tensor:
 
 
 def _flip_back(graph: Graph, tensor: Tensor) -> Tensor:
-    """The flip stands for no node of the file, or the consumer that takes it in would claim that node too."""
+    """The flip has no origins, or the consumer that absorbs it would be named after the producer too."""
     with graph.adding_for():
         return graph.add(FlipSign(), tensor)
 
 
 def _with_other_sign(graph: Graph, node: Node) -> Tensor | None:
-    """A producer's result in the other type, at no cost."""
+    """A copy of a producer that writes the other signedness, if it can do so at no cost."""
     op, dtype = node.op, node.output.dtype
     with graph.adding_for(*node.origins):
         if isinstance(op, Quantize | Lookup):
@@ -79,7 +80,7 @@ def _flip_result(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) ->
 
 
 @rule(Saturating, QuantizedSum, Pool, Dequantize, Lookup, ArgReduce)
-def _take_in(graph: Graph, op: Any, node: Node) -> Tensor | None:
+def _absorb_flip(graph: Graph, op: Any, node: Node) -> Tensor | None:
     """These read either type, so they need no flip before them."""
     count = len(op.input_zero_points) if isinstance(op, Saturating) else 1
     shifts = [_SHIFT[tensor.dtype] if _is_flip(tensor) else 0 for tensor in node.inputs[:count]]
@@ -108,15 +109,15 @@ def _flip_operands(graph: Graph, op: Convolution | MatMul, node: Node, unwanted:
     return None
 
 
-@rule(Resize)
-def _resize(graph: Graph, op: Resize, node: Node) -> Tensor | None:
-    """Blending rounds floats, so it works on unsigned values on every device."""
-    if node.output.dtype is not INT8 or op.mode == "nearest" or op.coordinates == "tf_crop_and_resize":
+@rule(Resampling)
+def _resize(graph: Graph, op: Resampling, node: Node) -> Tensor | None:
+    """Interpolation always reads uint8: its float rounding would otherwise depend on the signedness."""
+    if node.output.dtype is not INT8 or not op.interpolates:
         return None
     return graph.add(FlipSign(), graph.add(op, _flipped(graph, node.inputs[0])))
 
 
-@rule(*CARRIERS, Elementwise, Where)
+@rule(Selector, Elementwise, Where)
 def _sink_flip(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> Tensor | None:
     if node.output.dtype is not unwanted or not any(map(_is_flip, node.inputs)):
         return None
@@ -125,8 +126,8 @@ def _sink_flip(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> T
     elif isinstance(op, Elementwise) and op.function in ("clip", "maximum", "minimum"):
         op = Elementwise(op.function, tuple(bound + _SHIFT[unwanted] for bound in op.parameters))
         result = graph.add(op, *(_flipped(graph, tensor) for tensor in node.inputs))
-    elif any(map(_is_flip, inputs := carried(graph, node))):
-        result = carry(graph, node, [_flipped(graph, tensor) for tensor in inputs])
+    elif any(map(_is_flip, inputs := selected_inputs(graph, node))):
+        result = with_inputs(graph, node, [_flipped(graph, tensor) for tensor in inputs])
     else:
         return None
     return _flip_back(graph, result)
@@ -136,13 +137,13 @@ def _sink_flip(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> T
 def _raise_flip(graph: Graph, op: FlipSign, node: Node) -> Tensor | None:
     """A flip that is left over goes back to the producer, if nothing else reads that."""
     (source,) = node.inputs
-    if source.producer is None or not is_private(graph, source):
+    if source.producer is None or not has_one_use(graph, source):
         return None
-    inputs = carried(graph, source.producer)
+    inputs = selected_inputs(graph, source.producer)
     has_producers = all(
-        tensor.value is not None or (tensor.producer and is_private(graph, tensor)) for tensor in inputs
+        tensor.value is not None or (tensor.producer and has_one_use(graph, tensor)) for tensor in inputs
     )
-    # A concat has no kernel to take the flip in.
+    # A concat has no kernel for the flip to fuse into, so its parts are always flipped instead.
     if inputs and (has_producers or isinstance(source.op, Concat)):
-        return carry(graph, source.producer, [_flipped(graph, tensor) for tensor in inputs])
+        return with_inputs(graph, source.producer, [_flipped(graph, tensor) for tensor in inputs])
     return _with_other_sign(graph, source.producer)

@@ -1,48 +1,51 @@
 """Makes multiplications and additions by constants cheaper, wherever that changes no more than rounding.
 
-A scale and an offset after a convolution or matmul, as batch norm leaves them, fold into its weights and
-bias. A scale before one folds into its weights. Elsewhere a division becomes a multiplication, and a
-multiplication and an addition become one `multiply_add`.
+With constants in capitals, and `layer` a float32 convolution or matmul, the rewrites are, in this order:
 
-Two offsets are never added up ahead of time, and an offset is never multiplied out. Either would lose the
-small term of `(1 - mask) * -1e9 + bias` or of `1 - p + 1e-8`.
+    x / A                     ->   x * (1 / A)
+    x * A * B                 ->   x * (A * B)
+    layer(x, W, B) * A + C    ->   layer(x, W * A, B * A + C)     # as batch norm leaves it
+    layer(x * A, W)           ->   layer(x, W * A)
+    x * y + z                 ->   multiply_add(x, y, z)
+
+Each is skipped where `sensitivity` finds that the rounding matters. Two offsets are never added up ahead of
+time, and an offset is never multiplied out: either would lose the small term of `1 - p + 1e-8`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.expr import FLOAT32
 from weldnn.graph import Graph, Node, Tensor
+from weldnn.graph.blocks import all_elements
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.matmul import MatMul
 from weldnn.passes.rewriting import (
     arguments,
     compact,
+    has_one_use,
     is_function,
     is_per_channel,
-    is_private,
+    is_too_large_to_copy,
     operands,
     rewrite,
     rule,
 )
 from weldnn.passes.sensitivity import (
     LARGE_CONSTANT,
+    Levels,
     Sensitivity,
     find_sensitivity,
     has_trained_weights,
     is_large_constant,
 )
 
-Levels = dict[Tensor, Sensitivity]
 
-
-@dataclass(frozen=True)
-class Affine:
+class Affine(NamedTuple):
     """source * scale + offset, with float64 constants."""
 
     source: Tensor
@@ -56,6 +59,8 @@ class Affine:
         inputs, function = operands(tensor), tensor.op.function
         data = [position for position, each in enumerate(inputs) if each.value is None]
         if len(data) != 1 or inputs[data[0]].shape != tensor.shape or 0 in tensor.shape:
+            return None
+        if any(each.value is not None and is_too_large_to_copy(each) for each in inputs):
             return None
         values = (compact(each.value).astype(np.float64) for each in inputs if each.value is not None)
         terms: tuple[Any, Any]
@@ -89,14 +94,11 @@ def _fits(array: np.ndarray) -> bool:
 
 
 def fold_affine(graph: Graph, exact_outputs: bool) -> None:
-    # The tensors that a rule adds have no sensitivity on record, so each round starts with a new analysis.
-    for rules in (
-        (_invert_divisor,),
-        (_merge_scales,),
-        (_fold_into_producer, _fold_into_reader),
-        (_contract,),
-    ):
-        levels = find_sensitivity(graph, exact_outputs)
+    nodes = None
+    for rules in [_invert_divisor], [_merge_scales], [_fold_into_producer, _fold_into_reader], [_fuse_add]:
+        # The tensors that a rule adds have no sensitivity on record, so a changed graph is analysed again.
+        if nodes is not graph.live_nodes():
+            nodes, levels = graph.live_nodes(), find_sensitivity(graph, exact_outputs)
         rewrite(graph, *(each.given(levels=levels) for each in rules))
 
 
@@ -109,47 +111,51 @@ def _is_foldable(node: Node | None) -> bool:
 
 @rule(Elementwise)
 def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
-    """layer(x) * scale + offset, as the layer with other weights and another bias."""
     affine = None if levels[node.output] else Affine.of(node.output)
-    if affine is None or not affine.is_per_channel or not is_private(graph, affine.source):
+    if affine is None or not affine.is_per_channel or not has_one_use(graph, affine.source):
         return None
     layer = affine.source
     if not _is_foldable(layer.producer):
         return None
     source, weights, *bias = operands(layer)
     scaled_bias = bias[0].value * affine.scale if bias else np.zeros(())
-    # The new sum starts from the offset, which large terms would swallow before they cancel.
+    # The accumulator would start from the offset, and large terms would round it away before they cancel.
     if affine.offset.any() and max(abs(scaled_bias).max(), abs(affine.scale).max()) > LARGE_CONSTANT:
         return None
     offset = np.broadcast_to(affine.offset + scaled_bias, int(layer.shape[-1]))
     scale = affine.scale.astype(np.float32)
     if np.any(scale != 1):
         spread = scale if isinstance(layer.op, MatMul) else scale.reshape((-1,) + (1,) * (weights.rank - 1))
-        scaled = np.asarray(weights.value) * spread
-        if not np.isfinite(scaled).all():
+        if (scaled := _scaled(graph, weights, spread)) is None:
             return None
-        weights = graph.constant(scaled, FLOAT32)
+        weights = scaled
     offsets = [graph.constant(offset, FLOAT32)] if bias or offset.any() else []
     return graph.add(layer.op, source, weights, *offsets)
 
 
 @rule(Convolution, MatMul)
 def _fold_into_reader(graph: Graph, op: Convolution | MatMul, node: Node, levels: Levels) -> Tensor | None:
-    """layer(x * scale), as the layer with other weights."""
     source, weights, *bias = node.inputs
-    affine = Affine.of(source) if is_private(graph, source) and not levels[node.output] else None
+    affine = Affine.of(source) if has_one_use(graph, source) and not levels[node.output] else None
     if affine is None or affine.offset.any() or not affine.is_per_channel or not _is_foldable(node):
         return None
-    values: Any = weights.value
+    scale = affine.scale.astype(np.float32)
     if isinstance(op, MatMul):
-        scaled = values * affine.scale.astype(np.float32).reshape(-1, 1)
-    else:
-        scale = np.broadcast_to(affine.scale.astype(np.float32), values.shape[-1] * op.groups)
-        grouped = values.reshape(op.groups, len(values) // op.groups, -1, values.shape[-1])
-        scaled = (grouped * scale.reshape(op.groups, 1, 1, -1)).reshape(values.shape)
-    if not np.isfinite(scaled).all():
+        scale = scale.reshape(-1, 1)
+    elif op.groups > 1 and scale.size > 1:
+        # Each output channel reads the input channels of its own group.
+        by_group = scale.reshape(op.groups, *[1] * (weights.rank - 2), -1)
+        scale = by_group.repeat(int(weights.shape[0]) // op.groups, 0)
+    scaled = _scaled(graph, weights, scale)
+    return scaled and graph.add(op, affine.source, scaled, *bias)
+
+
+def _scaled(graph: Graph, weights: Tensor, scale: np.ndarray) -> Tensor | None:
+    """The product, or None if it overflows. Beside a huge layer's own work, a scale costs next to nothing."""
+    if is_too_large_to_copy(weights):
         return None
-    return graph.add(op, affine.source, graph.constant(scaled, FLOAT32), *bias)
+    scaled = np.asarray(weights.value) * scale
+    return graph.constant(scaled, FLOAT32) if all_elements(scaled, np.isfinite) else None
 
 
 @rule(Elementwise)
@@ -165,7 +171,7 @@ def _invert_divisor(graph: Graph, op: Elementwise, node: Node, levels: Levels) -
 @rule(Elementwise)
 def _merge_scales(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
     outer = Affine.of(node.output) if op.function == "multiply" else None
-    if outer is None or not is_function(outer.source, "multiply") or not is_private(graph, outer.source):
+    if outer is None or not is_function(outer.source, "multiply") or not has_one_use(graph, outer.source):
         return None
     inner = Affine.of(outer.source)
     if inner is None or min(inner.scale.size, outer.scale.size) > 1 or not _fits(inner.scale * outer.scale):
@@ -173,9 +179,8 @@ def _merge_scales(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> 
     if levels[node.output] is Sensitivity.EXACT:
         return None
     scale = (inner.scale * outer.scale).astype(np.float32)
-    return (
-        inner.source if np.all(scale == 1) else apply(graph, "multiply", inner.source, graph.constant(scale))
-    )
+    source = inner.source
+    return source if np.all(scale == 1) else apply(graph, "multiply", source, graph.constant(scale))
 
 
 def _is_power_of_two(values: np.ndarray) -> bool:
@@ -183,12 +188,12 @@ def _is_power_of_two(values: np.ndarray) -> bool:
 
 
 @rule(Elementwise)
-def _contract(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
-    """a * b + c with one rounding. Where the two terms cancel, that leaves noise in place of zero."""
+def _fuse_add(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
+    """Not for sensitive results: where the terms cancel, rounding only once leaves noise in place of zero."""
     if op.function != "add" or node.output.dtype is not FLOAT32 or levels[node.output]:
         return None
     for product, addend in (node.inputs, node.inputs[::-1]):
         factors = arguments(product, "multiply")
-        if factors and is_private(graph, product) and not any(map(is_large_constant, (addend, *factors))):
+        if factors and has_one_use(graph, product) and not any(map(is_large_constant, (addend, *factors))):
             return apply(graph, "multiply_add", *factors, addend)
     return None

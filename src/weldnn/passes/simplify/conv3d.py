@@ -1,4 +1,9 @@
-"""A convolution over three spatial axes as a sum of those over two, which have tuned schedules."""
+"""Rewrites a 3-D convolution as a sum of 2-D ones, which have tuned schedules.
+
+There is one for each tap of the window's depth. It takes the planes under that tap as a batch of images:
+
+    conv3d(x[N, D, H, W, C], w)   ->   conv2d(x[:, 0:-1], w[:, 0]) + conv2d(x[:, 1:], w[:, 1])     # depth 2
+"""
 
 from __future__ import annotations
 
@@ -14,17 +19,16 @@ from weldnn.passes.rewriting import rewrite, rule
 from weldnn.passes.simplify.epilogues import before_reshape
 from weldnn.passes.simplify.identities import merge_reshapes
 
-# Each tap of the depth is a kernel of its own.
+# Each tap becomes a kernel of its own, so a deeper window stays on the generic schedule.
 _MOST_TAPS = 16
 
 
-def flatten_volumes(graph: Graph) -> None:
+def split_3d_convolutions(graph: Graph) -> None:
     rewrite(graph, _split_depth, merge_reshapes, before_reshape)
 
 
 @rule(Convolution)
 def _split_depth(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
-    """For each tap of the depth, the planes under it are a batch of images."""
     source, weights, *bias = node.inputs
     window = op.window
     if type(op) is not Convolution or len(window.size) != 3 or window.size[0] > _MOST_TAPS:
@@ -35,9 +39,8 @@ def _split_depth(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
     if window.padding[0] != (0, 0):
         widths = ((0, 0), window.padding[0], (0, 0), (0, 0), (0, 0))
         source = graph.add(Pad(widths), source, graph.constant(op.input_zero_point, source.dtype))
-    plane = replace(
-        op, window=Window(window.size[1:], window.strides[1:], window.dilations[1:], window.padding[1:])
-    )
+    flat = Window(window.size[1:], window.strides[1:], window.dilations[1:], window.padding[1:])
+    plane = replace(op, window=flat)
     batch, depth = node.output.shape[:2]
     terms = []
     for tap in range(window.size[0]):

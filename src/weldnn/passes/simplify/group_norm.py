@@ -1,6 +1,12 @@
-"""Group norm with channels last, as statistics for each channel that are then pooled over each group.
+"""Rewrites a channels-last group norm so that its passes over the image read whole pixels.
 
-A group's few channels would fill only part of a vector; whole pixels fill them all.
+A group's few channels would fill only part of a vector. So the statistics are taken for each channel, and
+`GroupStandardizer` combines those of each group into constants for the last, elementwise step:
+
+    normalize(x[N, H, W, groups, members], axes=(H, W, members))   ->
+        means, variances = those of x over H and W
+        scale, shift, factor, offset = GroupStandardizer(x, means, variances)
+        (x * scale + shift) * factor + offset
 """
 
 from __future__ import annotations
@@ -11,11 +17,15 @@ from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.movement import reshape, slice_axis
 from weldnn.ops.normalization import GroupStandardizer
 from weldnn.ops.reduction import Normalize, Reduce
-from weldnn.passes.rewriting import rule
+from weldnn.passes.rewriting import rewrite, rule
+
+
+def split_group_norms(graph: Graph) -> None:
+    rewrite(graph, _split)
 
 
 @rule(Normalize)
-def split_group_norm(graph: Graph, op: Normalize, node: Node) -> Tensor | None:
+def _split(graph: Graph, op: Normalize, node: Node) -> Tensor | None:
     source = node.inputs[0]
     last, spatial = source.rank - 1, op.axes[:-1]
     if not (op.centre and spatial and op.axes[-1] == last and spatial[-1] < last - 1):

@@ -1,4 +1,13 @@
-"""Rewrites that never change a result: identities go, constants fold, and repeated work is done once."""
+"""Rewrites that never change a result: identities go, constants fold, and repeated work is done once.
+
+    x + 0,  x * 1,  a pad by 0,  where(True, x, y)     ->   x
+    reshape(reshape(x)),  transpose(transpose(x))      ->   one of them, or none
+    concat(a, b, c)[the range of b]                    ->   b
+    2 * x,  x * x,  maximum(x, 0),  1 / sqrt(x)        ->   x * 2,  square(x),  clip(x),  rsqrt(x)
+    two nodes with the same operator and inputs        ->   the first
+
+The fourth line gives each function one spelling, so that later passes have only that to match.
+"""
 
 from __future__ import annotations
 
@@ -6,52 +15,32 @@ import itertools
 import math
 from collections.abc import Hashable
 
-import numpy as np
-
 from weldnn.expr import FLOAT32
 from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor, replaced
+from weldnn.graph.blocks import all_elements
+from weldnn.ops import movement
 from weldnn.ops.elementwise import Cast, Elementwise, Where, apply, clip
-from weldnn.ops.movement import (
-    Broadcast,
-    Concat,
-    Pad,
-    Reshape,
-    Slice,
-    Tile,
-    Transpose,
-    reshape,
-    slice_axis,
-    transpose,
-)
-from weldnn.ops.quantization import Dequantize
+from weldnn.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Tile, Transpose, reshape, slice_axis
 from weldnn.ops.reduction import Reduce
 from weldnn.passes.rewriting import arguments, folded, is_non_negative, operands, rewrite, rule, scalar
 
-# Larger constants are weights, which count as equal only when they are one tensor.
+# In elements. Larger constants are weights, which count as equal only when they are one tensor.
 _LARGEST_COMPARED = 4096
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
+_COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 def simplify(graph: Graph) -> None:
-    rewrite(
-        graph,
-        fold_constants,
-        _drop_movement,
-        _slice_parts,
-        merge_reshapes,
-        _merge_transposes,
-        drop_cast,
-        _where,
-        arithmetic,
-    )
+    moves = _drop_movement, _slice_parts, merge_reshapes, _merge_transposes
+    rewrite(graph, _fold_constants, *moves, drop_cast, _where, _arithmetic)
     _merge_repeats(graph)
 
 
 @rule(BaseOperator)
-def fold_constants(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
+def _fold_constants(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
     # Quantised weights stay as they are until the integer operators have taken them.
-    return None if isinstance(op, Dequantize) else folded(graph, node)
+    return folded(graph, node) if op.folds_when_added else None
 
 
 @rule(Slice, Pad, Broadcast, Tile, Concat, Reduce)
@@ -71,10 +60,7 @@ def _drop_movement(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
 
 @rule(Slice)
 def _slice_parts(graph: Graph, op: Slice, node: Node) -> Tensor | None:
-    """A stretch of a concat comes from its parts.
-
-    An unrolled loop rebuilds its list of results that way each trip.
-    """
+    """An unrolled loop slices and joins its list of results in each iteration, which this undoes."""
     whole = node.inputs[0]
     if not isinstance(whole.op, Concat) or not all(isinstance(user.op, Slice) for user in whole.consumers):
         return None
@@ -88,9 +74,8 @@ def _slice_parts(graph: Graph, op: Slice, node: Node) -> Tensor | None:
     for part, start in zip(parts, itertools.accumulate(sizes, initial=0)):
         low, high = max(first - start, 0), min(first + count - start, part.shape[axis])
         if low < high:
-            pieces.append(
-                part if high - low == part.shape[axis] else slice_axis(graph, part, axis, low, high - low)
-            )
+            is_whole = high - low == part.shape[axis]
+            pieces.append(part if is_whole else slice_axis(graph, part, axis, low, high - low))
     return pieces[0] if len(pieces) == 1 else graph.add(whole.op, *pieces)
 
 
@@ -106,9 +91,8 @@ def merge_reshapes(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
 def _merge_transposes(graph: Graph, op: Transpose, node: Node) -> Tensor | None:
     (source,) = node.inputs
     if isinstance(source.op, Transpose):
-        return transpose(
-            graph, operands(source)[0], tuple(source.op.permutation[axis] for axis in op.permutation)
-        )
+        permutation = tuple(source.op.permutation[axis] for axis in op.permutation)
+        return movement.transpose(graph, operands(source)[0], permutation)
     return source if op.permutation == tuple(range(source.rank)) else None
 
 
@@ -130,22 +114,13 @@ def _where(graph: Graph, op: Where, node: Node) -> Tensor | None:
 
 
 @rule(Elementwise)
-def arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    """Give each small function one spelling, with any constant on the right."""
+def _arithmetic(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     left, right, function = node.inputs[0], node.inputs[-1], op.function
-    if (
-        function in ("add", "multiply", "maximum", "minimum")
-        and left.value is not None
-        and right.value is None
-    ):
+    if function in _COMMUTATIVE and left.value is not None and right.value is None:
         return graph.add(op, right, left)
-    keeps_shape = left.shape == node.output.shape
-    if (
-        function in _NEUTRAL
-        and keeps_shape
-        and right.value is not None
-        and np.all(right.value == _NEUTRAL[function])
-    ):
+    keeps_shape, neutral = left.shape == node.output.shape, _NEUTRAL.get(function)
+    is_candidate = keeps_shape and neutral is not None
+    if is_candidate and right.value is not None and all_elements(right.value, lambda x: x == neutral):
         return left
     if function == "multiply" and left is right:
         return apply(graph, "square", left)
@@ -183,7 +158,7 @@ def _identity(tensor: Tensor) -> Hashable:
 
 def _merge_repeats(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
-    for node in graph.prune():
+    for node in graph.live_nodes():
         # A host operator may hold a whole graph, or give a size of its own.
         if isinstance(node.op, HostOperator):
             continue
@@ -191,7 +166,7 @@ def _merge_repeats(graph: Graph) -> None:
         if earlier is not node:
             for old, new in zip(node.outputs, earlier.outputs):
                 graph.replace(old, new)
-            # A step that several nodes of the file share, such as dequantising their input, is named by each
-            # of its readers. Left on it, those names would all pass to whichever reader takes it in last.
+            # Several nodes of the file may each have dequantised one input. Their names stay with the
+            # consumers only, or the last consumer to absorb the shared node would inherit them all.
             named = {name for user in earlier.output.consumers for name in user.origins}
             earlier.origins = tuple(name for name in earlier.origins if name not in named)

@@ -1,4 +1,14 @@
-"""Functions that exporters write out as arithmetic, put together again."""
+"""Recognises functions that exporters write out as arithmetic, and puts one operator in their place.
+
+    x * sigmoid(x)                                       ->   silu(x)
+    x * (erf(x / sqrt(2)) + 1) * 0.5                     ->   gelu(x), and likewise its tanh form
+    x * clip(x + 3, 0, 6) / 6                            ->   hard_swish(x)
+    (x - mean(x)) / sqrt(variance(x) + epsilon)          ->   Normalize(x), and likewise RMS norm
+    e / sum(e), where e = exp(x - max(x))                ->   Softmax(x), and likewise log softmax
+
+Exporters order the activations' constants in many ways. So each is read as x * (slope * f(p(x)) + offset),
+where p is a polynomial, and the numbers are compared with those in `_GATES`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +17,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from weldnn.expr import as_dim
 from weldnn.graph import Graph, Node, Tensor
@@ -21,21 +30,20 @@ from weldnn.passes.sensitivity import is_large_constant
 _TOLERANCE = 2e-5
 # How many nodes deep the argument of a gate is followed.
 _DEEPEST_POLYNOMIAL = 6
-# For each activation x * gate(x), where gate(x) = slope * f(argument(x)) + offset: the function f, the
-# coefficients of its argument, the slope and the offset.
+# Each activation's name, its f, the coefficients of p from the highest power down, the slope and the offset.
 _GATES = (
-    ("silu", "sigmoid", (0, 1), 1, 0),
-    ("gelu", "erf", (0, math.sqrt(0.5)), 0.5, 0.5),
-    ("gelu_tanh", "tanh", (0, math.sqrt(2 / math.pi), 0, 0.044715 * math.sqrt(2 / math.pi)), 0.5, 0.5),
-    ("hard_swish", "unit_clip", (0.5, 1 / 6), 1, 0),
+    ("silu", "sigmoid", (1, 0), 1, 0),
+    ("gelu", "erf", (math.sqrt(0.5), 0), 0.5, 0.5),
+    ("gelu_tanh", "tanh", (0.044715 * math.sqrt(2 / math.pi), 0, math.sqrt(2 / math.pi), 0), 0.5, 0.5),
+    ("hard_swish", "unit_clip", (1 / 6, 0.5), 1, 0),
 )
 
 
 def restore_idioms(graph: Graph) -> None:
-    rewrite(graph, _gated_activation, _normalization, _spread_normalization, _softmax, _group_normalization)
+    rewrite(graph, _gated_activation, _normalization, _distributed_norm, _softmax, _group_normalization)
 
 
-def _either_way(tensor: Tensor, function: str) -> list[list[Tensor]]:
+def _both_orders(tensor: Tensor, function: str) -> list[list[Tensor]]:
     pair = arguments(tensor, function)
     return [pair, pair[::-1]] if pair else []
 
@@ -67,9 +75,9 @@ def _linear_forms(tensor: Tensor) -> Iterator[tuple[Tensor, float, float]]:
 
 
 def _coefficients(tensor: Tensor, variable: Tensor, depth: int = _DEEPEST_POLYNOMIAL) -> Any:
-    """A tensor as a polynomial in another, lowest power first, or None."""
+    """A tensor as a polynomial in another, highest power first, or None."""
     if tensor is variable:
-        return np.array([0.0, 1.0])
+        return np.array([1.0, 0.0])
     if scalar(tensor) is not None:
         return np.array([scalar(tensor)], float)
     if not depth or not is_function(tensor, "add", "multiply", "divide", "square", "power"):
@@ -80,11 +88,11 @@ def _coefficients(tensor: Tensor, variable: Tensor, depth: int = _DEEPEST_POLYNO
     left, right = terms[0], terms[-1]
     match tensor.op.function:
         case "add":
-            return polynomial.polyadd(left, right)
+            return np.polyadd(left, right)
         case "divide":
             return left / right if len(right) == 1 and right[0] else None
         case "power":
-            return polynomial.polypow(left, 3) if list(right) == [3] else None
+            return np.convolve(np.convolve(left, left), left) if list(right) == [3] else None
     return np.convolve(left, right)
 
 
@@ -97,7 +105,7 @@ def _gate(tensor: Tensor, variable: Tensor) -> tuple[str, Any, float] | None:
         return None
     if op.function == "hard_sigmoid":
         slope, offset = op.parameters or (1 / 6, 0.5)
-        return "unit_clip", polynomial.polyadd(terms * slope, [offset]), 1
+        return "unit_clip", np.polyadd(terms * slope, [offset]), 1
     if op.function == "clip":
         low, high = op.parameters
         return ("unit_clip", terms / high, high) if low == 0 < high < math.inf else None
@@ -108,7 +116,7 @@ def _gate(tensor: Tensor, variable: Tensor) -> tuple[str, Any, float] | None:
 def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     if not node.output.dtype.is_float:
         return None
-    for value, gate in _either_way(node.output, "multiply"):
+    for value, gate in _both_orders(node.output, "multiply"):
         *_, (inner, slope, offset) = _linear_forms(gate)
         for source, factor, shift in _linear_forms(value):
             if shift or source.shape != node.output.shape or (found := _gate(inner, source)) is None:
@@ -116,9 +124,8 @@ def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | Non
             function, terms, height = found
             for name, wanted_function, wanted_terms, wanted_slope, wanted_offset in _GATES:
                 multiple = slope * height / wanted_slope
-                if function == wanted_function and _is_close(
-                    [*terms, offset], [*wanted_terms, multiple * wanted_offset]
-                ):
+                wanted = [*wanted_terms, multiple * wanted_offset]
+                if function == wanted_function and _is_close([*terms, offset], wanted):
                     result = apply(graph, name, source)
                     if math.isclose(factor * multiple, 1, rel_tol=1e-6):
                         return result
@@ -130,24 +137,21 @@ def _reduced(tensor: Tensor, kind: str) -> Tensor | None:
     return operands(tensor)[0] if isinstance(tensor.op, Reduce) and tensor.op.kind == kind else None
 
 
-def _less_its(tensor: Tensor, kind: str, axes: tuple[int, ...], function: str = "subtract") -> Tensor | None:
+def _minus_its(tensor: Tensor, kind: str, axes: tuple[int, ...], function: str = "subtract") -> Tensor | None:
     """x, if a tensor is x less its mean or its maximum over these axes."""
     pair = arguments(tensor, function)
     return pair[0] if pair and _reduced(pair[1], kind) is pair[0] and pair[1].op.axes == axes else None
 
 
-def _deviation(tensor: Tensor) -> tuple[Tensor, Normalize] | None:
-    """The source and the operator, if a tensor is the mean of squares plus a constant."""
+def _variance_of(tensor: Tensor) -> tuple[Tensor, Normalize] | None:
+    """x and its `Normalize`, if a tensor is the variance or the mean square of x, plus any epsilon."""
     mean, epsilon = arguments(tensor, "add") or (tensor, None)
     squares, value = _reduced(mean, "mean"), 0.0 if epsilon is None else scalar(epsilon)
     if squares is None or value is None or tensor.shape != mean.shape:
         return None
     axes, spread = mean.op.axes, arguments(squares, "square")
-    centred = (
-        _less_its(spread[0], "mean", axes)
-        if spread
-        else _less_its(squares, "mean", axes, "squared_difference")
-    )
+    difference, function = (spread[0], "subtract") if spread else (squares, "squared_difference")
+    centred = _minus_its(difference, "mean", axes, function)
     if centred:
         return centred, Normalize(axes, value)
     return (spread[0], Normalize(axes, value, centre=False)) if spread else None
@@ -159,34 +163,33 @@ def _normalization(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     if op.function == "divide":
         pairs = [(node.inputs[0], arguments(node.inputs[1], "sqrt"))]
     else:
-        pairs = [(value, arguments(root, "rsqrt")) for value, root in _either_way(node.output, "multiply")]
+        pairs = [(value, arguments(root, "rsqrt")) for value, root in _both_orders(node.output, "multiply")]
     for value, variance in pairs:
-        if variance and (found := _deviation(*variance)):
+        if variance and (found := _variance_of(*variance)):
             source, normalize = found
-            if source is (_less_its(value, "mean", normalize.axes) if normalize.centre else value):
+            if source is (_minus_its(value, "mean", normalize.axes) if normalize.centre else value):
                 return graph.add(normalize, source)
     return None
 
 
 @rule(Elementwise)
-def _spread_normalization(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+def _distributed_norm(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     """TensorFlow's x * factor + (bias - mean * factor), where factor = rsqrt(variance + epsilon) * scale."""
-    for product, rest in _either_way(node.output, "add"):
+    for product, rest in _both_orders(node.output, "add"):
         if not (difference := arguments(rest, "subtract")):
             continue
         bias, shift = difference
-        for source, factor in _either_way(product, "multiply"):
+        for source, factor in _both_orders(product, "multiply"):
             root, *scale = arguments(factor, "multiply") or [factor]
             variance = arguments(root, "rsqrt")
-            found = _deviation(*variance) if variance else None
+            found = _variance_of(*variance) if variance else None
             if not found or found[0] is not source or not found[1].centre:
                 continue
-            for mean, other in _either_way(shift, "multiply"):
+            for mean, other in _both_orders(shift, "multiply"):
                 if other is factor and _reduced(mean, "mean") is source and mean.op.axes == found[1].axes:
                     result = graph.add(found[1], source)
-                    return apply(
-                        graph, "add", apply(graph, "multiply", result, *scale) if scale else result, bias
-                    )
+                    result = apply(graph, "multiply", result, *scale) if scale else result
+                    return apply(graph, "add", result, bias)
     return None
 
 
@@ -208,13 +211,13 @@ def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     if left is not (logits if is_logarithm else powers):
         return None
     (axis,) = total.op.axes
-    source = _less_its(logits, "maximum", (axis,))
+    source = _minus_its(logits, "maximum", (axis,))
     return source and graph.add(Softmax(axis, logarithm=is_logarithm), source)
 
 
 @rule(Reshape)
 def _group_normalization(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
-    """PyTorch flattens each group to a row, which would tie the image to channels first."""
+    """PyTorch flattens each group to one axis. With its own axes back, the norm can run channels last."""
     (normal,) = node.inputs
     if not isinstance(normal.op, Normalize) or normal.rank != 3 or normal.op.axes != (2,):
         return None
@@ -222,12 +225,8 @@ def _group_normalization(graph: Graph, op: Reshape, node: Node) -> Tensor | None
     if not isinstance(rows.op, Reshape) or (source := operands(rows)[0]).shape != node.output.shape:
         return None
     batch, groups, _ = rows.shape
-    if (
-        not 3 <= source.rank < 7
-        or source.shape[0] != batch
-        or not groups
-        or as_dim(source.shape[1] % groups) != 0
-    ):
+    fits = 3 <= source.rank < 7 and source.shape[0] == batch
+    if not fits or not groups or as_dim(source.shape[1] % groups) != 0:
         return None
     grouped = reshape(graph, source, (batch, groups, source.shape[1] // groups, *source.shape[2:]))
     normalize = Normalize(tuple(range(2, grouped.rank)), normal.op.epsilon, normal.op.centre)

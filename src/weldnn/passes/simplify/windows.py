@@ -1,22 +1,38 @@
-"""Brings convolutions and pools to the forms that have tuned schedules."""
+"""Brings convolutions and pools to the forms that have tuned schedules.
+
+    conv(pad(x, 1))                                   ->   conv(x, padding=1), and likewise a max pool
+    a 3x3 window with padding 1 on a 1x1 image        ->   a 1x1 window: the other taps meet only padding
+    a 7x7 window without padding on a 7x7 image       ->   a matmul, or for a pool a reduction
+    conv(x[N, L, C])                                  ->   conv(x[N, 1, L, C])
+
+A pad is folded only if it fills in what the window's own padding would: zero, or the input's zero point.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from weldnn.expr import Dim, as_dim, as_expr
 from weldnn.graph import Graph, Node, Tensor, ceil_divide
 from weldnn.ops.convolution import Convolution, TransposedConvolution
-from weldnn.ops.integer import QuantizedSum
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Pad, reshape
+from weldnn.ops.movement import Pad, channels_first, reshape
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Saturating
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
-from weldnn.passes.rewriting import is_function, operands, rule, scalar
-from weldnn.passes.sensitivity import Sensitivity, has_trained_weights
+from weldnn.passes.rewriting import is_function, is_too_large_to_copy, operands, rewrite, rule, scalar
+
+
+def fold_padding(graph: Graph) -> None:
+    rewrite(graph, _fold_padding)
+
+
+def simplify_windows(graph: Graph) -> None:
+    rewrite(graph, _trim_taps, _whole_image, _add_height)
 
 
 def _spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...], Any] | None:
@@ -38,7 +54,7 @@ def _lower_bound(tensor: Tensor) -> Any:
 
 
 @rule(Convolution, Pool)
-def fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
+def _fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
     padded = _spatial_padding(node.inputs[0])
     if padded is None or isinstance(op, TransposedConvolution):
         return None
@@ -47,7 +63,8 @@ def fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | N
     if isinstance(op, Convolution):
         is_neutral = fill == op.input_zero_point
     else:
-        # Padding that no maximum prefers, in windows that each hold a real pixel too.
+        # A max pool ignores its own padding. That is the same if no input value is below the fill value, and
+        # every window holds a real pixel.
         widest = (max(as_expr(width).high for width in pair) for pair in padding)
         has_pixels = set(op.window.dilations) == {1} and all(map(int.__lt__, widest, op.window.size))
         is_neutral = op.kind == "maximum" and not op.ceil and has_pixels and fill <= _lower_bound(source)
@@ -57,8 +74,7 @@ def fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | N
 
 
 @rule(Convolution)
-def trim_taps(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
-    """On an image smaller than the window, the outer taps meet only padding."""
+def _trim_taps(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
     source, weights, *bias = node.inputs
     window, extent, counts = op.window, source.shape[1:-1], node.output.shape[1:-1]
     if isinstance(op, TransposedConvolution) or weights.value is None:
@@ -84,8 +100,7 @@ def trim_taps(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
 
 
 @rule(Convolution, Pool)
-def whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
-    """A window that covers its input exactly is a reduction, or a matrix product."""
+def _whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
     source, window = node.inputs[0], op.window
     if isinstance(op, TransposedConvolution) or not source.shape[1:-1] == window.size == window.spans:
         return None
@@ -94,19 +109,25 @@ def whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | No
     if isinstance(op, Pool):
         axes = tuple(range(1, source.rank - 1))
         if op.kind == "sum" and source.dtype.is_integer:
+            from weldnn.ops.integer import QuantizedSum
+
             return graph.add(QuantizedSum(axes, op.zero_point), source)
         kind = {"maximum": "maximum", "average": "mean", "sum": "sum"}.get(op.kind)
         return graph.add(Reduce(kind, axes), source) if kind else None
     weights, *bias = node.inputs[1:]
     if op.groups != 1 or weights.value is None or not weights.value.size:
         return None
-    matrix = weights.value.reshape(len(weights.value), -1).T
+    values = weights.value
+    if is_too_large_to_copy(weights) and not values.flags.c_contiguous:
+        # These are a view of channels-first weights, which only in that order flatten without a copy.
+        source, values = channels_first(graph, source), np.moveaxis(values, -1, 1)
+    matrix = values.reshape(len(values), -1).T
     rows = reshape(graph, source, (*node.output.shape[:-1], len(matrix)))
     return graph.add(MatMul(op.input_zero_point, op.weight_zero_points), rows, graph.constant(matrix), *bias)
 
 
 @rule(Convolution, Pool)
-def add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
+def _add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | None:
     """One spatial axis, or an image of one column, becomes an image of one row: kernels tile along rows."""
     window, extent = op.window, node.inputs[0].shape[1:-1]
     is_column = extent[0] != 1 and extent[1:] == window.size[1:] == (1,) and window.padding[1] == (0, 0)
@@ -120,15 +141,3 @@ def add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | Non
         for tensor in node.inputs[:2]
     ]
     return reshape(graph, graph.add(replace(op, window=window), *images, *node.inputs[2:]), node.output.shape)
-
-
-@rule(Convolution)
-def keep_direct(
-    graph: Graph, op: Convolution, node: Node, levels: dict[Tensor, Sensitivity]
-) -> Tensor | None:
-    """Marks a float convolution whose results the model may rely on to be exact, such as counts of a mask."""
-    if op.is_direct or not node.output.dtype.is_float:
-        return None
-    if not levels[node.output] and has_trained_weights(node):
-        return None
-    return graph.add(replace(op, is_direct=True), *node.inputs)

@@ -1,12 +1,14 @@
-"""A transposed convolution as ordinary convolutions, which have tuned schedules, and depth-to-space.
+"""Rewrites a transposed convolution as ordinary convolutions, which have tuned schedules, and depth-to-space.
 
 Along one axis, write an output position as `block * stride + phase`. Each phase meets only some taps of the
-window, so it is an ordinary convolution of the input with those taps, and gives one output for each block.
-Neighbouring phases that read the same input pixels share a convolution, as more output channels. Where the
-window is a multiple of the stride, all phases do.
+window, so it is an ordinary convolution of the input with those taps. For a stride of 2 and three taps:
 
-Filling the shorter windows up with zeros would save kernels, but 0 * infinity would then give NaN in outputs
-that the infinity does not reach.
+    y[2 * block]       =   w[0] * x[block] + w[2] * x[block - 1]      # phase 0, with lags 0 and 1
+    y[2 * block + 1]   =   w[1] * x[block]                            # phase 1, with lag 0
+
+The phases' results are interleaved, then cropped. Neighbouring phases with the same lags share a convolution,
+as more output channels. Filling shorter windows up with zeros would let all share one, but 0 * infinity would
+then give NaN in outputs that the infinity does not reach.
 """
 
 from __future__ import annotations
@@ -14,8 +16,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,7 @@ _MOST_CONVOLUTIONS = 64
 _LARGEST_STRIDE = 4096
 
 
-@dataclass(frozen=True)
-class _Phases:
+class _Phases(NamedTuple):
     """Neighbouring phases of one axis, in each of which a block reads the input at `block - lag`."""
 
     lags: tuple[int, ...]
@@ -42,8 +42,7 @@ class _Phases:
     taps: np.ndarray
 
 
-@dataclass(frozen=True)
-class _Axis:
+class _Axis(NamedTuple):
     """One spatial axis. The convolutions give the blocks from `first` to the input's length plus `extra`."""
 
     phases: list[_Phases]
@@ -70,7 +69,7 @@ class _Axis:
 
 
 def expand_transposed_convolutions(graph: Graph) -> None:
-    for node in graph.prune():
+    for node in graph.live_nodes():
         if isinstance(node.op, TransposedConvolution) and _is_expandable(node.op, node):
             axes = [_Axis.of(node.op.window, axis) for axis in range(len(node.op.window.size))]
             if math.prod(len(axis.phases) for axis in axes) <= _MOST_CONVOLUTIONS:
@@ -91,9 +90,9 @@ def _is_expandable(op: TransposedConvolution, node: Node) -> bool:
 
 
 class _Expansion:
-    """Its intermediate tensors have the axes [batch, *blocks, group, *phases, channel of the group].
+    """Expands one node. The joined results have the axes [batch, *blocks, group, *phases, channel].
 
-    The group's axis is left out where there is one group.
+    The last runs over one group's channels. The axis of the groups is left out if there is only one.
     """
 
     def __init__(self, graph: Graph, op: TransposedConvolution, node: Node, axes: Sequence[_Axis]) -> None:
@@ -116,10 +115,8 @@ class _Expansion:
         result = reshape(graph, moved, (self.pixels[0], *extent, self.channels))
         old = (self.epilogue or [self.node])[-1].output
         if result.shape != old.shape:
-            starts = (
-                before - axis.first * stride
-                for axis, stride, (before, _) in zip(self.axes, window.strides, window.padding)
-            )
+            axes = zip(self.axes, window.strides, window.padding)
+            starts = (before - axis.first * stride for axis, stride, (before, _) in axes)
             result = graph.add(Slice((0, *starts, 0), old.shape, (1,) * old.rank), result)
         graph.replace(old, result)
 
@@ -141,9 +138,7 @@ class _Expansion:
 
         def for_each_phase(values: Any) -> np.ndarray:
             values = np.reshape(values, -1)
-            return (
-                values if values.size == 1 else np.repeat(values.reshape(op.groups, 1, -1), phases, 1).ravel()
-            )
+            return values if values.size == 1 else values.reshape(op.groups, 1, -1).repeat(phases, 1).ravel()
 
         biases = [graph.constant(np.resize(for_each_phase(t.value), self.channels * phases)) for t in bias]
         if all(each.lags for each in chosen):
@@ -173,11 +168,14 @@ class _Expansion:
         return result
 
     def _weights(self, weights: Tensor, chosen: tuple[_Phases, ...]) -> np.ndarray:
-        values: Any = weights.value
-        for axis, each in reversed(list(enumerate(chosen, 1))):
-            values = values.take(each.taps, axis)
-        # The axes are now [group, channel, phase, lag, phase, lag, ..., input channel].
-        values = values.reshape(self.op.groups, -1, *values.shape[1:])
-        phases = range(2, values.ndim - 1, 2)
-        values = values.transpose(0, *phases, 1, *(axis + 1 for axis in phases), values.ndim - 1)
-        return values.reshape(-1, *values.shape[-1 - len(chosen) :])
+        """The taps of these phases, as [group * phase * channel of the group, *lags, input channel]."""
+        grouped: Any = np.reshape(
+            np.asarray(weights.value), (self.op.groups, -1, *map(int, weights.shape[1:]))
+        )
+        phases = list(itertools.product(*(each.taps for each in chosen)))
+        shape = (*(len(each.lags) for each in chosen), grouped.shape[-1])
+        result: Any = np.empty((len(grouped), len(phases), grouped.shape[1], *shape), grouped.dtype)
+        for phase, taps in enumerate(phases):
+            for place, tap in zip(np.ndindex(shape[:-1]), itertools.product(*taps)):
+                result[:, phase, :, *place] = grouped[:, :, *tap]
+        return result.reshape(-1, *shape)

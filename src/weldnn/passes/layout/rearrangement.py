@@ -1,4 +1,7 @@
-"""Any chain of reshapes and transposes, held as a description until a node needs the tensor."""
+"""Any chain of reshapes and transposes, held as a description until a node needs the tensor.
+
+For x[N, H, W, C], flatten(to_nchw(x)) has the parts (N, H, W, C) and the axes ((0,), (3, 1, 2)).
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def _quotient(size: Dim, divisor: Dim) -> Dim | None:
 
 
 @dataclass(frozen=True)
-class View:
+class Rearrangement:
     """`base`, read as having the shape `parts`. Each axis runs over some parts, outermost first."""
 
     base: Tensor
@@ -30,9 +33,9 @@ class View:
     origins: tuple[str, ...] = field(default=(), compare=False)
 
     @staticmethod
-    def of(base: Tensor, shape: Shape | None = None) -> View:
+    def of(base: Tensor, shape: Shape | None = None) -> Rearrangement:
         shape = base.shape if shape is None else shape
-        return View(base, shape, tuple((axis,) for axis in range(len(shape))))
+        return Rearrangement(base, shape, tuple((axis,) for axis in range(len(shape))))
 
     @property
     def shape(self) -> Shape:
@@ -56,13 +59,13 @@ class View:
             places.append(max(axis, default=places[-1]))
         return tuple(sorted(range(len(self.axes)), key=lambda axis: places[axis + 1]))
 
-    def transposed(self, order: Order) -> View:
+    def transposed(self, order: Order) -> Rearrangement:
         """With more axes in `order` than the view has, it first gains leading ones, as in broadcasting."""
         axes = ((),) * (len(order) - len(self.axes)) + self.axes
-        return View(self.base, self.parts, tuple(axes[axis] for axis in order), self.origins)
+        return Rearrangement(self.base, self.parts, tuple(axes[axis] for axis in order), self.origins)
 
-    def runs(self) -> tuple[Shape, Order]:
-        """The fewest sizes to read the base as, and the permutation of them that gives this view's order."""
+    def merged_axes(self) -> tuple[Shape, Order]:
+        """The simplest transpose that does this: parts that stay next to each other merge into one run."""
         places = {part: place for place, part in enumerate(sorted(self.sequence))}
         runs: list[list[int]] = []
         for part in self.sequence:
@@ -74,11 +77,11 @@ class View:
         sizes = tuple(element_count(tuple(self.parts[part] for part in run)) for run in stored)
         return sizes, tuple(map(stored.index, runs))
 
-    def reshaped(self, shape: Shape) -> View | None:
-        """None if the new axes cut across the parts."""
+    def reshaped(self, shape: Shape) -> Rearrangement | None:
+        """This, followed by a reshape. None if the parts cannot be split to fit the new axes."""
         if not self.moves_data:
-            return View.of(self.base, shape)
-        sizes, order = self.runs()
+            return Rearrangement.of(self.base, shape)
+        sizes, order = self.merged_axes()
         # A piece is named by its run and its place in that run, so that sorting gives the order in memory.
         pending = [((run, 0), sizes[run]) for run in reversed(order)]
         pieces: dict[tuple[int, int], Dim] = {}
@@ -99,9 +102,8 @@ class View:
                 axes[-1].append(name)
         names = sorted(pieces)
         parts = tuple(pieces[name] for name in names)
-        return (
-            None if pending else View(self.base, parts, tuple(tuple(map(names.index, axis)) for axis in axes))
-        )
+        numbered = tuple(tuple(map(names.index, axis)) for axis in axes)
+        return None if pending else Rearrangement(self.base, parts, numbered)
 
     def rearranged(self, graph: Graph) -> Tensor:
         """A tensor with the view's elements in the view's order, but perhaps another shape.
@@ -119,5 +121,5 @@ class View:
         if [self.base.shape[axis] for axis in wide] == [size for size in self.parts if size != 1]:
             moved = dict(zip(wide, (wide[sorted(self.sequence).index(part)] for part in self.sequence)))
             return transpose(graph, self.base, tuple(moved.get(axis, axis) for axis in range(self.base.rank)))
-        sizes, order = self.runs()
+        sizes, order = self.merged_axes()
         return transpose(graph, reshape(graph, self.base, sizes), order)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from weldnn.passes.rewriting import compact, operands
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-42, 2.0**42
 
 
-@dataclass(frozen=True)
-class Encoded:
+class QuantizedTensor(NamedTuple):
     """real = (tensor - zero_points) * scales. Both arrays are as small as broadcasting allows."""
 
     tensor: Tensor
@@ -33,33 +31,32 @@ class Encoded:
         return int(self.zero_points)
 
     @property
-    def reach(self) -> int:
-        """The most steps that an element can lie from its zero point."""
+    def max_magnitude(self) -> int:
+        """The largest |element - zero point| that the type allows."""
         dtype = self.tensor.dtype
         return max(dtype.high - int(self.zero_points.min()), int(self.zero_points.max()) - dtype.low)
 
 
-def encoded(real: Tensor) -> Encoded | None:
-    """The integers behind a float32 tensor."""
+def quantized_source(real: Tensor) -> QuantizedTensor | None:
+    """What a float32 tensor is dequantised from, if it is, with constant scales and zero points."""
     if not isinstance(real.op, Dequantize) or real.dtype is not FLOAT32:
         return None
     tensor, scales, zero_points = operands(real)
     if scales.value is None or zero_points.value is None or tensor.shape != real.shape or 0 in real.shape:
         return None
-    return Encoded(tensor, compact(scales.value), compact(zero_points.value))
+    return QuantizedTensor(tensor, compact(scales.value), compact(zero_points.value))
 
 
-def activation(real: Tensor) -> Encoded | None:
-    """The 8-bit or 16-bit integers behind a tensor, if they have one zero point and one positive scale."""
-    source = encoded(real)
+def activation(real: Tensor) -> QuantizedTensor | None:
+    """`quantized_source`, if that has 8 or 16 bits, one zero point and one positive scale."""
+    source = quantized_source(real)
     if source and source.is_uniform and source.tensor.dtype.size <= 2:
         return source if _SMALLEST_SCALE < source.scales < _LARGEST_SCALE else None
     return None
 
 
-@dataclass(frozen=True)
-class Target:
-    """The encoding of a result, and the range that an activation function keeps it in."""
+class OutputEncoding(NamedTuple):
+    """How a layer's result is quantised. A fused ReLU narrows the range from `low` to `high`."""
 
     dtype: DType
     scale: np.float32
@@ -68,7 +65,7 @@ class Target:
     high: int
 
     @staticmethod
-    def of(quantize: Node) -> Target | None:
+    def of(quantize: Node) -> OutputEncoding | None:
         real, scales, zero_points = quantize.inputs
         dtype = zero_points.dtype
         if scales.value is None or zero_points.value is None or real.shape != quantize.output.shape:
@@ -76,10 +73,10 @@ class Target:
         scale, zero_point = compact(scales.value), compact(zero_points.value)
         if scale.ndim or zero_point.ndim or dtype.size > 2 or not _SMALLEST_SCALE < scale < _LARGEST_SCALE:
             return None
-        return Target(dtype, np.float32(scale), int(zero_point), dtype.low, dtype.high)
+        return OutputEncoding(dtype, np.float32(scale), int(zero_point), dtype.low, dtype.high)
 
-    def fields(self, *sources: Encoded, largest: Any = np.inf) -> dict[str, Any]:
-        """The fields of a `Saturating` operator on these sources, which gives at most `largest` steps."""
+    def fields(self, *sources: QuantizedTensor, largest: Any = np.inf) -> dict[str, Any]:
+        """The fields of a `Saturating` operator on these sources. `largest` bounds its unclamped result."""
         return {
             "dtype": self.dtype,
             "zero_point": self.zero_point,
