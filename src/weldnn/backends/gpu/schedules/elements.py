@@ -20,6 +20,7 @@ from weldnn.graph import Shape, ceil_divide, typical, unflatten
 from weldnn.plan.groups import Nest
 from weldnn.plan.schedule import Schedule
 
+# For each thread, each element, each term that an element loads and uses, and each load's address.
 _THREAD_INSTRUCTIONS, _ELEMENT_INSTRUCTIONS, _TERM_INSTRUCTIONS, _ADDRESS_INSTRUCTIONS = 30, 10, 2, 6
 
 

@@ -35,6 +35,7 @@ _MAX_REDUCTION_LENGTH, _MAX_TAPS = 384, 49
 # What is worth trying: the pixels of a patch's side, and the channels and pixels of an item.
 _SIDES = (2, 4, 7, 8, 14, 16, 28)
 _ITEMS = ((1, 1), (4, 1), (1, 2), (4, 2), (1, 4), (1, 7))
+# In the choice of an item, a load from local memory counts as this many instructions.
 _LOAD_INSTRUCTIONS = 8
 
 
@@ -114,6 +115,8 @@ class ConvolutionPair:
         )
         tiles = [tile for tile in dense.shortest_tiles(self.gemm) if tile.width <= 64 and tile.split_k <= 16]
         found = []
+        # The best item depends only on these few sizes, which many tiles have in common.
+        best_items: dict[tuple[int, ...], tuple[int, int]] = {}
         for height, width in itertools.product(heights, widths):
             if not (height <= width <= 4 * height or len(heights) == 1 or len(widths) == 1):
                 continue
@@ -123,7 +126,10 @@ class ConvolutionPair:
                 count = math.ceil(pixels / shortest.height)
                 if costs.WARP_THREADS <= count * shortest.threads <= dense.MAX_THREADS:
                     tile = shortest._replace(row_threads=count * shortest.row_threads)
-                    patch = min((Patch(height, width, *item, tile) for item in items), key=item_cost)
+                    if (key := (height, width, tile.width, tile.threads)) not in best_items:
+                        best = min((Patch(height, width, *item, tile) for item in items), key=item_cost)
+                        best_items[key] = best.channels, best.pixels
+                    patch = Patch(height, width, *best_items[key], tile)
                     if dense.fits_device(self.gemm, tile, self.staged_bytes(patch)):
                         found.append(patch)
         return found

@@ -29,6 +29,7 @@ from weldnn.plan.schedule import Schedule
 
 # How many partial results each thread combines in one round of the tree.
 _RADIX = 16
+# For each trip of a member's loop, each term in a trip, and each round of the tree.
 _TRIP_INSTRUCTIONS, _TERM_INSTRUCTIONS, _ROUND_INSTRUCTIONS = 6, 4, 10
 
 

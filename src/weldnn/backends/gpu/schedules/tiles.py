@@ -152,7 +152,7 @@ class TileWriter:
         self.columns = [column.position for vector in vectors for column in vector]
         if not tile.uses_mma:
             self.loaded_columns = self.columns
-        self._locate = functools.cache(site.locate)
+        self._locate, self._right = functools.cache(site.locate), functools.cache(self._weights)
 
     def write(self, prepare: Callable[[], None] = lambda: None) -> None:
         """`prepare` emits code that computes the left operand. It runs while the weights are being loaded."""
@@ -218,7 +218,7 @@ class TileWriter:
             rows = [list(inner[start : start + width]) for start in range(0, len(inner), width)]
             yield self._chunk(tap * per_tap + trip * tile.chunks_per_trip), rows
 
-    def _right(self, chunk: Clamped) -> _Chunk:
+    def _weights(self, chunk: Clamped) -> _Chunk:
         return [
             self.gemm.right(self.site.batch, column, chunk, self.layout) for column in self.loaded_columns
         ]
