@@ -11,11 +11,12 @@ from weldnn.compiler.graph_source import GraphSource
 from weldnn.expr import INT8, INT32, DType, as_dim, symbol
 from weldnn.expr.evaluate import Evaluator
 from weldnn.graph import Graph, Tensor
+from weldnn.interface import QuantizationInfo
 from weldnn.ops import movement
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.quantization import Quantization, dequantize, quantize
+from weldnn.ops.quantization import dequantize, quantize
 from weldnn.ops.window import Window
 from weldnn.passes import optimize
 from weldnn.plan.symbols import pinned_copy
@@ -101,10 +102,10 @@ class Draft:
         return self.weighted(MatMul(), x, (x.shape[-1], channels), unit)
 
     def real(self, x, scale, zero_point, axis=0):
-        return dequantize(self.graph, x, Quantization(tuple(np.ravel(scale)), (zero_point,), axis))
+        return dequantize(self.graph, x, QuantizationInfo(tuple(np.ravel(scale)), (zero_point,), axis))
 
     def stored(self, x, scale, zero_point, dtype=INT8, axis=0):
-        return quantize(self.graph, x, Quantization(tuple(np.ravel(scale)), (zero_point,), axis), dtype)
+        return quantize(self.graph, x, QuantizationInfo(tuple(np.ravel(scale)), (zero_point,), axis), dtype)
 
     def rounded(self, x, scale, zero_point, dtype=INT8):
         return self.real(self.stored(x, scale, zero_point, dtype), scale, zero_point)

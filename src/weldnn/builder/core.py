@@ -17,10 +17,11 @@ from weldnn.builder.arguments import Activation, Layout, refuse
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.errors import InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
 from weldnn.expr import FLOAT32, Dim, DType, Expr, symbol, walk
-from weldnn.graph import Graph, Shape, Tensor, require
-from weldnn.ops import quantization as stored
+from weldnn.graph import BaseOperator, Graph, Shape, Tensor, require
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import clip
 from weldnn.ops.movement import channels_first, channels_last
+from weldnn.ops.quantization import dequantize, quantize
 
 if TYPE_CHECKING:
     from weldnn.builder.network import Network
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 # A fixed size, the name of a free one, or arithmetic on entries of `Value.shape`.
 Size: TypeAlias = "int | str | Expr"
 
-_Builder = TypeVar("_Builder", bound="Core")
+_Builder = TypeVar("_Builder", bound="NetworkBase")
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -36,7 +37,7 @@ _Result = TypeVar("_Result")
 def layer(
     method: Callable[Concatenate[_Builder, _Arguments], _Result],
 ) -> Callable[Concatenate[_Builder, _Arguments], _Result]:
-    """Marks a public method: its nodes and its errors carry its name, and a refused call leaves no trace."""
+    """Marks a public method: its nodes and errors get its name, and a refused call changes nothing."""
 
     @functools.wraps(method)
     def call(self: _Builder, /, *args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
@@ -56,7 +57,13 @@ def layer(
     return call
 
 
-class Core:
+def named_layer(method: Callable[..., Value], name: str, summary: str) -> Any:
+    """`layer`, for a method that a factory has made and that has no name or docstring yet."""
+    method.__name__, method.__qualname__, method.__doc__ = name, f"Network.{name}", summary
+    return layer(method)
+
+
+class NetworkBase:
     def __init__(self, layout: Layout = "NHWC") -> None:
         self._layout = arguments.choice("layout", layout, arguments.LAYOUTS)
         self._graph = Graph()
@@ -90,9 +97,8 @@ class Core:
             for size in arguments.sequence("shape", shape)
         ]
         # In a graph of its own first, so that this one gains no input if the quantisation is refused.
-        value = self._quantized(
-            Graph().input(name, tuple(sizes), arguments.element_type(dtype)), quantization
-        )
+        tensor = Graph().input(name, tuple(sizes), arguments.element_type(dtype))
+        value = self._quantized(tensor, quantization)
         self._graph.inputs[name], self._inputs[name] = value.tensor, value
         self._symbols |= {str(size): size for size in sizes if isinstance(size, Expr)}
         return value
@@ -114,9 +120,8 @@ class Core:
     @layer
     def quantize(self, x: Data, quantization: Quantization, dtype: DTypeLike = "int8") -> Value:
         """Round to the nearest step, ties to even, and saturate. A quantised `x` is requantised."""
-        return self._stored(
-            self._real(self._value("x", x)), _normalized(quantization), arguments.element_type(dtype)
-        )
+        real = self._real(self._value("x", x))
+        return self._stored(real, _normalized(quantization), arguments.element_type(dtype))
 
     @layer
     def dequantize(self, x: Value) -> Value:
@@ -125,7 +130,11 @@ class Core:
             refuse("x", x, "a quantised value")
         return self._wrap(self._real(x))
 
-    def _wrap(self, tensor: Tensor, quantization: stored.Quantization | None = None) -> Value:
+    def _add(self, op: BaseOperator, *sources: Value) -> Tensor:
+        """Apply an operator to the real values of `sources`."""
+        return self._graph.add(op, *map(self._real, sources))
+
+    def _wrap(self, tensor: Tensor, quantization: QuantizationInfo | None = None) -> Value:
         return Value(typing.cast("Network", self), tensor, quantization)
 
     def _constant(self, name: str, data: Any, dtype: DType | None) -> Tensor:
@@ -149,7 +158,7 @@ class Core:
         if not tensor.dtype.is_integer:
             refuse("dtype", tensor.dtype.name, "an integer type, as there is a quantisation")
         value = self._wrap(tensor, _normalized(quantization))
-        # Only for its checks.
+        # Dequantising checks the scales and zero points against the tensor. Nothing reads the result.
         self._real(value)
         return value
 
@@ -177,22 +186,19 @@ class Core:
         if isinstance(size, str | Expr):
             known = {*self._symbols.values(), *self._graph.measured}
             if isinstance(size, str) or any(part.op == "symbol" and part not in known for part in walk(size)):
-                refuse(
-                    f"a size in {name}",
-                    size,
-                    f"an integer or a free size of the inputs {list(self._symbols)}",
-                )
+                wanted = f"an integer or a free size of the inputs {list(self._symbols)}"
+                refuse(f"a size in {name}", size, wanted)
             return int(size) if size.is_constant else size
         return arguments.integer(f"a size in {name}", size)
 
     def _real(self, value: Value) -> Tensor:
-        """What a layer works on: a quantised layer is its float operator between two conversions."""
+        """`value`, dequantised if need be. A quantised layer is a float operator between two conversions."""
         if value.quantization is None:
             return value.tensor
-        return stored.dequantize(self._graph, value.tensor, value.quantization)
+        return dequantize(self._graph, value.tensor, value.quantization)
 
-    def _stored(self, real: Tensor, quantization: stored.Quantization, dtype: DType) -> Value:
-        return self._wrap(stored.quantize(self._graph, real, quantization, dtype), quantization)
+    def _stored(self, real: Tensor, quantization: QuantizationInfo, dtype: DType) -> Value:
+        return self._wrap(quantize(self._graph, real, quantization, dtype), quantization)
 
     def _result(
         self,
@@ -216,15 +222,14 @@ class Core:
     def _kept(
         self, real: Tensor, sources: Sequence[Value], quantization: Quantization | None = None
     ) -> Value:
-        """The result of a layer that stays in the range of its sources, whose quantisation is its default."""
+        """The result of a layer that stays in its sources' range, and by default keeps their quantisation."""
         shared = sources[0].quantization
         if quantization is not None or not any(source.quantization for source in sources):
             return self._result(real, sources, quantization)
         if shared is None or any(source.quantization != shared for source in sources):
             refuse("quantization", None, "that of the result, as the inputs' differ")
-        require(
-            len(shared.scales) == 1, f"the input has {len(shared.scales)} scales, wanted one for the tensor"
-        )
+        count = len(shared.scales)
+        require(count == 1, f"the input has {count} scales, wanted one for the tensor")
         return self._stored(real, shared, sources[0].tensor.dtype)
 
     @property
@@ -245,8 +250,8 @@ class Core:
         return channels_first(self._graph, image) if self._layout == "NCHW" else image
 
 
-def _normalized(quantization: Any) -> stored.Quantization:
-    if not isinstance(quantization, Quantization | stored.Quantization):
+def _normalized(quantization: Any) -> QuantizationInfo:
+    if not isinstance(quantization, Quantization | QuantizationInfo):
         refuse("quantization", quantization, "a weldnn.Quantization")
     return quantization.normalized() if isinstance(quantization, Quantization) else quantization
 

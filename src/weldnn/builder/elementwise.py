@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import typing
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from numpy.typing import DTypeLike
 
 from weldnn.builder import arguments
 from weldnn.builder.arguments import Activation, refuse
-from weldnn.builder.core import Core, layer
+from weldnn.builder.core import NetworkBase, layer, named_layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.ops.elementwise import Cast, Elementwise, Where, clip
 
@@ -30,16 +28,11 @@ class Comparison(Protocol):
     def __call__(self, x: Data, y: Data) -> Value: ...
 
 
-def _named(method: Callable[..., Value], name: str, summary: str) -> Any:
-    method.__name__, method.__qualname__, method.__doc__ = name, f"Network.{name}", summary
-    return layer(method)
-
-
 def _unary(function: str, summary: str) -> Unary:
     def method(self: ElementwiseLayers, x: Data, *, quantization: Quantization | None = None) -> Value:
         return self._apply(Elementwise(function), self._values(x=x), quantization)
 
-    return typing.cast(Unary, _named(method, function, summary))
+    return named_layer(method, function, summary)
 
 
 def _binary(function: str, summary: str) -> Binary:
@@ -53,17 +46,17 @@ def _binary(function: str, summary: str) -> Binary:
     ) -> Value:
         return self._apply(Elementwise(function), self._values(x=x, y=y), quantization, activation)
 
-    return typing.cast(Binary, _named(method, function, summary))
+    return named_layer(method, function, summary)
 
 
 def _comparison(function: str, summary: str, name: str = "") -> Comparison:
     def method(self: ElementwiseLayers, x: Data, y: Data) -> Value:
-        return self._wrap(self._graph.add(Elementwise(function), *map(self._real, self._values(x=x, y=y))))
+        return self._wrap(self._add(Elementwise(function), *self._values(x=x, y=y)))
 
-    return typing.cast(Comparison, _named(method, name or function, summary))
+    return named_layer(method, name or function, summary)
 
 
-class ElementwiseLayers(Core):
+class ElementwiseLayers(NetworkBase):
     add = _binary("add", "x + y.")
     subtract = _binary("subtract", "x - y.")
     multiply = _binary("multiply", "x * y.")
@@ -145,9 +138,8 @@ class ElementwiseLayers(Core):
     @layer
     def elu(self, x: Data, alpha: float = 1.0, *, quantization: Quantization | None = None) -> Value:
         """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
-        return self._apply(
-            Elementwise("elu", (arguments.number("alpha", alpha),)), self._values(x=x), quantization
-        )
+        op = Elementwise("elu", (arguments.number("alpha", alpha),))
+        return self._apply(op, self._values(x=x), quantization)
 
     @layer
     def logical_not(self, x: Data) -> Value:
@@ -158,9 +150,8 @@ class ElementwiseLayers(Core):
     def where(self, condition: Data, x: Data, y: Data, *, quantization: Quantization | None = None) -> Value:
         """x where the condition holds, and y elsewhere."""
         choices = self._values(x=x, y=y)
-        chosen = self._graph.add(
-            Where(), self._value("condition", condition).tensor, *map(self._real, choices)
-        )
+        mask = self._value("condition", condition).tensor
+        chosen = self._graph.add(Where(), mask, *map(self._real, choices))
         return self._kept(chosen, choices, quantization)
 
     @layer
@@ -178,7 +169,7 @@ class ElementwiseLayers(Core):
         quantization: Quantization | None,
         activation: Activation = None,
     ) -> Value:
-        return self._result(self._graph.add(op, *map(self._real, values)), values, quantization, activation)
+        return self._result(self._add(op, *values), values, quantization, activation)
 
     def _clip(self, x: Data, activation: Activation, quantization: Quantization | None) -> Value:
         x = self._value("x", x)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from weldnn.builder import arguments
 from weldnn.builder.arguments import Padding, PerAxis, Widths, refuse
-from weldnn.builder.core import Core, Size, layer
+from weldnn.builder.core import NetworkBase, Size, layer
 from weldnn.builder.values import Quantization, Value
 from weldnn.graph import Tensor
 from weldnn.ops import resize, spatial
@@ -16,7 +16,7 @@ from weldnn.ops.pooling import Pool
 from weldnn.ops.reduction import Reduce
 
 
-class ImageLayers(Core):
+class ImageLayers(NetworkBase):
     @layer
     def max_pool(
         self,
@@ -65,9 +65,8 @@ class ImageLayers(Core):
         quantization: Quantization | None = None,
     ) -> Value:
         """The root of the mean square of each window. See `average_pool`."""
-        return self._pool(
-            "root_mean_square", x, size, stride, padding, dilation, ceil, count_padding, quantization
-        )
+        kind = "root_mean_square"
+        return self._pool(kind, x, size, stride, padding, dilation, ceil, count_padding, quantization)
 
     @layer
     def global_average_pool(
@@ -118,18 +117,16 @@ class ImageLayers(Core):
             scales = tuple(arguments.number("scale", factor) for factor in factors)
             size = [resize.scaled_size(length, factor) for length, factor in zip(image.shape[1:], scales)]
         sizes = self._sizes("size", size, count)
-        op = resize.Resize(
-            tuple(range(1, count + 1)), sizes, mode, coordinates, rounding, scales, bool(antialias)
-        )
+        axes = tuple(range(1, count + 1))
+        op = resize.Resize(axes, sizes, mode, coordinates, rounding, scales, bool(antialias))
         return self._kept_image(self._graph.add(op, image), x, quantization)
 
     @layer
     def space_to_depth(self, x: Value, block: int, *, channel_major: bool = False) -> Value:
         """Move squares of `block` by `block` into the channels: the inverse of `depth_to_space`."""
         x, block = self._value("x", x), arguments.integer("block", block, 1)
-        return self._kept_image(
-            spatial.space_to_depth(self._graph, self._image(x, 2), block, channel_major), x
-        )
+        moved = spatial.space_to_depth(self._graph, self._image(x, 2), block, channel_major)
+        return self._kept_image(moved, x)
 
     @layer
     def depth_to_space(self, x: Value, block: int, *, channel_major: bool = False) -> Value:
@@ -139,9 +136,8 @@ class ImageLayers(Core):
         is PyTorch's pixel shuffle.
         """
         x, block = self._value("x", x), arguments.integer("block", block, 1)
-        return self._kept_image(
-            spatial.depth_to_space(self._graph, self._image(x, 2), block, channel_major), x
-        )
+        moved = spatial.depth_to_space(self._graph, self._image(x, 2), block, channel_major)
+        return self._kept_image(moved, x)
 
     @layer
     def space_to_batch(self, x: Value, block: PerAxis, padding: Widths = 0) -> Value:
@@ -177,10 +173,8 @@ class ImageLayers(Core):
         quantization: Quantization | None,
     ) -> Value:
         x = self._value("x", x)
-        image = self._image(x)
-        window = arguments.window(
-            image.shape[1:-1], size, size if stride is None else stride, dilation, padding
-        )
+        image, stride = self._image(x), size if stride is None else stride
+        window = arguments.window(image.shape[1:-1], size, stride, dilation, padding)
         pooled = self._graph.add(Pool(kind, window, bool(ceil), bool(count_padding)), image)
         return self._kept_image(pooled, x, quantization)
 

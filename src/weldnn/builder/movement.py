@@ -7,7 +7,7 @@ from typing import Literal
 
 from weldnn.builder import arguments
 from weldnn.builder.arguments import PerAxis, Widths, refuse
-from weldnn.builder.core import Core, Size, layer
+from weldnn.builder.core import NetworkBase, Size, layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.expr import INT64, as_dim, element_count, equal
 from weldnn.graph import ceil_divide, require, same_shape, same_size
@@ -15,7 +15,7 @@ from weldnn.ops import indexing, movement
 from weldnn.ops.selection import TopK
 
 
-class MovementLayers(Core):
+class MovementLayers(NetworkBase):
     @layer
     def reshape(self, x: Data, shape: Sequence[Size]) -> Value:
         """The same elements in another shape. One size may be -1, and a free size goes by its name."""
@@ -58,9 +58,8 @@ class MovementLayers(Core):
     def transpose(self, x: Data, order: Sequence[int]) -> Value:
         """Axis i of the result is axis `order[i]` of x, as in NumPy."""
         x = self._value("x", x)
-        return self._kept(
-            movement.transpose(self._graph, self._real(x), _permutation("order", order, x)), [x]
-        )
+        axes = _permutation("order", order, x)
+        return self._kept(movement.transpose(self._graph, self._real(x), axes), [x])
 
     @layer
     def permute(self, x: Data, destinations: Sequence[int]) -> Value:
@@ -79,7 +78,7 @@ class MovementLayers(Core):
             ceil_divide(length - first, stride) if count == -1 else count
             for count, length, first, stride in zip(self._sizes("size", size, rank), x.shape, starts, steps)
         )
-        return self._kept(self._graph.add(movement.Slice(starts, shape, steps), self._real(x)), [x])
+        return self._kept(self._add(movement.Slice(starts, shape, steps), x), [x])
 
     @layer
     def crop(self, x: Data, widths: Widths) -> Value:
@@ -87,12 +86,11 @@ class MovementLayers(Core):
         x = self._value("x", x)
         cuts = arguments.widths("widths", widths, x.tensor.rank)
         for size, (before, after) in zip(x.shape, cuts):
-            require(
-                size >= before + after, f"widths is {list(cuts)}, wanted at most the shape {list(x.shape)}"
-            )
+            message = f"widths is {list(cuts)}, wanted at most the shape {list(x.shape)}"
+            require(size >= before + after, message)
         shape = tuple(size - before - after for size, (before, after) in zip(x.shape, cuts))
         op = movement.Slice(tuple(before for before, _ in cuts), shape, (1,) * len(cuts))
-        return self._kept(self._graph.add(op, self._real(x)), [x])
+        return self._kept(self._add(op, x), [x])
 
     @layer
     def reverse(self, x: Data, axes: PerAxis) -> Value:
@@ -111,10 +109,7 @@ class MovementLayers(Core):
         mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant",
         value: float = 0,
     ) -> Value:
-        """Add (before, after) elements to each axis, as NumPy does.
-
-        `value` is real, even if x is quantised.
-        """
+        """Pad each axis by (before, after), as NumPy does. `value` is real, even for quantised x."""
         x = self._value("x", x)
         op = movement.Pad(arguments.widths("widths", widths, x.tensor.rank), mode)
         filling = [self._real(self._value("value", value, x))] if mode == "constant" else []
@@ -124,10 +119,9 @@ class MovementLayers(Core):
     def broadcast_to(self, x: Data, shape: Sequence[Size]) -> Value:
         """Repeat x along new axes and those of size 1, to fill `shape`."""
         x, sizes = self._value("x", x), self._sizes("shape", shape)
-        real = self._graph.add(movement.Broadcast(sizes), self._real(x))
-        require(
-            real.shape == sizes, f"x has shape {list(x.shape)}, wanted one that broadcasts to {list(sizes)}"
-        )
+        real = self._add(movement.Broadcast(sizes), x)
+        message = f"x has shape {list(x.shape)}, wanted one that broadcasts to {list(sizes)}"
+        require(real.shape == sizes, message)
         return self._kept(real, [x])
 
     @layer
@@ -135,14 +129,14 @@ class MovementLayers(Core):
         """Repeat the whole of x, `repeats[i]` times along axis i."""
         x = self._value("x", x)
         op = movement.Tile(arguments.per_axis("repeats", repeats, x.tensor.rank, 0))
-        return self._kept(self._graph.add(op, self._real(x)), [x])
+        return self._kept(self._add(op, x), [x])
 
     @layer
     def concat(self, parts: Sequence[Data], axis: int, *, quantization: Quantization | None = None) -> Value:
         """Join along an axis. Parts whose quantisations differ need that of the result."""
         values = self._parts(parts)
         op = movement.Concat(arguments.axis(axis, values[0].tensor.rank))
-        return self._kept(self._graph.add(op, *map(self._real, values)), values, quantization)
+        return self._kept(self._add(op, *values), values, quantization)
 
     @layer
     def stack(
@@ -163,9 +157,8 @@ class MovementLayers(Core):
         axis = arguments.axis(axis, x.tensor.rank)
         if not arguments.is_sequence(sizes):
             count, length = arguments.integer("sizes", sizes, 1), x.shape[axis]
-            require(
-                equal(length % count, 0), f"sizes is {count}, wanted a divisor of the axis's size {length}"
-            )
+            message = f"sizes is {count}, wanted a divisor of the axis's size {length}"
+            require(equal(length % count, 0), message)
             sizes = [as_dim(length // count)] * count
         parts = movement.split(self._graph, self._real(x), axis, self._sizes("sizes", sizes))
         return [self._kept(part, [x]) for part in parts]
@@ -181,10 +174,8 @@ class MovementLayers(Core):
     def gather(self, x: Data, indices: Data, axis: int = 0) -> Value:
         """NumPy's `take`: the axes of `indices` replace `axis`. An index out of range fails the run."""
         x, positions = self._value("x", x), self._value("indices", indices).tensor
-        real = indexing.gather(
-            self._graph, self._real(x), positions, arguments.integer("axis", axis), from_end=True
-        )
-        return self._kept(real, [x])
+        axis = arguments.integer("axis", axis)
+        return self._kept(indexing.gather(self._graph, self._real(x), positions, axis, from_end=True), [x])
 
     @layer
     def gather_nd(self, x: Data, indices: Data) -> Value:
@@ -196,20 +187,16 @@ class MovementLayers(Core):
     def scatter_nd(self, x: Data, indices: Data, updates: Data) -> Value:
         """x, with `updates` written where `gather_nd` would read. Of equal positions the last wins."""
         x, updates = self._values(x=x, updates=updates)
-        positions = self._value("indices", indices).tensor
-        real = self._graph.add(
-            indexing.ScatterND(from_end=True), self._real(x), positions, self._real(updates)
-        )
-        return self._kept(real, [x])
+        op, positions = indexing.ScatterND(from_end=True), self._value("indices", indices).tensor
+        return self._kept(self._graph.add(op, self._real(x), positions, self._real(updates)), [x])
 
     @layer
     def one_hot(self, indices: Data, depth: int, axis: int = -1) -> Value:
         """A new float32 axis of size `depth`, with 1 at each index and 0 elsewhere."""
         on, off = self._value("on", 1.0).tensor, self._value("off", 0.0).tensor
         depth, axis = arguments.integer("depth", depth, 1), arguments.integer("axis", axis)
-        return self._wrap(
-            indexing.one_hot(self._graph, self._value("indices", indices).tensor, depth, on, off, axis)
-        )
+        positions = self._value("indices", indices).tensor
+        return self._wrap(indexing.one_hot(self._graph, positions, depth, on, off, axis))
 
     @layer
     def top_k(self, x: Data, count: int, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:

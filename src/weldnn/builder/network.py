@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from weldnn.backends.registry import open_backend
@@ -21,7 +20,8 @@ from weldnn.builder.weighted import WeightedLayers
 from weldnn.compiler.graph_source import GraphSource, tensor_info
 from weldnn.errors import InvalidModelError
 from weldnn.graph import Graph, HostOperator
-from weldnn.interface import Interface, QuantizationInfo, TensorInfo
+from weldnn.graph.blocks import blocks
+from weldnn.interface import Interface, TensorInfo
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
@@ -73,12 +73,8 @@ class Network(
         reasons: dict[str, str | None] = {origin: None for node in graph.nodes() for origin in node.origins}
         # A backend sees nodes as the passes leave them, with quantised layers turned into integer work.
         graph, chosen = pinned_copy(graph, {}), device.options
-        optimize(
-            graph,
-            rounding=chosen.rounding,
-            precision=chosen.precision,
-            signed_activations=device.signed_activations,
-        )
+        signed = device.signed_activations
+        optimize(graph, rounding=chosen.rounding, precision=chosen.precision, signed_activations=signed)
         for node in graph.prune():
             if not isinstance(node.op, HostOperator) and (reason := device.refusal(node)):
                 reasons |= dict.fromkeys(node.origins or (node.op.name,), reason)
@@ -99,24 +95,17 @@ class Network(
 
 
 def _described(values: dict[str, Value]) -> tuple[TensorInfo, ...]:
-    return tuple(
-        tensor_info(
-            name,
-            value.tensor,
-            QuantizationInfo(**vars(value.quantization)) if value.quantization else None,
-        )
-        for name, value in values.items()
-    )
+    return tuple(tensor_info(name, value.tensor, value.quantization) for name, value in values.items())
 
 
 def _digest(graph: Graph, interface: Interface) -> str:
-    """Of all that the code and its plan depend on, so that a network built again finds them in the cache."""
+    """The cache key: a hash of the layers, their names and their weights."""
     nodes = graph.nodes()
-    digest = xxhash.xxh3_128(
-        ascii((str(graph), interface, graph.assumptions, [n.origins for n in nodes])).encode()
-    )
+    structure = str(graph), interface, graph.assumptions, [node.origins for node in nodes]
+    digest = xxhash.xxh3_128(ascii(structure).encode())
     for tensor in (*(tensor for node in nodes for tensor in node.inputs), *graph.outputs.values()):
         if tensor.value is not None:
             digest.update(str(tensor.type).encode())
-            digest.update(np.ravel(tensor.value).view(np.uint8).data)
+            for block in blocks(tensor.value.shape):
+                digest.update(tensor.value[block].tobytes())
     return digest.hexdigest()

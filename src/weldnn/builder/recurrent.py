@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from weldnn.builder.arguments import refuse
-from weldnn.builder.core import Core, layer
+from weldnn.builder.core import NetworkBase, layer
 from weldnn.builder.values import Data, Value
 from weldnn.expr import FLOAT32
 from weldnn.graph import Shape, Tensor, require, same_shape
 from weldnn.ops import recurrent
 from weldnn.ops.elementwise import apply
-from weldnn.ops.movement import Concat, Pad, slice_axis
+from weldnn.ops.movement import Concat, Pad, slice_axis, split
 
 
-class RecurrentLayers(Core):
+class RecurrentLayers(NetworkBase):
     @layer
     def lstm(
         self,
@@ -39,10 +39,8 @@ class RecurrentLayers(Core):
             if state is not None
         }
         op = recurrent.LSTM(reverse=bool(reverse))
-        sequence, last, memory = map(
-            self._wrap, recurrent.recurrent(self._graph, op, source, *weights, offsets, **states)
-        )
-        return sequence, last, memory
+        sequence, *last = recurrent.recurrent(self._graph, op, source, *weights, offsets, **states)
+        return self._wrap(sequence), self._wrap(last[0]), self._wrap(last[1])
 
     @layer
     def gru(
@@ -84,17 +82,12 @@ class RecurrentLayers(Core):
         """The input, both weights with their gates in the operator's order, and the size of the state."""
         x, feedback = self._value("x", x), self._value("recurrent_weights", recurrent_weights)
         require(x.tensor.rank == 3, f"x has shape {list(x.shape)}, wanted [T, B, I]")
-        require(
-            feedback.tensor.rank == 2, f"recurrent_weights has shape {list(feedback.shape)}, wanted rank 2"
-        )
+        require(feedback.tensor.rank == 2, f"recurrent_weights has shape {[*feedback.shape]}, wanted rank 2")
         size = int(feedback.shape[1])
         forward = self._operand("input_weights", input_weights, (len(order) * size, x.shape[2]))
         backward = self._operand("recurrent_weights", feedback, (len(order) * size, size))
-        return (
-            self._operand("x", x, x.shape),
-            (self._gates(forward, order), self._gates(backward, order)),
-            size,
-        )
+        weights = self._gates(forward, order), self._gates(backward, order)
+        return self._operand("x", x, x.shape), weights, size
 
     def _operand(self, name: str, data: Data, shape: Shape) -> Tensor:
         real = self._real(self._value(name, data))
@@ -104,7 +97,6 @@ class RecurrentLayers(Core):
         return real
 
     def _gates(self, stacked: Tensor, order: tuple[int, ...]) -> Tensor:
-        size = stacked.shape[0] // len(order)
-        return self._graph.add(
-            Concat(0), *(slice_axis(self._graph, stacked, 0, gate * size, size) for gate in order)
-        )
+        """Weights or a bias with their gates in another order."""
+        gates = split(self._graph, stacked, 0, (stacked.shape[0] // len(order),) * len(order))
+        return self._graph.add(Concat(0), *(gates[gate] for gate in order))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from weldnn.builder import arguments
 from weldnn.builder.arguments import PerAxis
-from weldnn.builder.core import Core, layer
+from weldnn.builder.core import NetworkBase, layer, named_layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.graph import Tensor
 from weldnn.ops import normalization
@@ -12,71 +14,41 @@ from weldnn.ops.movement import drop_axes
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax
 
 
-class ReductionLayers(Core):
-    @layer
-    def sum(
+class Reduction(Protocol):
+    def __call__(
         self,
         x: Data,
         axes: PerAxis | None = None,
         *,
         keep_axes: bool = False,
         quantization: Quantization | None = None,
-    ) -> Value:
-        """The sum over `axes`, by default all. With `keep_axes` they stay, with size 1."""
-        x = self._value("x", x)
-        return self._result(self._reduce("sum", x, axes, keep_axes), [x], quantization)
+    ) -> Value: ...
 
-    @layer
-    def product(
-        self,
-        x: Data,
-        axes: PerAxis | None = None,
-        *,
-        keep_axes: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Value:
-        """The product over `axes`. See `sum`."""
-        x = self._value("x", x)
-        return self._result(self._reduce("product", x, axes, keep_axes), [x], quantization)
 
-    @layer
-    def mean(
-        self,
+def _reduction(name: str, kind: str, summary: str) -> Reduction:
+    def method(
+        self: ReductionLayers,
         x: Data,
         axes: PerAxis | None = None,
         *,
         keep_axes: bool = False,
         quantization: Quantization | None = None,
     ) -> Value:
-        """The mean over `axes`. See `sum`."""
         x = self._value("x", x)
-        return self._kept(self._reduce("mean", x, axes, keep_axes), [x], quantization)
+        chosen = arguments.axes(axes, x.tensor.rank)
+        real = self._add(Reduce(kind, chosen), x)
+        finish = self._result if kind in ("sum", "product") else self._kept
+        return finish(real if keep_axes else drop_axes(self._graph, real, chosen), [x], quantization)
 
-    @layer
-    def max(
-        self,
-        x: Data,
-        axes: PerAxis | None = None,
-        *,
-        keep_axes: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Value:
-        """The largest value over `axes`, which on bool is whether any holds. See `sum`."""
-        x = self._value("x", x)
-        return self._kept(self._reduce("maximum", x, axes, keep_axes), [x], quantization)
+    return named_layer(method, name, f"{summary} `axes` are all by default, and stay as 1 if `keep_axes`.")
 
-    @layer
-    def min(
-        self,
-        x: Data,
-        axes: PerAxis | None = None,
-        *,
-        keep_axes: bool = False,
-        quantization: Quantization | None = None,
-    ) -> Value:
-        """The smallest value over `axes`, which on bool is whether all hold. See `sum`."""
-        x = self._value("x", x)
-        return self._kept(self._reduce("minimum", x, axes, keep_axes), [x], quantization)
+
+class ReductionLayers(NetworkBase):
+    sum = _reduction("sum", "sum", "The sum over `axes`.")
+    product = _reduction("product", "product", "The product over `axes`.")
+    mean = _reduction("mean", "mean", "The mean over `axes`.")
+    max = _reduction("max", "maximum", "The largest value over `axes`, which on bool is whether any holds.")
+    min = _reduction("min", "minimum", "The smallest value over `axes`, which on bool is whether all hold.")
 
     @layer
     def argmax(self, x: Data, axis: int = -1, *, keep_axes: bool = False) -> Value:
@@ -101,7 +73,7 @@ class ReductionLayers(Core):
         """The running sum along `axis`: without each element if `exclusive`, from the end if `reverse`."""
         x = self._value("x", x)
         op = CumulativeSum(arguments.axis(axis, x.tensor.rank), bool(exclusive), bool(reverse))
-        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+        return self._result(self._add(op, x), [x], quantization)
 
     @layer
     def softmax(
@@ -110,14 +82,14 @@ class ReductionLayers(Core):
         """exp(beta * x) over its sum along `axis`."""
         x = self._value("x", x)
         op = Softmax(arguments.axis(axis, x.tensor.rank), arguments.number("beta", beta))
-        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+        return self._result(self._add(op, x), [x], quantization)
 
     @layer
     def log_softmax(self, x: Data, axis: int = -1, *, quantization: Quantization | None = None) -> Value:
         """The logarithm of `softmax`, without its underflow."""
         x = self._value("x", x)
         op = Softmax(arguments.axis(axis, x.tensor.rank), logarithm=True)
-        return self._result(self._graph.add(op, self._real(x)), [x], quantization)
+        return self._result(self._add(op, x), [x], quantization)
 
     @layer
     def batch_norm(
@@ -153,9 +125,8 @@ class ReductionLayers(Core):
         """`batch_norm` by the mean and variance of each channel of each image."""
         x = self._value("x", x)
         operands = self._normalizing(x, scale, bias, epsilon)
-        return self._result(
-            normalization.instance_norm(self._graph, *operands, self._channel_axis), [x], quantization
-        )
+        real = normalization.instance_norm(self._graph, *operands, self._channel_axis)
+        return self._result(real, [x], quantization)
 
     @layer
     def group_norm(
@@ -204,9 +175,8 @@ class ReductionLayers(Core):
         """x / sqrt(mean(x * x) + epsilon) * scale, with the mean over `axes`."""
         x = self._value("x", x)
         operands = self._normalizing(x, scale, None, epsilon)
-        real = normalization.layer_norm(
-            self._graph, *operands, arguments.axes(axes, x.tensor.rank), centre=False
-        )
+        chosen = arguments.axes(axes, x.tensor.rank)
+        real = normalization.layer_norm(self._graph, *operands, chosen, centre=False)
         return self._result(real, [x], quantization)
 
     @layer
@@ -220,9 +190,8 @@ class ReductionLayers(Core):
     ) -> Value:
         """Divide by the Euclidean length over `axes`, or by `epsilon` if that is larger."""
         x, epsilon = self._value("x", x), arguments.number("epsilon", epsilon, 0)
-        real = normalization.lp_norm(
-            self._graph, self._real(x), arguments.axes(axes, x.tensor.rank), 2, epsilon
-        )
+        chosen = arguments.axes(axes, x.tensor.rank)
+        real = normalization.lp_norm(self._graph, self._real(x), chosen, 2, epsilon)
         return self._result(real, [x], quantization)
 
     @layer
@@ -240,10 +209,8 @@ class ReductionLayers(Core):
         x, radius = self._value("x", x), arguments.integer("radius", radius, 0)
         image = self._image(x)
         numbers = [arguments.number(*named) for named in (("bias", bias), ("alpha", alpha), ("beta", beta))]
-        real = self._graph.add(
-            normalization.LocalResponseNorm(image.rank - 1, radius, radius, *numbers), image
-        )
-        return self._result(self._laid_out(real), [x], quantization)
+        op = normalization.LocalResponseNorm(image.rank - 1, radius, radius, *numbers)
+        return self._result(self._laid_out(self._graph.add(op, image)), [x], quantization)
 
     def _normalizing(
         self, x: Value, scale: Data | None, bias: Data | None, epsilon: float
@@ -252,13 +219,8 @@ class ReductionLayers(Core):
         offset = None if bias is None else self._real(self._value("bias", bias))
         return self._real(x), factor, offset, arguments.number("epsilon", epsilon, 0)
 
-    def _reduce(self, kind: str, x: Value, axes: PerAxis | None, keep_axes: bool) -> Tensor:
-        chosen = arguments.axes(axes, x.tensor.rank)
-        result = self._graph.add(Reduce(kind, chosen), self._real(x))
-        return result if keep_axes else drop_axes(self._graph, result, chosen)
-
     def _position(self, kind: str, x: Data, axis: int, keep_axes: bool) -> Value:
         x = self._value("x", x)
         axis = arguments.axis(axis, x.tensor.rank)
-        found = self._graph.add(ArgReduce(kind, axis), self._real(x))
+        found = self._add(ArgReduce(kind, axis), x)
         return self._wrap(found if keep_axes else drop_axes(self._graph, found, (axis,)))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from weldnn.errors import InvalidModelError
 from weldnn.graph import Shape, Tensor
-from weldnn.ops import quantization as stored
+from weldnn.interface import QuantizationInfo
 
 if TYPE_CHECKING:
     from weldnn.builder.network import Network
@@ -27,22 +27,16 @@ class Quantization:
     zero_point: int | Sequence[int] | np.ndarray = 0
     axis: int = 0
 
-    def normalized(self) -> stored.Quantization:
+    def normalized(self) -> QuantizationInfo:
         scales, zero_points = np.ravel(self.scale), np.ravel(self.zero_point)
-        if (
-            scales.dtype.kind not in "iuf"
-            or zero_points.dtype.kind not in "iu"
-            or not isinstance(self.axis, int)
-        ):
-            raise InvalidModelError(
-                f"got {self}, wanted a number as scale and integers as zero point and axis"
-            )
+        valid = scales.dtype.kind in "iuf" and zero_points.dtype.kind in "iu" and isinstance(self.axis, int)
+        if not valid:
+            wanted = "a number as scale and integers as zero point and axis"
+            raise InvalidModelError(f"got {self}, wanted {wanted}")
         if zero_points.size == 1:
             zero_points = zero_points.repeat(scales.size)
         axis = self.axis if scales.size > 1 else 0
-        return stored.Quantization(
-            tuple(scales.astype(np.float32).tolist()), tuple(zero_points.tolist()), axis
-        )
+        return QuantizationInfo(tuple(scales.astype(np.float32).tolist()), tuple(zero_points.tolist()), axis)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +45,7 @@ class Value:
 
     network: Network
     tensor: Tensor
-    quantization: stored.Quantization | None = None
+    quantization: QuantizationInfo | None = None
 
     # Makes an array on the left defer to our reflected operators.
     __array_ufunc__ = None

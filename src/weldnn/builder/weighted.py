@@ -1,4 +1,4 @@
-"""The builder's layers with weights: convolutions and matrix products."""
+"""The builder's layers with weights: convolutions and matmuls."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import numpy as np
 
 from weldnn.builder import arguments
 from weldnn.builder.arguments import Activation, Layout, Padding, PerAxis, refuse
-from weldnn.builder.core import Core, layer
+from weldnn.builder.core import NetworkBase, layer
 from weldnn.builder.values import Data, Quantization, Value
 from weldnn.expr import FLOAT32, INT32, INT64
 from weldnn.graph import Tensor, require, same_size
-from weldnn.ops import quantization as stored
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.convolution import Convolution, TransposedConvolution, outputs_first
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import reshape, transpose
 
 
-class WeightedLayers(Core):
+class WeightedLayers(NetworkBase):
     @layer
     def conv2d(
         self,
@@ -122,16 +122,12 @@ class WeightedLayers(Core):
         crops = arguments.window(window.strides, window.size, stride, dilation, padding).padding
         extra = arguments.per_axis("output_padding", output_padding, 2, 0)
         if isinstance(padding, str) and padding == "same":
-            extra = tuple(
-                more + max(step - span, 0) for more, step, span in zip(extra, window.strides, window.spans)
-            )
-        window = dataclasses.replace(
-            window, padding=tuple((before, after - more) for (before, after), more in zip(crops, extra))
-        )
-        total = self._graph.add(
-            TransposedConvolution(window, groups), image, *self._operands(x, kernel, bias, 0)
-        )
-        return self._result(self._laid_out(total), [x], quantization, activation)
+            gaps = (max(step - span, 0) for step, span in zip(window.strides, window.spans))
+            extra = tuple(more + gap for more, gap in zip(extra, gaps))
+        crops = tuple((before, after - more) for (before, after), more in zip(crops, extra))
+        op = TransposedConvolution(dataclasses.replace(window, padding=crops), groups)
+        sums = self._graph.add(op, image, *self._operands(x, kernel, bias, 0))
+        return self._result(self._laid_out(sums), [x], quantization, activation)
 
     @layer
     def fully_connected(
@@ -145,21 +141,20 @@ class WeightedLayers(Core):
     ) -> Value:
         """x [..., I] times the transpose of the weights [O, I], plus a bias [O] like that of `conv2d`."""
         x, matrix = self._value("x", x), self._permuted(self._weights(weights, 2), (1, 0))
-        message = (
-            f"x has shape {list(x.shape)} and the weights {list(matrix.shape[::-1])}, wanted equal last sizes"
-        )
+        shapes = f"x has shape {list(x.shape)} and the weights {list(matrix.shape[::-1])}"
+        message = f"{shapes}, wanted equal last sizes"
         require(x.tensor.rank > 0, message)
         same_size(x.shape[-1], matrix.shape[0], message)
         rows = reshape(self._graph, self._real(x), (1, *x.shape) if x.tensor.rank == 1 else x.shape)
-        total = self._graph.add(MatMul(), rows, *self._operands(x, matrix, bias, 1))
-        total = reshape(self._graph, total, (*x.shape[:-1], matrix.shape[1]))
-        return self._result(total, [x], quantization, activation)
+        sums = self._graph.add(MatMul(), rows, *self._operands(x, matrix, bias, 1))
+        sums = reshape(self._graph, sums, (*x.shape[:-1], matrix.shape[1]))
+        return self._result(sums, [x], quantization, activation)
 
     @layer
     def matmul(self, x: Data, y: Data, *, quantization: Quantization | None = None) -> Value:
         """[..., M, K] times [..., K, N]. The leading axes broadcast."""
         x, y = self._values(x=x, y=y)
-        return self._result(self._graph.add(MatMul(), self._real(x), self._real(y)), [x], quantization)
+        return self._result(self._add(MatMul(), x, y), [x], quantization)
 
     def _is_channels_last(self, weight_layout: Layout | None) -> bool:
         return arguments.choice("weight_layout", weight_layout or self._layout, arguments.LAYOUTS) == "NHWC"
@@ -187,18 +182,13 @@ class WeightedLayers(Core):
         if groups == 1:
             return self._permuted(weights, (1, 2, 3, 0))
         channels = int(weights.shape[0])
-        require(
-            channels % groups == 0, f"groups is {groups}, wanted a divisor of the {channels} input channels"
-        )
+        message = f"groups is {groups}, wanted a divisor of the {channels} input channels"
+        require(channels % groups == 0, message)
         quantization = weights.quantization
         if quantization and len(quantization.scales) > 1:
-            require(
-                quantization.axis % 4 == 1,
-                f"the weights' scales lie on axis {quantization.axis}, wanted axis 1",
-            )
-            quantization = stored.Quantization(
-                quantization.scales * groups, quantization.zero_points * groups
-            )
+            axis = quantization.axis
+            require(axis % 4 == 1, f"the weights' scales lie on axis {axis}, wanted axis 1")
+            quantization = QuantizationInfo(quantization.scales * groups, quantization.zero_points * groups)
         return self._wrap(outputs_first(self._graph, weights.tensor, groups), quantization)
 
     def _convolve(
@@ -217,8 +207,8 @@ class WeightedLayers(Core):
         image = self._image(x, kernel.tensor.rank - 2)
         window = arguments.window(image.shape[1:-1], kernel.shape[1:-1], stride, dilation, padding)
         op = Convolution(window, arguments.integer("groups", groups, 1))
-        total = self._graph.add(op, image, *self._operands(x, kernel, bias, 0))
-        return self._result(self._laid_out(total), [x], quantization, activation)
+        sums = self._graph.add(op, image, *self._operands(x, kernel, bias, 0))
+        return self._result(self._laid_out(sums), [x], quantization, activation)
 
     def _operands(self, x: Value, weights: Value, bias: Data | None, output_axis: int) -> list[Tensor]:
         """The real weights, whose output channels lie on `output_axis`, and the real bias if there is one."""
@@ -241,6 +231,7 @@ class WeightedLayers(Core):
         return [self._real(weights), self._real(offsets)]
 
     def _bias_in_steps(self, bias: Value, steps: np.ndarray, wide: bool) -> Value:
+        """The bias, quantised with the accumulator's scales: in int64 if `wide`, or else in int32."""
         quantization = Quantization(steps).normalized()
         dtype, array = INT64 if wide else INT32, bias.tensor.value
         if array is not None:
@@ -248,7 +239,6 @@ class WeightedLayers(Core):
             return self._wrap(self._constant("the bias in steps", whole, dtype), quantization)
         if bias.tensor.dtype is FLOAT32:
             return self._stored(bias.tensor, quantization, INT32)
-        require(
-            bias.tensor.dtype is dtype, f"the bias has type {bias.tensor.dtype}, wanted {dtype} or float32"
-        )
+        message = f"the bias has type {bias.tensor.dtype}, wanted {dtype} or float32"
+        require(bias.tensor.dtype is dtype, message)
         return self._wrap(bias.tensor, quantization)

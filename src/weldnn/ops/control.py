@@ -37,12 +37,18 @@ def data_size(name: str) -> Expr:
 
 
 @dataclass(frozen=True)
-class Measure(HostOperator):
+class DataSized(HostOperator):
+    """Base of the operators with an output size that data decides. `size_name` names that free dimension."""
+
+    size_name: str = field(default_factory=new_size_name, kw_only=True, repr=False)
+
+
+@dataclass(frozen=True)
+class Measure(DataSized):
     """Turns an integer into a free dimension. The result has shape [0, input.flat[position] + offset]."""
 
     position: int
     offset: int = 0
-    size_name: str = field(default_factory=new_size_name)
 
     def infer(self, source: Tensor) -> TensorType:
         require(source.dtype.is_integer, f"sizes have type {source.dtype}, wanted integers")
@@ -68,11 +74,8 @@ def sizes_from_data(graph: Graph, source: Tensor, minimum: int = 0) -> list[Dim]
     return [graph.add(Measure(position, -minimum), source).shape[1] + minimum for position in range(count)]
 
 
-@dataclass(frozen=True)
-class ControlFlow(HostOperator):
+class ControlFlow(DataSized):
     """A host operator with subgraphs. The runtime calls `drive` in place of `run`."""
-
-    size_name: str = field(default_factory=new_size_name, kw_only=True, repr=False)
 
     def drive(self, call: Call, *inputs: Any, **unused: Any) -> Sequence[np.ndarray]:
         raise NotImplementedError

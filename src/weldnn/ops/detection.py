@@ -11,19 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import (
-    FLOAT32,
-    INT32,
-    Dim,
-    Expr,
-    cast,
-    checked,
-    equal,
-    maximum,
-    minimum,
-    reduce,
-    select,
-)
+from weldnn.expr import FLOAT32, INT32, Dim, Expr, cast, checked, equal, maximum, minimum, reduce, select
 from weldnn.graph import (
     Assign,
     Graph,
@@ -38,10 +26,11 @@ from weldnn.graph import (
     TensorType,
     require,
 )
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import Cast, Where, apply
 from weldnn.ops.indexing import Gather
 from weldnn.ops.movement import Broadcast, reshape, transpose
-from weldnn.ops.quantization import Quantization, dequantize
+from weldnn.ops.quantization import dequantize
 from weldnn.ops.reduction import ArgReduce, Reduce
 from weldnn.ops.selection import TopK
 
@@ -156,7 +145,7 @@ def detect_by_box(
     op: GreedySuppression,
     corners: Tensor,
     scores: Tensor,
-    quantization: Quantization | None,
+    quantization: QuantizationInfo | None,
     labels: int,
 ) -> list[Tensor]:
     """Like `detect_by_class`, but a box competes with its best score, then gives its `labels` best classes.

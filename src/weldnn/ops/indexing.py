@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from weldnn.expr import INDEX, INT8, INT64, Dim, DType, Expr, cast, checked, ele
 from weldnn.graph import (
     Assign,
     Graph,
-    HostOperator,
     Index,
     Operand,
     Operator,
@@ -32,7 +31,7 @@ from weldnn.graph import (
     same_size,
     unflatten,
 )
-from weldnn.ops.control import data_size, new_size_name
+from weldnn.ops.control import DataSized, data_size
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
 from weldnn.ops.movement import Selector, copy_step, insert_axis, reshape, slice_axis
 
@@ -248,11 +247,8 @@ def range_length(start: float, limit: float, step: float) -> int | None:
     return math.ceil(max(steps, 0)) if steps <= limits.TENSOR_ELEMENTS else None
 
 
-@dataclass(frozen=True)
-class MeasureRange(HostOperator):
+class MeasureRange(DataSized):
     """Inputs: a start, a limit and a step. Gives an empty tensor whose second size is `range_length`."""
-
-    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(self, *bounds: Tensor) -> TensorType:
         return TensorType((0, data_size(self.size_name)), INT8)

@@ -9,20 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from weldnn.expr import (
-    FLOAT32,
-    INDEX,
-    INT8,
-    INT32,
-    UINT8,
-    DType,
-    Expr,
-    bitcast,
-    cast,
-    clamp,
-    constant,
-    load,
-)
+from weldnn.expr import FLOAT32, INDEX, INT8, INT32, UINT8, DType, Expr, bitcast, cast, clamp, constant, load
 from weldnn.graph import Graph, Index, Operand, Operator, Shape, Tensor, TensorType, require
 from weldnn.ops.elementwise import Pointwise, clip
 from weldnn.ops.pooling import Pool

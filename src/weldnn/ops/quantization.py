@@ -12,33 +12,9 @@ import numpy as np
 
 from weldnn.expr import FLOAT32, INDEX, INT32, DType, Expr, cast, clamp, load, round_to_integer, select
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import Pointwise, apply
 from weldnn.ops.reduction import Reduce
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """real = (stored - zero_point) * scale: one pair for the tensor, or one for each position on `axis`."""
-
-    scales: tuple[float, ...]
-    zero_points: tuple[int, ...]
-    axis: int = 0
-
-    def constants(self, graph: Graph, rank: int, dtype: DType) -> tuple[Tensor, Tensor]:
-        """The scales and zero points, shaped to broadcast against a tensor of this rank and type."""
-        scales, zero_points = np.array(self.scales, np.float32), np.array(self.zero_points)
-        require(
-            scales.size > 0 and bool(np.all(np.isfinite(scales) & (scales > 0))),
-            f"scales are {list(self.scales[:8])}, wanted positive finite numbers",
-        )
-        require(
-            zero_points.size in (1, scales.size)
-            and dtype.low <= zero_points.min() <= zero_points.max() <= dtype.high,
-            f"zero points are {list(self.zero_points[:8])}, wanted one for each scale, each within {dtype}",
-        )
-        shape = () if scales.size == 1 else (-1,) + (1,) * (rank - 1 - normal_axis(self.axis, rank))
-        zero_points = np.broadcast_to(zero_points, scales.shape)
-        return graph.constant(scales.reshape(shape)), graph.constant(zero_points.reshape(shape), dtype)
 
 
 def saturate(value: Expr, zero_point: Expr | int, low: int, high: int, bounded: bool = False) -> Expr:
@@ -142,26 +118,34 @@ class Lookup(Operator):
         return load(entries.tensor, cast(cast(source[index], INT32) - source.dtype.low, INDEX))
 
 
-def dequantize(graph: Graph, source: Tensor, quantization: Quantization) -> Tensor:
-    constants = quantization.constants(graph, source.rank, source.dtype)
-    _check_count(source, quantization)
-    return graph.add(Dequantize(), source, *constants)
+def quantization_constants(
+    graph: Graph, tensor: Tensor, quantization: QuantizationInfo, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    """The scales, and the zero points as `dtype`, shaped to broadcast against `tensor`."""
+    scales, zero_points = np.array(quantization.scales, np.float32), np.array(quantization.zero_points)
+    count, axis, shape = scales.size, quantization.axis, []
+    valid = count > 0 and bool(np.all(np.isfinite(scales) & (scales > 0)))
+    require(valid, f"scales are {list(quantization.scales[:8])}, wanted positive finite numbers")
+    message = f"zero points are {zero_points[:8].tolist()}, wanted one for each scale, each within {dtype}"
+    require(zero_points.size in (1, count), message)
+    require(dtype.low <= zero_points.min() <= zero_points.max() <= dtype.high, message)
+    if count > 1:
+        shape = [-1] + [1] * (tensor.rank - 1 - normal_axis(axis, tensor.rank))
+        size = tensor.shape[axis]
+        require(size == count, f"there are {count} scales, wanted 1 or {size} for axis {axis}")
+    zero_points = np.broadcast_to(zero_points, count)
+    return graph.constant(scales.reshape(shape)), graph.constant(zero_points.reshape(shape), dtype)
 
 
-def quantize(graph: Graph, source: Tensor, quantization: Quantization, dtype: DType) -> Tensor:
-    constants = quantization.constants(graph, source.rank, dtype)
-    _check_count(source, quantization)
-    return graph.add(Quantize(), source, *constants)
+def dequantize(graph: Graph, source: Tensor, quantization: QuantizationInfo) -> Tensor:
+    return graph.add(Dequantize(), source, *quantization_constants(graph, source, quantization, source.dtype))
+
+
+def quantize(graph: Graph, source: Tensor, quantization: QuantizationInfo, dtype: DType) -> Tensor:
+    return graph.add(Quantize(), source, *quantization_constants(graph, source, quantization, dtype))
 
 
 def range_with_zero(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The bounds that dynamic quantisation covers: those of the values over `axes`, and of zero."""
     low, high = (graph.add(Reduce(kind, axes), source) for kind in ("minimum", "maximum"))
     return apply(graph, "minimum", low, 0), apply(graph, "maximum", high, 0)
-
-
-def _check_count(source: Tensor, quantization: Quantization) -> None:
-    count = len(quantization.scales)
-    if count > 1:
-        size = source.shape[quantization.axis]
-        require(size == count, f"there are {count} scales, wanted 1 or {size} for axis {quantization.axis}")

@@ -28,17 +28,7 @@ from weldnn.expr import (
     polynomial,
     select,
 )
-from weldnn.graph import (
-    Index,
-    Operand,
-    Pattern,
-    Shape,
-    Tensor,
-    TensorType,
-    ceil_divide,
-    replaced,
-    require,
-)
+from weldnn.graph import Index, Operand, Pattern, Shape, Tensor, TensorType, ceil_divide, replaced, require
 from weldnn.ops.movement import Resampling
 from weldnn.ops.quantization import saturate
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType
-from weldnn.graph import HostOperator, Tensor, TensorType, known_sizes, replaced, require, same_size
-from weldnn.ops.control import data_size, new_size_name
+from weldnn.graph import Tensor, TensorType, known_sizes, replaced, require, same_size
+from weldnn.ops.control import DataSized, data_size
 
 _ABOVE_INFINITY = np.float32(np.inf).view(np.int32) + 1
 
@@ -22,7 +22,7 @@ def _count(count: Tensor, name: str) -> Dim:
 
 
 @dataclass(frozen=True)
-class TopK(HostOperator):
+class TopK(DataSized):
     """Inputs: data and a count. Gives the largest or smallest values on `axis`, sorted, and their positions.
 
     Among equal values the first wins.
@@ -31,7 +31,6 @@ class TopK(HostOperator):
     axis: int
     largest: bool = True
     index_dtype: DType = INT64
-    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(self, source: Tensor, count: Tensor) -> tuple[TensorType, ...]:
         require(0 <= self.axis < source.rank, f"axis is {self.axis}, wanted 0 to {source.rank - 1}")
@@ -56,11 +55,8 @@ class TopK(HostOperator):
         return np.take_along_axis(source, order, self.axis), order.astype(self.index_dtype.numpy)
 
 
-@dataclass(frozen=True)
-class NonZero(HostOperator):
+class NonZero(DataSized):
     """The positions of the elements that are not zero, in row-major order: int64 [count, rank]."""
-
-    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(self, source: Tensor) -> TensorType:
         return TensorType((data_size(self.size_name), source.rank), INT64)
@@ -112,7 +108,7 @@ def _check_boxes(boxes: Tensor, scores: Tensor, settings: Sequence[Tensor], rank
 
 
 @dataclass(frozen=True)
-class NonMaxSuppression(HostOperator):
+class NonMaxSuppression(DataSized):
     """Inputs: boxes [B, N, 4], scores [B, classes, N], the most boxes a class, then two thresholds.
 
     The thresholds are for the overlap and the score. Gives int64 rows of (batch, class, box). A `centred` box
@@ -120,7 +116,6 @@ class NonMaxSuppression(HostOperator):
     """
 
     centred: bool = False
-    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(
         self, boxes: Tensor, scores: Tensor, limit: Tensor, overlap: Tensor, floor: Tensor
@@ -143,14 +138,11 @@ class NonMaxSuppression(HostOperator):
         return (np.array(rows, np.int64).reshape(-1, 3),)
 
 
-@dataclass(frozen=True)
-class PaddedNonMaxSuppression(HostOperator):
+class PaddedNonMaxSuppression(DataSized):
     """Inputs: boxes [N, 4], scores [N], the most boxes, the overlap and score thresholds, and maybe sigma.
 
     Gives int32 positions and their scores, both padded with zeros to the limit, and how many are real.
     """
-
-    size_name: str = field(default_factory=new_size_name, repr=False)
 
     def infer(
         self, boxes: Tensor, scores: Tensor, limit: Tensor, *settings: Tensor

@@ -13,7 +13,7 @@ from weldnn.graph import Graph, Tensor, require
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.quantization import Dequantize, Quantize, range_with_zero
+from weldnn.ops.quantization import Dequantize, Quantize, quantization_constants, range_with_zero
 from weldnn.ops.window import pad_ahead
 
 # Keeps the scale of an input of zeros, and its inverse, finite.
@@ -71,7 +71,7 @@ def hybrid_weights(operation: Operation, order: tuple[int, ...], channel_axis: i
     ):
         return None
     values = operation.transposed(weights, order)
-    scales = np.asarray(quantization.constants(operation.graph, weights.rank, INT8)[0].value).reshape(-1)
+    scales = np.asarray(quantization_constants(operation.graph, weights, quantization, INT8)[0].value).ravel()
     is_by_channel = quantization.axis == order[channel_axis] and scales.size == values.shape[channel_axis]
     return HybridWeights(values, scales) if scales.size == 1 or is_by_channel else None
 

@@ -10,7 +10,7 @@ from weldnn.graph import Tensor, require
 from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.indexing import Gather, GatherND, Range, ScatterND, gather, one_hot
 from weldnn.ops.movement import Broadcast, reshape
-from weldnn.ops.quantization import Dequantize
+from weldnn.ops.quantization import Dequantize, quantization_constants
 from weldnn.ops.selection import NonZero, PaddedNonMaxSuppression, TopK
 from weldnn.ops.spectral import real_fourier_transform
 
@@ -35,7 +35,7 @@ def _embedding_lookup(operation: Operation) -> Tensor:
     table = stored_weights(operation, 1)
     rows = graph.add(Gather(0), table, indices)
     # Only the rows that are looked up are dequantised, each with its own scale if it has one.
-    parameters = quantization.constants(graph, table.rank, table.dtype)
+    parameters = quantization_constants(graph, table, quantization, table.dtype)
     if len(quantization.scales) > 1 and quantization.axis == 0:
         require(len(quantization.scales) == table.shape[0], "the table does not have a scale for each row")
         return graph.add(Dequantize(), rows, *(graph.add(Gather(0), part, indices) for part in parameters))

@@ -12,10 +12,11 @@ from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybr
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tables import decoding
 from weldnn.graph import Shape, Tensor, require, same_size
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import reshape
-from weldnn.ops.quantization import Quantization, dequantize
+from weldnn.ops.quantization import dequantize
 from weldnn.ops.window import Window
 
 
@@ -45,7 +46,7 @@ def _bias(operation: Operation, position: int, source: int = 0, weights: int = 1
     with np.errstate(all="ignore"):
         scales = np.float32(of_source.scales[0]) * np.array(of_weights.scales, np.float32)
     scales = np.maximum(scales, np.finfo(np.float32).tiny)
-    return [dequantize(operation.graph, bias, Quantization(tuple(scales.tolist()), (0,)))]
+    return [dequantize(operation.graph, bias, QuantizationInfo(tuple(scales.tolist()), (0,)))]
 
 
 # For each: the order of the file's weight axes that gives [O, *window, C / groups], and the spatial axes.

@@ -19,8 +19,9 @@ from weldnn.formats.tflite.tensors import element_type, is_packed, quantization_
 from weldnn.formats.tflite.variables import Handle
 from weldnn.formats.weights import transpose
 from weldnn.graph import Tensor, require
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import Cast, Elementwise, as_type, clip
-from weldnn.ops.quantization import Quantization, dequantize, quantize
+from weldnn.ops.quantization import dequantize, quantize
 
 if TYPE_CHECKING:
     from weldnn.formats.tflite.scope import TfliteScope
@@ -102,7 +103,7 @@ class Operation:
         require(position < len(self.record.outputs), f"output {position} is missing")
         return self.scope.subgraph.tensors[self.record.outputs[position]]
 
-    def quantization(self, position: int) -> Quantization | None:
+    def quantization(self, position: int) -> QuantizationInfo | None:
         return quantization_of(self.input(position))
 
     def value(self, position: int) -> Value:
@@ -249,6 +250,6 @@ class Operation:
             raise InvalidModelError(f"output {position} has type {dtype}, wanted {value.dtype}")
         return self._quantized(as_type(self.graph, value, FLOAT32), record, quantization)
 
-    def _quantized(self, value: Tensor, record: TensorRecord, quantization: Quantization) -> Tensor:
+    def _quantized(self, value: Tensor, record: TensorRecord, quantization: QuantizationInfo) -> Tensor:
         result = quantize(self.graph, value, quantization, element_type(record))
         return clip(self.graph, result, *value_range(record)) if is_packed(record) else result

@@ -14,11 +14,11 @@ from weldnn.formats.tflite.hybrid import fake_quantized_rows, float_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import quantization_of
 from weldnn.graph import Tensor, require
+from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import apply
 from weldnn.ops.integer_lstm import GateScales, IntegerLSTM, integer_lstm
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Concat, reshape, split, transpose
-from weldnn.ops.quantization import Quantization
 from weldnn.ops.recurrent import LSTM, Activation, SimpleRecurrence, recurrent
 
 # Positions among an LSTM's inputs, for the gates output, forget, cell (which has no peephole) and input.
@@ -143,7 +143,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
     return _like_input(operation, sequence)
 
 
-def _per_tensor(quantization: Quantization | None, dtype: DType = INT8) -> tuple[float, int]:
+def _per_tensor(quantization: QuantizationInfo | None, dtype: DType = INT8) -> tuple[float, int]:
     if quantization is None or len(quantization.scales) != 1:
         raise UnsupportedModelError("an integer LSTM without one scale for each tensor")
     scale, zero_point = quantization.scales[0], quantization.zero_points[0]

@@ -11,7 +11,7 @@ from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, INT8, UINT8, DType, dtypes
 from weldnn.formats.tflite.file import Sparsity, TensorRecord
 from weldnn.graph import Shape, TensorType, require
-from weldnn.ops.quantization import Quantization
+from weldnn.interface import QuantizationInfo
 
 # Types that hold several values in a byte, lowest bits first: the type that they widen to, and their bits.
 _PACKED = {"int4": (INT8, 4), "uint4": (UINT8, 4), "int2": (INT8, 2)}
@@ -50,7 +50,7 @@ def tensor_type(record: TensorRecord, shape: Shape | None = None) -> TensorType:
     return TensorType((*shape, 2) if record.type == "complex64" else shape, element_type(record))
 
 
-def quantization_of(record: TensorRecord) -> Quantization | None:
+def quantization_of(record: TensorRecord) -> QuantizationInfo | None:
     if not record.scales.size or not element_type(record).is_integer:
         return None
     scales = record.scales
@@ -61,7 +61,7 @@ def quantization_of(record: TensorRecord) -> Quantization | None:
     # Some files give a bias the axis of its weights.
     axis = record.quantized_axis if scales.size > 1 and len(record.shape) > 1 else 0
     require(0 <= axis < max(len(record.shape), 1), f"tensor {record.name!r} is quantised on axis {axis}")
-    return Quantization(tuple(scales.tolist()), tuple(record.zero_points.tolist()) or (0,), axis)
+    return QuantizationInfo(tuple(scales.tolist()), tuple(record.zero_points.tolist()) or (0,), axis)
 
 
 def constant_value(record: TensorRecord) -> np.ndarray:
