@@ -23,7 +23,7 @@ from weldnn.passes import optimize
 def stored(draft, *shape, dtype=np.float32):
     """Weights in an allocation of their own, as readers give them."""
     values = np.empty(math.prod(shape), dtype)
-    pattern = draft.arrays.uniform(-100, 100, 1009).astype(dtype)
+    pattern = draft.arrays.integers(-100, 100, 1009).astype(dtype)
     for start in range(0, values.size, pattern.size):
         values[start : start + pattern.size] = pattern[: values.size - start]
     return draft.graph.constant(values.reshape(shape))
@@ -55,7 +55,8 @@ def quantized_gemm(draft, x, width):
 
 
 def quantized_convolution(draft, x, width):
-    weights = draft.real(stored(draft, width, x.shape[1], 2, 2, dtype=np.int8), np.linspace(1, 2, width), 0)
+    values = stored(draft, width, x.shape[1], 2, 2, dtype=np.uint8)
+    weights = draft.real(values, np.linspace(1, 2, width), 131)
     return draft.rounded(convolve(draft, draft.rounded(x, 0.5, 3), weights, window(2, padding=(0, 1))), 9, 0)
 
 

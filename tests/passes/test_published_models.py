@@ -34,7 +34,8 @@ def test_every_layer_is_integer_work(shared, name, others):
     graph = read((shared / "models" / name).read_bytes(), ReadRequest()).graph
     optimize(graph)
     assert [node.op.name for node in graph.nodes() if node.op.name not in INTEGER_WORK] == others
-    assert {node.inputs[1].dtype.name for node in operators(graph, Convolution | MatMul)} == {"int8"}
+    weight_types = {node.inputs[1].dtype.name for node in operators(graph, Convolution | MatMul)}
+    assert weight_types == {"uint8" if "uint8" in name else "int8"}
 
 
 def test_fixed_point_mobilenet_equals_the_reference_kernels_up_to_its_softmax(shared):

@@ -86,7 +86,7 @@ def test_raw_pixels_are_scaled_without_a_table(draft):
 
 
 @pytest.mark.parametrize("zero_points", [[128], [117], [100, 140, 128, 3]])
-def test_unsigned_weights_become_signed(draft, zero_points):
+def test_unsigned_weights_keep_their_zero_points(draft, zero_points):
     weights = draft.constant(4, 3, 3, 4, dtype=np.uint8)
     parameters = (
         np.full((len(zero_points), 1, 1, 1), 2**-8, np.float32),
@@ -97,10 +97,8 @@ def test_unsigned_weights_become_signed(draft, zero_points):
         draft.output(draft.stored(draft.add(kind(window(3, 2, padding=1)), image(draft), real), 0.25, 0))
     draft.check()
     for node in operators(draft.optimized(), Convolution):
-        assert node.inputs[1].dtype is INT8
-        # A phase of the transposed layer has few weights, which may fit a byte once they are centred.
-        allowed = [{zero - 128 for zero in zero_points}, *[{0}] * (node.op.window.size != (3, 3))]
-        assert set(node.op.weight_zero_points) in allowed
+        assert node.inputs[1].dtype is weights.dtype
+        assert set(node.op.weight_zero_points) == set(zero_points)
 
 
 @pytest.mark.parametrize("step", [None, 1.0, 2**-12])

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT8, INT64, UINT8, DType, element_count
+from weldnn.expr import FLOAT32, INT64, DType, element_count
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.graph.blocks import blocks
 from weldnn.ops.convolution import Convolution
@@ -158,28 +158,3 @@ def float_result(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor |
     sums = graph.add(Cast(FLOAT32), layer.sums(graph, bias or []))
     result = apply(graph, "multiply", sums, graph.constant(layer.accumulator_scale))
     return apply(graph, "add", result, graph.add(Cast(FLOAT32), node.inputs[2])) if bias is None else result
-
-
-@rule(Convolution, MatMul)
-def signed_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
-    """Dot instructions take signed weights, and are cheapest without a zero point."""
-    source, weights, *bias = node.inputs
-    if weights.value is None or weights.dtype not in (INT8, UINT8) or not weights.value.size:
-        return None
-    if weights.dtype is INT8 and not any(op.weight_zero_points):
-        return None
-    zero_points = np.array(op.weight_zero_points)
-    lowest = int(weights.value.min()) - zero_points.max()
-    highest = int(weights.value.max()) - zero_points.min()
-    if lowest >= INT8.low and highest <= INT8.high:
-        shifts = zero_points
-    elif weights.dtype is UINT8:
-        shifts = np.array([128])
-    else:
-        return None
-    spread = shifts.reshape((-1,) + (1,) * (0 if isinstance(op, MatMul) else weights.rank - 1))
-    # Bytes wrap around, so the difference needs no wider type.
-    values = (weights.value.view(np.uint8) - spread.astype(np.uint8)).view(np.int8)
-    remaining = tuple((zero_points - shifts).tolist())
-    op = dataclasses.replace(op, weight_zero_points=remaining if any(remaining) else (0,))
-    return graph.add(op, source, graph.constant(values), *bias)

@@ -25,7 +25,6 @@ from weldnn.ops.movement import Concat, Resampling, Selector
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Lookup, Quantize, Saturating
 from weldnn.ops.reduction import ArgReduce
-from weldnn.passes.quantization.contractions import signed_weights
 from weldnn.passes.rewriting import has_one_use, operands, rewrite, rule, selected_inputs, with_inputs
 
 _OTHER = {INT8: UINT8, UINT8: INT8}
@@ -36,7 +35,7 @@ _SHIFT = {INT8: 128, UINT8: -128}
 def unify_signs(graph: Graph, signed: bool) -> None:
     unwanted = UINT8 if signed else INT8
     rules = [each.given(unwanted=unwanted) for each in (_flip_result, _flip_operands, _sink_flip)]
-    rewrite(graph, _cancel, _absorb_flip, *rules, _resize, signed_weights)
+    rewrite(graph, _cancel, _absorb_flip, *rules, _resize)
     rewrite(graph, _cancel, _raise_flip)
 
 
