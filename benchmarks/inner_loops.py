@@ -36,8 +36,10 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["WELDNN_DUMP"] = folder
-        code, _ = compile_ahead(arguments.model, arguments.target, Path(folder))
-        loops = list(product_loops(code.with_suffix(".s").read_text()))
+        compile_ahead(arguments.model, arguments.target, Path(folder))
+        loops = [
+            loop for path in sorted(Path(folder).glob("*.s")) for loop in product_loops(path.read_text())
+        ]
     alike = collections.defaultdict(list)
     for lines in loops:
         counts = [sum(bool(re.match(pattern, line)) for line in lines) for pattern in KINDS.values()]

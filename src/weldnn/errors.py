@@ -1,5 +1,9 @@
 """The errors that weldnn raises."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 
 def printable(text: str) -> str:
     """Names come from the model's author, and must not steer a terminal or forge a line of a log."""
@@ -47,3 +51,19 @@ class NeedsInputValue(UnsupportedModelError):
     def __init__(self, name: str) -> None:
         super().__init__(f"the value of input {name!r} decides a shape or a branch")
         self.name = name
+
+
+@contextlib.contextmanager
+def as_weld_errors() -> Iterator[None]:
+    """A host process can then guard against any model with one `except`."""
+    try:
+        yield
+    except WeldError:
+        raise
+    except RecursionError:
+        raise UnsupportedModelError("the model is nested too deeply to compile") from None
+    except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise DeviceError(f"out of memory while loading the model: {error}") from None
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise WeldError(f"a fault in weldnn stopped it from compiling this model ({summary})") from error

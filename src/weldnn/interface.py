@@ -49,12 +49,6 @@ class TensorInfo:
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "dtype": np.dtype(self.dtype).name}
 
-    @staticmethod
-    def from_json(stored: dict[str, Any]) -> TensorInfo:
-        fields = _with_tuples(stored)
-        quantization = fields["quantization"] and QuantizationInfo(**_with_tuples(fields["quantization"]))
-        return TensorInfo(**{**fields, "dtype": numpy_type(fields["dtype"]), "quantization": quantization})
-
 
 @dataclass(frozen=True)
 class Signature:
@@ -89,15 +83,5 @@ class Interface:
         signatures = {name: dataclasses.asdict(signature) for name, signature in self.signatures.items()}
         return {**vars(self), **tensors, "signatures": signatures}
 
-    @staticmethod
-    def from_json(stored: dict[str, Any]) -> Interface:
-        tensors = {name: tuple(map(TensorInfo.from_json, stored[name])) for name in _TENSOR_FIELDS}
-        signatures = {name: Signature(**signature) for name, signature in stored["signatures"].items()}
-        return Interface(**{**stored, **tensors, "signatures": signatures})
-
 
 _TENSOR_FIELDS = ("inputs", "outputs", "optional_inputs")
-
-
-def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}

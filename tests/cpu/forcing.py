@@ -12,46 +12,50 @@ from support import random_array
 
 import weldnn
 from weldnn.backends import cpu
-from weldnn.backends.cpu import program, schedules
-from weldnn.backends.cpu.target import TARGETS, host_target
+from weldnn.backends.cpu import compiler, schedules
+from weldnn.backends.cpu.processor import PROCESSORS, host_processor
+from weldnn.backends.cpu.workload import Workload
 
 _FREE_SIZES = (1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 15, 16, 17, 23, 33, 50)
 
 
 def _runs_here(name):
     with mock.patch.dict(os.environ, WELDNN_CPU=name), contextlib.suppress(weldnn.InputError):
-        return host_target().tuning == "generic"
+        return host_processor().tuning == "generic"
     return False
 
 
 # The instruction sets that this processor runs, the best first.
-INSTRUCTION_SETS = [name for name in TARGETS if _runs_here(name)]
+INSTRUCTION_SETS = [name for name in PROCESSORS if _runs_here(name)]
 
 
 @contextlib.contextmanager
-def forcing(is_wanted, instructions, has_small_caches):
+def forcing(is_wanted, instructions, has_small_caches, by_columns=False):
     """Inside, wanted candidates win, in the longest chains, and every kernel uses every thread.
 
     Small caches cut small tensors into the many blocks that large ones have.
     """
 
-    def favouring(candidates):
-        def favoured(*args):
-            for candidate in candidates(*args):
-                candidate.cost = 1 if is_wanted(candidate) else 1000
-                yield candidate
-
-        return favoured
-
     choices = [
-        dataclasses.replace(each, candidates=favouring(each.candidates)) for each in schedules.SCHEDULES
+        dataclasses.replace(each, cost=lambda _, candidate: 1 if is_wanted(candidate) else 1000)
+        for each in schedules.SCHEDULES
     ]
-    caches = {"first_cache": 2 << 10, "second_cache": 16 << 10} if has_small_caches else {}
+    caches = {"l1_bytes": 2 << 10, "l2_bytes": 16 << 10} if has_small_caches else {}
+    choose_kernels = compiler.choose_kernels
+
+    def with_much_work(*arguments):
+        """So much that every thread pays. The grid is cut along the chosen axis first."""
+        return [
+            kernel._replace(workload=Workload(*kernel.workload[:2], 10**9, *cut_cycles))
+            for kernel in choose_kernels(*arguments)
+        ]
+
+    cut_cycles = (10**8, 0) if by_columns else (0, 10**8)
     with (
         mock.patch.dict(os.environ, WELDNN_CPU=instructions, WELDNN_CACHE_MB="0"),
-        mock.patch.object(cpu, "host_target", lambda: dataclasses.replace(host_target(), **caches)),
+        mock.patch.object(cpu, "host_processor", lambda: dataclasses.replace(host_processor(), **caches)),
         mock.patch.object(schedules, "SCHEDULES", choices),
-        mock.patch.object(program, "CYCLES_FOR_A_THREAD", 1),
+        mock.patch.object(compiler, "choose_kernels", with_much_work),
     ):
         yield
 
@@ -65,6 +69,7 @@ class Case(Trial):
         )
         self.has_free_sizes, self.weight_zero_points = has_free_sizes, weight_zero_points
         self.has_small_caches = self.chance(0.5)
+        self.by_columns = random.Random(seed).random() < 0.5
 
     def weights(self, shape, axis, channels=None):
         if self.weight_zero_points is None:
@@ -93,7 +98,7 @@ class Case(Trial):
 
     def force(self, is_wanted, threads=None, instructions=INSTRUCTION_SETS[0]):
         """The checked model, and the schedules in its plan."""
-        with forcing(is_wanted, instructions, self.has_small_caches):
+        with forcing(is_wanted, instructions, self.has_small_caches, self.by_columns):
             model = self.check(backends=["cpu"], threads=threads or self.random.choice([1, 2, 3, 7]))
         assert not model.plan.deferred
         return model, [kernel.schedule for kernel in model.plan.kernels]

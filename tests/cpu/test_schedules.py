@@ -11,7 +11,7 @@ from layers.networks import NETWORKS
 from support import seeds
 
 from cpu.forcing import INSTRUCTION_SETS, Case, forcing
-from weldnn.backends.cpu.schedules.matmul import MatrixProduct
+from weldnn.backends.cpu.schedules.matmul import BlockedMatmul
 from weldnn.backends.cpu.schedules.pipeline import Pipeline
 from weldnn.backends.cpu.schedules.winograd import Winograd
 
@@ -22,15 +22,15 @@ _CHANNELS = (2, 3, 5, 8, 9, 16, 17, 24, 33, 40, 67)
 
 
 def by_rows(candidate):
-    return isinstance(candidate, Pipeline) and not candidate.by_channels
+    return isinstance(candidate, Pipeline) and not candidate.is_chunked
 
 
 def by_channels(candidate):
-    return isinstance(candidate, Pipeline) and candidate.by_channels
+    return isinstance(candidate, Pipeline) and (candidate.is_chunked or candidate.units > 1)
 
 
 def as_matrices(candidate):
-    return isinstance(candidate, MatrixProduct)
+    return isinstance(candidate, BlockedMatmul)
 
 
 def in_squares(size):

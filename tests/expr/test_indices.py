@@ -1,19 +1,20 @@
 """Index arithmetic is simplified as it is built. Plain Python integers judge its values and its ranges."""
 
 import contextlib
-import json
 import operator
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from weldnn import expr
 from weldnn.errors import NeedsStaticShapes
 from weldnn.expr import INDEX, as_expr, symbol, variable
 from weldnn.expr.evaluate import Evaluator
-from weldnn.module import formulas
+from weldnn.module.formulas import Formulas
+from weldnn.plan.symbols import formulas_of
 
 many = settings(max_examples=8 * settings.default.max_examples)
 seeded = given(st.randoms(use_true_random=True))
@@ -130,17 +131,17 @@ def test_substituting_keeps_values(random):
 
 @many
 @seeded
-def test_formulas_give_the_sizes_after_a_trip_through_json(random):
+def test_formulas_give_the_sizes_after_they_are_stored(random):
     terms = Terms(random).grow(8)
-    stored = json.loads(json.dumps(formulas.encode([5, *terms.values], SYMBOLS)))
+    stored = msgpack.decode(msgpack.encode(formulas_of([5, *terms.values], SYMBOLS)), type=Formulas)
     for sizes, expected in zip(zip(*terms.leaves.values()), zip(*terms.values.values())):
-        assert None in expected or formulas.evaluate(stored, sizes) == [5, *expected]
+        assert None in expected or stored.evaluate(sizes) == [5, *expected]
 
 
 @pytest.mark.parametrize("size", [symbol("other") + 1, variable(4) * SYMBOLS[0]])
 def test_formulas_refuse_what_the_symbols_do_not_decide(size):
     with pytest.raises(NeedsStaticShapes):
-        formulas.encode([size], SYMBOLS)
+        formulas_of([size], SYMBOLS)
 
 
 @pytest.mark.parametrize("width", [12, SYMBOLS[0], SYMBOLS[0] * 4, SYMBOLS[0] * SYMBOLS[1]])

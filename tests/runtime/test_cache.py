@@ -15,7 +15,9 @@ import weldnn
 from weldnn import limits
 from weldnn.backends.base import Artifact
 from weldnn.backends.cpu import CpuBackend
+from weldnn.interface import Interface
 from weldnn.module import cache
+from weldnn.module.records import Module
 
 from .models import counting_compilations, dense, dense_result, in_new_process, noise, reshaping_tflite
 
@@ -102,12 +104,13 @@ def test_any_edit_to_the_compiler_changes_the_key(tmp_path):
 
 
 def _entry(size=100):
-    return cache.Entry({"n": 1}, [Artifact({}, {"code": memoryview(bytes(range(100)) * (size // 100))})])
+    blobs = {"code": memoryview(bytes(range(100)) * (size // 100))}
+    return Module(Interface("onnx", (), ()), "none", {}, artifacts=[Artifact({"n": 1}, blobs)])
 
 
 def test_every_changed_or_missing_byte_of_an_entry_is_noticed(cache_folder):
     name = cache.entry_name("model")
-    cache.write(name, _entry())
+    cache.store(name, _entry())
     whole = (cache_folder / name).read_bytes()
     blob = cache.read(name).artifacts[0].blobs["code"]
     assert blob == bytes(range(100)) and np.frombuffer(blob, np.uint8).ctypes.data % 64 == 0
@@ -122,14 +125,14 @@ def test_every_changed_or_missing_byte_of_an_entry_is_noticed(cache_folder):
 
 def test_a_truncated_entry_is_replaced(cache_folder):
     compiles()
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.weldnn*")
     os.truncate(entry, entry.stat().st_size // 2)
     assert compiles() and not compiles()
 
 
 def test_entries_are_private_and_one_that_others_could_write_is_ignored(cache_folder):
     compiles()
-    (entry,) = cache_folder.iterdir()
+    (entry,) = cache_folder.glob("*.weldnn*")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (cache_folder, entry)] == [0o700, 0o600]
     entry.chmod(0o666)
     assert compiles() and not compiles()
@@ -141,7 +144,7 @@ def test_a_read_only_cache_is_used(monkeypatch):
 
     compiles()
     # Permissions would not stop an administrator, who may be running this.
-    for function in ("os.utime", "os.replace", "os.mkdir", "tempfile.mkstemp"):
+    for function in ("os.utime", "os.replace", "os.mkdir"):
         monkeypatch.setattr(function, refuse)
     assert not compiles() and compiles(weights=-WEIGHTS)
 
@@ -160,10 +163,10 @@ def test_a_folder_that_cannot_be_made_or_no_home_at_all(tmp_path, monkeypatch):
 
 def test_writers_at_once_never_show_a_reader_half_an_entry(caplog):
     name = cache.entry_name("model")
-    cache.write(name, _entry(200_000))
+    cache.store(name, _entry(200_000))
 
     def write_then_read(_):
-        cache.write(name, _entry(200_000))
+        cache.store(name, _entry(200_000))
         return len(cache.read(name).artifacts[0].blobs["code"])
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -174,11 +177,11 @@ def test_writers_at_once_never_show_a_reader_half_an_entry(caplog):
 def test_a_writer_that_was_killed_leaves_nothing_in_the_way(cache_folder):
     in_new_process("""
         import os
-        from weldnn.module import cache
+        from runtime.test_cache import _entry, cache
         os.replace = lambda *paths: os._exit(0)
-        cache.write(cache.entry_name("model"), cache.Entry({}))
+        cache.store(cache.entry_name("model"), _entry())
     """)
-    (leftover,) = cache_folder.iterdir()
+    (leftover,) = cache_folder.glob("*.weldnn*")
     assert cache.read(cache.entry_name("model")) is None
     os.utime(leftover, (1e9, 1e9))
     assert compiles() and not leftover.exists()
@@ -188,12 +191,12 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(cache_folder, m
     monkeypatch.setenv("WELDNN_CACHE_MB", "1")
     names = [cache.entry_name(f"model{number}") for number in range(4)]
     for age, name in enumerate(names[:3]):
-        cache.write(name, _entry(300_000))
+        cache.store(name, _entry(300_000))
         os.utime(cache_folder / name, (1e9 + age, 1e9 + age))
     (cache_folder / "notes.txt").write_bytes(bytes(2 << 20))
     cache.read(names[0])
-    cache.write(names[3], _entry(300_000))
-    cache.write(cache.entry_name("too large"), _entry(2_000_000))
+    cache.store(names[3], _entry(300_000))
+    cache.store(cache.entry_name("too large"), _entry(2_000_000))
     assert [cache.read(name) is not None for name in names] == [True, False, True, True]
     assert cache.info().entries == 3 and cache.info().size <= cache.info().size_limit == 1 << 20
     cache.clear()
@@ -207,3 +210,49 @@ def test_one_model_s_shapes_do_not_push_out_other_models(monkeypatch):
     for batch in (2, 3, 4):
         model.run(noise(batch, 2, 3))
     assert cache.info().entries == 3 and not compiles()
+
+
+def test_another_thread_count_compiles_nothing(backend):
+    weights = noise(4, 4)
+    compiles(backends=[backend], threads=1)
+    assert compiles(weights=weights, backends=[backend], threads=3) == (backend == "reference")
+
+
+@pytest.mark.parametrize("harm", ["evict", "replace"])
+def test_a_running_model_outlives_its_entry(cache_folder, harm):
+    weights, x = noise(512, 512), noise(2, 512)
+    model = weldnn.load(dense(weights))
+    (entry,) = cache_folder.glob("*.weldnn")
+    assert str(entry) in Path("/proc/self/maps").read_text()
+    if harm == "replace":
+        (cache_folder / "other").write_bytes(b"something else")
+        (cache_folder / "other").replace(entry)
+    else:
+        cache.clear()
+    assert_close(model.run(x)["y"], dense_result(x, weights))
+
+
+def test_programs_for_other_shapes_share_the_weights(cache_folder):
+    weights = noise(512, 512)
+    source = dense(weights, "batch")
+
+    def check(batch):
+        x = noise(batch, 512)
+        assert_close(weldnn.load(source, shapes={"x": x.shape}).run(x)["y"], dense_result(x, weights))
+
+    for batch in (1, 5, 64):
+        check(batch)
+    *small, large = sorted(cache_folder.glob("*.weldnn"), key=lambda path: path.stat().st_size)
+    assert len(small) == 2 and small[-1].stat().st_size < weights.nbytes / 10 < large.stat().st_size
+    # Without the entry that holds them, the others are compiled again.
+    large.unlink()
+    check(5)
+
+
+def test_blobs_that_differ_only_by_trailing_zeros_keep_their_lengths():
+    blobs = {"short": b"\1" + bytes(9), "long": b"\1" + bytes(19)}
+    artifact = Artifact({}, {name: memoryview(content) for name, content in blobs.items()})
+    stored = cache.store(
+        cache.entry_name("model"), Module(Interface("onnx", (), ()), "off", {}, artifacts=[artifact])
+    )
+    assert {name: bytes(blob) for name, blob in stored.artifacts[0].blobs.items()} == blobs

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import InputError
+from weldnn.module.artifact import Artifact
 
 if TYPE_CHECKING:
     import numpy as np
 
     from weldnn.expr import Expr
     from weldnn.graph import Graph, Node, Tensor
+
+__all__ = ["Artifact", "Backend", "Executable", "KernelReport", "Options"]
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,6 @@ class Options:
     precision: str = "float32"
     rounding: str = "float"
     tune: str = "none"
-
-
-@dataclass
-class Artifact:
-    """Compiled code and packed weights, as the cache stores them.
-
-    `description` is JSON. Each blob is one-dimensional bytes that start on a 64-byte boundary once loaded.
-    """
-
-    description: dict[str, Any]
-    blobs: dict[str, memoryview] = field(default_factory=dict)
 
 
 @dataclass
@@ -92,6 +84,8 @@ class Backend(abc.ABC):
     signed_activations = False
     # Whether artifacts may be kept in the disk cache.
     cached = True
+    # Whether an artifact depends on `options.threads`, so that another count must compile again.
+    compiles_for_threads = True
 
     def __init__(self, options: Options, variant: str = "") -> None:
         self.options = options

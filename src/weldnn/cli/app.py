@@ -66,7 +66,8 @@ def _as_command(function: Callable[..., Report]) -> Callable[..., None]:
             fields = {field: arguments.pop(field) for field in group.parameters}
             arguments[name] = function.__annotations__[name](**fields)
         try:
-            report = function(**arguments)
+            with terminal.showing_compiles():
+                report = function(**arguments)
         except weldnn.WeldError as error:
             report = Report({}, failure=str(error))
         except OSError as error:

@@ -10,12 +10,12 @@ from weldnn.tools.formatting import TextTable, megabytes
 
 def devices() -> Report:
     """List the processor and each GPU by the name that `--backends` takes, and say why one is missing."""
-    from weldnn.backends.cpu.target import host_target
+    from weldnn.backends.cpu.processor import host_processor
     from weldnn.backends.gpu.devices import list_devices
 
     # The table gives the reasons that opening a device would also log.
     logging.getLogger("weldnn").setLevel(logging.ERROR)
-    target, cores = host_target(), platform.usable_cores()
+    target, cores = host_processor(), platform.usable_cores()
     details = f"usable cores: {cores}; target {target.name}: {' '.join(target.features) or 'no extensions'}"
     processor = {"backend": "cpu", "device": platform.cpu_name(), "details": details}
     processor_facts = {"cores": cores, "target": target.name, "features": target.features}
@@ -27,7 +27,7 @@ def devices() -> Report:
 def cache_info() -> Report:
     """Show the cache's folder and size. `WELDNN_CACHE_DIR` moves it, and `WELDNN_CACHE_MB` limits it."""
     info = cache.info()
-    data = vars(info) | {"folder": info.folder and str(info.folder)}
+    data = info._asdict() | {"folder": info.folder and str(info.folder)}
     folder = info.folder or "none, as there is no home folder and no WELDNN_CACHE_DIR"
     size = f"{megabytes(info.size)} of at most {megabytes(info.size_limit)}"
     return Report(data, [f"folder: {folder}", f"entries: {info.entries}", f"size: {size}"])

@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weldnn.compiler.progress import reporting
 from weldnn.errors import printable
 from weldnn.tools.formatting import TextTable
 
 _UNLIMITED_WIDTH = 10_000
+# The display of progress bars, while there is one. A terminal can have only one, so nested bars share it.
+_displays: list[Any] = []
 
 
 @dataclass
@@ -79,13 +82,37 @@ def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
     import rich.console
     import rich.progress
 
-    columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
-    # No thread redraws it, as that would disturb timings.
-    with rich.progress.Progress(
-        *columns, console=rich.console.Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
-        task = bar.add_task(activity, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
+    with contextlib.ExitStack() as stack:
+        if not _displays:
+            columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
+            # No thread redraws it, as that would disturb timings.
+            display = rich.progress.Progress(
+                *columns, console=rich.console.Console(stderr=True), transient=True, auto_refresh=False
+            )
+            _displays.append(stack.enter_context(display))
+            stack.callback(_displays.clear)
+        (display,) = _displays
+        task = display.add_task(activity, total=None)
+        stack.callback(display.remove_task, task)
+        yield lambda done, total: display.update(task, completed=done, total=total, refresh=True)
+
+
+@contextlib.contextmanager
+def showing_compiles() -> Iterator[None]:
+    """Inside, each stage of a compile has a bar while it lasts."""
+    with contextlib.ExitStack() as shown:
+        advance: Callable[[int, int], None]
+
+        def listen(activity: str, done: int, total: int) -> None:
+            nonlocal advance
+            if not done:
+                advance = shown.enter_context(progress(activity))
+            advance(done, total)
+            if done == total:
+                shown.close()
+
+        with reporting(listen):
+            yield
 
 
 class _LogHandler(logging.Handler):

@@ -131,6 +131,10 @@ class Writer(abc.ABC):
         self._values[key] = value
         self._scopes[-1].append(key)
 
+    def forget_values(self) -> None:
+        """For code that goes before all that has been emitted."""
+        self._values.clear()
+
     def recall(self, key: Any) -> Value | None:
         return self._values.get(key)
 
@@ -204,6 +208,13 @@ class Writer(abc.ABC):
         local = self.local(initial.dtype, max(lanes, initial.lanes))
         self.put(local, self(initial))
         return local
+
+    def value_of(self, local: Value) -> Expr:
+        """What a local variable holds at this point."""
+        return self.bind(self.get(local))
+
+    def assign(self, local: Value, value: Expr) -> None:
+        self.put(local, self(value))
 
     def hoist(self, roots: Iterable[Expr]) -> None:
         """Emit now the parts of these expressions that the loops about to open do not change."""
@@ -321,7 +332,7 @@ class Writer(abc.ABC):
             return self(functools.reduce(combine, (substitute(body, dict(zip(axes, at))) for at in points)))
         total = self.new_local(neutral(node.data, node.dtype), node.lanes)
         with self.reduction_loops([node], [total], axes, lambda: self.hoist([body])) as (partial,):
-            self.put(partial, self(combine(self.bind(self.get(partial)), body)))
+            self.put(partial, self(combine(self.value_of(partial), body)))
         return self.get(total)
 
     @contextlib.contextmanager

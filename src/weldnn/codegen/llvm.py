@@ -73,27 +73,33 @@ class Function(NamedTuple):
     captured: tuple[Any, ...]
 
 
-class Module:
-    """Functions with equal text are stored once, so repeated layers cost no more to compile."""
+class LlvmModule:
+    """The functions of one object file. Those with equal text are stored once.
 
-    def __init__(self) -> None:
+    `features` are LLVM's names, and `tuning` is the core whose pipeline LLVM schedules for.
+    """
+
+    def __init__(self, architecture: str, features: Sequence[str] = (), tuning: str = "generic") -> None:
+        self._heading = f"; {architecture} {','.join(f'+{feature}' for feature in features)}"
+        self._tuning = tuning
         self.declarations: dict[str, None] = {}
         self.functions: dict[tuple[str, str], str] = {}
         self.exported: set[str] = set()
 
     def __str__(self) -> str:
-        parts = list(self.declarations)
+        parts = [self._heading, *self.declarations]
         for (result, body), name in self.functions.items():
             parts.append(f"define {'' if name in self.exported else 'internal '}{result} @{name}{body}")
         # No library to call into, and no tables to relocate.
-        parts.append('attributes #0 = { nounwind noinline "no-builtins" "no-jump-tables"="true" }\n!0 = !{}')
+        attributes = f'nounwind noinline "no-builtins" "no-jump-tables"="true" "tune-cpu"="{self._tuning}"'
+        parts.append(f"attributes #0 = {{ {attributes} }}\n!0 = !{{}}")
         return "\n".join(parts)
 
 
 class LlvmWriter(Writer):
     """Writes one function. `parameters` are the types of its own parameters, which become `arguments`."""
 
-    def __init__(self, module: Module, parameters: Sequence[DType] = ()) -> None:
+    def __init__(self, module: LlvmModule, parameters: Sequence[DType] = ()) -> None:
         super().__init__()
         self.module = module
         self.arguments = [Value(f"%a{number}", dtype) for number, dtype in enumerate(parameters)]
@@ -118,6 +124,20 @@ class LlvmWriter(Writer):
             key, name if exported else f"{name}_{len(self.module.functions)}"
         )
         return Function(name, tuple(self._captured))
+
+    def define_captured(self, find: Callable[[int, Any], Value]) -> tuple[Any, ...]:
+        """Start the function with code that finds all that it has captured, which it then need not be given.
+
+        `find(place, thing)` emits the address of a storage or the size of a free dimension.
+        """
+        body, captured = self._lines, self._captured
+        self._lines, self._captured = [], {}
+        self.forget_values()
+        for place, (thing, name) in enumerate(captured.items()):
+            value = find(place, thing)
+            self.line(f"{name.text} = bitcast {typed(value)} to {type_name(value.dtype)}")
+        self._lines += body
+        return tuple(captured)
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -178,6 +198,11 @@ class LlvmWriter(Writer):
 
     def write(self, pointer: Value, value: Value) -> None:
         self.line(f"store {typed(value)}, {typed(pointer)}, align 1")
+
+    def prefetch(self, storage: Storage, offset: Expr) -> None:
+        """Start bringing a line into L2. Any address is safe."""
+        options = (self.literal(option, INT32) for option in (0, 2, 1))
+        self.intrinsic("prefetch.p0", None, 1, self.address(storage, offset), *options)
 
     def load(self, storage: Storage, offset: Expr) -> Value:
         return self.read(self.address(storage, offset), storage.dtype)

@@ -1,4 +1,4 @@
-"""From a graph to the description of a `Program`: passes, placement, and each backend's own compiler."""
+"""From a graph to a module's program: passes, placement, and each backend's own compiler."""
 
 from __future__ import annotations
 
@@ -9,34 +9,33 @@ from typing import Any
 import numpy as np
 
 from weldnn import limits, passes, settings
-from weldnn.backends.base import Artifact, Backend, KernelReport, Options
+from weldnn.backends.base import Artifact, Backend, KernelReport
 from weldnn.compiler.journal import Journal
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import BOOL, DType, Expr, as_expr
 from weldnn.graph import Graph, Tensor
+from weldnn.module import records
+from weldnn.module.artifact import LazyBlob
 from weldnn.passes import is_quantized
 from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
-from weldnn.plan.symbols import node_symbols, symbols_in
-from weldnn.runtime import platform
-from weldnn.runtime.shapes import encode_layout, encode_numbers
+from weldnn.plan.symbols import formulas_of, node_symbols, symbols_in
 
 
 class Compiler:
     """Gathers the artifacts of one model, subgraphs included. The first holds the constants of the host."""
 
-    def __init__(self, backends: Mapping[str, Backend], options: Options) -> None:
+    def __init__(self, backends: Mapping[str, Backend]) -> None:
         self._backends = backends
-        self._options = options
+        self._options = next(iter(backends.values())).options
         self._journal = Journal()
         self.artifacts = [Artifact({})]
 
-    def array(self, array: np.ndarray) -> dict[str, Any]:
+    def constant(self, array: np.ndarray) -> records.Constant:
         blobs = self.artifacts[0].blobs
-        name = str(len(blobs))
-        blobs[name] = _own_memory(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return {"blob": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+        blobs[name := str(len(blobs))] = LazyBlob(array.nbytes, lambda: [array])
+        return records.Constant(name, array.dtype, array.shape)
 
-    def program(self, graph: Graph, outer: Collection[Expr] = (), depth: int = 0) -> dict[str, Any]:
+    def program(self, graph: Graph, outer: Collection[Expr] = (), depth: int = 0) -> records.Program:
         """Compile a graph, which this changes. `outer` has the free dimensions of the graphs around it."""
         placement = self._prepare(graph, depth)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
@@ -44,40 +43,38 @@ class Compiler:
         known = {*outer, *_plain_symbols(inputs)}
         if not known.issuperset(symbols_in([tensor.shape for tensor in inputs])):
             raise NeedsStaticShapes("an input has a size that is computed from free dimensions")
-        conditions = _assumptions(graph)
-        program: dict[str, Any] = {
-            "input_names": list(graph.inputs),
-            "output_names": list(graph.outputs),
-            "layout": encode_layout(inputs),
-            "conditions": _take_conditions(conditions, known),
-            "steps": [],
-        }
+        waiting = _assumptions(graph)
+        conditions = _take_conditions(waiting, known)
+
+        def numbered(tensors: Sequence[Tensor]) -> list[int]:
+            return [slots.setdefault(tensor, len(slots)) for tensor in tensors]
+
+        common: tuple[list[int], list[int], list[int], records.Types, records.Report]
+        steps: list[records.Segment | records.HostCall] = []
         for part in placement.parts:
             if part.backend == HOST:
-                taken, given = part.nodes[0].inputs, part.nodes[0].outputs
-                kernels = [KernelReport("numpy", part.nodes, given, "it runs on the host")]
-                step: dict[str, Any] = {"report": self._journal.report(part, kernels, placement)}
-                step["op"] = self._attribute(part.nodes[0].op, known, depth)
-                known.update(_plain_symbols(given))
-                step["conditions"] = _take_conditions(conditions, known)
+                (node,) = part.nodes
+                kernel = KernelReport("numpy", part.nodes, node.outputs, "it runs on the host")
+                report = self._journal.report(part, [kernel], placement)
+                operator = self._field(node.op, known, depth)
+                known.update(_plain_symbols(node.outputs))
+                common = numbered(node.inputs), numbered(node.outputs), [], _types(node.outputs), report
+                steps.append(records.HostCall(*common, operator, _take_conditions(waiting, known)))
             else:
                 taken, given = _border(part, outputs)
                 # A program of one segment can then be called without any shuffling of arrays.
                 taken = inputs if len(placement.parts) == 1 else taken
-                step = self._segment(part, taken, given, known, placement, graph.assumptions)
-            step["inputs"], step["outputs"] = (
-                [slots.setdefault(tensor, len(slots)) for tensor in tensors] for tensors in (taken, given)
-            )
-            step |= {"layout": encode_layout(given), "spent": []}
-            program["steps"].append(step)
-        program["outputs"] = [slots.setdefault(tensor, len(slots)) for tensor in outputs]
-        program["constants"] = [
-            [slot, self.array(t.value)] for t, slot in slots.items() if t.value is not None
-        ]
-        last_use = {slot: step for step in program["steps"] for slot in step["inputs"] + step["outputs"]}
-        for slot in last_use.keys() - set(program["outputs"]):
-            last_use[slot]["spent"].append(slot)
-        return program
+                report, symbols = self._segment(part, taken, given, known, placement, graph.assumptions)
+                common = numbered(taken), numbered(given), [], _types(given), report
+                steps.append(records.Segment(*common, len(self.artifacts) - 1, symbols))
+        results = numbered(outputs)
+        last_use = {slot: step for step in steps for slot in step.inputs + step.outputs}
+        for slot in last_use.keys() - set(results):
+            last_use[slot].spent.append(slot)
+        constants = {slot: self.constant(t.value) for t, slot in slots.items() if t.value is not None}
+        return records.Program(
+            list(graph.inputs), list(graph.outputs), _types(inputs), conditions, constants, steps, results
+        )
 
     def _prepare(self, graph: Graph, depth: int) -> Placement:
         if depth > limits.SUBGRAPH_DEPTH:
@@ -111,7 +108,8 @@ class Compiler:
         known: set[Expr],
         placement: Placement,
         assumptions: Mapping[Expr, str],
-    ) -> dict[str, Any]:
+    ) -> tuple[records.Report, list[str]]:
+        """Add the artifact of one backend's part, and give its report and its free dimensions."""
         symbols = symbols_in([[tensor.shape for tensor in inputs], node_symbols(part.nodes)])
         if not known.issuperset(symbols):
             raise NeedsStaticShapes("a free dimension belongs to no input")
@@ -123,46 +121,40 @@ class Compiler:
         artifact, kernels = self._backends[part.backend].compile(graph, symbols)
         report = self._journal.report(part, kernels, placement)
         self._journal.equate(outputs, list(graph.outputs.values()))
-        self.artifacts.append(in_own_memory(artifact))
-        return {
-            "artifact": len(self.artifacts) - 1,
-            "symbols": [size.data.name for size in symbols],
-            "report": report,
-        }
+        self.artifacts.append(artifact)
+        return report, [size.data.name for size in symbols]
 
-    def _attribute(self, value: Any, known: set[Expr], depth: int) -> Any:
-        """JSON for a host operator or one of its fields."""
+    def _field(self, value: Any, known: set[Expr], depth: int) -> Any:
+        """The record of a host operator, or of one of its fields."""
         if isinstance(value, Graph):
-            return {"program": self.program(value, known, depth + 1)}
+            return self.program(value, known, depth + 1)
         if isinstance(value, tuple | list):
-            return [self._attribute(part, known, depth) for part in value]
+            return records.Sequence([self._field(part, known, depth) for part in value])
         if isinstance(value, np.ndarray):
-            return self.array(value)
+            return self.constant(value)
         if isinstance(value, DType):
-            return {"dtype": value.numpy.name}
+            return records.ElementType(value.numpy)
         if dataclasses.is_dataclass(value):
-            fields = {
-                field.name: self._attribute(getattr(value, field.name), known, depth)
-                for field in dataclasses.fields(value)
-            }
-            return {"module": type(value).__module__, "class": type(value).__name__, "fields": fields}
+            names = (field.name for field in dataclasses.fields(value))
+            fields = {name: self._field(getattr(value, name), known, depth) for name in names}
+            return records.Instance(type(value).__module__, type(value).__name__, fields)
         if isinstance(value, Expr):
             return int(value)
         return value.item() if isinstance(value, np.generic) else value
 
 
-def in_own_memory(artifact: Artifact) -> Artifact:
-    """Move the blobs into the kind of memory that a warm start reads them into."""
-    for name, blob in artifact.blobs.items():
-        artifact.blobs[name] = _own_memory(blob)
-    return artifact
-
-
-def _own_memory(blob: memoryview) -> memoryview:
-    source = memoryview(blob).cast("B") if blob.nbytes else memoryview(b"")
-    copy = platform.allocate(len(source))
-    copy[:] = source
-    return copy
+def _types(tensors: Sequence[Tensor]) -> records.Types:
+    return records.Types(
+        [tensor.dtype.numpy for tensor in tensors],
+        [tensor.rank for tensor in tensors],
+        formulas_of([size for tensor in tensors for size in tensor.shape]),
+        [
+            records.FreeAxis(place, axis, size.data.name, size.data.minimum)
+            for place, tensor in enumerate(tensors)
+            for axis, size in enumerate(tensor.shape)
+            if isinstance(size, Expr) and size.op == "symbol"
+        ],
+    )
 
 
 def _plain_symbols(tensors: Sequence[Tensor]) -> list[Expr]:
@@ -190,8 +182,8 @@ def _assumptions(graph: Graph) -> list[tuple[Expr, str, set[Expr]]]:
     return [(test, text, set(symbols_in(test))) for test, text in conditions.items() if not test.is_constant]
 
 
-def _take_conditions(conditions: list[tuple[Expr, str, set[Expr]]], known: set[Expr]) -> dict[str, Any]:
+def _take_conditions(conditions: list[tuple[Expr, str, set[Expr]]], known: set[Expr]) -> records.Conditions:
     """Remove and encode the conditions that the sizes known by now decide."""
     decided = {test: message for test, message, symbols in conditions if symbols <= known}
     conditions[:] = [condition for condition in conditions if condition[0] not in decided]
-    return {"numbers": encode_numbers(list(decided)), "messages": list(decided.values())}
+    return records.Conditions(formulas_of(list(decided)), list(decided.values()))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from weldnn.backends.base import KernelReport
 from weldnn.expr import Dim
 from weldnn.graph import Node, Tensor
+from weldnn.module.records import KernelRecord, Refusal, Report
 from weldnn.plan.placement import Part, Placement
+from weldnn.plan.symbols import formulas_of
 from weldnn.plan.work import byte_count, multiply_accumulates
-from weldnn.runtime.shapes import encode_numbers
 
 
 class Journal:
@@ -28,8 +28,7 @@ class Journal:
             (copy, self._writers[t]) for copy, t in zip(copies, originals) if t in self._writers
         )
 
-    def report(self, part: Part, kernels: Sequence[KernelReport], placement: Placement) -> dict[str, Any]:
-        """JSON for one step. `work` has the multiply-accumulates and the bytes of each kernel in turn."""
+    def report(self, part: Part, kernels: Sequence[KernelReport], placement: Placement) -> Report:
         described = []
         work: list[Dim] = []
         for kernel in kernels:
@@ -38,27 +37,23 @@ class Journal:
             work += [sum(map(multiply_accumulates, kernel.nodes)), byte_count([*read, *kernel.outputs])]
             number = next(self._numbers)
             described.append(
-                {
-                    "number": number,
-                    "schedule": kernel.schedule,
-                    "operators": [node.op.name for node in kernel.nodes],
-                    "nodes": origins(kernel.nodes),
-                    "outputs": [str(tensor.type) for tensor in kernel.outputs],
-                    "sources": sorted(self._sources(read)),
-                    "stopped": kernel.stopped,
-                }
+                KernelRecord(
+                    number,
+                    kernel.schedule,
+                    operators=tuple(node.op.name for node in kernel.nodes),
+                    nodes=origins(kernel.nodes),
+                    outputs=tuple(str(tensor.type) for tensor in kernel.outputs),
+                    sources=tuple(sorted(self._sources(read))),
+                    stopped=kernel.stopped,
+                )
             )
             self._writers.update(dict.fromkeys(kernel.outputs, number))
         refused = collections.defaultdict(list)
         for node in part.nodes:
             for backend, reason in placement.refusals.get(node, {}).items():
                 refused[backend, node.op.name, reason].append(node)
-        return {
-            "backend": part.backend,
-            "kernels": described,
-            "work": encode_numbers(work),
-            "refusals": [[*key, origins(nodes)] for key, nodes in refused.items()],
-        }
+        refusals = [Refusal(*key, origins(nodes)) for key, nodes in refused.items()]
+        return Report(part.backend, described, formulas_of(work), refusals)
 
     def _sources(self, read: Sequence[Tensor]) -> set[int]:
         """A tensor that no kernel stores is a view of others, like a reshape or a concat written in place."""
@@ -73,5 +68,5 @@ class Journal:
         return found
 
 
-def origins(nodes: Sequence[Node]) -> list[str]:
-    return list(dict.fromkeys(origin for node in nodes for origin in node.origins))
+def origins(nodes: Sequence[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from weldnn import passes
+from weldnn.backends.cpu.processor import PROCESSORS
 from weldnn.backends.cpu.standalone import compile_standalone, write_header
-from weldnn.backends.cpu.target import TARGETS
-from weldnn.errors import InputError, UnsupportedModelError
+from weldnn.compiler.build import check_pinned_shapes
+from weldnn.errors import InputError, UnsupportedModelError, as_weld_errors
 from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, HostOperator
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import open_source
-from weldnn.runtime.variants import as_weld_errors, check_pinned_shapes
 
 
 def compile_ahead(
@@ -31,8 +31,8 @@ def compile_ahead(
     signature: str | None = None,
 ) -> list[Path]:
     """Write NAME.o and NAME.h, where NAME is the file's name as a C identifier, and give their paths."""
-    if target not in TARGETS:
-        raise InputError(f"the target is {target!r}, wanted one of {', '.join(TARGETS)}")
+    if target not in PROCESSORS:
+        raise InputError(f"the target is {target!r}, wanted one of {', '.join(PROCESSORS)}")
     # This refuses a bad option as `load` does.
     pinned = LoadOptions(shapes=shapes, precision=precision, rounding=rounding).pinned_shapes()
     source = open_source(model)
@@ -44,12 +44,12 @@ def compile_ahead(
             file.graph,
             rounding=rounding,
             precision=precision,
-            signed_activations=TARGETS[target].signed_activations,
+            signed_activations=PROCESSORS[target].signed_activations,
         )
         _check_standalone(file.graph)
-        header = write_header(file.graph, TARGETS[target], name, _notes(file))
+        header = write_header(file.graph, PROCESSORS[target], name, _notes(file))
         contents = {
-            f"{name}.o": compile_standalone(file.graph, TARGETS[target], name),
+            f"{name}.o": compile_standalone(file.graph, PROCESSORS[target], name),
             f"{name}.h": header.encode(),
         }
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from weldnn.graph.evaluation import evaluate_literal, evaluate_node
 from weldnn.graph.operator import BaseOperator, HostOperator, Literal
 from weldnn.graph.shapes import Shape, collecting, require
 from weldnn.graph.tensor import Node, Tensor, TensorType
+from weldnn.runtime.background import stop_if_cancelled
 
 # In elements. Readers need small results, such as shapes, as constants, so no budget stops their folding.
 _ALWAYS_FOLDED = 256
@@ -86,6 +87,7 @@ class Graph:
         return self.add_all(op, *inputs)[0]
 
     def add_all(self, op: BaseOperator, *inputs: Tensor) -> list[Tensor]:
+        stop_if_cancelled()
         with collecting(self.assumptions):
             types = op.infer(*inputs)
         node = Node(op, list(inputs), [], self.origins)

@@ -1,17 +1,14 @@
-"""Sizes in terms of free dimensions, stored as JSON and evaluated without loading the compiler."""
+"""Sizes in terms of free dimensions, which the runtime evaluates without loading the compiler."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from weldnn.expr import Dim, Expr
+import msgspec
 
-_FUNCTIONS: dict[str, Callable[..., int]] = {
+FUNCTIONS: dict[str, Callable[..., int]] = {
     "product": lambda *factors: math.prod(factors),
     "floor_divide": lambda value, divisor: divisor and value // divisor,
     "modulo": lambda value, divisor: divisor and value % divisor,
@@ -29,32 +26,28 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 }
 
 
-def encode(values: Sequence[Dim], symbols: Sequence[Expr]) -> dict[str, Any]:
-    """JSON for sizes and conditions (see `is_dimension`) that use only these symbols."""
-    from weldnn.errors import NeedsStaticShapes
-    from weldnn.expr import as_expr, walk
+class Term(msgspec.Struct, array_like=True):
+    """One of `FUNCTIONS` of earlier values, or "sum": `offset` plus each of them times its factor."""
 
-    roots = [as_expr(value) for value in values]
-    slots = {symbol: slot for slot, symbol in enumerate(symbols)}
-    steps = []
-    for node in walk(*roots):
-        if node.op not in (*_FUNCTIONS, "constant", "sum") and node not in slots:
-            raise NeedsStaticShapes(f"{node} is not integer arithmetic on free dimensions")
-        if node not in slots:
-            steps.append([node.op, [slots[arg] for arg in node.args], node.data])
-            slots[node] = len(slots)
-    return {"steps": steps, "results": [slots[root] for root in roots]}
+    function: str
+    arguments: tuple[int, ...]
+    factors: tuple[int, ...] = ()
+    offset: int = 0
 
 
-def evaluate(formulas: dict[str, Any], sizes: Sequence[int]) -> list[int]:
-    """The encoded values, given the size of each symbol."""
-    slots = list(sizes)
-    for op, places, data in formulas["steps"]:
-        args = [slots[place] for place in places]
-        if op == "constant":
-            slots.append(data)
-        elif op == "sum":
-            slots.append(functools.reduce(operator.add, map(operator.mul, args, data[1]), data[0]))
-        else:
-            slots.append(_FUNCTIONS[op](*args))
-    return [slots[place] for place in formulas["results"]]
+class Formulas(msgspec.Struct):
+    """Values are numbered: the symbols' sizes first, then one for each term. `results` picks among them."""
+
+    symbols: list[str]
+    terms: list[Term]
+    results: list[int]
+
+    def evaluate(self, sizes: Sequence[int]) -> list[int]:
+        values = list(sizes)
+        for term in self.terms:
+            arguments = [values[place] for place in term.arguments]
+            if term.function == "sum":
+                values.append(sum(map(operator.mul, arguments, term.factors), term.offset))
+            else:
+                values.append(FUNCTIONS[term.function](*arguments))
+        return [values[place] for place in self.results]

@@ -91,6 +91,14 @@ class Contraction:
         # Bytes wrap around, so the difference needs no wider type.
         return (rows.view(np.uint8) - taken_off.astype(np.uint8) if taken_off.any() else rows).view(np.int8)
 
+    def without_graph(self) -> Contraction:
+        """A copy that gives the weights, and keeps no other tensor of the graph alive."""
+        copy = Contraction.__new__(Contraction)
+        copy.op, copy.matrix, copy.zero_points = self.op, self.matrix, self.zero_points
+        if not self.weights.dtype.is_float:
+            copy.residuals = self.residuals
+        return copy
+
     def accumulator_start(self, input_zero_point: int) -> np.ndarray:
         """For each channel: the bias if it is a constant, less what the input's zero point adds to the sum.
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from weldnn.expr import INDEX, Expr, as_dim, constant, transform, walk
+from weldnn.errors import NeedsStaticShapes
+from weldnn.expr import INDEX, Dim, Expr, as_dim, as_expr, constant, transform, walk
 from weldnn.graph import Graph, Node, Tensor, require
+from weldnn.module.formulas import FUNCTIONS, Formulas, Term
 
 
 def symbols_in(value: Any) -> list[Expr]:
@@ -79,3 +81,25 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         }
         return dataclasses.replace(value, **fields)
     return value
+
+
+def formulas_of(values: Sequence[Dim], symbols: Sequence[Expr] | None = None) -> Formulas:
+    """Sizes and conditions as the runtime evaluates them, from these symbols or else from their own."""
+    roots = [as_expr(value) for value in values]
+    symbols = symbols_in(roots) if symbols is None else symbols
+    places = {symbol: place for place, symbol in enumerate(symbols)}
+    terms = []
+    for node in walk(*roots):
+        if node in places:
+            continue
+        arguments = tuple(places[arg] for arg in node.args)
+        if node.op == "constant":
+            terms.append(Term("sum", (), (), int(node.low)))
+        elif node.op == "sum":
+            terms.append(Term("sum", arguments, node.data[1], node.data[0]))
+        elif node.op in FUNCTIONS:
+            terms.append(Term(node.op, arguments))
+        else:
+            raise NeedsStaticShapes(f"{node} is not integer arithmetic on free dimensions")
+        places[node] = len(places)
+    return Formulas([symbol.data.name for symbol in symbols], terms, [places[root] for root in roots])

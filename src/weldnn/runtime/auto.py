@@ -40,9 +40,9 @@ def fastest_backends(
         options.signature,
         options.shapes,
     ]
-    name = source.digest and cache.entry_name(source.digest, "auto", machine, details)
-    if name and (entry := cache.read(name)):
-        return entry.description["backends"]
+    name = source.digest and cache.object_name(repr([source.digest, "auto", machine, details]))
+    if name and (remembered := cache.read_object(name)):
+        return remembered.decode().split(",")
     candidates = [["cpu"], *([device, "cpu"] for device in accelerators())]
     seconds = {}
     for place, backends in enumerate(candidates if len(candidates) > 1 else ()):
@@ -54,7 +54,7 @@ def fastest_backends(
             _log.info("cannot time the model on %s: %s", backends[0], error)
     fastest = candidates[min(seconds, key=seconds.__getitem__, default=0)]
     if name:
-        cache.write(name, cache.Entry({"backends": fastest}))
+        cache.write_object(name, ",".join(fastest).encode())
     return fastest
 
 

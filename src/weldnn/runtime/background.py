@@ -10,7 +10,6 @@ Python's library, and the child would inherit those locked, with no thread to fr
 from __future__ import annotations
 
 import contextvars
-import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -23,32 +22,40 @@ _POLL_SECONDS = 0.05
 _changed = threading.Condition()
 _working: set[int] = set()
 _forks_waiting = 0
+# In a compiling thread: a list that is no longer empty once its caller has been interrupted.
+_cancellation: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("cancellation")
 
 
-class Cancelled(BaseException):
-    """Raised in the compiling thread once its caller has stopped waiting."""
+class _Cancelled(BaseException):
+    """Unwinds a compile whose caller has stopped waiting."""
+
+
+def stop_if_cancelled() -> None:
+    """For long work to call often, wherever it is safe to stop."""
+    if _cancellation.get(None):
+        raise _Cancelled
 
 
 def call_in_background(work: Callable[[], _Result]) -> _Result:
-    """The result of `work()`. If the wait is interrupted, the work stops at its next line of Python."""
+    """The result of `work()`. If the wait is interrupted, the work ends at its next `stop_if_cancelled`."""
     if threading.get_ident() in _working:
         return work()
     outcome: dict[str, Any] = {}
+    cancellation: list[bool] = []
 
     def call() -> None:
+        _cancellation.set(cancellation)
+        with _changed:
+            _changed.wait_for(lambda: not _forks_waiting)
+            _working.add(threading.get_ident())
         try:
-            try:
-                with _changed:
-                    _changed.wait_for(lambda: not _forks_waiting)
-                    _working.add(threading.get_ident())
-                if "cancelled" not in outcome:
-                    outcome["result"] = work()
-            finally:
-                _leave()
+            outcome["result"] = work()
         except BaseException as error:
-            # Being cancelled may have cut the first attempt short.
-            _leave()
             outcome["error"] = error
+        finally:
+            with _changed:
+                _working.discard(threading.get_ident())
+                _changed.notify_all()
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(call,), name="weldnn-compile")
     try:
@@ -56,22 +63,11 @@ def call_in_background(work: Callable[[], _Result]) -> _Result:
         while thread.is_alive():
             thread.join(_POLL_SECONDS)
     except BaseException:
-        with _changed:
-            outcome["cancelled"] = True
-            if thread.ident in _working:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident), ctypes.py_object(Cancelled)
-                )
+        cancellation.append(True)
         raise
     if "error" in outcome:
         raise outcome.pop("error")
     return outcome["result"]
-
-
-def _leave() -> None:
-    with _changed:
-        _working.discard(threading.get_ident())
-        _changed.notify_all()
 
 
 def _before_fork() -> None:

@@ -1,7 +1,4 @@
-"""A compiled graph, ready to run: segments on backends, with host operators and checks of sizes between them.
-
-A program is loaded from JSON and artifacts, whether it is fresh or comes from the cache.
-"""
+"""Runs a module's program: segments on backends, with host operators and checks of sizes between them."""
 
 from __future__ import annotations
 
@@ -9,56 +6,23 @@ import importlib
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from weldnn.backends.base import Artifact, Backend
-from weldnn.errors import ShapeMismatch
-from weldnn.interface import numpy_type
-from weldnn.runtime.shapes import Layout, Numbers, Sizes
+from weldnn.backends.base import Backend
+from weldnn.module import records
+from weldnn.runtime.shapes import Conditions, Sizes, Types
 
 # For each step that ran: the step, the sizes that it ran at, and the seconds that each of its kernels took.
 Trace: TypeAlias = list[tuple["Step", Sizes, list[float]]]
 
 
-@dataclass
-class Resources:
-    """What descriptions refer to. The first artifact holds the constants that the host needs."""
-
-    artifacts: Sequence[Artifact]
-    backends: Mapping[str, Backend]
-
-    def array(self, stored: dict[str, Any]) -> np.ndarray:
-        blob = self.artifacts[0].blobs[stored["blob"]]
-        array = np.frombuffer(blob, numpy_type(stored["dtype"])).reshape(stored["shape"])
-        array.flags.writeable = False
-        return array
-
-
-class Conditions:
-    """What compiled code assumes of the free dimensions."""
-
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self._numbers = Numbers(stored["numbers"])
-        self._messages: list[str] = stored["messages"]
-
-    def check(self, sizes: Sizes) -> None:
-        if self._messages and not all(results := self._numbers(sizes)):
-            known = ", ".join(f"{name!r} = {sizes[name]}" for name in self._numbers.symbols)
-            raise ShapeMismatch(f"{self._messages[results.index(False)]}, where {known}")
-
-
 class Step:
-    """Takes the values in some slots and fills others. After it, the `spent` slots are no longer needed."""
-
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.inputs: list[int] = stored["inputs"]
-        self.outputs: list[int] = stored["outputs"]
-        self.spent: list[int] = stored["spent"]
-        self.layout = Layout(stored["layout"])
-        self.report: dict[str, Any] = stored["report"]
+    def __init__(self, record: records.Step) -> None:
+        self.inputs, self.outputs, self.spent = record.inputs, record.outputs, record.spent
+        self.output_types = Types(record.output_types)
+        self.report = record.report
         self.subprograms: list[Program] = []
 
     def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
@@ -66,12 +30,12 @@ class Step:
 
 
 class Segment(Step):
-    def __init__(self, stored: dict[str, Any], resources: Resources) -> None:
-        super().__init__(stored)
-        self.symbols: list[str] = stored["symbols"]
-        self.executable = resources.backends[self.report["backend"]].load(
-            resources.artifacts[stored["artifact"]]
-        )
+    def __init__(
+        self, record: records.Segment, module: records.Module, backends: Mapping[str, Backend]
+    ) -> None:
+        super().__init__(record)
+        self.symbols = record.symbols
+        self.executable = backends[record.report.backend].load(module.artifacts[record.artifact])
         # Every run holds its segment, so code is never freed under a thread that is still in it.
         weakref.finalize(self, self.executable.close).atexit = False
 
@@ -79,7 +43,7 @@ class Segment(Step):
         return tuple([sizes[name] for name in self.symbols])
 
     def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
-        results = self.layout.allocate(sizes)
+        results = self.output_types.allocate(sizes)
         if trace is None:
             self.executable.run((*arrays, *results), self.arguments(sizes))
         else:
@@ -87,28 +51,32 @@ class Segment(Step):
         return results
 
 
-class HostStep(Step):
-    def __init__(self, stored: dict[str, Any], resources: Resources) -> None:
-        super().__init__(stored)
-        self._op = self._decode(stored["op"], resources)
-        self._conditions = Conditions(stored["conditions"])
+class HostCall(Step):
+    def __init__(
+        self, record: records.HostCall, module: records.Module, backends: Mapping[str, Backend]
+    ) -> None:
+        super().__init__(record)
+        self._conditions = Conditions(record.conditions)
+        self._op = self._restore(record.operator, module, backends)
 
-    def _decode(self, stored: Any, resources: Resources) -> Any:
-        if isinstance(stored, list):
-            return tuple(self._decode(part, resources) for part in stored)
-        if not isinstance(stored, dict):
-            return stored
-        if "program" in stored:
-            self.subprograms.append(Program(stored["program"], resources))
-            return self.subprograms[-1]
-        if "blob" in stored:
-            return resources.array(stored)
-        if "dtype" in stored:
-            from weldnn.expr import DType
-
-            return DType.of(numpy_type(stored["dtype"]))
-        kind = getattr(importlib.import_module(stored["module"]), stored["class"])
-        return kind(**{name: self._decode(value, resources) for name, value in stored["fields"].items()})
+    def _restore(self, field: records.Field, module: records.Module, backends: Mapping[str, Backend]) -> Any:
+        """A host operator or one of its fields, with a `Program` in place of each subgraph."""
+        match field:
+            case records.Sequence():
+                return tuple(self._restore(item, module, backends) for item in field.items)
+            case records.Program():
+                self.subprograms.append(Program(field, module, backends))
+                return self.subprograms[-1]
+            case records.Constant():
+                return module.array(field)
+            case records.ElementType():
+                return importlib.import_module("weldnn.expr").DType.of(field.dtype)
+            case records.Instance():
+                fields = {
+                    name: self._restore(value, module, backends) for name, value in field.fields.items()
+                }
+                return getattr(importlib.import_module(field.module), field.name)(**fields)
+        return field
 
     def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
         start = time.perf_counter()
@@ -118,10 +86,12 @@ class HostStep(Step):
             with np.errstate(all="ignore"):
                 found = self._op.run(*arrays)
         # Copies, since a result may be a view of an input, and segments need plain arrays.
-        results = [np.array(result, dtype, order="C") for result, dtype in zip(found, self.layout.dtypes)]
-        self.layout.bind([result.shape for result in results], sizes)
+        results = [
+            np.array(result, dtype, order="C") for result, dtype in zip(found, self.output_types.dtypes)
+        ]
+        self.output_types.bind([result.shape for result in results], sizes)
         if len(results) < len(self.outputs):
-            results += self.layout.allocate(sizes)[len(results) :]
+            results += self.output_types.allocate(sizes)[len(results) :]
         self._conditions.check(sizes)
         if trace is not None and not self.subprograms:
             trace.append((self, sizes, [time.perf_counter() - start]))
@@ -131,17 +101,21 @@ class HostStep(Step):
 class Program:
     """Values live in numbered slots: the inputs first, then constants and the results of steps."""
 
-    def __init__(self, stored: dict[str, Any], resources: Resources) -> None:
-        self.input_names: list[str] = stored["input_names"]
-        self.output_names: list[str] = stored["output_names"]
-        self.layout = Layout(stored["layout"])
-        self._conditions = Conditions(stored["conditions"])
-        self._constants = {slot: resources.array(array) for slot, array in stored["constants"]}
+    def __init__(
+        self, record: records.Program, module: records.Module, backends: Mapping[str, Backend]
+    ) -> None:
+        self.input_names, self.output_names = record.input_names, record.output_names
+        self.input_types = Types(record.input_types)
+        self._conditions = Conditions(record.conditions)
+        self._constants = {slot: module.array(constant) for slot, constant in record.constants.items()}
         self.steps: list[Step] = [
-            (HostStep if "op" in step else Segment)(step, resources) for step in stored["steps"]
+            Segment(step, module, backends)
+            if isinstance(step, records.Segment)
+            else HostCall(step, module, backends)
+            for step in record.steps
         ]
         made = {slot for step in self.steps for slot in step.outputs}
-        slots = stored["outputs"]
+        slots = record.outputs
         # An output that is an input, a constant or an earlier output must be copied to be fresh.
         self._outputs = [
             (slot, slot in made and slots.index(slot) == place) for place, slot in enumerate(slots)
@@ -154,7 +128,7 @@ class Program:
     def bind(self, shapes: Sequence[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
         """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""
         sizes = dict(outer or ())
-        self.layout.bind(shapes, sizes)
+        self.input_types.bind(shapes, sizes)
         self._conditions.check(sizes)
         return sizes
 

@@ -1,4 +1,4 @@
-"""The lean way into a program of one segment, for plain arrays of the shapes that it last ran on.
+"""The fast path into a program of one segment, for plain arrays of the shapes that it last ran on.
 
 Tiny models run in a microsecond or two, so every call and attribute look-up here counts.
 """
@@ -16,7 +16,7 @@ from weldnn.runtime.state import Execute, KeptState
 from weldnn.runtime.variants import Variant
 
 
-class Shortcut:
+class FastPath:
     __slots__ = ("_arguments", "_execute", "_inputs", "_outputs", "_segment")
 
     def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
@@ -25,10 +25,10 @@ class Shortcut:
         segment = self._segment = program.lone_segment
         visible = slice(-len(variant.states) or None)
         self._inputs, self._outputs = (
-            tuple(zip(names[visible], layout.dtypes, layout.shapes(sizes)))
-            for names, layout in (
-                (program.input_names, program.layout),
-                (program.output_names, segment.layout),
+            tuple(zip(names[visible], types.dtypes, types.shapes(sizes)))
+            for names, types in (
+                (program.input_names, program.input_types),
+                (program.output_names, segment.output_types),
             )
         )
         self._arguments = segment.arguments(sizes)
@@ -79,7 +79,7 @@ class Shortcut:
         return results
 
 
-class OneToOneShortcut(Shortcut):
+class OneToOneFastPath(FastPath):
     """For one input and one output, as the tiniest models have: without the loops it takes half the time."""
 
     __slots__ = ("_both",)
@@ -110,7 +110,7 @@ class OneToOneShortcut(Shortcut):
         return super().run(inputs, out)
 
 
-class ValueShortcut(Shortcut):
+class ValueFastPath(FastPath):
     """For a program that was compiled for the values of some inputs."""
 
     __slots__ = ("_values",)
@@ -127,17 +127,17 @@ class ValueShortcut(Shortcut):
         return super().run(inputs, out)
 
 
-def shortcut_into(variant: Variant, sizes: Sizes, state: KeptState) -> Shortcut | None:
+def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState) -> FastPath | None:
     program = variant.program
     if program is None or program.lone_segment is None or not variant.values.keys() <= {*program.input_names}:
         return None
     if variant.values:
-        return ValueShortcut(variant, sizes, state)
+        return ValueFastPath(variant, sizes, state)
     is_one_to_one = len(program.input_names) == len(program.output_names) == 1 + len(variant.states)
-    return (OneToOneShortcut if is_one_to_one else Shortcut)(variant, sizes, state)
+    return (OneToOneFastPath if is_one_to_one else FastPath)(variant, sizes, state)
 
 
-class DeviceShortcut(Shortcut):
+class DeviceFastPath(FastPath):
     """The same for tensors in a device's memory, whose types and strides the backend checks."""
 
     __slots__ = ("_types",)

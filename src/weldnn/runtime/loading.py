@@ -90,6 +90,4 @@ def load_source(
             unavailable[name] = str(error)
     if not backends:
         raise DeviceError("; ".join(unavailable.values()))
-    return Model(
-        Variants(source, options, backends, backend_options), options, unavailable, state or KeptState()
-    )
+    return Model(Variants(source, options, backends), options, unavailable, state or KeptState())

@@ -13,7 +13,7 @@ from weldnn.errors import DeviceError, InputError, ShapeMismatch, WeldError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import arrays
 from weldnn.runtime.executor import Program, Trace
-from weldnn.runtime.fast_path import DeviceShortcut, Shortcut, shortcut_into
+from weldnn.runtime.fast_path import DeviceFastPath, FastPath, fast_path_into
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import KeptState, Snapshot
@@ -22,7 +22,7 @@ from weldnn.runtime.variants import Variant, Variants
 if TYPE_CHECKING:
     from weldnn.runtime.reports import Plan, Profile
 
-_RESIZE_HINT = "; to resize a TFLite model, load it with shapes="
+_RESIZE_HINT = "; to resize the model, load it with shapes="
 
 
 class Model:
@@ -48,15 +48,13 @@ class Model:
         self._required = [info.name for info in inputs]
         self._outputs = {info.name: info for info in interface.outputs}
         self._allowed_shapes = {
-            name: _resizable_shape(info)
-            if interface.format == "tflite" and name not in pinned
-            else info.shape
+            name: info.shape if name in pinned else _with_free_axes(info)
             for name, info in self._inputs.items()
         }
-        self._hint = _RESIZE_HINT if interface.format == "tflite" and not pinned else ""
+        self._hint = _RESIZE_HINT if interface.any_shape_may_be_pinned and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
         self._state = state
-        self._shortcut: Shortcut | None = None
+        self._fast_path: FastPath | None = None
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
     def run(self, inputs: Any = None, out: Any = None) -> dict[str, np.ndarray]:
@@ -65,8 +63,8 @@ class Model:
         `inputs` is a dict of arrays by name; a lone input needs no name. The results are fresh arrays,
         except for those that `out` supplies in the same way.
         """
-        shortcut = self._shortcut
-        return (shortcut is not None and shortcut.run(inputs, out)) or self._run(inputs, out)
+        fast_path = self._fast_path
+        return (fast_path is not None and fast_path.run(inputs, out)) or self._run(inputs, out)
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
@@ -111,7 +109,7 @@ class Model:
 
     def close(self) -> None:
         """Free the code, the weights and device memory. A run in another thread finishes first."""
-        self._variants = self._shortcut = None
+        self._variants = self._fast_path = None
         self._latest, self._state = (None, {}), KeptState()
 
     def __enter__(self) -> Model:
@@ -199,7 +197,7 @@ class Model:
 
     def _remember(self, variant: Variant, sizes: Sizes) -> None:
         """Get ready for another run like this one."""
-        self._shortcut = shortcut_into(variant, sizes, self._state) if self._is_real else None
+        self._fast_path = fast_path_into(variant, sizes, self._state) if self._is_real else None
         self._latest = variant.program, sizes
         if self._variants is None:
             # Another thread closed the model during this run.
@@ -213,20 +211,17 @@ class Model:
                 "tensors on a device need a model that runs wholly on that device; see model.plan"
             )
         tensors = [named[name] for name in program.input_names]
-        shortcut = DeviceShortcut(
+        fast_path = DeviceFastPath(
             variant, program.bind([tuple(tensor.shape) for tensor in tensors]), self._state
         )
-        results = shortcut.call(tensors, targets)
-        self._shortcut = shortcut
+        results = fast_path.call(tensors, targets)
+        self._fast_path = fast_path
         if self._variants is None:
             self.close()
         return results
 
 
-def _resizable_shape(info: TensorInfo) -> tuple[int | str | None, ...] | None:
-    """A run may bring another batch, and another size wherever the file's signature has -1."""
-    if info.shape is None:
-        return None
-    signature = info.shape_signature or ()
-    free = {axis for axis, size in enumerate(signature) if size < 0} | ({0} if len(info.shape) > 1 else set())
-    return tuple(None if axis in free else size for axis, size in enumerate(info.shape))
+def _with_free_axes(info: TensorInfo) -> tuple[int | str | None, ...] | None:
+    return info.shape and tuple(
+        None if axis in info.resizable_axes else size for axis, size in enumerate(info.shape)
+    )

@@ -5,11 +5,15 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from weldnn import limits, settings
 from weldnn.backends.base import Options
 from weldnn.errors import InputError
 from weldnn.runtime import platform
+
+# The shapes of inputs by name. An axis of None is free.
+Shapes: TypeAlias = Mapping[str, tuple[int | None, ...]]
 
 TUNING_LEVELS = ("none", "rapid", "normal", "exhaustive")
 _CHOICES = {

@@ -9,7 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from weldnn.errors import printable
+from weldnn.module.records import Refusal
 from weldnn.runtime.executor import Program, Step, Trace
 from weldnn.runtime.shapes import Numbers, Sizes
 
@@ -40,16 +43,6 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """Nodes that a preferred backend did not get."""
-
-    backend: str
-    operator: str
-    reason: str
-    nodes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]
     refusals: tuple[Refusal, ...]
@@ -66,7 +59,7 @@ class Plan:
         return iter(self.kernels)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return msgspec.to_builtins(self)
 
     def __str__(self) -> str:
         counts = collections.Counter(kernel.backend for kernel in self.kernels)
@@ -148,34 +141,25 @@ def few(names: Sequence[str]) -> str:
 
 
 def _work(step: Step, sizes: Sizes) -> Sequence[int | None]:
-    numbers = Numbers(step.report["work"])
-    return (
-        numbers(sizes) if sizes.keys() >= set(numbers.symbols) else [None] * 2 * len(step.report["kernels"])
-    )
+    work = step.report.work
+    return Numbers(work)(sizes) if sizes.keys() >= set(work.symbols) else [None] * len(work.results)
 
 
 def _kernels(program: Program | None, sizes: Sizes) -> dict[Step, list[Kernel]]:
     found: dict[Step, list[Kernel]] = {}
     for segment, (step, depth) in enumerate(program.all_steps() if program else ()):
-        report, work = step.report, _work(step, sizes)
-        found[step] = []
-        for place, stored in enumerate(report["kernels"]):
-            found[step].append(
-                Kernel(
-                    number=stored["number"],
-                    backend=report["backend"],
-                    schedule=stored["schedule"],
-                    operators=tuple(stored["operators"]),
-                    nodes=tuple(stored["nodes"]),
-                    outputs=tuple(stored["outputs"]),
-                    sources=tuple(stored["sources"]),
-                    stopped=stored["stopped"],
-                    multiply_accumulates=work[2 * place],
-                    bytes=work[2 * place + 1],
-                    segment=segment,
-                    depth=depth,
-                )
+        work = _work(step, sizes)
+        found[step] = [
+            Kernel(
+                **msgspec.structs.asdict(record),
+                backend=step.report.backend,
+                multiply_accumulates=products,
+                bytes=traffic,
+                segment=segment,
+                depth=depth,
             )
+            for record, products, traffic in zip(step.report.kernels, work[::2], work[1::2])
+        ]
     return found
 
 
@@ -187,11 +171,7 @@ def plan_of(
     deferred: str,
 ) -> Plan:
     kernels = _kernels(program, sizes)
-    refusals = tuple(
-        Refusal(backend, operator, reason, tuple(nodes))
-        for step in kernels
-        for backend, operator, reason, nodes in step.report["refusals"]
-    )
+    refusals = tuple(refusal for step in kernels for refusal in step.report.refusals)
     flat = tuple(kernel for group in kernels.values() for kernel in group)
     return Plan(flat, refusals, dict(devices), dict(unavailable), deferred)
 

@@ -1,21 +1,17 @@
-"""The shapes and types of several tensors, as the cache stores them: formulas in the free dimensions."""
+"""The shapes of a program's tensors, for the sizes that its free dimensions have in a run."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from weldnn.errors import ShapeMismatch
-from weldnn.interface import numpy_type
-from weldnn.module import formulas
-
-if TYPE_CHECKING:
-    from weldnn.expr import Dim, Expr
-    from weldnn.graph import Tensor
+from weldnn.module import records
+from weldnn.module.formulas import Formulas
 
 # The size of each free dimension, by name.
 Sizes: TypeAlias = dict[str, int]
@@ -23,47 +19,33 @@ Sizes: TypeAlias = dict[str, int]
 _REMEMBERED_SIZES = 64
 
 
-def encode_numbers(values: Sequence[Dim], symbols: Sequence[Expr] | None = None) -> dict[str, Any]:
-    from weldnn.plan.symbols import symbols_in
-
-    symbols = symbols_in(list(values)) if symbols is None else symbols
-    return {"symbols": [symbol.data.name for symbol in symbols], **formulas.encode(values, symbols)}
-
-
 class Numbers:
-    """Stored sizes or conditions. Those of the shapes seen lately are remembered."""
+    """Formulas, whose results for the sizes seen lately are remembered."""
 
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.symbols: list[str] = stored["symbols"]
-        self._evaluate = functools.lru_cache(_REMEMBERED_SIZES)(functools.partial(formulas.evaluate, stored))
-
-    def arguments(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple([sizes[name] for name in self.symbols])
+    def __init__(self, formulas: Formulas) -> None:
+        self.symbols = formulas.symbols
+        self._evaluate = functools.lru_cache(_REMEMBERED_SIZES)(formulas.evaluate)
 
     def __call__(self, sizes: Sizes) -> list[int]:
-        return self._evaluate(self.arguments(sizes))
+        return self._evaluate(tuple([sizes[name] for name in self.symbols]))
 
 
-def encode_layout(tensors: Sequence[Tensor]) -> dict[str, Any]:
-    return {
-        "dtypes": [tensor.dtype.numpy.name for tensor in tensors],
-        "ranks": [tensor.rank for tensor in tensors],
-        "sizes": encode_numbers([size for tensor in tensors for size in tensor.shape]),
-        "free_axes": [
-            [place, axis, size.data.name, size.data.minimum]
-            for place, tensor in enumerate(tensors)
-            for axis, size in enumerate(tensor.shape)
-            if not isinstance(size, int) and size.op == "symbol"
-        ],
-    }
+class Conditions:
+    def __init__(self, record: records.Conditions) -> None:
+        self._tests, self._messages = Numbers(record.tests), record.messages
+
+    def check(self, sizes: Sizes) -> None:
+        if self._messages and not all(results := self._tests(sizes)):
+            known = ", ".join(f"{name!r} = {sizes[name]}" for name in self._tests.symbols)
+            raise ShapeMismatch(f"{self._messages[results.index(False)]}, where {known}")
 
 
-class Layout:
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.dtypes = [numpy_type(name) for name in stored["dtypes"]]
-        self._numbers = Numbers(stored["sizes"])
-        self._spans = list(itertools.pairwise(itertools.accumulate(stored["ranks"], initial=0)))
-        self._free_axes = stored["free_axes"]
+class Types:
+    def __init__(self, record: records.Types) -> None:
+        self.dtypes = record.dtypes
+        self._numbers = Numbers(record.sizes)
+        self._spans = list(itertools.pairwise(itertools.accumulate(record.ranks, initial=0)))
+        self._free_axes = record.free_axes
         self._fixed: list[tuple[int, ...]] | None = None
         if not self._numbers.symbols:
             self._fixed = self.shapes({})
@@ -82,10 +64,11 @@ class Layout:
 
         Tensors past the end of `shapes` count as having 0 for any size that is still open.
         """
-        for place, axis, name, minimum in self._free_axes:
-            given = shapes[place][axis] if place < len(shapes) and axis < len(shapes[place]) else 0
-            if sizes.setdefault(name, given) < minimum:
-                raise ShapeMismatch(f"dimension {name!r} is {given}, wanted {minimum} or more")
+        for free in self._free_axes:
+            shape = shapes[free.tensor] if free.tensor < len(shapes) else ()
+            given = shape[free.axis] if free.axis < len(shape) else 0
+            if sizes.setdefault(free.symbol, given) < free.minimum:
+                raise ShapeMismatch(f"dimension {free.symbol!r} is {given}, wanted {free.minimum} or more")
         for shape, wanted in zip(shapes, self.shapes(sizes)):
             if shape != wanted:
                 raise ShapeMismatch(f"a tensor has shape {list(shape)}, wanted {list(wanted)}")

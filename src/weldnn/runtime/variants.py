@@ -5,78 +5,52 @@ Most models have one, whose free dimensions are run-time arguments. Others get o
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import gc
-import logging
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
 from weldnn import limits
-from weldnn.backends.base import Backend, Options
-from weldnn.errors import (
-    DeviceError,
-    InputError,
-    InvalidModelError,
-    NeedsInputValue,
-    NeedsStaticShapes,
-    UnsupportedModelError,
-    WeldError,
-)
-from weldnn.interface import Interface
+from weldnn.backends.base import Backend
+from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError, as_weld_errors
 from weldnn.module import cache
+from weldnn.module.records import Module
 from weldnn.runtime import platform
-from weldnn.runtime.arrays import check_shape
 from weldnn.runtime.background import call_in_background
-from weldnn.runtime.executor import Program, Resources
-from weldnn.runtime.options import TUNING_LEVELS, LoadOptions
+from weldnn.runtime.executor import Program
+from weldnn.runtime.options import TUNING_LEVELS, LoadOptions, Shapes
 from weldnn.runtime.sources import Source
 from weldnn.runtime.state import Variable
 
-if TYPE_CHECKING:
-    from weldnn.formats.request import ReadRequest
-    from weldnn.graph import Graph
-
-Shapes: TypeAlias = Mapping[str, tuple[int | None, ...]]
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 
-_log = logging.getLogger(__name__)
-# Graphs are full of cycles. Weights of this size are worth a collection's time.
-_COLLECTED_BYTES = 1 << 20
-# A TFLite model gets code of its own for this many new shapes. After that, the axes that change become free.
+# A model with resizable axes gets code of its own for this many new shapes. Then those that change become
+# free.
 _RESIZES = 2
 
 
 class Variant:
-    """A program, or else what must be known before there can be one."""
+    """A loaded module: a program, or else what must be known before there can be one."""
 
-    def __init__(self, entry: cache.Entry, backends: Mapping[str, Backend], values: Arrays) -> None:
+    def __init__(self, module: Module, backends: Mapping[str, Backend], values: Arrays) -> None:
         # The input values that it was compiled for.
         self.values = values
-        stored, resources = entry.description, Resources(entry.artifacts, backends)
-        self.interface = Interface.from_json(stored["interface"])
-        self.needed_value: str | None = stored.get("needed_value")
-        self.reason: str = stored.get("reason", "")
-        self.program = Program(stored["program"], resources) if "program" in stored else None
+        self.interface = module.interface
+        self.needed_value = module.deferral.needed_value if module.deferral else None
+        self.reason = module.deferral.reason if module.deferral else ""
+        self.program = Program(module.program, module, backends) if module.program else None
         self.states = [
-            Variable(tuple(key), may_restart, resources.array(initial))
-            for key, may_restart, initial in stored.get("states", ())
+            Variable(each.key, each.may_restart, module.array(each.initial)) for each in module.variables
         ]
 
 
 class Variants:
-    def __init__(
-        self, source: Source, options: LoadOptions, backends: Mapping[str, Backend], backend_options: Options
-    ) -> None:
+    def __init__(self, source: Source, options: LoadOptions, backends: Mapping[str, Backend]) -> None:
         self.source: Source | None = source
         self.backends = backends
         self._options = options
-        self._backend_options = backend_options
         self._shapes = options.pinned_shapes()
-        self._external: dict[str, str | None] = {}
         self._lock = platform.Lock()
         # The most recently used last.
         self._loaded: dict[object, Variant] = {}
@@ -91,11 +65,10 @@ class Variants:
         )
         # The inputs' shapes with None where they have been seen to change. It is empty if that is of no use.
         self._pattern = {
-            name: shape or () for name, shape in self._declared.items() if interface.format == "tflite"
+            name: shape or () for name, shape in self._declared.items() if interface.any_shape_may_be_pinned
         }
         if self.general.program is None:
-            # A TFLite input may declare a shape that only stands in for its free sizes.
-            may_change = any(-1 in (info.shape_signature or ()) for info in interface.inputs)
+            may_change = any(info.has_placeholder_shape for info in interface.inputs)
             self._learn_from(self.general, self._is_fixed and (bool(self._shapes) or not may_change))
         elif self._is_fixed and source.address is None:
             # Nothing will read this graph again, so its original weights can go.
@@ -172,9 +145,10 @@ class Variants:
         except InvalidModelError as error:
             if not self._shapes:
                 raise
+            from weldnn.compiler.build import check_file
+
             # If the file is at fault, and not the shapes, this says so.
-            with as_weld_errors(), contextlib.suppress(UnsupportedModelError):
-                source.read(self._request({}, {}))
+            call_in_background(lambda: check_file(source, self._options))
             raise _refusal(self._shapes, {}, error) from None
 
     def _obtain_for_run(self, shapes: Shapes, values: Arrays) -> Variant:
@@ -193,103 +167,34 @@ class Variants:
         if source is None:
             raise InputError("the network was built for other shapes")
         name = self._entry_name(source, shapes, values)
-        entry = cache.read(name) if name else None
+        module = cache.read(name) if name else None
+        if module is None or not self._is_current(source, module):
+            from weldnn.compiler.build import build_module
+
+            module = build_module(source, self._options, self.backends, shapes, values, name)
         with as_weld_errors():
-            if entry is None or not self._is_current(source, entry):
-                _log.info("compiling for %s with shapes %s", ", ".join(self.backends), dict(shapes))
-                entry = self._compile(source, shapes, values)
-                if name:
-                    cache.write(name, entry)
-                size = sum(len(blob) for part in entry.artifacts for blob in part.blobs.values())
-                if size > _COLLECTED_BYTES:
-                    _free_graphs()
-            return Variant(entry, self.backends, values)
+            return Variant(module, self.backends, values)
 
     def _entry_name(self, source: Source, shapes: Shapes, values: Arrays) -> str | None:
         if source.digest is None or not all(backend.cached for backend in self.backends.values()):
             return None
-        options = self._backend_options
+        options = self._options
         return cache.entry_name(
             source.digest,
-            [[name, backend.identity] for name, backend in self.backends.items()],
-            [options.threads, options.precision, options.rounding],
-            [self._options.signature, self._options.extra_outputs],
+            [
+                [name, backend.identity, backend.compiles_for_threads and backend.options.threads]
+                for name, backend in self.backends.items()
+            ],
+            [options.precision, options.rounding, options.signature, options.extra_outputs],
             sorted(shapes.items()),
             _value_digests(values),
         )
 
-    def _is_current(self, source: Source, entry: cache.Entry) -> bool:
+    def _is_current(self, source: Source, module: Module) -> bool:
         """Tuning is not in the entry's name, so that tuned code also serves loads that ask for less."""
-        if TUNING_LEVELS.index(entry.description["tune"]) < TUNING_LEVELS.index(self._options.tune):
+        if TUNING_LEVELS.index(module.tune) < TUNING_LEVELS.index(self._options.tune):
             return False
-        stored = entry.description["external"]
-        return all(self._external_digest(source, location) == digest for location, digest in stored.items())
-
-    def _external_digest(self, source: Source, location: str) -> str | None:
-        """As it was when this model first used the file."""
-        if self._external.get(location) is None:
-            self._external[location] = source.external_digest(location) if source.folder else None
-        return self._external[location]
-
-    def _request(self, shapes: Shapes, values: Arrays) -> ReadRequest:
-        from weldnn.formats.request import ReadRequest
-
-        extras = tuple(self._options.extra_outputs)
-        return ReadRequest(shapes, values, signature=self._options.signature, extra_outputs=extras)
-
-    def _compile(self, source: Source, shapes: Shapes, values: Arrays) -> cache.Entry:
-        from weldnn.compiler.driver import Compiler
-        from weldnn.graph import typical_for
-
-        request = self._request(shapes, values)
-        if self._shapes:
-            check_pinned_shapes(source.describe(self._request({}, {})), self._shapes)
-        stored: dict[str, Any] = {"tune": self._options.tune, "external": {}}
-        compiler = Compiler(self.backends, self._backend_options)
-        try:
-            file = source.read(request)
-            for location in file.external_files:
-                stored["external"][location] = digest = source.external_digest(location)
-                if self._external.setdefault(location, digest) != digest:
-                    raise WeldError(f"{location!r} has changed since the model was loaded; load it again")
-            graph = file.graph
-            _put_states_last(graph)
-            stored["states"] = [
-                [state.key or [state.input], state.may_restart, compiler.array(state.initial)]
-                for state in graph.states
-            ]
-            with typical_for([tensor.shape for tensor in graph.inputs.values()]):
-                stored["program"] = compiler.program(graph)
-            return cache.Entry(stored | {"interface": file.interface.to_json()}, compiler.artifacts)
-        except (NeedsStaticShapes, NeedsInputValue) as error:
-            _log.info("compiling must wait for the inputs: %s", error)
-            needs: dict[str, Any] = {
-                "states": [],
-                "reason": str(error),
-                "needed_value": getattr(error, "name", None),
-            }
-        return cache.Entry(stored | needs | {"interface": source.describe(request).to_json()})
-
-
-def _put_states_last(graph: Graph) -> None:
-    for state in graph.states:
-        before, after = graph.inputs.pop(state.input), graph.outputs.pop(state.output)
-        graph.inputs[state.input], graph.outputs[state.output] = before, after
-        shapes = {tuple(map(int, shape)) for shape in (before.shape, after.shape, state.initial.shape)}
-        if before.dtype is not after.dtype or len(shapes) > 1:
-            raise UnsupportedModelError(
-                f"a run changes state {state.input!r} from {before.type} to {after.type}"
-            )
-
-
-def _free_graphs() -> None:
-    from weldnn.expr.node import forget
-
-    forget()
-    # The table of expressions lets go of tensors only once the first collection has freed the expressions.
-    gc.collect()
-    gc.collect()
-    platform.return_freed_memory()
+        return all(source.external_digest(place) == digest for place, digest in module.external.items())
 
 
 def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
@@ -300,28 +205,3 @@ def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
 
 def _value_digests(values: Arrays) -> list[tuple[str, tuple[int, ...], str]]:
     return [(name, array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())) for name, array in values.items()]
-
-
-def check_pinned_shapes(interface: Interface, shapes: Shapes) -> None:
-    inputs = {info.name: info for info in interface.inputs}
-    for name, shape in shapes.items():
-        if name not in inputs:
-            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(inputs)}")
-        if interface.format != "tflite":
-            check_shape(name, shape, inputs[name].shape)
-
-
-@contextlib.contextmanager
-def as_weld_errors() -> Iterator[None]:
-    """A host process can then guard against any model with one `except`."""
-    try:
-        yield
-    except WeldError:
-        raise
-    except RecursionError:
-        raise UnsupportedModelError("the model is nested too deeply to compile") from None
-    except Exception as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-            raise DeviceError(f"out of memory while loading the model: {error}") from None
-        summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise WeldError(f"a fault in weldnn stopped it from compiling this model ({summary})") from error

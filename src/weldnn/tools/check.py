@@ -11,7 +11,6 @@ import numpy as np
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport
 from weldnn.backends.reference import LiveArtifact, evaluate_into
-from weldnn.compiler.driver import in_own_memory
 from weldnn.compiler.graph_source import GraphSource
 from weldnn.errors import printable
 from weldnn.expr import Expr
@@ -19,6 +18,7 @@ from weldnn.expr.evaluate import Evaluator
 from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, Pattern, Tensor
 from weldnn.interface import Interface
+from weldnn.module.artifact import place_in_memory
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.arrays import as_real_pairs
 from weldnn.runtime.loading import load_source
@@ -130,8 +130,8 @@ def _check_kernels(model: Model, inputs: Any) -> tuple[KernelCheck, ...]:
     for step, _, _ in trace:
         executable = getattr(step, "executable", None)
         if isinstance(executable, _CheckedExecutable):
-            for stored, (error, tolerance) in zip(step.report["kernels"], executable.errors):
-                worst[stored["number"]] = KernelCheck(plan.kernels[stored["number"]], error, tolerance)
+            for stored, (error, tolerance) in zip(step.report.kernels, executable.errors):
+                worst[stored.number] = KernelCheck(plan.kernels[stored.number], error, tolerance)
     return tuple(worst[number] for number in sorted(worst))
 
 
@@ -156,7 +156,8 @@ class _CheckedBackend(Backend):
         extras = [tensor for tensor in dict.fromkeys(stored) if tensor not in outputs.values()]
         graph.outputs = outputs | {f"stored{place}": tensor for place, tensor in enumerate(extras)}
         artifact, kernels = self._inner.compile(graph, symbols)
-        executable = self._inner.load(in_own_memory(artifact))
+        place_in_memory([artifact])
+        executable = self._inner.load(artifact)
         precision = self.options.precision
         checked = _CheckedExecutable(executable, graph, symbols, kernels, precision)
         return LiveArtifact({}, executable=checked), kernels

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
 from weldnn.backends.cpu.executable import CpuExecutable
-from weldnn.backends.cpu.target import host_target
+from weldnn.backends.cpu.processor import host_processor
 from weldnn.runtime import platform
 
 if TYPE_CHECKING:
@@ -16,23 +16,25 @@ if TYPE_CHECKING:
 
 
 class CpuBackend(Backend):
+    compiles_for_threads = False
+
     def __init__(self, options: Options, variant: str = "") -> None:
         super().__init__(options, variant)
-        self.target = host_target()
-        self.signed_activations = self.target.signed_activations
+        self.processor = host_processor()
+        self.signed_activations = self.processor.signed_activations
 
     @property
     def device(self) -> str:
-        return f"{platform.cpu_name()} ({self.target.name})"
+        return f"{platform.cpu_name()} ({self.processor.name})"
 
     @property
     def identity(self) -> str:
-        return repr(self.target)
+        return repr(self.processor)
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
-        from weldnn.backends.cpu.compiler import compile_artifact
+        from weldnn.backends.cpu.compiler import CpuCompiler
 
-        return compile_artifact(graph, symbols, self.target, self.options.threads)
+        return CpuCompiler(graph, symbols, self.processor).compile()
 
     def load(self, artifact: Artifact) -> Executable:
-        return CpuExecutable(artifact)
+        return CpuExecutable(artifact, self.options.threads)

@@ -1,8 +1,9 @@
-"""Links one ELF object into position-independent bytes, so that a warm start needs no LLVM to load it."""
+"""Links ELF objects into position-independent bytes, so that a warm start needs no LLVM to load them."""
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
 from weldnn.errors import DeviceError
 
@@ -14,11 +15,17 @@ _ARM_PAGE, _ARM_BRANCHES = 275, (282, 283)
 _ARM_LOW_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 
-def link(elf: bytes) -> tuple[bytes, dict[str, int]]:
-    """Code and constants to map at any page boundary, and the offset of each exported function."""
+def link(objects: Sequence[bytes]) -> tuple[bytes, list[dict[str, int]]]:
+    """Code and constants to map at any page boundary, and the offsets of each object's exported functions."""
+    image = bytearray()
+    exported = [_add(image, elf) for elf in objects]
+    return bytes(image), exported
+
+
+def _add(image: bytearray, elf: bytes) -> dict[str, int]:
     (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     sections = [struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * number) for number in range(count)]
-    image, starts = bytearray(), {}
+    starts = {}
     for number, (_, _, flags, _, offset, size, _, _, alignment, _) in enumerate(sections):
         if flags & _ALLOCATED:
             image += bytes(-len(image) % max(alignment, 1))
@@ -40,7 +47,7 @@ def link(elf: bytes) -> tuple[bytes, dict[str, int]]:
         if kind == _RELOCATIONS and patched in starts:
             for place, form, symbol, addend in struct.iter_unpack("<QIIq", elf[offset : offset + size]):
                 _relocate(image, form, starts[patched] + place, addresses[symbol] + addend)
-    return bytes(image), exported
+    return exported
 
 
 def _relocate(image: bytearray, form: int, place: int, target: int) -> None:

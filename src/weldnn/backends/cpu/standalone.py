@@ -4,60 +4,82 @@ from __future__ import annotations
 
 import json
 
-from weldnn.backends.cpu.compiler import write_program
-from weldnn.backends.cpu.dispatch import Words
-from weldnn.backends.cpu.frame import Context
-from weldnn.backends.cpu.jit import compile_object
-from weldnn.backends.cpu.target import Target
+import msgspec
+
+from weldnn.backends.cpu.compiler import CpuCompiler
+from weldnn.backends.cpu.isa import instruction_set
+from weldnn.backends.cpu.library.interpreter import write_interpreter
+from weldnn.backends.cpu.library.structs import StructView
+from weldnn.backends.cpu.processor import Processor
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
-from weldnn.expr import BOOL, FLOAT32, INDEX, DType
+from weldnn.compiler.llvm import compile_ir
+from weldnn.expr import BOOL, FLOAT32, INDEX, INT32, DType, equal
 from weldnn.graph import Graph
+from weldnn.module.artifact import ALIGNMENT, SLACK, aligned, bytes_of
+from weldnn.module.bytecode import NativePlan, Register, Status
+
+# The kernels are linked already, and on Arm they address their constants by page.
+_CODE_PLACE = 'section ".text.weldnn", align 4096'
 
 
-def compile_standalone(graph: Graph, target: Target, name: str) -> bytes:
-    """The object exports `NAME_run(inputs..., outputs..., workspace)` and `NAME_workspace_bytes()`."""
-    program, kernels = write_program(graph, [], target, threads=1)
-    writer = KernelWriter(program.module, program.isa, [POINTER] * (program.arguments + 1))
+def compile_standalone(graph: Graph, processor: Processor, name: str) -> bytes:
+    """The object exports `NAME_run(inputs..., outputs..., workspace)` and `NAME_workspace_bytes()`.
+
+    It holds the same kernels and plan as the cache would, and an interpreter without the thread pool.
+    """
+    compiler = CpuCompiler(graph, [], processor)
+    artifact, _ = compiler.compile()
+    plan, isa = msgspec.convert(artifact.description, NativePlan), instruction_set(processor)
+    module = isa.new_module()
+    addresses = {}
+    for number, (blob_name, blob) in enumerate(artifact.blobs.items()):
+        content = bytes_of(blob) + bytes(SLACK)
+        place = _CODE_PLACE if blob_name == "code" else f"align {ALIGNMENT}"
+        escaped = "\\" + content.hex("\\")
+        module.declarations[
+            f'@blob{number} = private constant [{len(content)} x i8] c"{escaped}", {place}'
+        ] = None
+        addresses[blob_name] = Value(f"@blob{number}", POINTER)
+
+    # The registers lie at the start of the caller's workspace.
+    register_bytes = aligned(8 * plan.registers)
+    interpreter = write_interpreter(module, isa, pool=None)
+    writer = KernelWriter(module, isa, [POINTER] * (plan.arguments + 1))
     *arrays, workspace = writer.arguments
-    context = Words(writer, Value(writer.local(INDEX, Context.ARGUMENTS + len(arrays)).text, POINTER))
-    context.set(Context.CONSTANTS, Value("@constants", POINTER))
-    context.set(Context.WORKSPACE, workspace)
-    context.set(Context.FIRST, 0)
-    context.set(Context.LAST, len(kernels))
+    registers = StructView(writer, workspace)
+    with writer.loop(plan.registers) as register:
+        registers.set(register, 0)
+    registers.set(Register.THREADS, 1)
+    registers.set(Register.WORKSPACE, registers.address(register_bytes // 8))
+    for blob_name, place_in_plan in (
+        {"code": Register.CODE, "instructions": Register.INSTRUCTIONS} | plan.constants
+    ).items():
+        registers.set(place_in_plan, addresses[blob_name])
     for slot, array in enumerate(arrays):
-        context.set(Context.ARGUMENTS + slot, array)
-    program.finish_entry(writer, context, f"{name}_run")
-    sizer = KernelWriter(program.module, program.isa)
-    sizer.finish(
-        f"{name}_workspace_bytes", exported=True, result=sizer.literal(int(program.workspace_bytes), INDEX)
-    )
-    constants = program.constants()
-    escaped = "\\" + constants.hex("\\")
-    program.module.declarations[
-        f'@constants = private constant [{len(constants)} x i8] c"{escaped}", align 64'
-    ] = None
-    return compile_object(str(program.module), target, name)
+        registers.set(Register.ARGUMENTS + slot, array)
+    status = writer.local(INT32)
+    with writer.repeat() as again:
+        writer.put(status, writer.call_address(f"@{interpreter.name}", INT32, 1, workspace))
+        again.append(writer(equal(writer.value_of(status), Status.NEEDS_WORKSPACE)))
+    writer.finish(f"{name}_run", exported=True, result=writer.get(status))
+
+    sizer = KernelWriter(module, isa)
+    size = sizer.literal(register_bytes + int(compiler.workspace_bytes), INDEX)
+    sizer.finish(f"{name}_workspace_bytes", exported=True, result=size)
+    return compile_ir(str(module))
 
 
 def _c_type(dtype: DType) -> str:
     """C has no portable 16-bit float, so those are passed as their bits."""
-    return (
-        "float"
-        if dtype is FLOAT32
-        else "uint8_t"
-        if dtype is BOOL
-        else "uint16_t"
-        if dtype.is_float
-        else f"{dtype}_t"
-    )
+    return {FLOAT32: "float", BOOL: "uint8_t"}.get(dtype, "uint16_t" if dtype.is_float else f"{dtype}_t")
 
 
-def write_header(graph: Graph, target: Target, name: str, notes: dict[str, str]) -> str:
+def write_header(graph: Graph, processor: Processor, name: str, notes: dict[str, str]) -> str:
     """`notes` has a remark for some of the inputs and outputs, by name."""
     lines = [
-        f"// Compiled by weldnn for {target.name}.",
+        f"// Compiled by weldnn for {processor.name}.",
         "#pragma once",
         "#include <stddef.h>",
         "#include <stdint.h>",

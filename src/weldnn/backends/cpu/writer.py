@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from weldnn.backends.cpu.axes import WIDEST_PATTERN, best_vector_axis, merge_axes, split_lanes
+from weldnn.backends.cpu.constants import is_constant
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.codegen.base import Value, combine_terms
-from weldnn.codegen.llvm import LlvmWriter, Module, suffix
+from weldnn.codegen.llvm import LlvmModule, LlvmWriter, suffix
 from weldnn.expr import (
     BOOL,
     INDEX,
@@ -39,31 +37,14 @@ from weldnn.expr.functions import EXPANSIONS
 from weldnn.expr.node import memoised
 from weldnn.plan.memory import Buffer, Role
 
-# Memory that the backend owns ends with this many spare bytes, so the last vector of a row needs no mask.
-SLACK = 512
-# The word that a kernel sets when an index in the data is out of range.
-STATUS = Buffer(INT64, 1, Role.SCRATCH)
-
-
-@dataclass(eq=False)
-class Packed:
-    """Constants that a schedule has laid out for itself."""
-
-    value: np.ndarray
-
-    @property
-    def dtype(self) -> DType:
-        return DType.of(self.value.dtype)
-
-
-def constants_of(storage: Storage) -> np.ndarray | None:
-    return getattr(storage, "value", None)
+# The register that a kernel sets when an index in the data is out of range.
+BAD_INDEX_FLAG = Buffer(INT64, 1, Role.ARGUMENT)
 
 
 def is_byte_lookup(node: Expr) -> bool:
     if node.op != "load" or node.dtype.size != 1 or node.dtype is BOOL or node.args[0].op != "cast":
         return False
-    table = constants_of(node.data)
+    table = getattr(node.data, "value", None)
     return table is not None and table.size == 256 and node.args[0].low >= 0 and node.args[0].high <= 255
 
 
@@ -76,7 +57,7 @@ def _lane_values(node: Expr) -> list[Any] | None:
 
 
 class KernelWriter(LlvmWriter):
-    def __init__(self, module: Module, isa: InstructionSet, parameters: Sequence[DType] = ()) -> None:
+    def __init__(self, module: LlvmModule, isa: InstructionSet, parameters: Sequence[DType] = ()) -> None:
         super().__init__(module, parameters)
         self.isa = isa
         self.native = isa.native
@@ -199,7 +180,7 @@ class KernelWriter(LlvmWriter):
 
     def flag_bad_index(self, condition: Expr) -> None:
         with self.when(self.any_lane(condition)):
-            self.write(self.capture(STATUS), self.literal(1, INT64))
+            self.write(self.capture(BAD_INDEX_FLAG), self.literal(1, INT64))
 
     def _only_tail(self) -> Expr | None:
         return self._tail[1] if self._tail and self.mask is self._tail[0] else None
@@ -211,16 +192,17 @@ class KernelWriter(LlvmWriter):
 
     def _load(self, storage: Storage, offset: Expr, dtype: DType) -> Value:
         lanes, mask, tail = offset.lanes, self.mask, self._only_tail()
-        constants = constants_of(storage)
+        is_invariant = is_constant(storage)
         if lanes == 1:
             if mask is not None and tail is None:
                 offset = select(self.any_lane(mask), offset, 0)
-            return self.read(self.address(storage, offset), dtype, 1, constants is not None)
+            return self.read(self.address(storage, offset), dtype, 1, is_invariant)
         start, varying = split_lanes(offset)
+        # Memory that the backend owns has spare bytes after it, so the last vector of a row needs no mask.
         has_slack = getattr(storage, "role", None) is not Role.ARGUMENT
         if varying is lane(lanes):
             if mask is None or (tail is not None and has_slack):
-                return self.read(self.address(storage, start), dtype, lanes, constants is not None)
+                return self.read(self.address(storage, start), dtype, lanes, is_invariant)
             if tail is not None and tail.is_constant and dtype.size < self.isa.smallest_masked:
                 return self.resize(self.read(self.address(storage, start), dtype, int(tail)), lanes)
             return self._masked("load", self.address(storage, start), dtype, lanes)
@@ -294,11 +276,6 @@ class KernelWriter(LlvmWriter):
             return value
         return self.call_address(f'asm "", "={self.isa.register_class},0"', value.dtype, value.lanes, value)
 
-    def prefetch(self, storage: Storage, offset: Expr) -> None:
-        """Start bringing a line into the second-level cache. Any address is safe."""
-        options = (self.literal(option, INT32) for option in (0, 2, 1))
-        self.intrinsic("prefetch.p0", None, 1, self.address(storage, offset), *options)
-
     def reduce(self, node: Expr) -> Value:
         """A reduction that all lanes share runs along the lanes instead, and they are combined at the end."""
         if node.lanes > 1 or (self.mask is not None and self._only_tail() is None):
@@ -318,7 +295,7 @@ class KernelWriter(LlvmWriter):
         def add(partial: Value, start: Expr, count: Dim) -> None:
             term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), nothing)
             with self.first_lanes(count, lanes):
-                self.put(partial, self(combine_terms(node.data, self.bind(self.get(partial)), term)))
+                self.put(partial, self(combine_terms(node.data, self.value_of(partial), term)))
 
         outer, self.mask = self.mask, None
         others = [other for other in axes if other is not axis]

@@ -21,6 +21,7 @@ class GpuBackend(Backend):
     """The variant has a device's number, a family of schedules, or both: "opencl:1", "opencl:1:mobile"."""
 
     copies = True
+    compiles_for_threads = False
     signed_activations = True
 
     def __init__(self, options: Options, variant: str, open_driver: Callable[[int], Driver]) -> None:

@@ -19,13 +19,12 @@ _LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes
 @functools.cache
 def build_loop() -> bytes:
     """`loop(table, start, stop)`. It stops at a failure, and returns its status above its row's number."""
-    from weldnn.backends.cpu.jit import compile_object
     from weldnn.backends.cpu.link import link
-    from weldnn.backends.cpu.target import TARGETS
-    from weldnn.codegen.llvm import POINTER, LlvmWriter, Module
+    from weldnn.codegen.llvm import POINTER, LlvmModule, LlvmWriter
+    from weldnn.compiler.llvm import compile_ir
     from weldnn.expr import INDEX, INT32, INT64, cast, constant, equal
 
-    module = Module()
+    module = LlvmModule(platform.machine())
     writer = LlvmWriter(module, (POINTER, INDEX, INDEX))
     table, start, stop = writer.arguments
     failure = writer.new_local(constant(0, INT64))
@@ -43,10 +42,7 @@ def build_loop() -> bytes:
         with writer.when(~equal(status, 0)):
             writer.put(failure, writer(status << 32 | cast(row, INT64)))
     writer.finish("loop", exported=True, result=writer.get(failure))
-    baseline = next(
-        target for target in TARGETS.values() if target.machine == platform.machine() and not target.features
-    )
-    code, entries = link(compile_object(str(module), baseline, "launcher"))
+    code, (entries,) = link([compile_ir(str(module))])
     return entries["loop"].to_bytes(8, "little") + code
 
 

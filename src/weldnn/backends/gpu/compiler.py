@@ -17,9 +17,10 @@ from weldnn.backends.gpu.results import TuningResults
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task, dialect_for
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.c import KERNEL_NAME, POOL_UNIT
+from weldnn.compiler import progress
 from weldnn.expr import Dim, Expr, as_dim
 from weldnn.graph import Graph
-from weldnn.module import formulas
+from weldnn.plan.symbols import formulas_of
 from weldnn.runtime import platform
 from weldnn.runtime.parallel import parallel_map
 
@@ -45,7 +46,8 @@ def _build_modules(
     sources = [module_source(module, target) for module in modules]
     for number, source in enumerate(sources):
         settings.dump(f"kernels_{number}.{'cu' if target.language == 'cuda' else 'cl'}", source)
-    return list(parallel_map(driver.build, sources, threads)), places
+    binaries = progress.track(parallel_map(driver.build, sources, threads), "Building kernels", len(sources))
+    return list(binaries), places
 
 
 def _write_kernels(
@@ -54,7 +56,7 @@ def _write_kernels(
     """The kernels in order, each with the number of its report, and the reports."""
     kernels: dict[GpuKernel, int] = {}
     reports: list[KernelReport] = []
-    for task in tasks:
+    for task in progress.track(tasks, "Writing kernels", len(tasks)):
         choice = schedules.choose(task, results.get(task.key).choice)
         written = choice.schedule.emit(task, choice.parameters)
         starts = sorted({0, *(kernel.first_group for kernel in written)})
@@ -104,7 +106,7 @@ def compile_tasks(
         output_count=len(graph.outputs),
         report_count=len(reports),
         has_free_dimensions=bool(symbols),
-        formulas=formulas.encode(list(sizes), symbols),
+        formulas=formulas_of(list(sizes), symbols),
     )
     blobs = {"launcher": memoryview(driver.build_launcher())}
     blobs |= {f"module_{number}": memoryview(module) for number, module in enumerate(modules)}

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from weldnn.module.formulas import Formulas
+
 # Kernels write the "flag" when an index from the data is out of range, and "data" holds the activations.
 PoolKind = Literal["flag", "data", "constants", "image"]
 # A number that may depend on free dimensions, given as its index among the results of `formulas`.
@@ -43,4 +45,4 @@ class GpuDescription(msgspec.Struct):
     output_count: int
     report_count: int
     has_free_dimensions: bool
-    formulas: Any
+    formulas: Formulas

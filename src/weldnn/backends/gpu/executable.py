@@ -15,7 +15,6 @@ from weldnn.backends.base import Artifact, Executable
 from weldnn.backends.gpu.description import FLAG_BYTES, FLAG_POOL, GpuDescription
 from weldnn.backends.gpu.driver import Commands, Driver, Launch, Replay, Transfer
 from weldnn.errors import DeviceError, InputError
-from weldnn.module import formulas
 from weldnn.runtime import platform
 
 _MAX_BINDINGS = 16
@@ -89,7 +88,7 @@ class GpuExecutable(Executable):
         if self._is_closed:
             raise DeviceError("the model is closed")
         description, pools = self._description, self._pools
-        values = formulas.evaluate(description.formulas, sizes)
+        values = description.formulas.evaluate(sizes)
         for number, (_, size) in enumerate(description.pools):
             if number not in pools or pools[number].size < values[size]:
                 # The other bindings point into the pool that is replaced.

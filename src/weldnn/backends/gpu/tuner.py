@@ -25,9 +25,10 @@ from weldnn.codegen.c import is_constant, is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
 from weldnn.graph import Graph, typical
-from weldnn.module import formulas
+from weldnn.plan.symbols import formulas_of
 from weldnn.plan.schedule import Choice
 from weldnn.runtime import platform
+from weldnn.runtime.background import stop_if_cancelled
 from weldnn.runtime.parallel import parallel_map
 
 _log = logging.getLogger(__name__)
@@ -68,8 +69,8 @@ def reporting(listener: Callable[[Progress], None]) -> Iterator[None]:
 
 def can_run(graph: Graph, symbols: Sequence[Expr]) -> bool:
     """Whether the model accepts its free dimensions' typical sizes. Kernels stay in bounds only then."""
-    tests = formulas.encode(list(graph.assumptions), symbols)
-    if all(formulas.evaluate(tests, [typical(symbol) for symbol in symbols])):
+    tests = formulas_of(list(graph.assumptions), symbols)
+    if all(tests.evaluate([typical(symbol) for symbol in symbols])):
         return True
     _log.warning("the model refuses the usual sizes of free dimensions; pin them with shapes= to tune it")
     return False
@@ -81,6 +82,7 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
     distinct = {task.key: task for task in tasks if results.get(task.key).tried < budget}
     waiting = [task for task in distinct.values() if len(schedules.ranked(task)) > 1]
     for done, task in enumerate(waiting, 1):
+        stop_if_cancelled()
         count = budget if task.target.builds_in_parallel else max(5 * budget // 8, _MIN_CANDIDATES)
         seconds = _search(task, CandidateTimer(task, driver), count)
         best, untuned = min(seconds, key=seconds.__getitem__), next(iter(seconds))

@@ -20,6 +20,8 @@ from weldnn.errors import DeviceError
 from weldnn.runtime.platform.control_groups import kernel_text
 
 _HUGE_PAGE = 2 << 20
+# MADV_POPULATE_READ, which older kernels refuse at no harm.
+_POPULATE_READ = 22
 
 
 def allocate(size: int) -> memoryview:
@@ -30,7 +32,7 @@ def allocate(size: int) -> memoryview:
     if size < _HUGE_PAGE:
         return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
     block = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    start = -np.frombuffer(block, np.uint8).ctypes.data % _HUGE_PAGE
+    start = -address_of(memoryview(block)) % _HUGE_PAGE
     with contextlib.suppress(OSError):
         block.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return memoryview(block)[start : start + size]
@@ -145,9 +147,9 @@ class Code:
     """Machine code, never writable and executable at once, and mapped until its last reference goes."""
 
     def __init__(self, image: memoryview | bytes) -> None:
-        self._block = mmap.mmap(-1, len(image), mmap.MAP_PRIVATE)
+        self._block = mmap.mmap(-1, max(len(image), 1), mmap.MAP_PRIVATE)
         self._block.write(image)
-        self.address: int = np.frombuffer(self._block, np.uint8).ctypes.data
+        self.address: int = address_of(memoryview(self._block))
         if _library().mprotect(
             ctypes.c_void_p(self.address), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC
         ):
@@ -159,9 +161,49 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def library_address(name: str) -> int:
-    """Where a function of the C library is, for generated code to call."""
-    return ctypes.cast(_library()[name], ctypes.c_void_p).value or 0
+def map_file(descriptor: int, size: int, populate: bool) -> np.ndarray:
+    """A file's bytes, read-only, until the last reference goes. `populate` is for reading them all at once.
+
+    Python's own `mmap` would keep a descriptor open for each mapping.
+    """
+    function = _library().mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    address = function(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    span = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if size >= _HUGE_PAGE:
+        _library().madvise(*span, mmap.MADV_HUGEPAGE)
+    if populate:
+        _library().madvise(*span, _POPULATE_READ)
+    content = np.asarray(_Pages(address, size))
+    weakref.finalize(content.base, _library().munmap, *span).atexit = False
+    return content
+
+
+class _Pages:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "data": (address, True), "shape": (size,), "typestr": "|u1"}
+
+
+def address_of(memory: np.ndarray | memoryview) -> int:
+    return np.asarray(memory).__array_interface__["data"][0]
+
+
+def thread_functions() -> list[int]:
+    """The addresses of `wake(semaphore)`, `wait(semaphore)` and `yield()`, for generated code to call."""
+    names = "sem_post", "sem_wait", "sched_yield"
+    return [ctypes.cast(_library()[name], ctypes.c_void_p).value or 0 for name in names]
+
+
+def start_thread(function: int, argument: int) -> int:
+    """A native thread's handle, or 0 if the system refuses one more."""
+    handle = ctypes.c_long()
+    failed = _library().pthread_create(
+        ctypes.byref(handle), None, *map(ctypes.c_void_p, (function, argument))
+    )
+    return 0 if failed else handle.value
 
 
 def make_semaphore(address: int) -> None:

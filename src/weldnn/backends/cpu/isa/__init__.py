@@ -1,12 +1,12 @@
 """Instruction sets: the few things about a processor that schedules cannot say portably."""
 
-from weldnn.backends.cpu.isa.base import Dot, InstructionSet
+from weldnn.backends.cpu.isa.base import InstructionSet
 from weldnn.backends.cpu.isa.neon import Neon
 from weldnn.backends.cpu.isa.x86 import X86
-from weldnn.backends.cpu.target import Target
+from weldnn.backends.cpu.processor import Processor
 
-__all__ = ["Dot", "InstructionSet", "instruction_set"]
+__all__ = ["InstructionSet", "instruction_set"]
 
 
-def instruction_set(target: Target) -> InstructionSet:
-    return X86(target) if target.machine == "x86_64" else Neon(target)
+def instruction_set(processor: Processor) -> InstructionSet:
+    return X86(processor) if processor.machine == "x86_64" else Neon(processor)

@@ -4,32 +4,20 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from weldnn.backends.cpu.target import Target
+from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
+from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
-from weldnn.codegen.llvm import LlvmWriter
+from weldnn.codegen.llvm import LlvmModule, LlvmWriter
 from weldnn.expr import FLOAT32, DType
 
 
-@dataclass(frozen=True)
-class Dot:
-    """One step of a sum of products: each lane of a total gains `depth` activations times as many weights."""
-
-    activation: DType
-    weight: DType
-    total: DType
-    depth: int
-    step: Callable[[LlvmWriter, Value, Value, Value], Value]
-    # The vector instructions in a step. More than one also needs a spare register.
-    instructions: int = 1
-    # Whether a step is a 2x2 matrix product: two pixels by two channels, in place of one by four.
-    is_paired: bool = False
+def _multiply_add(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
+    return writer.primitive("multiply_add", FLOAT32, (activations, weights, accumulator))
 
 
-def _float_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
-    return writer.primitive("multiply_add", FLOAT32, (activations, weights, total))
+FLOAT_DOT = DotProduct(FLOAT32, FLOAT32, FLOAT32, 1, _multiply_add)
 
 
 class InstructionSet(abc.ABC):
@@ -41,20 +29,22 @@ class InstructionSet(abc.ABC):
     native: frozenset[str]
     # The smallest element, in bytes, that loads and stores take a mask for.
     smallest_masked = 16
-    # Whether a dot step can take one lane of a register, so that one load serves several steps.
+    # Whether a dot product can take one lane of a register, so that one load serves several steps.
     multiplies_by_lane = False
     has_funnel_shift = False
 
-    float_dot = Dot(FLOAT32, FLOAT32, FLOAT32, 1, _float_step)
-    bfloat_dot: Dot | None = None
-    # For 8-bit data, and for 16-bit data. Without 8-bit instructions they are the same.
-    byte_dot: Dot
-    word_dot: Dot
-    # For 8-bit data whose runs are a whole number of its steps.
-    matrix_dot: Dot | None = None
+    float_kernel: Microkernel
+    # For 16-bit integers.
+    word_kernel: Microkernel
+    # The fastest first. The last of the 8-bit ones takes any layer, and may be `word_kernel`.
+    byte_kernels: list[Microkernel]
+    bfloat_kernels: Sequence[Microkernel] = ()
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+
+    def new_module(self) -> LlvmModule:
+        return LlvmModule(self.processor.machine, self.processor.features, self.processor.tuning)
 
     @abc.abstractmethod
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:

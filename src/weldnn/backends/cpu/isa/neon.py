@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from weldnn.backends.cpu.isa.base import Dot, InstructionSet
-from weldnn.backends.cpu.target import Target
+from weldnn.backends.cpu.isa.base import FLOAT_DOT, InstructionSet
+from weldnn.backends.cpu.isa.i8mm import PairedMicrokernel
+from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
+from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import LlvmWriter, suffix
 from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
@@ -15,17 +17,13 @@ from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
 _FLUSH_TO_ZERO = 1 << 24
 
 
-def _widening_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+def _smlal(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
     product = writer.intrinsic("aarch64.neon.smull.v4i32", INT32, 4, weights, activations)
-    return writer.primitive("add", INT32, (total, product))
+    return writer.primitive("add", INT32, (accumulator, product))
 
 
-def _dot_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
-    return writer.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, 4, total, weights, activations)
-
-
-def _matrix_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
-    return writer.intrinsic("aarch64.neon.smmla.v4i32.v16i8", INT32, 4, total, activations, weights)
+def _sdot(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
+    return writer.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, 4, accumulator, weights, activations)
 
 
 class Neon(InstructionSet):
@@ -34,15 +32,16 @@ class Neon(InstructionSet):
     register_class = "w"
     native = frozenset({"round", "floor", "round_to_integer", "float16"})
     multiplies_by_lane = True
-    word_dot = Dot(INT16, INT16, INT32, 1, _widening_step)
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.byte_dot = (
-            Dot(INT8, INT8, INT32, 4, _dot_step) if "dotprod" in target.features else self.word_dot
-        )
-        if "i8mm" in target.features:
-            self.matrix_dot = Dot(INT8, INT8, INT32, 8, _matrix_step, is_paired=True)
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        self.float_kernel = Microkernel(self, FLOAT_DOT)
+        self.word_kernel = Microkernel(self, DotProduct(INT16, INT16, INT32, 1, _smlal))
+        self.byte_kernels = [self.word_kernel]
+        if "dotprod" in processor.features:
+            self.byte_kernels = [Microkernel(self, DotProduct(INT8, INT8, INT32, 4, _sdot))]
+        if "i8mm" in processor.features:
+            self.byte_kernels.insert(0, PairedMicrokernel(self))
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 
-from weldnn.backends.cpu.isa.base import Dot, InstructionSet
-from weldnn.backends.cpu.target import Target
+from weldnn.backends.cpu.isa.base import FLOAT_DOT, InstructionSet
+from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
+from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER, LlvmWriter, suffix, typed
 from weldnn.expr import BFLOAT16, BOOL, FLOAT32, INDEX, INT8, INT16, INT32, UINT8, DType
@@ -21,24 +21,28 @@ _NO_DENORMALS = 0x8040
 class X86(InstructionSet):
     register_class = "v"
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        features = self.features = set(target.features)
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
+        features = self.features = set(processor.features)
         self.lanes = 16 if "avx512f" in features else 8 if "avx2" in features else 4
         self.registers = 32 if self.lanes == 16 else 16
         self.smallest_masked = {16: 1, 8: 4, 4: 16}[self.lanes]
         self.has_funnel_shift = "avx512vbmi2" in features
         self.native = frozenset(["round_to_integer"] + ["round", "floor", "float16"] * (self.lanes >= 8))
+        self.float_kernel = Microkernel(
+            self, FLOAT_DOT if "fma" in features else FLOAT_DOT._replace(instructions=2)
+        )
         if features & {"avx512vnni", "avxvnni"}:
-            self.byte_dot = Dot(UINT8, INT8, INT32, 4, self._vnni_step)
-            self.word_dot = Dot(INT16, INT16, INT32, 2, self._vnni_step)
+            self.word_kernel = Microkernel(self, DotProduct(INT16, INT16, INT32, 2, self._vnni))
+            self.byte_kernels = [Microkernel(self, DotProduct(UINT8, INT8, INT32, 4, self._vnni))]
         else:
+            self.word_kernel = Microkernel(
+                self, DotProduct(INT16, INT16, INT32, 2, self._pmaddwd, instructions=2)
+            )
             # vpmaddubsw would be faster, but it saturates.
-            self.byte_dot = self.word_dot = Dot(INT16, INT16, INT32, 2, self._pair_step, instructions=2)
+            self.byte_kernels = [self.word_kernel]
         if "avx512bf16" in features:
-            self.bfloat_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 2, _bfloat_step)
-        if "fma" not in features:
-            self.float_dot = dataclasses.replace(self.float_dot, instructions=2)
+            self.bfloat_kernels = [Microkernel(self, DotProduct(BFLOAT16, BFLOAT16, FLOAT32, 2, _vdpbf16ps))]
 
     def _name(self, instruction: str, narrowest: str) -> str:
         return {
@@ -47,16 +51,16 @@ class X86(InstructionSet):
             4: f"x86.sse2.{narrowest}",
         }[self.lanes]
 
-    def _vnni_step(self, writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    def _vnni(self, writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
         name = "vpdpbusd" if activations.dtype.size == 1 else "vpdpwssd"
         return writer.intrinsic(
-            f"x86.avx512.{name}.{32 * self.lanes}", INT32, self.lanes, total, activations, weights
+            f"x86.avx512.{name}.{32 * self.lanes}", INT32, self.lanes, accumulator, activations, weights
         )
 
-    def _pair_step(self, writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+    def _pmaddwd(self, writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
         name = self._name("pmaddw.d" if self.lanes == 16 else "pmadd.wd", "pmadd.wd")
         return writer.primitive(
-            "add", INT32, (total, writer.intrinsic(name, INT32, self.lanes, activations, weights))
+            "add", INT32, (accumulator, writer.intrinsic(name, INT32, self.lanes, activations, weights))
         )
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
@@ -123,7 +127,7 @@ class X86(InstructionSet):
         writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(saved.text, POINTER))
 
 
-def _bfloat_step(writer: LlvmWriter, total: Value, activations: Value, weights: Value) -> Value:
+def _vdpbf16ps(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
     kind = "<32 x bfloat>"
     operands = [
         writer.instruction(f"bitcast {typed(value)} to {kind}", BFLOAT16).text
@@ -132,5 +136,5 @@ def _bfloat_step(writer: LlvmWriter, total: Value, activations: Value, weights: 
     name = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
     writer.module.declarations[f"declare {name}(<16 x float>, {kind}, {kind})"] = None
     return writer.instruction(
-        f"call {name}({typed(total)}, {kind} {operands[0]}, {kind} {operands[1]})", FLOAT32, 16
+        f"call {name}({typed(accumulator)}, {kind} {operands[0]}, {kind} {operands[1]})", FLOAT32, 16
     )

@@ -4,64 +4,54 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeAlias
 
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.schedules import matmul, pipeline, products, winograd
+from weldnn.backends.cpu.schedules import layer, matmul, pipeline, winograd
 from weldnn.backends.cpu.schedules.attention import attention_kernel, is_attention
-from weldnn.backends.cpu.schedules.base import Kernel
+from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
-from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.layer import Layer
+from weldnn.backends.cpu.workload import Workload
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.plan.fusion import fuse
+from weldnn.plan.schedule import Choice, Schedule, rank
 
 _LONGEST_CHAIN = 5
 
+# Layers of which each reads only the one before.
+Chain: TypeAlias = Sequence[Layer]
+
 
 class Candidate(Protocol):
-    cost: float
+    workload: Workload
 
-    def kernel(self) -> Kernel: ...
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """`refusal` says why a node does not fit.
-
-    `candidates` are the ways to run a chain of nodes that all do.
-    """
-
-    refusal: Callable[[Node], str | None]
-    candidates: Callable[[Sequence[Product], int], Iterator[Candidate]]
+    def kernel(self) -> ScheduledKernel: ...
 
 
-def _pipelines(chain: Sequence[Product], threads: int) -> Iterator[Candidate]:
-    yield pipeline.Pipeline(chain, threads, by_channels=False)
-    if pipeline.Pipeline.can_share_channels(chain):
-        yield pipeline.Pipeline(chain, threads, by_channels=True)
-
-
-def _matrix_products(chain: Sequence[Product], threads: int) -> Iterator[Candidate]:
-    if len(chain) == 1:
-        yield matmul.MatrixProduct(chain[0], threads)
-
-
-def _winograd(chain: Sequence[Product], threads: int) -> Iterator[Candidate]:
-    if len(chain) == 1 and chain[0].dot is chain[0].isa.float_dot:
-        yield from (winograd.Winograd(chain[0], threads, size) for size in winograd.POINTS)
+def _schedule(
+    name: str, refusal: Callable[[Node], str | None], candidates: Callable[[Chain], Iterable[Candidate]]
+) -> Schedule[Chain, ScheduledKernel]:
+    return Schedule(
+        name,
+        refusal=lambda chain: next(filter(None, (refusal(each.node) for each in chain)), None),
+        candidates=candidates,
+        cost=lambda _, candidate: candidate.workload.cost(),
+        emit=lambda _, candidate: candidate.kernel(),
+    )
 
 
 SCHEDULES = (
-    Schedule(matmul.refusal, _matrix_products),
-    Schedule(pipeline.refusal, _pipelines),
-    Schedule(winograd.refusal, _winograd),
+    _schedule("matmul", matmul.refusal, matmul.candidates),
+    _schedule("row pipeline", pipeline.refusal, pipeline.candidates),
+    _schedule("winograd", winograd.refusal, winograd.candidates),
 )
 
 
 def _is_tuned(node: Node) -> bool:
-    return products.refusal(node) is None and any(schedule.refusal(node) is None for schedule in SCHEDULES)
+    # The row pipeline takes all that Winograd's schedule does.
+    return layer.refusal(node) is None and None in (matmul.refusal(node), pipeline.refusal(node))
 
 
 def _reads_once(node: Node, tensor: Tensor) -> bool:
@@ -69,36 +59,34 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
     return _is_tuned(node) and tensor not in node.inputs[2:]
 
 
-def choose_kernels(graph: Graph, isa: InstructionSet, threads: int) -> list[Kernel]:
-    kernels: list[Kernel] = []
-    run: list[Product] = []
+def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel]:
+    kernels: list[ScheduledKernel] = []
+    chain: list[Layer] = []
     groups = collections.deque(fuse(graph, _reads_once))
     while groups:
-        is_fused = is_attention(list(itertools.islice(groups, 3)), threads)
+        is_fused = is_attention(list(itertools.islice(groups, 3)))
         group = groups.popleft()
-        product = Product(group, isa) if _is_tuned(group.anchor) and not is_fused else None
-        if run and not (product and pipeline.can_follow(run[-1], product)):
-            kernels += _cheapest_cut(run, threads)
-            run = []
-        if product:
-            run.append(product)
+        tuned = Layer(group, isa) if _is_tuned(group.anchor) and not is_fused else None
+        if chain and not (tuned and pipeline.can_follow(chain[-1], tuned)):
+            kernels += _cheapest_cut(chain)
+            chain = []
+        if tuned:
+            chain.append(tuned)
         elif is_fused:
-            kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa, threads))
+            kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa))
         else:
             kernels.append(generic_kernel(group, isa))
-    return kernels + _cheapest_cut(run, threads)
+    return kernels + _cheapest_cut(chain)
 
 
-def _cheapest_cut(run: list[Product], threads: int) -> list[Kernel]:
-    """Cut layers that could all follow each other into the chains that cost least."""
-    best: list[tuple[float, list[Candidate]]] = [(0, [])]
-    for stop in range(1, len(run) + 1):
+def _cheapest_cut(chain: Chain) -> list[ScheduledKernel]:
+    """Cut a chain into the kernels that cost least together, by dynamic programming over its prefixes."""
+    best: list[tuple[float, list[tuple[Chain, Choice[Chain, ScheduledKernel]]]]] = [(0, [])]
+    for stop in range(1, len(chain) + 1):
         options = [
-            (best[start][0] + candidate.cost, [*best[start][1], candidate])
+            (best[start][0] + choice.cost, [*best[start][1], (chain[start:stop], choice)])
             for start in range(max(stop - _LONGEST_CHAIN, 0), stop)
-            for schedule in SCHEDULES
-            if all(schedule.refusal(product.node) is None for product in run[start:stop])
-            for candidate in schedule.candidates(run[start:stop], threads)
+            for choice in rank(chain[start:stop], SCHEDULES)[:1]
         ]
         best.append(min(options, key=lambda option: option[0]))
-    return [candidate.kernel() for candidate in best[-1][1]]
+    return [choice.schedule.emit(layers, choice.parameters) for layers, choice in best[-1][1]]

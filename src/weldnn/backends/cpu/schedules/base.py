@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Dim, Expr, as_expr, select
+from weldnn.expr import Expr
+from weldnn.graph import Node
 from weldnn.plan.groups import Group
 
 # A start and a stop.
 Span = tuple[Expr, Expr]
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """`emit(writer, part, parts)` writes one thread's share.
-
-    `cycles` is about what one thread needs for it all.
-    """
+class ScheduledKernel(NamedTuple):
+    """`emit(writer, rows, columns)` writes the code for a rectangle of the workload's grid."""
 
     schedule: str
     groups: list[Group]
-    cycles: Dim
-    emit: Callable[[KernelWriter, Expr, Expr], None]
-    is_parallel: bool = True
+    workload: Workload
+    emit: Callable[[KernelWriter, Span, Span], None]
 
-
-def share(writer: KernelWriter, count: Dim, part: Expr, parts: Expr, is_shared: Expr | bool = True) -> Span:
-    """This part's even share of `count` things, as a start and a stop; or all, unless `is_shared`."""
-    total = as_expr(count)
-    if parts == 1:
-        return as_expr(0), total
-    start, stop = (writer.bind(writer(total * at // parts), (0, total.high)) for at in (part, part + 1))
-    return select(is_shared, start, 0), select(is_shared, stop, total)
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for group in self.groups for node in group.nodes]

@@ -1,7 +1,15 @@
 """The pipeline stage for a depthwise convolution.
 
-Integer lines keep several neighbouring pixels in each channel's lane. A dot step then covers the taps that
-fall in one such word, with weights shifted to match, so a row of an 8-bit 3x3 window is one instruction.
+    for each vector of channels:
+        load its weights into registers, if they fit
+        for each row, and each tile of pixels in it:
+            for each row of the window: add the products of the lines with that row's weights
+            run the epilogue, and store into the next stage's lines or into memory
+
+A dot-product instruction sums neighbouring elements within a 32-bit lane, while a depthwise layer must keep
+its channels apart. So integer lines hold a "word" of neighbouring pixels in each channel's lane. One
+instruction then covers the taps that fall on one word, with the weights shifted to match and zeros elsewhere.
+A row of an 8-bit 3x3 window takes one or two instructions in place of three.
 """
 
 from __future__ import annotations
@@ -12,12 +20,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weldnn.backends.cpu.constants import Packed
 from weldnn.backends.cpu.schedules.base import Span
+from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.lines import Lines
-from weldnn.backends.cpu.schedules.products import Product
-from weldnn.backends.cpu.schedules.stages import Stage
+from weldnn.backends.cpu.schedules.stages import Reuse, Stage
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
-from weldnn.backends.cpu.writer import KernelWriter, Packed
+from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import suffix
 from weldnn.expr import INT32, Dim, Expr, constant, lane, load, variable
@@ -39,9 +48,9 @@ class _Step(NamedTuple):
 class DepthwiseStage(Stage):
     is_channelwise = True
 
-    def __init__(self, product: Product) -> None:
-        super().__init__(product)
-        isa, dot = product.isa, product.dot
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        isa, dot = layer.isa, layer.dot
         self.name = "depthwise {}x{}".format(*self.window.size)
         self.interleave = dot.depth
         self.multiplier = self.channels // self.op.groups
@@ -52,19 +61,19 @@ class DepthwiseStage(Stage):
         steps = self._steps(max(self.size, self.multiple))
         self.patterns = list(dict.fromkeys(step.taps for step in steps))
         # Weights that need 9 bits are the sum of two or three that need 8.
-        self.planes = 1 if product.weights_fit else 2 if product.weights.max() <= 254 else 3
+        self.planes = 1 if not layer.sums_activations else 2 if layer.weight_range[1] <= 254 else 3
         vectors = math.ceil(self.channels / isa.lanes)
         dots = (
             len(steps) / max(self.size, self.multiple) * self.window.size[0] * self.planes * dot.instructions
         )
         self.row_cycles = vectors * (typical(self.width) * (dots / 2 + 1.2) + 10)
-        self.staging_cycles = vectors * typical(product.source.shape[2]) * 1.2 + 20
+        self.staging_cycles = vectors * typical(layer.source.shape[2]) * 1.2 + 20
         self.weight_bytes = vectors * self.window.size[0] * len(self.patterns) * self.planes * isa.lanes * 4
 
     def _choose_size(self) -> int:
         most = (
             14
-            if self.product.isa.registers >= 32 and self.product.isa.lanes > 4
+            if self.layer.isa.registers >= 32 and self.layer.isa.lanes > 4
             else 8
             if self.multiple > 1
             else 7
@@ -97,9 +106,9 @@ class DepthwiseStage(Stage):
                 depth == 4
                 and len(words) == 2
                 and places[-1] < halfway + 4
-                and self.product.isa.has_funnel_shift
+                and self.layer.isa.has_funnel_shift
             ):
-                # One shift makes a word that serves two pixels, in place of two more dot steps.
+                # One shift makes a word that serves two pixels, in place of two more dot products.
                 words = [halfway]
             for word in words:
                 taps = tuple(
@@ -111,29 +120,32 @@ class DepthwiseStage(Stage):
     @functools.cached_property
     def _packed(self) -> Packed:
         """[vector, row, pattern, plane, lane, pixel of the word]"""
-        dot, lanes = self.product.dot, self.product.isa.lanes
-        rest = np.pad(self.product.weights[..., 0], ((0, -self.channels % lanes), (0, 0), (0, 1)))
+        dot, lanes = self.layer.dot, self.layer.isa.lanes
+        rest = np.pad(
+            self.layer.centred_weights().reshape(-1, *self.window.size),
+            ((0, -self.channels % lanes), (0, 0), (0, 1)),
+        )
         planes = []
         for _ in range(self.planes - 1):
             planes.append(np.clip(rest, -128, 127))
             rest = rest - planes[-1]
         picks = [[-1 if tap is None else tap for tap in taps] for taps in self.patterns]
         picked = np.stack([*planes, rest])[..., picks]
-        return Packed(
+        return Packed.of(
             picked.reshape(self.planes, -1, lanes, *picked.shape[2:])
             .transpose(1, 3, 4, 0, 2, 5)
             .astype(dot.weight.numpy)
         )
 
     def make_lines(self, rows: int, vectors: int) -> Lines:
-        return Lines(self.product, self.window, rows, self.product.isa.lanes, vectors, self.interleave)
+        return Lines(self.layer, self.window, rows, self.layer.isa.lanes, vectors, self.interleave)
 
     def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
         lines, read = self.own_lines, self.group.accessors.read
 
         def copy(y: Expr, pixels: Pixels) -> None:
             def stores_at(x: Expr, channel: Expr, *_: int) -> list[Store]:
-                value = read(self.product.source, (batch, y, x, channel // self.multiplier))
+                value = read(self.layer.source, (batch, y, x, channel // self.multiplier))
                 return [Store(lines.buffer, lines.offset((batch, y, x, channel)), value)]
 
             for_channels(
@@ -147,13 +159,11 @@ class DepthwiseStage(Stage):
         with writer.loop(rows[1], rows[0]) as y:
             x, channel = variable(lines.width), variable(self.channels)
             writer.hoist(
-                [lines.offset((batch, y, x, channel)), read(self.product.source, (batch, y, x, channel))]
+                [lines.offset((batch, y, x, channel)), read(self.layer.source, (batch, y, x, channel))]
             )
             for_pixels(writer, lines.width, 4, functools.partial(copy, y), self.interleave)
 
-    def emit(
-        self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
-    ) -> None:
+    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: Reuse) -> None:
         is_unrolled = math.prod(self.window.size) <= _UNROLLED_TAPS
 
         def emit_vector(vector: Expr, channel: Expr, counts: list[Dim]) -> None:
@@ -178,9 +188,9 @@ class DepthwiseStage(Stage):
         return [writer(load(self._packed, (first + at) * size + lane(size))) for at in range(count)]
 
     def _multiply(self, writer: KernelWriter, y: Expr, pixels: Pixels, vector: Expr) -> list[list[Expr]]:
-        product, lines, lanes, depth = self.product, self.own_lines, writer.isa.lanes, self.interleave
+        layer, lines, lanes, depth = self.layer, self.own_lines, writer.isa.lanes, self.interleave
         channels = vector * lanes + lane(lanes)
-        initial = load(product.initial, channels) if product.initial else constant(0, product.dot.total)
+        initial = layer.initial(channels)
         variables = [writer.new_local(initial, lanes) for _ in range(pixels.count)]
         column = lines.column(
             pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead, vector * lanes
@@ -188,7 +198,7 @@ class DepthwiseStage(Stage):
 
         def add_row(row: Expr) -> None:
             start, weights = self.line(y, row) + column, self._weights(writer, vector, row)
-            totals = [writer.get(local) for local in variables]
+            accumulators = [writer.get(local) for local in variables]
 
             @functools.cache
             def word(at: int) -> Value:
@@ -203,13 +213,15 @@ class DepthwiseStage(Stage):
                     low,
                     writer.splat(writer.literal(16, INT32), lanes),
                 )
-                return writer.reinterpret(both, product.dot.activation)
+                return writer.reinterpret(both, layer.dot.activation)
 
             for step in self._steps(pixels.count):
                 first = self.patterns.index(step.taps) * self.planes
                 for plane in weights[first : first + self.planes]:
-                    totals[step.pixel] = product.dot.step(writer, totals[step.pixel], word(step.word), plane)
-            for local, total in zip(variables, totals):
+                    accumulators[step.pixel] = layer.dot.emit(
+                        writer, accumulators[step.pixel], word(step.word), plane
+                    )
+            for local, total in zip(variables, accumulators):
                 writer.put(local, total)
 
         if math.prod(self.window.size) <= _UNROLLED_TAPS:
@@ -218,4 +230,4 @@ class DepthwiseStage(Stage):
         else:
             with writer.loop(self.window.size[0]) as row:
                 add_row(row)
-        return [[product.finish(writer.bind(writer.get(local)), channels)] for local in variables]
+        return [[layer.finish(writer.value_of(local), channels)] for local in variables]

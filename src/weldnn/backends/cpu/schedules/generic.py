@@ -1,8 +1,15 @@
-"""The schedule that takes any group: its loops, with one axis along the lanes."""
+"""The schedule that takes any group, from its operators' own expressions.
+
+for each position of the outer axes:               # threads share these
+    compute the reductions that depend on nothing further in
+    for each vector along the cheapest axis:
+        compute the elements, and store them
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,18 +22,22 @@ from weldnn.backends.cpu.axes import (
     nest_cost,
 )
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
+from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import (
     BOOL,
     INDEX,
     Dim,
     Expr,
+    as_dim,
+    as_expr,
     constant,
     element_count,
     lane,
     load,
+    maximum,
     substitute,
     transform,
     variable,
@@ -40,20 +51,33 @@ from weldnn.plan.memory import Buffer, Role
 _SHORT_AXIS = 4
 
 
-def generic_kernel(group: Group, isa: InstructionSet) -> Kernel:
+def generic_kernel(group: Group, isa: InstructionSet) -> ScheduledKernel:
     loops = _plan(group.work(), isa)
+    # The parts of a procedure depend on each other, so one thread runs them all.
+    is_serial = isinstance(group.anchor.op, Procedure)
+    rows = (
+        1 if is_serial else as_dim(functools.reduce(maximum, [as_expr(loop.shared_trips) for loop in loops]))
+    )
 
-    def emit(writer: KernelWriter, part: Expr, parts: Expr) -> None:
+    def emit(writer: KernelWriter, span: Span, _: Span) -> None:
         for loop in loops:
-            loop.emit(writer, part, parts)
+            trips = loop.shared_trips
+            if span == (0, rows):
+                loop.emit(writer)
+            elif trips == rows:
+                loop.emit(writer, span)
+            else:
+                start, stop = (
+                    writer.bind(writer(trips * end // rows), (0, as_expr(trips).high)) for end in span
+                )
+                loop.emit(writer, (start, stop))
 
-    cycles = sum(loop.cycles for loop in loops)
-    return Kernel("generic", [group], cycles, emit, is_parallel=not isinstance(group.anchor.op, Procedure))
+    return ScheduledKernel("generic", [group], Workload(rows, 1, sum(loop.cycles for loop in loops)), emit)
 
 
 def emit_nest(writer: KernelWriter, nest: Nest) -> None:
     for loop in _plan([nest], writer.isa):
-        loop.emit(writer, constant(0), constant(1))
+        loop.emit(writer)
 
 
 def _plan(work: Sequence[Work], isa: InstructionSet) -> list[_Loops | _SerialLoop]:
@@ -94,16 +118,16 @@ def _transposing(axes: list[Expr], stores: list[Store], isa: InstructionSet, cos
 
 
 class _SerialLoop:
-    cycles = 0
+    cycles, shared_trips = 0, 1
 
     def __init__(self, work: Serial, isa: InstructionSet) -> None:
         self.counter = work.counter
         self.body = _plan(work.work, isa)
 
-    def emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
+    def emit(self, writer: KernelWriter, span: Span | None = None) -> None:
         with writer.loop_over(self.counter):
             for loop in self.body:
-                loop.emit(writer, part, parts)
+                loop.emit(writer)
 
 
 def _moved(stores: Sequence[Store], positions: dict[Expr, Expr]) -> list[Store]:
@@ -195,27 +219,27 @@ class _Loops:
         ):
             self.vectors = room
 
-    def emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
+    @property
+    def shared_trips(self) -> Dim:
+        """The length of the loop that threads share: some outer axes as one, or else the vector axis."""
+        leading = self._leading_axes()
+        if leading or self.vector_axis is None:
+            return element_count(tuple(map(extent_of, self.axes[:leading])))
+        return ceil_divide(extent_of(self.vector_axis), self.lanes * self.vectors)
+
+    def emit(self, writer: KernelWriter, span: Span | None = None) -> None:
+        """All the loops, or a span of the `shared_trips`."""
         if any(extent_of(axis) == 0 for axis in self.axes):
             return
         with contextlib.ExitStack() as loops:
             loops.enter_context(writer.scope())
-            axes, split = self.axes, None
-            leading = self._leading_axes() if parts != 1 else 0
-            if leading:
-                shape = tuple(map(extent_of, axes[:leading]))
-                start, stop = share(writer, element_count(shape), part, parts)
-                flat = loops.enter_context(writer.loop(stop, start))
-                for axis, position in zip(axes, unflatten(flat, shape)):
+            axes, leading = self.axes, self._leading_axes()
+            if span and (leading or self.vector_axis is None):
+                flat = loops.enter_context(writer.loop(span[1], span[0]))
+                for axis, position in zip(axes, unflatten(flat, tuple(map(extent_of, axes[:leading])))):
                     writer.define(axis, writer(position))
-                axes = axes[leading:]
-            elif self.vector_axis is not None:
-                split = share(
-                    writer, ceil_divide(extent_of(self.vector_axis), self.lanes * self.vectors), part, parts
-                )
-            else:
-                loops.enter_context(writer.when(part < 1))
-            self._emit_loops(writer, axes, [(store, self.lanes) for store in self.stores], split)
+                axes, span = axes[leading:], None
+            self._emit_loops(writer, axes, [(store, self.lanes) for store in self.stores], span)
 
     def _leading_axes(self) -> int:
         """How many outer axes threads share as one loop. With none, they share the vector axis."""
@@ -241,7 +265,7 @@ class _Loops:
             write_stores(writer, stores, 1 if self.vector_axis is None else self.lanes)
             return
         if self.row_first and len(axes) == 1:
-            self.row_first.emit(writer, constant(0), constant(1))
+            self.row_first.emit(writer)
         # What depends on the kept row must wait for it.
         if not self.row_first or len(axes) == 1:
             with writer.first_lanes(stores[-1][1], self.lanes):

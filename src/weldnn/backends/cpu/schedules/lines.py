@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, as_dim, as_expr, lane, select
 from weldnn.graph import round_up
@@ -18,14 +18,14 @@ class Lines:
     """A ring of `rows` rows, and one more that is all padding.
 
     A row has `blocks` strips of `block` channels. Within a strip, `interleave` neighbouring pixels lie side
-    by side for each channel, so that one dot step covers several taps of a depthwise window.
+    by side for each channel, so that one dot product covers several taps of a depthwise window.
     """
 
     def __init__(
-        self, product: Product, window: Window, rows: int, block: int, blocks: int = 1, interleave: int = 1
+        self, layer: Layer, window: Window, rows: int, block: int, blocks: int = 1, interleave: int = 1
     ) -> None:
-        self.convert, self.padding = product.convert, product.padding
-        _, self.height, self.width, _ = product.source.shape
+        self.convert, self.padding = layer.convert, layer.padding
+        _, self.height, self.width, _ = layer.source.shape
         self.rows, self.block, self.blocks, self.interleave = rows, block, blocks, interleave
         self.is_padded_vertically = window.padding[0] != (0, 0)
         before, after = window.padding[1]
@@ -37,7 +37,7 @@ class Lines:
         size = (
             self.row_size * (rows + self.is_padded_vertically) + interleave * (window.strides[1] + 1) * block
         )
-        self.buffer = Buffer(product.dot.activation, size, Role.SCRATCH)
+        self.buffer = Buffer(layer.dot.activation, size, Role.SCRATCH)
 
     def column(self, x: Dim, channel: Dim) -> Expr:
         """The offset within a row. `x` is negative in the left padding."""

@@ -5,14 +5,26 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from weldnn.backends.cpu.schedules.base import Span
+from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.lines import Lines
-from weldnn.backends.cpu.schedules.products import Product
 from weldnn.backends.cpu.schedules.tiles import Pixels, write_results
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, placeholder, variable
 from weldnn.plan.groups import Store
+
+
+class Reuse(NamedTuple):
+    """The rows that one fetch of the weights serves, over which the next fetch is spread.
+
+    `usual_rows` is their count on one thread, or 0 if the weights are still in the cache.
+    """
+
+    start: Expr
+    stop: Expr
+    usual_rows: int
 
 
 class Stage(abc.ABC):
@@ -32,11 +44,11 @@ class Stage(abc.ABC):
     staging_cycles: float
     weight_bytes: int
 
-    def __init__(self, product: Product) -> None:
-        self.product, self.group = product, product.group
-        self.op = product.convolution
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.group = layer, layer.group
+        self.op = layer.convolution
         self.window = self.op.window
-        _, self.height, self.width, channels = product.node.output.shape
+        _, self.height, self.width, channels = layer.node.output.shape
         self.channels = int(channels)
         self.lines: Lines | None = None
         self.sink: Lines | None = None
@@ -61,10 +73,8 @@ class Stage(abc.ABC):
         """Copy rows of the input into the lines, through whatever work is fused before the anchor."""
 
     @abc.abstractmethod
-    def emit(
-        self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, first_row: Expr, row_count: int
-    ) -> None:
-        """Compute rows of the output. The same weights serve about `row_count` rows from `first_row` on."""
+    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: Reuse) -> None:
+        """Compute rows of the output."""
 
     def input_rows(self, rows: Dim) -> Dim:
         """How many rows of input so many rows of output need."""
@@ -84,7 +94,7 @@ class Stage(abc.ABC):
         """
         with writer.loop(rows[1], rows[0]) as y:
             index = batch, y, variable(self.width), variable(self.channels)
-            stores = self.group.stores(index, placeholder(self.product.node.output.dtype))
+            stores = self.group.stores(index, placeholder(self.layer.node.output.dtype))
             writer.hoist(part for store in stores for part in store[1:])
             if self.lines is not None:
                 writer.hoist([self.line(y, variable(self.window.size[0]))])

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from weldnn.backends.cpu.axes import split_lanes
+from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.stores import write_stores
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import INDEX, Dim, Expr, as_expr, cast, lane, maximum, minimum, placeholder, select, walk
+from weldnn.expr import (
+    INDEX,
+    Dim,
+    Expr,
+    as_expr,
+    cast,
+    clamp,
+    constant,
+    lane,
+    maximum,
+    minimum,
+    placeholder,
+    select,
+    walk,
+)
 from weldnn.graph import ceil_divide
 from weldnn.plan.groups import Store
 
@@ -33,6 +49,16 @@ class Pixels:
         """Where each pixel reads: those past the limit repeat the last."""
         places = [self.start + at for at in range(self.count)]
         return places if self.limit is None else [minimum(place, self.limit - 1) for place in places]
+
+
+@contextlib.contextmanager
+def each_batch(writer: KernelWriter, batches: Dim, height: Dim, span: Span) -> Iterator[tuple[Expr, Span]]:
+    """The items of a batch that a span of the grid reaches, each with its own part of its `height` rows."""
+    if batches == 1:
+        yield constant(0), span
+        return
+    with writer.loop(minimum(ceil_divide(span[1], height), batches), span[0] // height) as batch:
+        yield batch, (clamp(span[0] - batch * height, 0, height), clamp(span[1] - batch * height, 0, height))
 
 
 def for_pixels(

@@ -1,30 +1,38 @@
 """Winograd's schedule for float 3x3 convolutions: up to four times fewer products, for larger weights.
 
-A square of the input is transformed, each of its points is one matrix product over the channels, and the
-results are transformed back into a smaller square of the output.
+for each block of squares of the output:                          # the grid's rows
+    transform each square's input, which is two pixels wider, into as many "points"
+    for each panel of output channels:                            # the grid's columns
+        for each point: multiply the squares' channels by that point's transformed weights
+        for each square:
+            transform its points back into pixels
+            sum it directly instead, if the transforms cannot have been accurate
+            run the epilogue and store
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from weldnn.backends.cpu.constants import Packed
+from weldnn.backends.cpu.isa.microkernel import Activations, Weights
 from weldnn.backends.cpu.schedules import costs
-from weldnn.backends.cpu.schedules.base import Kernel, share
+from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
-from weldnn.backends.cpu.schedules.panels import accumulate, choose_tile, pack_panels, prefetch_plan
-from weldnn.backends.cpu.schedules.products import Product
+from weldnn.backends.cpu.schedules.layer import Layer
+from weldnn.backends.cpu.schedules.panels import Prefetcher, choose_tile, packed_weights
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_results
-from weldnn.backends.cpu.writer import KernelWriter, Packed
+from weldnn.backends.cpu.workload import Workload
+from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import (
     FLOAT32,
     Dim,
     Expr,
     absolute,
-    as_expr,
     cast,
     clamp,
     constant,
@@ -49,6 +57,10 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 # The transforms give each pixel of a square an error of up to 1e-6 of the square's largest pixel. Where
 # that is over this many times the smallest, the square is summed directly instead.
 _WIDEST_RANGE = 32.0
+# Cycles to transform one vector of one point, on the way in and on the way out, and to find a square.
+_INPUT_CYCLES, _OUTPUT_CYCLES, _SQUARE_CYCLES = 5, 4, 100
+# How many weights ahead prefetching runs, at least.
+_PREFETCH_LEAD = 2048
 
 
 def refusal(node: Node) -> str | None:
@@ -114,21 +126,33 @@ def _transform_output(size: int, values: Sequence[Expr]) -> list[Expr]:
     ]
 
 
+def candidates(chain: Sequence[Layer]) -> list[Winograd]:
+    is_float = len(chain) == 1 and chain[0].microkernel is chain[0].isa.float_kernel
+    return [Winograd(chain[0], size) for size in POINTS] if is_float else []
+
+
+def _transformed_weights(direct: Packed, size: int, vector_size: int) -> Iterator[np.ndarray]:
+    """From packed strips of [tap, input channel, lane] to [point, vector, input channel, lane]."""
+    strips = np.concatenate([piece.reshape(-1, 9, vector_size) for piece in direct.pieces()])
+    taps = strips.transpose(1, 0, 2).reshape(9, -1)
+    matrix = _matrices(size)[1]
+    return (point @ taps for point in np.kron(matrix, matrix).astype(np.float32))
+
+
 class Winograd:
-    def __init__(self, product: Product, threads: int, size: int) -> None:
-        self.product, self.threads, self.size, self.span = product, threads, size, size + 2
-        isa, points = product.isa, self.span**2
-        batches, self.height, self.width, _ = product.node.output.shape
-        self.depth, self.channels = int(product.node.inputs[1].shape[-1]), int(product.channels)
+    def __init__(self, layer: Layer, size: int) -> None:
+        self.layer, self.size, self.span = layer, size, size + 2
+        isa, points = layer.isa, self.span**2
+        batches, self.height, self.width, _ = layer.node.output.shape
+        self.depth, self.channels = int(layer.depth), int(layer.channels)
         self.grid = (batches, ceil_divide(self.height, size), ceil_divide(self.width, size))
         self.squares = element_count(self.grid)
-        usual = typical(self.squares)
-        self.tile = choose_tile(isa, isa.float_dot, self.squares, self.channels, self.depth)
+        self.tile = choose_tile(layer.microkernel, self.squares, self.channels, self.depth)
         self.panel_width = self.tile.vectors * isa.lanes
-        self.panels = math.ceil(self.channels / self.panel_width)
-        self.weight_bytes = points * self.depth * self.panels * self.panel_width * 4
+        self.vectors, self.vector_size = math.ceil(self.channels / isa.lanes), self.depth * isa.lanes
+        self.weight_bytes = points * self.vectors * self.vector_size * 4
         # Each block of squares fetches all weights, so it has at least a few tiles however large they are.
-        fitting = isa.target.second_cache // 4 // (points * self.depth * 4 * self.tile.pixels)
+        fitting = isa.processor.l2_bytes // 4 // (points * self.depth * 4 * self.tile.pixels)
         self.block = min(
             max(fitting, math.ceil(16 / self.tile.pixels)),
             math.ceil(typical(self.squares) / self.tile.pixels),
@@ -144,65 +168,58 @@ class Winograd:
         self.results = Buffer(FLOAT32, points * self.result_pitch, Role.SCRATCH)
         self.halfway = Buffer(FLOAT32, points * max(self.depth, self.panel_width), Role.SCRATCH)
         self.sums = Buffer(FLOAT32, size * size * self.panel_width, Role.SCRATCH)
-        transforms = (
-            points * (5 * math.ceil(self.depth / isa.lanes) + 4 * math.ceil(self.channels / isa.lanes)) + 100
+        self.workload = self._workload()
+
+    def _workload(self) -> Workload:
+        isa, points = self.layer.isa, self.span**2
+        inward = points * _INPUT_CYCLES * math.ceil(self.depth / isa.lanes) + _SQUARE_CYCLES
+        square_cycles = points * (self.tile.cycles + _OUTPUT_CYCLES * self.vectors) + inward
+        # Fetching the weights and the arithmetic mostly hide each other.
+        arithmetic, fetching = (
+            square_cycles * typical(self.squares),
+            self.weight_bytes * costs.STREAMED_CYCLES,
         )
-        self.square_cycles = points * self.tile.cycles + transforms
-        arithmetic, fetching = self.square_cycles * usual, self.weight_bytes * costs.STREAMED
-        self.cost = (max(arithmetic, fetching) + min(arithmetic, fetching) / 4) / threads + costs.start(
-            threads
-        )
-        self.cost += costs.traffic(
-            isa, costs.tensor_bytes([product.source, *product.group.outputs]) / threads
+        stalls = max(fetching - arithmetic, 0) + min(arithmetic, fetching) / 4
+        read = costs.tensor_bytes([self.layer.source])
+        memory = costs.traffic(isa, read + costs.tensor_bytes(self.layer.group.outputs))
+        return Workload(
+            rows=ceil_divide(self.squares, self.tile.pixels),
+            columns=math.ceil(self.vectors / self.tile.vectors),
+            cycles=self.squares * math.ceil(square_cycles) + memory,
+            row_cut_cycles=int(stalls),
+            column_cut_cycles=self.squares * inward + costs.scaled(read, costs.REMOTE_CYCLES / 2),
         )
 
-    def kernel(self) -> Kernel:
-        name = f"winograd {self.size}x{self.size}"
-        return Kernel(
-            name,
-            [self.product.group],
-            self.squares * math.ceil(self.square_cycles),
-            self._emit,
-            self.threads > 1,
+    def kernel(self) -> ScheduledKernel:
+        return ScheduledKernel(
+            f"winograd {self.size}x{self.size}", [self.layer.group], self.workload, self._emit
         )
-
-    @functools.cached_property
-    def _packed(self) -> Packed:
-        """[panel, point, channel of the input, channel of the panel]"""
-        isa, matrix = self.product.isa, _matrices(self.size)[1]
-        weights = self.product.weights.reshape(self.channels, 9, self.depth).astype(np.float32, copy=False)
-        transformed = np.kron(matrix, matrix).astype(np.float32) @ weights
-        return Packed(pack_panels(transformed, isa.float_dot, isa.lanes, self.tile.vectors))
 
     @functools.cached_property
     def _packed_direct(self) -> Packed:
-        """[vector of channels, row of the window, column and channel of the input, lane]"""
-        isa, weights = self.product.isa, self.product.weights.reshape(self.channels, 3, 3 * self.depth)
-        return Packed(pack_panels(weights, isa.float_dot, isa.lanes, 1))
+        return packed_weights(self.layer, segments=3)
 
-    def _emit(self, writer: KernelWriter, part: Expr, parts: Expr) -> None:
-        tiles = as_expr(ceil_divide(self.squares, self.tile.pixels))
-        # With few squares, each thread transforms them all and fetches only its share of the weights.
-        by_panels = (tiles < self.threads * self.block) & (self.panels >= self.threads)
-        spans = (
-            share(writer, tiles, part, parts, ~by_panels),
-            share(writer, self.panels, part, parts, by_panels),
-        )
-        with writer.loop(spans[0][1], spans[0][0], self.block) as first:
-            last = minimum(first + self.block, spans[0][1])
+    @functools.cached_property
+    def _packed(self) -> Packed:
+        pieces = functools.partial(_transformed_weights, self._packed_direct, self.size, self.vector_size)
+        return Packed(FLOAT32, self.weight_bytes // 4, pieces)
+
+    def _emit(self, writer: KernelWriter, tiles: Span, panels: Span) -> None:
+        with writer.loop(tiles[1], tiles[0], self.block) as first:
+            last = minimum(first + self.block, tiles[1])
             top = maximum(minimum(first * self.tile.pixels, self.squares - self.tile.pixels), 0)
             stop = minimum(last * self.tile.pixels, self.squares)
             writer.subroutine("winograd_input", self._emit_inputs, top, stop)
-            with writer.loop(spans[1][1], spans[1][0]) as panel:
+            with writer.loop(panels[1], panels[0]) as panel:
                 writer.subroutine("winograd_product", self._emit_products, top, first, last, panel)
                 writer.subroutine(
                     "winograd_output", self._emit_outputs, top, first * self.tile.pixels, stop, panel
                 )
 
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
-        product, span, depth = self.product, self.span, self.depth
-        _, height, width, _ = product.source.shape
-        (above, _), (left, _) = product.convolution.window.padding
+        layer, span, depth = self.layer, self.span, self.depth
+        _, height, width, _ = layer.source.shape
+        (above, _), (left, _) = layer.convolution.window.padding
         with writer.loop(stop, top) as square:
             batch, down, across = map(writer.opaque, unflatten(square, self.grid))
             at, channel = axes = positions((span, depth))
@@ -210,7 +227,7 @@ class Winograd:
             for y in (down * self.size + row - above for row in range(span)):
                 inside = cast((y >= 0) & (y < height) & (x >= 0) & (x < width), FLOAT32)
                 index = batch, clamp(y, 0, height - 1), clamp(x, 0, width - 1), channel
-                values.append(product.group.accessors.read(product.source, index) * inside)
+                values.append(layer.group.accessors.read(layer.source, index) * inside)
             columns = enumerate(_transform_input(self.size, values))
             emit_nest(
                 writer,
@@ -239,35 +256,33 @@ class Winograd:
             )
 
     def _emit_products(self, writer: KernelWriter, top: Expr, first: Expr, last: Expr, number: Expr) -> None:
-        isa, points = writer.isa, self.span**2
+        isa, kernel, points = writer.isa, self.layer.microkernel, self.span**2
+        size, point_size = self.tile.vectors * self.vector_size, self.vectors * self.vector_size
+        prefetcher = Prefetcher(writer, self.layer, size, self.depth, last - first, self.block)
+        # Small panels are fetched several points ahead, since a tile is over before memory answers.
+        lead = math.ceil(_PREFETCH_LEAD / size)
 
         def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
-            size = self.depth * len(counts) * isa.lanes
-
             def emit_tile(point: Expr, pixels: Pixels) -> None:
-                start = panel * (points * self.depth * self.panel_width) + point * size
-                visit = pixels.number - first, self.block
-                # Small panels are fetched further ahead, since a tile is over before memory answers.
-                ahead = prefetch_plan(
-                    isa, start + max(size, 2048), size, self.depth, self.weight_bytes, visit
+                later = point + lead
+                ahead = (
+                    select(later < points, later * point_size, (later - points) * point_size + size)
+                    + panel * size
+                )
+                weights = Weights(
+                    self._packed,
+                    point * point_size + panel * size,
+                    self.vector_size,
+                    kernel.step_size,
+                    prefetch=prefetcher.share(ahead, pixels.number - first),
                 )
                 zeros = [[writer(constant(0, FLOAT32))] * len(counts)] * pixels.count
                 offsets = [
                     point * self.input_pitch + (square - top) * self.row_pitch for square in pixels.positions
                 ]
-                totals = accumulate(
-                    writer,
-                    isa.float_dot,
-                    zeros,
-                    self.inputs,
-                    lambda: offsets,
-                    (),
-                    self.depth,
-                    self._packed,
-                    start,
-                    ahead,
-                )
-                for square, row in zip(pixels.positions, totals):
+                activations = Activations(self.inputs, lambda: offsets, (), self.depth)
+                accumulators = kernel.multiply(writer, zeros, activations, weights)
+                for square, row in zip(pixels.positions, accumulators):
                     for vector, total in enumerate(row):
                         place = (
                             point * self.result_pitch + (square - top) * self.panel_width + vector * isa.lanes
@@ -286,8 +301,8 @@ class Winograd:
         for_channels(writer, self.channels, self.tile.vectors, emit_panel, (number, number + 1))
 
     def _emit_outputs(self, writer: KernelWriter, top: Expr, start: Expr, stop: Expr, panel: Expr) -> None:
-        product, size, span, pitch, lanes = (
-            self.product,
+        layer, size, span, pitch, lanes = (
+            self.layer,
             self.size,
             self.span,
             self.panel_width,
@@ -319,22 +334,18 @@ class Winograd:
             def emit_row(row: Expr, _: Expr, channel: Expr, counts: list[Dim]) -> None:
                 channels, y = channel + lane(lanes), down * size + row
                 places = [(row * size + column - panel) * pitch + channels for column in range(size)]
-                values = [[product.finish(load(self.sums, place), channels)] for place in places]
+                values = [[layer.finish(load(self.sums, place), channels)] for place in places]
                 write_results(
                     writer,
                     pixels,
                     channel,
                     counts,
                     values,
-                    lambda x, at, value: product.group.stores((batch, y, x, at), value),
+                    lambda x, at, value: layer.group.stores((batch, y, x, at), value),
                 )
 
             with writer.loop(extent[0]) as row:
                 for_channels(writer, self.channels, 1, functools.partial(emit_row, row), vectors)
-
-    def _bias(self, channels: Expr) -> Expr:
-        initial = self.product.initial
-        return load(initial, channels) if initial else constant(0, FLOAT32)
 
     def _emit_sums(self, writer: KernelWriter, panel: Expr, extent: tuple[Expr, Expr]) -> Expr:
         """Finish a square's transform into `sums`, and tell whether its real rows and columns are accurate.
@@ -344,7 +355,7 @@ class Winograd:
         """
         size, span, pitch, lanes = self.size, self.span, self.panel_width, writer.isa.lanes
         # Where every channel has a bias, no result is an exact zero, and noise counts against the bias too.
-        has_biases = self.product.initial is not None and self.product.initial.value.all()
+        has_biases = self.layer.starts is not None and self.layer.starts.all()
         smallest, largest = (writer.new_local(constant(start, FLOAT32), size) for start in (math.inf, 0))
         with writer.loop(size) as row:
             magnitudes = [writer.new_local(constant(0, FLOAT32), lanes) for _ in range(size)]
@@ -354,17 +365,17 @@ class Winograd:
                 within = channels - panel * pitch
                 points = [load(self.halfway, (row * span + at) * pitch + within) for at in range(span)]
                 for column, total in enumerate(_transform_output(size, points)):
-                    biased = total + self._bias(channels)
+                    biased = total + self.layer.initial(channels)
                     writer.store(self.sums, (row * size + column) * pitch + within, biased)
                     term = select(lane(lanes) < counts[0], absolute(biased if has_biases else total), 0.0)
-                    writer.put(magnitudes[column], writer(writer.bind(writer.get(magnitudes[column])) + term))
+                    writer.put(magnitudes[column], writer(writer.value_of(magnitudes[column]) + term))
 
             vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
             for_channels(writer, self.channels, 1, emit_vector, vectors)
             found = writer.bind(writer.sum_each([writer.get(local) for local in magnitudes]))
             real = select((lane(size) < extent[1]) & (row < extent[0]), found, math.inf)
             for local, extreme, value in ((smallest, minimum, real), (largest, maximum, found)):
-                writer.put(local, writer(extreme(writer.bind(writer.get(local)), value)))
+                writer.put(local, writer(extreme(writer.value_of(local), value)))
         low, high = (
             writer.bind(writer.combine_lanes(kind, writer.get(local)))
             for kind, local in (("minimum", smallest), ("maximum", largest))
@@ -375,10 +386,10 @@ class Winograd:
         self, writer: KernelWriter, batch: Expr, down: Expr, across: Expr, panel: Expr
     ) -> None:
         """Fill `sums` for one square and panel with the plain sums of products."""
-        product, size, span, depth, isa = self.product, self.size, self.span, self.depth, writer.isa
-        source = product.group.accessors.operand(product.source)
+        layer, size, span, depth, isa = self.layer, self.size, self.span, self.depth, writer.isa
+        source = layer.group.accessors.operand(layer.source)
         row, column, inner = axes = positions((span, span, depth))
-        pixel, inside = product.convolution.window.source(
+        pixel, inside = layer.convolution.window.source(
             (down * size + row, across * size + column), (0, 0), source.shape[1:3]
         )
         # A square at the border reaches further than any window does.
@@ -390,17 +401,17 @@ class Winograd:
         stop = minimum((panel + 1) * self.tile.vectors, math.ceil(self.channels / isa.lanes))
         with writer.loop(stop, panel * self.tile.vectors) as vector, writer.loop(size, 0, 2) as top:
             channels = vector * isa.lanes + lane(isa.lanes)
-            totals = accumulate(
+            accumulators = layer.microkernel.multiply(
                 writer,
-                isa.float_dot,
-                [[writer(self._bias(channels))]] * len(places),
-                self.halfway,
-                lambda tap: [((top + y + tap) * span + x) * depth for y, x in places],
-                (3,),
-                3 * depth,
-                self._packed_direct,
-                vector * (9 * depth * isa.lanes),
+                [[writer(layer.initial(channels))]] * len(places),
+                Activations(
+                    self.halfway,
+                    lambda tap: [((top + y + tap) * span + x) * depth for y, x in places],
+                    (3,),
+                    3 * depth,
+                ),
+                Weights(self._packed_direct, vector * 9 * self.vector_size, 0, isa.lanes),
             )
-            for (y, x), (total,) in zip(places, totals):
+            for (y, x), (total,) in zip(places, accumulators):
                 place = ((top + y) * size + x - panel) * self.panel_width + channels
                 writer.store_value(self.sums, place, total)

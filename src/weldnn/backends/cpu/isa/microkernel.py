@@ -1,0 +1,224 @@
+"""The innermost loop of matmuls and dense convolutions, and the layout of the weights that it reads.
+
+    accumulators[pixel][vector] = initial values
+    for each segment, such as a row of a window:
+        for each step along the segment:
+            load one vector of weights for each vector of output channels
+            for each pixel:
+                broadcast its next few activations, and add their products with each vector of weights
+
+An instruction set whose matrix instructions work differently overrides parts of `Microkernel`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
+from weldnn.expr import INT32, Dim, DType, Expr, as_expr, polynomial
+from weldnn.expr.arithmetic import Storage
+from weldnn.graph import flatten, typical
+
+if TYPE_CHECKING:
+    from weldnn.backends.cpu.isa.base import InstructionSet
+    from weldnn.codegen.llvm import LlvmWriter
+
+# A row of vectors for each pixel.
+Accumulators: TypeAlias = Sequence[Sequence[Value]]
+CACHE_LINE = 64
+# The cost model's core issues two dot products and two loads a cycle, and has an accumulator ready again
+# after this many.
+_LATENCY_CYCLES = 4
+
+
+class DotProduct(NamedTuple):
+    """An instruction that adds `depth` activations times as many weights to each lane of an accumulator.
+
+    `emit(writer, accumulator, activations, weights)` gives the new accumulator.
+    """
+
+    activation: DType
+    weight: DType
+    accumulator: DType
+    depth: int
+    emit: Callable[[LlvmWriter, Value, Value, Value], Value]
+    # More than one also needs a spare register.
+    instructions: int = 1
+
+
+class Activations(NamedTuple):
+    """Each pixel has a contiguous segment of `steps` steps for each position in `segments`.
+
+    `offsets(*position)` gives where that segment starts for each pixel.
+    """
+
+    storage: Storage
+    offsets: Callable[..., list[Expr]]
+    segments: tuple[int, ...]
+    steps: Dim
+
+
+class Prefetch(NamedTuple):
+    """With each step, fetch `lines` cache lines of the weights, and move on by `stride` elements."""
+
+    start: Expr
+    stride: Dim
+    lines: int
+
+
+class Weights(NamedTuple):
+    """Where a panel's weights are, and how far apart its vectors of channels and its steps lie.
+
+    `ones` adds a last vector, the same for each segment, whose accumulators get the sums of the activations.
+    """
+
+    storage: Storage
+    start: Dim
+    vector_stride: Dim
+    step_stride: int
+    ones: Storage | None = None
+    prefetch: Prefetch | None = None
+
+
+class Microkernel:
+    def __init__(self, isa: InstructionSet, dot: DotProduct) -> None:
+        self.isa, self.dot = isa, dot
+        # The weights that one vector of channels takes in one step.
+        self.step_size = isa.lanes * dot.depth
+
+    def takes(self, depth: int) -> bool:
+        """Whether it can sum over this many input channels."""
+        # A last step that is not full multiplies what follows by zero, and a float there may be infinite.
+        return depth % self.dot.depth == 0 or not self.dot.activation.is_float
+
+    def most_pixels(self, vectors: int) -> int:
+        """How many pixels have room in the registers, beside these vectors of weights."""
+        spare = self.isa.registers - vectors - (self.dot.instructions - 1)
+        return spare // (vectors + 1) if self.isa.multiplies_by_lane else (spare - 1) // vectors
+
+    def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
+        """The cycles of one step when all is in L1, and its count of loads."""
+        loads = vectors + (pixels / 4 if self.isa.multiplies_by_lane else pixels)
+        return max(pixels * vectors * self.dot.instructions / 2, loads / 2, _LATENCY_CYCLES), loads
+
+    def steps(self, length: Dim) -> Dim:
+        return (length + self.dot.depth - 1) // self.dot.depth
+
+    def pack(self, weights: np.ndarray) -> np.ndarray:
+        """From [..., channel, segment, position] to [..., vector, segment, step, lane, position in the step].
+
+        Each vector of channels is a strip of its own. So the layout is the same for tiles of any width, and
+        the programs for all of a model's shapes can share it.
+        """
+        *outer, channels, segments, length = weights.shape
+        lanes, depth = self.isa.lanes, self.dot.depth
+        if channels % lanes or length % depth:
+            weights = np.pad(
+                weights, [(0, 0)] * len(outer) + [(0, -channels % lanes), (0, 0), (0, -length % depth)]
+            )
+        parts = weights.reshape(*outer, -1, lanes, segments, math.ceil(length / depth), depth)
+        return np.ascontiguousarray(np.moveaxis(parts, -4, -2), self.dot.weight.numpy)
+
+    def multiply(
+        self, writer: LlvmWriter, initial: Accumulators, activations: Activations, weights: Weights
+    ) -> Accumulators:
+        """Add a panel's products to a tile of accumulators."""
+        dot, width, steps = self.dot, len(initial[0]), activations.steps
+        results = [writer.local(dot.accumulator, self.isa.lanes) for row in initial for _ in row]
+
+        def put(variables: Sequence[Value], rows: Accumulators) -> None:
+            for variable, value in zip(variables, itertools.chain(*rows)):
+                writer.put(variable, value)
+
+        def get(variables: Sequence[Value]) -> list[list[Value]]:
+            return [
+                list(map(writer.get, variables[at : at + width])) for at in range(0, len(variables), width)
+            ]
+
+        def emit_steps(
+            variables: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int
+        ) -> None:
+            rows = get(variables)
+            broadcast = self._broadcaster(
+                writer, activations.storage, [at + first * dot.depth for at in offsets], count
+            )
+            for number in range(count):
+                start = (before + first + number) * weights.step_stride + weights.start
+                places = [(weights.storage, start + at * weights.vector_stride) for at in range(width)]
+                if weights.ones:
+                    places[-1] = weights.ones, (first + number) * self.step_size
+                self._step(writer, rows, functools.partial(broadcast, number), places)
+            if prefetch := weights.prefetch:
+                ahead = prefetch.start + (before + first) * prefetch.stride
+                for line in range(math.ceil(prefetch.lines * count)):
+                    writer.prefetch(weights.storage, ahead + line * CACHE_LINE // dot.weight.size)
+            put(variables, rows)
+
+        put(results, initial)
+        unroll = self._unrolling(steps)
+        whole, block = as_expr(steps) // unroll, MATMUL_SUM_BLOCK // unroll
+        with contextlib.ExitStack() as loops:
+            position: list[Expr] = []
+            outer: Sequence[Value] = results
+            for extent in activations.segments:
+                counter, outer = loops.enter_context(writer.summing_loop(extent, outer, block, levels=1))
+                position.append(counter)
+            offsets, before = activations.offsets(*position), flatten(position, activations.segments) * steps
+            writer.hoist(offset - polynomial.split(offset)[0] for offset in offsets)
+            if whole != 0:
+                with writer.summing_loop(whole, outer, block, levels=2) as (trip, inner):
+                    emit_steps(inner, offsets, before, trip * unroll, unroll)
+            if whole * unroll != steps:
+                with writer.loop(steps, whole * unroll) as step:
+                    emit_steps(outer, offsets, before, step, 1)
+        return get(results)
+
+    def _unrolling(self, steps: Dim) -> int:
+        if self.isa.multiplies_by_lane:
+            # One 16-byte load of each pixel serves this many steps.
+            return 16 // (self.dot.depth * self.dot.activation.size)
+        # With few registers a step is short, and the loop's own instructions would be a fifth of it.
+        return 4 if self.isa.registers < 32 and typical(steps) >= 16 else 1
+
+    def _broadcaster(
+        self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int
+    ) -> Callable[[int, int], Value]:
+        """A function of a step, out of `count`, and a pixel, which gives its activations in every lane."""
+        dot, lanes = self.dot, self.isa.lanes
+        word = INT32 if dot.depth > 1 else dot.activation
+
+        @functools.cache
+        def load(pixel: int, step: int, steps: int) -> Value:
+            return writer.read(writer.address(storage, offsets[pixel] + step * dot.depth), word, steps)
+
+        def broadcast(step: int, pixel: int) -> Value:
+            if self.isa.multiplies_by_lane and count > 1:
+                return writer.reinterpret(
+                    writer.shuffle([load(pixel, 0, count)], [step] * lanes), dot.activation
+                )
+            return writer.reinterpret(writer.splat(load(pixel, step, 1), lanes), dot.activation)
+
+        return broadcast
+
+    def _step(
+        self,
+        writer: LlvmWriter,
+        rows: list[list[Value]],
+        broadcast: Callable[[int], Value],
+        weights: Sequence[tuple[Storage, Expr]],
+    ) -> None:
+        dot = self.dot
+        vectors = [writer.read(writer.address(*place), dot.weight, self.step_size) for place in weights]
+        for pixel, row in enumerate(rows):
+            activations = broadcast(pixel)
+            row[:] = [
+                dot.emit(writer, accumulator, activations, vector)
+                for accumulator, vector in zip(row, vectors)
+            ]

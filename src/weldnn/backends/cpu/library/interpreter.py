@@ -1,0 +1,158 @@
+"""The interpreter of native plans, whose instructions `module/bytecode.py` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from weldnn.backends.cpu.isa import InstructionSet, instruction_set
+from weldnn.backends.cpu.library.pool import PoolWriter, call_kernel, emit_split
+from weldnn.backends.cpu.library.structs import StructView, as_pointer
+from weldnn.backends.cpu.processor import baseline_processor
+from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.codegen.llvm import POINTER, Function, LlvmModule
+from weldnn.expr import BOOL, INDEX, INT32, Expr, cast, constant, equal, maximum, minimum, select
+from weldnn.module.bytecode import HEADER_WORDS, OPERAND_WORDS, Opcode, Register, Status
+from weldnn.runtime.pool import MOST_THREADS, Header, Station
+
+_ARITHMETIC: dict[int, Callable[[Expr, Expr], Expr]] = {
+    Opcode.ADD: lambda a, b: a + b,
+    Opcode.MULTIPLY: lambda a, b: a * b,
+    Opcode.MINIMUM: minimum,
+    Opcode.MAXIMUM: maximum,
+    Opcode.LESS: lambda a, b: cast(a < b, INDEX),
+    Opcode.EQUAL: lambda a, b: cast(equal(a, b), INDEX),
+    Opcode.AND: lambda a, b: a & b,
+    Opcode.OR: lambda a, b: a | b,
+    Opcode.XOR: lambda a, b: a ^ b,
+}
+# Of a launch: the kernel's address, its split, and the rows and columns of its grid.
+_LAUNCH_OPERANDS = 4
+_RUNNING, _NO_STATION_YET = -1, -2
+
+
+def write_library() -> str:
+    """The IR of the functions that `loading.Library` has."""
+    isa = instruction_set(baseline_processor())
+    module = isa.new_module()
+    writer = KernelWriter(module, isa)
+    writer.finish("clock", exported=True, result=writer.intrinsic("readcyclecounter", INDEX, 1))
+    interpreter = write_interpreter(module, isa, PoolWriter(module, isa))
+    writer = KernelWriter(module, isa, (POINTER, POINTER))
+    registers, arrays = (StructView(writer, argument) for argument in writer.arguments)
+    # Reading the addresses out of a tuple of arrays here is far faster than Python could get them.
+    items, data = registers.number(Register.TUPLE_ITEMS), registers.number(Register.ARRAY_DATA)
+    with writer.loop(registers.number(Register.ARGUMENT_COUNT)) as slot:
+        registers.set(Register.ARGUMENTS + slot, arrays.follow(items + slot).pointer(data))
+    status = writer.call_address(f"@{interpreter.name}", INT32, 1, registers.start)
+    writer.finish("call", exported=True, result=status)
+    return str(module)
+
+
+def write_interpreter(module: LlvmModule, isa: InstructionSet, pool: PoolWriter | None) -> Function:
+    """`interpret(registers)` follows a plan until that stops, and gives the `Status`.
+
+    Without a pool, all kernels run on the calling thread.
+    """
+    return _Interpreter(KernelWriter(module, isa, (POINTER,)), pool).write()
+
+
+class _Interpreter:
+    def __init__(self, writer: KernelWriter, pool: PoolWriter | None) -> None:
+        self.writer, self.pool = writer, pool
+        self.registers = registers = StructView(writer, writer.arguments[0])
+        self.threads = registers.number(Register.THREADS, (1, MOST_THREADS))
+        self.next = writer.new_local(registers.number(Register.NEXT))
+        self.status = writer.new_local(constant(_RUNNING))
+        # A run takes a station at its first shared kernel, so that a tiny model never touches the pool.
+        self.station = writer.new_local(constant(_NO_STATION_YET))
+        self.first_worker = writer.new_local(constant(0))
+
+    def write(self) -> Function:
+        writer, registers = self.writer, self.registers
+        with writer.isa.default_float_mode(writer), writer.repeat() as again:
+            place = writer.value_of(self.next)
+            instruction = registers.follow(Register.INSTRUCTIONS).part(place)
+            opcode, length, result = map(instruction.number, range(HEADER_WORDS))
+            operands = instruction.part(HEADER_WORDS)
+            writer.assign(self.next, place + length)
+            with writer.when(equal(opcode, Opcode.LAUNCH)):
+                self._launch(place, result, operands)
+            with writer.when(~equal(opcode, Opcode.LAUNCH)):
+                self._other(opcode, result, operands)
+            again.append(writer(equal(writer.value_of(self.status), _RUNNING)))
+        registers.set(Register.NEXT, writer.get(self.next))
+        if self.pool:
+            station = writer.value_of(self.station)
+            with writer.when(station >= 0):
+                self.pool.leave_station(registers.follow(Register.POOL), station)
+        status = writer.value_of(self.status)
+        is_bad = equal(status, Status.DONE) & ~equal(registers.number(Register.BAD_INDEX), 0)
+        return writer.finish(
+            "interpret", result=writer(cast(select(is_bad, Status.BAD_INDEX, status), INT32))
+        )
+
+    def _other(self, opcode: Expr, result: Expr, operands: StructView) -> None:
+        writer, registers = self.writer, self.registers
+        first, second = operands.operand(0, registers), operands.operand(1, registers)
+        with writer.when(equal(opcode, Opcode.JUMP_IF_ZERO) & equal(first, 0)):
+            writer.assign(self.next, result)
+        with writer.when(equal(opcode, Opcode.STOP)):
+            writer.assign(self.next, result)
+            writer.assign(self.status, first)
+        if self.pool:
+            with writer.when(equal(opcode, Opcode.SPLIT)):
+                fields = (operands.operand(place, registers, (0, 2**62)) for place in range(5))
+                registers.set(result, emit_split(writer, self.threads, *fields))
+        with writer.when(equal(opcode, Opcode.FLOOR_DIVIDE) | equal(opcode, Opcode.MODULO)):
+            quotient = first // second
+            remainder = select(equal(second, 0), 0, first - quotient * second)
+            registers.set(result, select(equal(opcode, Opcode.MODULO), remainder, quotient))
+        for code, formula in _ARITHMETIC.items():
+            with writer.when(equal(opcode, code)):
+                registers.set(result, formula(first, second))
+
+    def _launch(self, place: Expr, number: Expr, operands: StructView) -> None:
+        writer, registers = self.writer, self.registers
+        address, split, rows, columns = (operands.operand(at, registers) for at in range(_LAUNCH_OPERANDS))
+        kernel, own = as_pointer(writer, address), operands.address(_LAUNCH_OPERANDS * OPERAND_WORDS)
+        is_profiled = ~equal(registers.number(Register.PROFILE), 0)
+        with writer.when(is_profiled):
+            self._add_to_profile(number, -self._clock(), 0)
+        is_alone = constant(True, BOOL)
+        if self.pool:
+            with writer.when(~equal(split, 0) & equal(writer.value_of(self.station), _NO_STATION_YET)):
+                self._join_pool(self.pool, place)
+            station = writer.value_of(self.station)
+            is_alone = equal(split, 0) | (station < 0)
+            with writer.when(~is_alone & equal(writer.value_of(self.status), _RUNNING)):
+                job = {Station.REGISTERS: registers.start, Station.KERNEL: kernel, Station.OPERANDS: own}
+                sizes = {Station.SPLIT: split, Station.ROWS: rows, Station.COLUMNS: columns}
+                first_worker = writer.value_of(self.first_worker)
+                self.pool.share(
+                    writer, registers.follow(Register.POOL), station, first_worker, {**job, **sizes}
+                )
+        with writer.when(is_alone & (rows > 0) & (columns > 0)):
+            call_kernel(writer, kernel, registers, own, 0, (0, rows, 0, columns))
+        with writer.when(is_profiled):
+            self._add_to_profile(number, self._clock(), 1)
+
+    def _join_pool(self, pool: PoolWriter, place: Expr) -> None:
+        """Take a station. If the pool lacks workers, stop, so that Python can start them and call again."""
+        writer, shared = self.writer, self.registers.follow(Register.POOL)
+        station = pool.take_station(writer, shared)
+        writer.assign(self.station, station)
+        with writer.when(station >= 0):
+            first_worker = pool.first_worker(shared, writer.bind(writer(station), (0, 2**10)), self.threads)
+            writer.assign(self.first_worker, first_worker)
+            with writer.when(shared.acquire(Header.STARTED) < first_worker + self.threads - 1):
+                self.registers.set(Register.WORKERS, first_worker + self.threads - 1)
+                writer.assign(self.status, constant(Status.NEEDS_WORKERS))
+                writer.assign(self.next, place)
+
+    def _clock(self) -> Expr:
+        return self.writer.bind(self.writer.intrinsic("readcyclecounter", INDEX, 1))
+
+    def _add_to_profile(self, number: Expr, *amounts: Expr | int) -> None:
+        profile = self.registers.follow(Register.PROFILE).part(number * len(amounts))
+        for word, amount in enumerate(amounts):
+            profile.set(word, profile.number(word) + amount)

@@ -1,0 +1,128 @@
+"""Reads a model for given shapes and input values, and compiles it into a module."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from weldnn.backends.base import Backend
+from weldnn.compiler.driver import Compiler
+from weldnn.errors import (
+    InputError,
+    NeedsInputValue,
+    NeedsStaticShapes,
+    UnsupportedModelError,
+    as_weld_errors,
+)
+from weldnn.expr.node import forget
+from weldnn.formats.request import ReadRequest
+from weldnn.graph import Graph, typical_for
+from weldnn.interface import Interface
+from weldnn.module import cache, records
+from weldnn.module.artifact import place_in_memory
+from weldnn.runtime import platform
+from weldnn.runtime.arrays import check_shape
+from weldnn.runtime.options import LoadOptions, Shapes
+from weldnn.runtime.sources import Source
+
+_log = logging.getLogger(__name__)
+# Graphs are full of cycles. Weights of this size are worth a collection's time.
+_COLLECTED_BYTES = 1 << 20
+
+
+def build_module(
+    source: Source,
+    options: LoadOptions,
+    backends: Mapping[str, Backend],
+    shapes: Shapes,
+    values: Mapping[str, np.ndarray],
+    entry_name: str | None,
+) -> records.Module:
+    """A module that is ready to load. It is kept in the cache under `entry_name`, if it has one."""
+    _log.info("compiling for %s with shapes %s", ", ".join(backends), dict(shapes))
+    with as_weld_errors():
+        module = _compile(source, options, backends, request_for(options, shapes, values))
+        is_large = (
+            sum(blob.nbytes for each in module.artifacts for blob in each.blobs.values()) > _COLLECTED_BYTES
+        )
+        # Now each layer's own weights are held only by the blob that is made from them.
+        if is_large:
+            _free_graphs()
+        if entry_name and (stored := cache.store(entry_name, module)):
+            module = stored
+        else:
+            place_in_memory(module.artifacts)
+        if is_large:
+            platform.return_freed_memory()
+        return module
+
+
+def request_for(options: LoadOptions, shapes: Shapes, values: Mapping[str, np.ndarray]) -> ReadRequest:
+    return ReadRequest(
+        shapes, values, signature=options.signature, extra_outputs=tuple(options.extra_outputs)
+    )
+
+
+def check_file(source: Source, options: LoadOptions) -> None:
+    """Raise the error that the file gives with no shape pinned, if it is invalid."""
+    with as_weld_errors(), contextlib.suppress(UnsupportedModelError):
+        source.read(request_for(options, {}, {}))
+
+
+def _compile(
+    source: Source, options: LoadOptions, backends: Mapping[str, Backend], request: ReadRequest
+) -> records.Module:
+    if options.shapes:
+        check_pinned_shapes(source.describe(request_for(options, {}, {})), options.pinned_shapes())
+    compiler, external = Compiler(backends), {}
+    try:
+        file = source.read(request)
+        external = {location: source.external_digest(location) for location in file.external_files}
+        graph = file.graph
+        _put_states_last(graph)
+        variables = [
+            records.Variable(
+                tuple(state.key or [state.input]), state.may_restart, compiler.constant(state.initial)
+            )
+            for state in graph.states
+        ]
+        with typical_for([tensor.shape for tensor in graph.inputs.values()]):
+            program = compiler.program(graph)
+        return records.Module(
+            file.interface, options.tune, external, program, None, variables, compiler.artifacts
+        )
+    except (NeedsStaticShapes, NeedsInputValue) as error:
+        _log.info("compiling must wait for the inputs: %s", error)
+        deferral = records.Deferral(str(error), getattr(error, "name", None))
+    return records.Module(source.describe(request), options.tune, external, deferral=deferral)
+
+
+def _put_states_last(graph: Graph) -> None:
+    for state in graph.states:
+        before, after = graph.inputs.pop(state.input), graph.outputs.pop(state.output)
+        graph.inputs[state.input], graph.outputs[state.output] = before, after
+        shapes = {tuple(map(int, shape)) for shape in (before.shape, after.shape, state.initial.shape)}
+        if before.dtype is not after.dtype or len(shapes) > 1:
+            raise UnsupportedModelError(
+                f"a run changes state {state.input!r} from {before.type} to {after.type}"
+            )
+
+
+def _free_graphs() -> None:
+    forget()
+    # The table of expressions lets go of tensors only once the first collection has freed the expressions.
+    gc.collect()
+    gc.collect()
+
+
+def check_pinned_shapes(interface: Interface, shapes: Shapes) -> None:
+    inputs = {info.name: info for info in interface.inputs}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(inputs)}")
+        if not interface.any_shape_may_be_pinned:
+            check_shape(name, shape, inputs[name].shape)
