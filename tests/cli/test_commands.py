@@ -1,6 +1,9 @@
+import contextlib
 import html.parser
 import itertools
 import json
+import os
+import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -221,3 +224,25 @@ def test_cache(weldnn, colours, tmp_path, monkeypatch):
     assert (info["folder"], info["entries"]) == (str(tmp_path / "cache"), 1)
     assert weldnn.json("cache", "clear")["freed"] == info["size"] > 0
     assert "entries: 0" in weldnn("cache", "info").stdout
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["bench", "--seconds", "0.05"]])
+def test_a_terminal_shows_a_bar_while_it_compiles(layers, tmp_path, command):
+    def shown():
+        ours, theirs = pty.openpty()
+        environment = os.environ | {"WELDNN_CACHE_DIR": str(tmp_path), "TERM": "xterm"}
+        arguments = [sys.executable, "-m", "weldnn", *command, layers]
+        with subprocess.Popen(
+            arguments, stdout=subprocess.DEVNULL, stderr=theirs, env=environment
+        ) as process:
+            os.close(theirs)
+            text = b""
+            with contextlib.suppress(OSError):
+                while piece := os.read(ours, 4096):
+                    text += piece
+        os.close(ours)
+        assert process.returncode == 0, text
+        return text
+
+    assert b"Writing kernels" in shown()
+    assert b"Writing kernels" not in shown()

@@ -83,7 +83,7 @@ def test_progress_is_reported():
     steps = []
     with progress.reporting(lambda *step: steps.append(step)):
         weldnn.load(layers([8, 24, 40]).data())
-    assert steps[:3] == [("writing", done, 2) for done in range(3)]
+    assert steps[:3] == [("Writing kernels", done, 2) for done in range(3)]
 
 
 @pytest.mark.parametrize("cache_megabytes", [2048, 0])

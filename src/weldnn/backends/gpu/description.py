@@ -5,7 +5,7 @@ A pool is one allocation of device memory that holds many tensors.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 

@@ -25,8 +25,8 @@ from weldnn.codegen.c import is_constant, is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
 from weldnn.graph import Graph, typical
-from weldnn.plan.symbols import formulas_of
 from weldnn.plan.schedule import Choice
+from weldnn.plan.symbols import formulas_of
 from weldnn.runtime import platform
 from weldnn.runtime.background import stop_if_cancelled
 from weldnn.runtime.parallel import parallel_map
