@@ -1,8 +1,10 @@
 """Times a new process from its start to its first result, with an empty cache and with a filled one.
 
-    python benchmarks/startup.py [MODEL ...] [--repeats 7]
+    python benchmarks/startup.py [MODEL ...] [--beside COMMIT] [--repeats 3]
 
-The yardstick is `python -c "import numpy, llvmlite.binding"`. Times are medians, but for the cold one.
+With no names it takes every model in the folder. `--beside` runs that commit's source in turn with this one,
+and gives this one's time as a share of it. Times are medians, with Python's bytecode already compiled, as
+pip leaves it. "numpy" is `python -c "import numpy"`, which every figure includes.
 """
 
 import argparse
@@ -12,50 +14,79 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from suite import add_models_option, model_path
 
-YARDSTICK = "import numpy, llvmlite.binding"
+ROOT = Path(__file__).parents[1]
 FIRST_RESULT = """
-import sys, numpy, weldnn, weldnn.runtime.platform
+import sys, numpy, weldnn
 model = weldnn.load(sys.argv[1])
 inputs = {}
 for info in model.inputs:
     shape = [size if type(size) is int else 32 if axis else 1 for axis, size in enumerate(info.shape)]
     inputs[info.name] = numpy.ones(shape, info.dtype)
+if "sr" in inputs:
+    inputs |= {"input": numpy.ones((1, 512), "f"), "state": numpy.ones((2, 1, 128), "f"), "sr": inputs["sr"] * 16000}
 model.run(inputs)
-print(weldnn.runtime.platform.peak_memory())
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
-def timed(code, *arguments):
-    """The seconds that a new process takes, and what it prints."""
+def timed(environment, code, *arguments):
+    """The seconds that a new process takes, and the number that it prints."""
+    command = [sys.executable, "-c", code, *arguments]
     began = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, check=True)
-    return time.perf_counter() - began, done.stdout
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
+    return time.perf_counter() - began, int(done.stdout)
+
+
+def starts(environment, path):
+    """The cold start's seconds and peak kilobytes, then the warm one's."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = environment | {"WELDNN_CACHE_DIR": cache}
+        cold = timed(environment, FIRST_RESULT, path)
+        return *cold, *sorted(timed(environment, FIRST_RESULT, path) for _ in range(3))[1]
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", default=["mobilenet_v2_224_int8.tflite", "mobilenetv2_100.onnx"])
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--beside", metavar="COMMIT")
+    parser.add_argument("--repeats", type=int, default=3)
     add_models_option(parser)
     chosen = parser.parse_args()
-    print("| model | yardstick | cold | warm | warm peak memory |\n|---|--:|--:|--:|--:|")
-    for name in chosen.names:
-        path = model_path(chosen.models, name)
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["WELDNN_CACHE_DIR"] = cache
-            cold, _ = timed(FIRST_RESULT, path)
-            turns = [(timed(YARDSTICK)[0], *timed(FIRST_RESULT, path)) for _ in range(chosen.repeats)]
-        yardsticks, warm_starts, peaks = zip(*turns)
-        yardstick, warm = statistics.median(yardsticks), statistics.median(warm_starts)
-        print(
-            f"| {path.stem} | {yardstick:.3f} s | {cold:.2f} s ({cold / yardstick:.1f}x)"
-            f" | {warm:.3f} s ({warm / yardstick:.2f}x) | {max(map(int, peaks)) / 2**20:.0f} MB |"
-        )
+    paths = [model_path(chosen.models, name) for name in chosen.names]
+    paths = paths or sorted(path for path in chosen.models.iterdir() if path.suffix in (".tflite", ".onnx"))
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = [ROOT / "src"]
+        if chosen.beside:
+            archive = subprocess.check_output(["git", "archive", chosen.beside, "src"], cwd=ROOT)
+            subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+            sources.append(Path(scratch, "src"))
+        common = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{scratch}/bytecode"}
+        environments = [common | {"PYTHONPATH": str(source)} for source in sources]
+        compare(paths, environments, chosen.repeats)
+
+
+def compare(paths, environments, repeats):
+    print("| model | cold | its peak | warm | its peak |\n|---|--:|--:|--:|--:|")
+    shares = []
+    for path in paths:
+        # The first turn also compiles whatever bytecode this model needs.
+        turns = [[starts(environment, path) for environment in environments] for _ in range(repeats + 1)][1:]
+        ours, *others = ([statistics.median(column) for column in zip(*side)] for side in zip(*turns))
+        cells = [f"{ours[0]:.2f} s", f"{ours[1] / 1024:.0f} MB", f"{ours[2]:.3f} s", f"{ours[3] / 1024:.0f} MB"]
+        for theirs in others:
+            shares.append([one / other for one, other in zip(ours, theirs)])
+            cells = [f"{cell} ({share:.2f})" for cell, share in zip(cells, shares[-1])]
+        print("", path.stem, *cells, "", sep=" | ", flush=True)
+    if shares:
+        print("", "geometric mean", *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*shares)), "", sep=" | ")
+    numpy_seconds = statistics.median(timed(environments[0], "import numpy; print(0)")[0] for _ in range(7))
+    print(f"numpy: {numpy_seconds:.3f} s")
 
 
 if __name__ == "__main__":

@@ -116,6 +116,22 @@ def test_a_forked_child_runs_frees_and_exits(wide_model):
     assert statuses.split() == ["0"] * 5
 
 
+def test_a_process_may_exit_while_its_workers_spin(wide_model):
+    code = """
+        import ctypes, sys, numpy as np, weldnn
+        from weldnn.runtime import pool
+        model, x = weldnn.load(sys.argv[1], threads=2), np.ones((64, 512), "f")
+        for _ in range(20):
+            model.run(x)
+        # Wake-ups in stock keep the worker from sleeping for as long as Python cleans up.
+        semaphore = pool._worker(pool._pools["shared"]._words, 0)[pool.Worker.SEMAPHORE :].ctypes.data
+        for _ in range(5000):
+            ctypes.CDLL(None).sem_post(ctypes.c_void_p(semaphore))
+    """
+    for _ in range(3):
+        assert in_new_process(code, wide_model) == ""
+
+
 def test_a_forked_child_is_told_that_the_gpu_is_gone(wide_model):
     if reason := missing_reason("opencl"):
         pytest.skip(reason)

@@ -5,6 +5,7 @@ Python only starts and stops the workers. Their loop is native code, from `backe
 
 from __future__ import annotations
 
+import ctypes
 import os
 import weakref
 
@@ -59,7 +60,9 @@ class ThreadPool:
         )
         self.address = platform.address_of(self._words)
         self._words[[Header.WAKE, Header.WAIT, Header.YIELD]] = platform.thread_functions()
-        # At exit another thread may still be inside a run, so the workers are left alone then.
+        # At exit another thread may still be inside a run, so the workers are left alone then. This extra
+        # reference keeps Python's last clean-up from freeing the memory under them.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         weakref.finalize(self, _stop, self._words).atexit = False
 
     def start_workers(self, count: int) -> None:
@@ -89,6 +92,7 @@ def _stop(words: np.ndarray) -> None:
             platform.wake_and_join(
                 platform.address_of(worker[Worker.SEMAPHORE :]), int(worker[Worker.THREAD])
             )
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(words))
 
 
 _pools: weakref.WeakValueDictionary[str, ThreadPool] = weakref.WeakValueDictionary()

@@ -43,6 +43,8 @@ def keep_library(built: bytes) -> Library:
     if not _loaded:
         image, (offsets,) = link([built])
         code = platform.Code(image)
+        # Workers still run it while Python frees its modules at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
         call, clock, worker = (code.address + offsets[name] for name in ("call", "clock", "worker"))
         _loaded.append(Library(built, code, _CALL(call), _CLOCK(clock), worker))
     if not cache.read_object(_name()):
