@@ -27,8 +27,10 @@ for info in model.inputs:
     shape = [size if type(size) is int else 32 if axis else 1 for axis, size in enumerate(info.shape)]
     inputs[info.name] = numpy.ones(shape, info.dtype)
 if "sr" in inputs:
-    inputs |= {"input": numpy.ones((1, 512), "f"), "state": numpy.ones((2, 1, 128), "f"), "sr": inputs["sr"] * 16000}
+    inputs |= {"input": numpy.ones((1, 512), "f"), "state": numpy.ones((2, 1, 128), "f"), "sr": inputs["sr"] *
+    16000}
 model.run(inputs)
+model.close()
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
@@ -78,13 +80,24 @@ def compare(paths, environments, repeats):
         # The first turn also compiles whatever bytecode this model needs.
         turns = [[starts(environment, path) for environment in environments] for _ in range(repeats + 1)][1:]
         ours, *others = ([statistics.median(column) for column in zip(*side)] for side in zip(*turns))
-        cells = [f"{ours[0]:.2f} s", f"{ours[1] / 1024:.0f} MB", f"{ours[2]:.3f} s", f"{ours[3] / 1024:.0f} MB"]
+        cells = [
+            f"{ours[0]:.2f} s",
+            f"{ours[1] / 1024:.0f} MB",
+            f"{ours[2]:.3f} s",
+            f"{ours[3] / 1024:.0f} MB",
+        ]
         for theirs in others:
             shares.append([one / other for one, other in zip(ours, theirs)])
             cells = [f"{cell} ({share:.2f})" for cell, share in zip(cells, shares[-1])]
         print("", path.stem, *cells, "", sep=" | ", flush=True)
     if shares:
-        print("", "geometric mean", *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*shares)), "", sep=" | ")
+        print(
+            "",
+            "geometric mean",
+            *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*shares)),
+            "",
+            sep=" | ",
+        )
     numpy_seconds = statistics.median(timed(environments[0], "import numpy; print(0)")[0] for _ in range(7))
     print(f"numpy: {numpy_seconds:.3f} s")
 

@@ -1,7 +1,6 @@
 """weldnn compiles .tflite and .onnx models into fused kernels for CPUs and GPUs."""
 
 import importlib
-import logging
 from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
@@ -52,6 +51,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-logging.getLogger(__name__).addHandler(logging.NullHandler())

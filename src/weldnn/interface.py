@@ -1,7 +1,5 @@
 """What a model looks like from outside. A warm start imports this, so it loads nothing of the compiler."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any

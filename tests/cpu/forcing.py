@@ -53,7 +53,7 @@ def forcing(is_wanted, instructions, has_small_caches, by_columns=False):
     cut_cycles = (10**8, 0) if by_columns else (0, 10**8)
     with (
         mock.patch.dict(os.environ, WELDNN_CPU=instructions, WELDNN_CACHE_MB="0"),
-        mock.patch.object(cpu, "host_processor", lambda: dataclasses.replace(host_processor(), **caches)),
+        mock.patch.object(cpu, "host_processor", lambda: host_processor()._replace(**caches)),
         mock.patch.object(schedules, "SCHEDULES", choices),
         mock.patch.object(compiler, "choose_kernels", with_much_work),
     ):

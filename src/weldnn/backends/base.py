@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,10 @@ class Backend(abc.ABC):
     def refusal(self, node: Node) -> str | None:
         """Why this backend does not take a node, or None if it does. Host operators are never offered."""
         return None
+
+    def preparing(self) -> contextlib.AbstractContextManager[None]:
+        """Entered before the model is read, if it has to be compiled. Slow tools can start meanwhile."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:

@@ -122,8 +122,8 @@ class Writer(abc.ABC):
         """Emit an expression, unless this scope or one around it already has."""
         value = self._values.get(node)
         if value is None:
-            value = self._emit(node)
-            self.remember(node, value)
+            value = self._values[node] = self._emit(node)
+            self._scopes[-1].append(node)
         return value
 
     def remember(self, key: Any, value: Value) -> None:

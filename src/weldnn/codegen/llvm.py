@@ -59,7 +59,7 @@ def typed(value: Value) -> str:
 
 def suffix(value: Value) -> str:
     """The part of an overloaded intrinsic's name that stands for this value's type."""
-    name = {"float": "f32", "ptr": "p0"}.get(type_name(value.dtype), type_name(value.dtype))
+    name = "f32" if value.dtype is FLOAT32 else "p0" if value.dtype is POINTER else type_name(value.dtype)
     return name if value.lanes == 1 else f"v{value.lanes}{name}"
 
 
@@ -82,12 +82,12 @@ class LlvmModule:
     def __init__(self, architecture: str, features: Sequence[str] = (), tuning: str = "generic") -> None:
         self._heading = f"; {architecture} {','.join(f'+{feature}' for feature in features)}"
         self._tuning = tuning
-        self.declarations: dict[str, None] = {}
+        self.declarations: dict[str, str] = {}
         self.functions: dict[tuple[str, str], str] = {}
         self.exported: set[str] = set()
 
     def __str__(self) -> str:
-        parts = [self._heading, *self.declarations]
+        parts = [self._heading, *self.declarations.values()]
         for (result, body), name in self.functions.items():
             parts.append(f"define {'' if name in self.exported else 'internal '}{result} @{name}{body}")
         # No library to call into, and no tables to relocate.
@@ -148,9 +148,10 @@ class LlvmWriter(Writer):
         return Value(name, dtype, lanes)
 
     def intrinsic(self, name: str, dtype: DType | None, lanes: int, *args: Value) -> Value:
-        result = type_name(dtype, lanes) if dtype else "void"
-        types = ", ".join(type_name(arg.dtype, arg.lanes) for arg in args)
-        self.module.declarations[f"declare {result} @llvm.{name}({types})"] = None
+        if name not in self.module.declarations:
+            result = type_name(dtype, lanes) if dtype else "void"
+            types = ", ".join(type_name(arg.dtype, arg.lanes) for arg in args)
+            self.module.declarations[name] = f"declare {result} @llvm.{name}({types})"
         return self.call_address(f"@llvm.{name}", dtype, lanes, *args)
 
     def call_address(self, address: str, dtype: DType | None, lanes: int, *args: Value) -> Value:
@@ -165,8 +166,10 @@ class LlvmWriter(Writer):
 
     def capture(self, thing: Any) -> Value:
         """The address of a storage or the size of a free dimension, which the caller supplies."""
-        dtype = INDEX if isinstance(thing, Expr) else POINTER
-        return self._captured.setdefault(thing, Value(f"%c{len(self._captured)}", dtype))
+        if thing not in self._captured:
+            dtype = INDEX if isinstance(thing, Expr) else POINTER
+            self._captured[thing] = Value(f"%c{len(self._captured)}", dtype)
+        return self._captured[thing]
 
     def symbol(self, symbol: Expr) -> Value:
         return self.capture(symbol)
@@ -284,11 +287,12 @@ class LlvmWriter(Writer):
         return self.instruction(f"bitcast {typed(value)} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        lanes = max(arg.lanes for arg in args)
+        lanes = max([arg.lanes for arg in args])
         if op == "select":
             values = args[0], self.splat(args[1], lanes), self.splat(args[2], lanes)
             return self.instruction(f"select {', '.join(map(typed, values))}", dtype, lanes)
-        args = [self.splat(arg, lanes) for arg in args]
+        if lanes > 1:
+            args = [self.splat(arg, lanes) for arg in args]
         first = args[0]
         if op == "cast":
             return self.convert(first, dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,6 +21,7 @@ from weldnn.expr.node import forget
 from weldnn.formats.request import ReadRequest
 from weldnn.graph import Graph, typical_for
 from weldnn.interface import Interface
+from weldnn.log import logger
 from weldnn.module import cache, records
 from weldnn.module.artifact import place_in_memory
 from weldnn.runtime import platform
@@ -29,9 +29,8 @@ from weldnn.runtime.arrays import check_shape
 from weldnn.runtime.options import LoadOptions, Shapes
 from weldnn.runtime.sources import Source
 
-_log = logging.getLogger(__name__)
 # Graphs are full of cycles. Weights of this size are worth a collection's time.
-_COLLECTED_BYTES = 1 << 20
+_COLLECTED_BYTES = 16 << 20
 
 
 def build_module(
@@ -43,7 +42,7 @@ def build_module(
     entry_name: str | None,
 ) -> records.Module:
     """A module that is ready to load. It is kept in the cache under `entry_name`, if it has one."""
-    _log.info("compiling for %s with shapes %s", ", ".join(backends), dict(shapes))
+    logger(__name__).info("compiling for %s with shapes %s", ", ".join(backends), dict(shapes))
     with as_weld_errors():
         module = _compile(source, options, backends, request_for(options, shapes, values))
         is_large = (
@@ -96,7 +95,7 @@ def _compile(
             file.interface, options.tune, external, program, None, variables, compiler.artifacts
         )
     except (NeedsStaticShapes, NeedsInputValue) as error:
-        _log.info("compiling must wait for the inputs: %s", error)
+        logger(__name__).info("compiling must wait for the inputs: %s", error)
         deferral = records.Deferral(str(error), getattr(error, "name", None))
     return records.Module(source.describe(request), options.tune, external, deferral=deferral)
 

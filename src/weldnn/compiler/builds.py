@@ -8,6 +8,7 @@ They take jobs from one pipe. Whatever they leave undone, for any reason, is com
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import subprocess
 import sys
@@ -27,6 +28,30 @@ _CHARACTERS_FOR_A_WORKER = 150_000
 _MOST_WORKERS = 4
 # So many tickets fit the pipe even if no worker reads them.
 _MOST_TICKETS = 4096
+
+# The builds whose worker `head_start` has started, until a compiler takes them.
+_started: contextvars.ContextVar[list[Builds]] = contextvars.ContextVar("started")
+# The first compile of a process leaves LLVM to the workers if it can, as loading it takes a while. A process
+# that compiles again loads it, and then saves starting a worker for every small model.
+_has_compiled = False
+
+
+@contextlib.contextmanager
+def head_start() -> Iterator[Builds]:
+    """Inside, a worker loads LLVM while this process still imports the compiler and reads the model."""
+    with Builds() as builds:
+        if not _has_compiled:
+            builds.start_workers(1)
+        token = _started.set([builds])
+        try:
+            yield builds
+        finally:
+            _started.reset(token)
+
+
+def new_builds() -> Builds:
+    started = _started.get(None)
+    return started.pop() if started else Builds()
 
 
 class Builds:
@@ -63,23 +88,27 @@ class Builds:
                 self._hand_over()
         return self._numbers[name]
 
-    def _hand_over(self) -> None:
-        if not self._spare_cores or len(self._objects) > _MOST_TICKETS:
-            return
+    def start_workers(self, count: int) -> None:
         try:
-            if self._queue:
-                self._collect(self._queue)
-            backlog = sum(len(source) for _, source in self._waiting.values())
-            # Loading LLVM here would take as long as in a worker, where it overlaps with writing kernels.
-            wanted = max(backlog // _CHARACTERS_FOR_A_WORKER, 0 if "llvmlite.binding" in sys.modules else 1)
-            if wanted:
+            if count := min(count, self._spare_cores):
                 self._queue = self._queue or _Queue(self._cleanup)
-                self._queue.start_workers(min(wanted, self._spare_cores))
-            if self._queue:
-                for number, (_, source) in self._waiting.items():
-                    self._queue.post(number, source)
+                self._queue.start_workers(count)
         except OSError:
             self._spare_cores = 0
+
+    def _backlog(self) -> int:
+        """How many more workers the waiting kernels would keep busy."""
+        if self._queue:
+            self._collect(self._queue)
+        return sum(len(source) for _, source in self._waiting.values()) // _CHARACTERS_FOR_A_WORKER
+
+    def _hand_over(self) -> None:
+        if len(self._objects) <= _MOST_TICKETS:
+            self.start_workers(self._backlog())
+            with contextlib.suppress(OSError):
+                for number, (_, source) in self._waiting.items():
+                    if self._queue:
+                        self._queue.post(number, source)
 
     def _collect(self, queue: _Queue) -> None:
         for number in list(self._waiting)[: 2 * _MOST_WORKERS]:
@@ -92,10 +121,14 @@ class Builds:
 
     def objects(self) -> list[bytes]:
         """Each kernel's object file. This process now helps to build those that are left."""
+        global _has_compiled
         if queue := self._queue:
-            for number in progress.track(queue.take_rest(), "Building kernels", len(self._waiting)):
-                self._keep(number, llvm.compile_ir(self._waiting[number][1]))
+            queue.close()
+            if _has_compiled or self._backlog():
+                for number in progress.track(queue.take_rest(), "Building kernels", len(self._waiting)):
+                    self._keep(number, llvm.compile_ir(self._waiting[number][1]))
             queue.wait()
+        _has_compiled = True
         for number, (_, source) in list(self._waiting.items()):
             self._keep(number, (queue and queue.result(number)) or llvm.compile_ir(source))
         return [built for built in self._objects if built]
@@ -129,9 +162,12 @@ class _Queue:
             self._tickets_in.write(b"%0*d" % (llvm.TICKET_BYTES, number))
             self._posted.add(number)
 
-    def take_rest(self) -> Iterator[int]:
-        """Post no more, and take one by one the jobs that no worker has."""
+    def close(self) -> None:
+        """Post no more, so that workers end when no job is left."""
         self._tickets_in.close()
+
+    def take_rest(self) -> Iterator[int]:
+        """The jobs that no worker has taken, one by one."""
         while ticket := self._tickets_out.read(llvm.TICKET_BYTES):
             yield int(ticket)
 

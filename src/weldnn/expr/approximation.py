@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from weldnn.expr.arithmetic import bitcast, cast, maximum, multiply_add
 from weldnn.expr.dtypes import FLOAT32, INT32, INT64
@@ -21,8 +20,8 @@ SMALLEST_NORMAL = 2.0**-126
 @functools.cache
 def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """A polynomial through the Chebyshev points, which is within a bit of the best one."""
-    fitted = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-    return [float(value) for value in fitted.convert(kind=Polynomial).coef]
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [float(value) for value in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def horner(value: Expr, coefficients: Sequence[float]) -> Expr:

@@ -12,7 +12,18 @@ import numpy as np
 
 from weldnn.expr import polynomial
 from weldnn.expr.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
-from weldnn.expr.node import Dim, Expr, Scalar, as_expr, constant, is_dimension, make, memoised, positions
+from weldnn.expr.node import (
+    Dim,
+    Expr,
+    Scalar,
+    as_expr,
+    constant,
+    index_constant,
+    is_dimension,
+    make,
+    memoised,
+    positions,
+)
 from weldnn.expr.primitives import PRIMITIVES, convert
 
 _COMPARISONS = ("less", "less_equal", "equal")
@@ -56,7 +67,7 @@ def _pair(left: Scalar, right: Scalar) -> tuple[Expr, Expr]:
 
 def apply(op: str, dtype: DType, *args: Expr, bounds: tuple[Any, Any] | None = None) -> Expr:
     """A primitive, folded when its arguments are constants."""
-    if op in PRIMITIVES and all(arg.op == "constant" for arg in args):
+    if args[0].op == "constant" and op in PRIMITIVES and all(arg.op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(PRIMITIVES[op](*(arg.dtype.numpy.type(arg.low) for arg in args)), dtype)
     return make(op, dtype, args, None, bounds)
@@ -69,8 +80,11 @@ def _as_dimension(value: Expr) -> Expr | None:
 
 
 def binary(op: str, first: Scalar, second: Scalar) -> Expr:
-    if type(first) is Expr and first.dtype is INDEX and type(second) is int:
-        return _combined(op, first, constant(second))
+    if type(first) is Expr:
+        if type(second) is int and first.dtype is INDEX:
+            return _combined(op, first, index_constant(second))
+        if type(second) is Expr and first.dtype is second.dtype:
+            return _combined(op, first, second)
     return _combined(op, *_pair(first, second))
 
 

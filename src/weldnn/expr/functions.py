@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.polynomial import Polynomial
 
 from weldnn.expr import exponentials, trigonometry
 from weldnn.expr.approximation import copy_sign, fit, horner
@@ -110,7 +109,8 @@ def _normal_tail() -> list[float]:
     points = np.linspace(0, 6, 200)
     tails = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in points])
     return [
-        float(value) for value in Polynomial.fit(points, np.log2(tails), 7, w=tails + 1e-7).convert().coef
+        float(value)
+        for value in np.polynomial.Polynomial.fit(points, np.log2(tails), 7, w=tails + 1e-7).convert().coef
     ]
 
 

@@ -5,13 +5,14 @@ Equal expressions are one object, so identity is structural equality and common 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -26,8 +27,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _NO_VARIABLES: frozenset[Expr] = frozenset()
 _serials = itertools.count()
+_Table: TypeAlias = "dict[tuple[Any, ...], Expr]"
+# Finds a node by its fields. Weak references are slow, so only nodes without a variable are here. The others
+# are in a plain table that belongs to one of their variables, and is collected with it.
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-
 
 _memos: list[Any] = []
 
@@ -44,6 +47,23 @@ def forget() -> None:
         memo.cache_clear()
 
 
+@contextlib.contextmanager
+def short_lived() -> Iterator[None]:
+    """For writing one kernel. Its many expressions are collected once, at the end, when they are garbage.
+
+    Left alone, Python's collector would look at each several times, for a third of the compiler's time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        forget()
+        if was_enabled:
+            gc.collect(0)
+            gc.enable()
+
+
 class Expr:
     """One scalar value, or one for each vector lane. Build it with the operators and `weldnn.expr` functions.
 
@@ -51,23 +71,34 @@ class Expr:
     `int` of an expression that ranges do not decide raises `NeedsStaticShapes`.
     """
 
-    __slots__ = ("__weakref__", "args", "data", "dtype", "high", "lanes", "low", "op", "serial", "variables")
+    __slots__ = (
+        "__weakref__", "args", "data", "dtype", "high", "lanes", "low", "op", "serial", "table", "variables"
+    )  # fmt: skip
     # Makes a NumPy scalar on the left defer to our reflected operators.
     __array_ufunc__ = None
 
-    def __init__(self, op: str, dtype: DType, args: tuple[Expr, ...], data: Any, low: Any, high: Any) -> None:
+    def __init__(
+        self,
+        op: str,
+        dtype: DType,
+        args: tuple[Expr, ...],
+        data: Any,
+        bounds: tuple[Any, Any],
+        table: _Table | None,
+    ) -> None:
         self.op = op
         self.dtype = dtype
         self.args = args
         self.data = data
-        self.low = low
-        self.high = high
+        self.low, self.high = bounds
+        self.table = table
         self.serial = next(_serials)
         variables, lanes = _NO_VARIABLES, 1
         for arg in args:
             if not arg.variables <= variables:
                 variables = variables | arg.variables if variables else arg.variables
-                lanes = max(lanes, arg.lanes)
+                if arg.lanes > lanes:
+                    lanes = arg.lanes
         self.variables: frozenset[Expr] = variables.difference(args[1:]) if op == "reduce" else variables
         self.lanes: int = lanes
 
@@ -176,14 +207,12 @@ class Expr:
     __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
 
 
-@dataclass(frozen=True)
-class SymbolInfo:
+class SymbolInfo(NamedTuple):
     name: str
     minimum: int
 
 
-@dataclass(frozen=True, eq=False)
-class VariableInfo:
+class VariableInfo(NamedTuple):
     name: str
     extent: Expr | None
 
@@ -195,21 +224,32 @@ def make(
 
     Bounds that the type cannot hold mean wrap-around, so they are dropped.
     """
-    key = (op, dtype, args, data)
-    node = _interned.get(key)
+    table = None
+    for arg in args:
+        if arg.table is not None:
+            table = arg.table
+    key, known = (op, dtype, args, data), _interned if table is None else table
+    node = known.get(key)
     if node is None:
         if bounds is None or (dtype is not INDEX and (bounds[0] < dtype.low or bounds[1] > dtype.high)):
             bounds = dtype.low, dtype.high
-        node = _interned.setdefault(key, Expr(op, dtype, args, data, *bounds))
+        node = known.setdefault(key, Expr(op, dtype, args, data, bounds, table))
     return node
 
 
 def constant(value: Any, dtype: DType = INDEX) -> Expr:
     """A constant; its value is in `low` and `high`."""
+    if dtype is INDEX:
+        return index_constant(int(value))
     if dtype.is_float:
         # The key is text, since 0.0 equals -0.0 and NaN equals nothing.
         return _float_constant(float(value).hex(), dtype)
     return _integer_constant(int(bool(value) if dtype is BOOL else value), dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def index_constant(value: int) -> Expr:
+    return make("constant", INDEX, (), value, (value, value))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -221,8 +261,7 @@ def _float_constant(text: str, dtype: DType) -> Expr:
 
 @functools.lru_cache(maxsize=4096)
 def _integer_constant(value: int, dtype: DType) -> Expr:
-    if dtype is not INDEX:
-        value = (value - dtype.low) % (dtype.high - dtype.low + 1) + dtype.low
+    value = (value - dtype.low) % (dtype.high - dtype.low + 1) + dtype.low
     return make("constant", dtype, (), value, (value, value))
 
 
@@ -261,11 +300,14 @@ def lane(lanes: int) -> Expr:
     """The vector 0, 1, ... `lanes` - 1. Adding it to a position turns an expression into a vector."""
     if lanes == 1:
         return constant(0)
-    return _new_variable(VariableInfo("lane", constant(lanes)), INDEX, lanes, 0, lanes - 1)
+    numbers = _new_variable(VariableInfo("lane", constant(lanes)), INDEX, lanes, 0, lanes - 1)
+    # It lives for ever, and so would all that its table held.
+    numbers.table = None
+    return numbers
 
 
 def _new_variable(info: VariableInfo, dtype: DType, lanes: int, low: Any, high: Any) -> Expr:
-    node = Expr("variable", dtype, (), info, low, high)
+    node = Expr("variable", dtype, (), info, (low, high), {})
     node.variables, node.lanes = frozenset((node,)), lanes
     return node
 

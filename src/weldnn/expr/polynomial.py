@@ -25,17 +25,18 @@ def split(value: Expr) -> tuple[int, Terms]:
 
 
 def join(offset: int, terms: Terms) -> Expr:
-    args = sorted([term for term, factor in terms.items() if factor], key=_serial)
+    args, factors, low, high = [], [], offset, offset
+    for term in sorted(terms, key=_serial) if len(terms) > 1 else terms:
+        if factor := terms[term]:
+            args.append(term)
+            factors.append(factor)
+            low += factor * (term.low if factor > 0 else term.high)
+            high += factor * (term.high if factor > 0 else term.low)
     if not args:
         return constant(offset)
-    factors = tuple(map(terms.__getitem__, args))
-    if factors == (1,) and not offset:
+    if not offset and factors == [1]:
         return args[0]
-    low = high = offset
-    for term, factor in zip(args, factors):
-        low += factor * (term.low if factor > 0 else term.high)
-        high += factor * (term.high if factor > 0 else term.low)
-    return make("sum", INDEX, tuple(args), (offset, factors), (low, high))
+    return make("sum", INDEX, tuple(args), (offset, tuple(factors)), (low, high))
 
 
 def shifted(value: Expr, step: int) -> Expr:
@@ -83,8 +84,13 @@ def _product(atoms: tuple[Expr, ...]) -> Expr:
 
 def _accumulate(terms: Terms, value: Expr, scale: int) -> int:
     """Add `scale` times `value` to `terms`, and give the constant part that is left over."""
-    offset, others = split(value)
-    for term, factor in others.items():
+    if value.op == "constant":
+        return value.low * scale
+    if value.op != "sum":
+        terms[value] = terms.get(value, 0) + scale
+        return 0
+    offset, factors = value.data
+    for term, factor in zip(value.args, factors):
         terms[term] = terms.get(term, 0) + factor * scale
     return offset * scale
 
@@ -96,7 +102,7 @@ def combine(offset: int, parts: list[tuple[Expr, int]]) -> Expr:
         offset += _accumulate(terms, value, scale)
     if len(terms) > 1:
         for term, factor in terms.items():
-            for remainder in _atoms(term):
+            for remainder in _atoms(term) if term.args else ():
                 if (
                     factor
                     and remainder.op == "modulo"
@@ -138,7 +144,7 @@ def is_below(value: Expr, limit: Expr) -> bool:
     """Whether `value` < `limit` always holds, given the ranges and the extents of variables."""
     if value.high < limit.low:
         return True
-    if value.is_constant and limit.is_constant:
+    if value.low >= limit.high:
         return False
     terms: Terms = {}
     offset = _accumulate(terms, value, 1) + _accumulate(terms, limit, -1)

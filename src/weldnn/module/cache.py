@@ -14,8 +14,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
-import logging
 import os
 import time
 import weakref
@@ -28,11 +26,11 @@ import numpy as np
 import xxhash
 
 from weldnn import limits, settings
+from weldnn.log import logger
 from weldnn.module.artifact import SLACK, Artifact, LazyBlob, aligned, pieces_of
 from weldnn.module.records import Module, decode, encode
 from weldnn.runtime import platform
 
-_log = logging.getLogger(__name__)
 _ENTRY, _OBJECT, _UNFINISHED = ".weldnn", ".weldnn-object", ".weldnn-unfinished"
 _OBJECT_FOLDER = "kernels"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 16
@@ -77,14 +75,16 @@ class CacheInfo(NamedTuple):
 @functools.cache
 def _compiler_digest() -> str:
     """Of weldnn's own source, so that no edit or upgrade ever meets code that another version compiled."""
-    root = Path(__file__).parents[1]
     digest = xxhash.xxh3_128()
-    for place, folders, names in os.walk(root):
-        folders[:] = sorted(name for name in folders if name != "__pycache__")
-        # Some installations keep only compiled modules, beside where the source would be.
-        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".json"))):
-            with open(os.path.join(place, name), "rb", buffering=0) as file:
-                digest.update(name.encode() + file.read())
+    folders = [str(Path(__file__).parents[1])]
+    for folder in folders:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            # Some installations keep only compiled modules, beside where the source would be.
+            if entry.name.endswith((".py", ".pyc", ".json")):
+                with open(entry, "rb", buffering=0) as file:
+                    digest.update(entry.name.encode() + file.read())
+            elif entry.is_dir() and entry.name != "__pycache__":
+                folders.append(entry.path)
     return digest.hexdigest()
 
 
@@ -97,7 +97,7 @@ def _folder() -> Path | None:
 
 def entry_name(model_digest: str, *details: object) -> str:
     """`details` are JSON values: all else that the compiled code depends on."""
-    variant = xxhash.xxh3_128_hexdigest(json.dumps([_compiler_digest(), *details]).encode())
+    variant = xxhash.xxh3_128_hexdigest(msgspec.json.encode([_compiler_digest(), *details]))
     return f"{model_digest}-{variant}{_ENTRY}"
 
 
@@ -115,7 +115,7 @@ def read(name: str, verify: bool = True) -> Module | None:
     except FileNotFoundError:
         return None
     except _FAULTS as error:
-        _log.warning("ignoring the cache entry %s: %s", folder / name, error)
+        logger(__name__).warning("ignoring the cache entry %s: %s", folder / name, error)
         return None
 
 
@@ -179,7 +179,9 @@ def store(name: str, module: Module) -> Module | None:
             file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little") + _checksum(name, text))
             file.truncate()
     except OSError as error:
-        _log.warning("cannot write to the cache in %s, so the next start compiles again: %s", folder, error)
+        logger(__name__).warning(
+            "cannot write to the cache in %s, so the next start compiles again: %s", folder, error
+        )
         return None
     # Its pages are touched only when the model runs, by which time the graph's own weights are gone.
     stored = read(name, verify=False)

@@ -1,7 +1,5 @@
 """Sizes in terms of free dimensions, which the runtime evaluates without loading the compiler."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

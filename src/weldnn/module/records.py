@@ -5,8 +5,6 @@ artifact, or an operator that the host runs in NumPy, with programs of its own f
 Nothing in it depends on the version of Python or on the thread count.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import msgspec
@@ -99,7 +97,7 @@ class Segment(Step):
 
 
 class HostCall(Step):
-    operator: Instance
+    operator: "Instance"
     conditions: Conditions
 
 
@@ -120,7 +118,7 @@ class Instance(msgspec.Struct, tag=True):
 
     module: str
     name: str
-    fields: dict[str, Field]
+    fields: "dict[str, Field]"
 
 
 class ElementType(msgspec.Struct, tag=True):
@@ -128,7 +126,7 @@ class ElementType(msgspec.Struct, tag=True):
 
 
 class Sequence(msgspec.Struct, tag=True):
-    items: list[Field]
+    items: "list[Field]"
 
 
 Field = Program | Instance | Constant | ElementType | Sequence | str | bool | int | float | None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -12,13 +11,13 @@ import numpy as np
 
 from weldnn.backends.registry import open_backend
 from weldnn.errors import WeldError
+from weldnn.log import logger
 from weldnn.module import cache
 from weldnn.runtime import platform
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import Source
 
-_log = logging.getLogger(__name__)
 _FREE_SIZE = 128
 _TIMING_SECONDS, _FEWEST_RUNS = 0.2, 3
 
@@ -49,9 +48,9 @@ def fastest_backends(
         try:
             with load(source, dataclasses.replace(options, backends=backends, tune="none")) as model:
                 seconds[place] = typical_seconds(model)
-            _log.info("a run takes %.0f us on %s", seconds[place] * 1e6, backends[0])
+            logger(__name__).info("a run takes %.0f us on %s", seconds[place] * 1e6, backends[0])
         except WeldError as error:
-            _log.info("cannot time the model on %s: %s", backends[0], error)
+            logger(__name__).info("cannot time the model on %s: %s", backends[0], error)
     fastest = candidates[min(seconds, key=seconds.__getitem__, default=0)]
     if name:
         cache.write_object(name, ",".join(fastest).encode())

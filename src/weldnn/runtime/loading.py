@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weldnn.backends.base import Backend
 from weldnn.backends.registry import open_backend
 from weldnn.errors import DeviceError, InputError
+from weldnn.log import logger
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import ModelSource, Source, open_source
@@ -18,8 +18,6 @@ from weldnn.runtime.variants import Variants
 if TYPE_CHECKING:
     from weldnn.graph import Graph
     from weldnn.interface import Interface
-
-_log = logging.getLogger(__name__)
 
 
 def load(
@@ -86,7 +84,7 @@ def load_source(
         try:
             backends[name] = wrap(name, open_backend(name, backend_options))
         except DeviceError as error:
-            _log.warning("backend %s is not available: %s", name, error)
+            logger(__name__).warning("backend %s is not available: %s", name, error)
             unavailable[name] = str(error)
     if not backends:
         raise DeviceError("; ".join(unavailable.values()))

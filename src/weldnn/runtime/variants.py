@@ -5,6 +5,7 @@ Most models have one, whose free dimensions are run-time arguments. Others get o
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
@@ -169,9 +170,12 @@ class Variants:
         name = self._entry_name(source, shapes, values)
         module = cache.read(name) if name else None
         if module is None or not self._is_current(source, module):
-            from weldnn.compiler.build import build_module
+            with contextlib.ExitStack() as prepared:
+                for backend in self.backends.values():
+                    prepared.enter_context(backend.preparing())
+                from weldnn.compiler.build import build_module
 
-            module = build_module(source, self._options, self.backends, shapes, values, name)
+                module = build_module(source, self._options, self.backends, shapes, values, name)
         with as_weld_errors():
             return Variant(module, self.backends, values)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 
 import numpy as np
 from PIL import Image
@@ -17,8 +16,8 @@ from PIL.TiffImagePlugin import (
 )
 
 from weldnn.errors import InputError
+from weldnn.log import logger
 
-_log = logging.getLogger(__name__)
 # Values of TIFF's tags.
 _UNSIGNED, _SIGNED, _WHITE_IS_ZERO, _UNCOMPRESSED, _SEPARATE_PLANES = 1, 2, 0, 1, 2
 # Sharpening and resampling leave values beyond black and white, by up to this share of the range.
@@ -97,4 +96,4 @@ def _check_range(values: np.ndarray, white: int, wanted: str, least_brightest: f
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    _log.warning(message)
+    logger(__name__).warning(message)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +11,11 @@ import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
+from weldnn.log import logger
 
 if TYPE_CHECKING:
     from PIL import Image
 
-_log = logging.getLogger(__name__)
 _MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 _SAVE_AGAIN = "save it as a PNG, or give the model's input as a .npy file"
 
@@ -147,4 +146,6 @@ def _as_stored(pixels: np.ndarray, info: TensorInfo, normalization: Normalizatio
 
 @functools.cache
 def _warn_of_scaling() -> None:
-    _log.warning("pixels are scaled from 0 to 1; if the model was trained otherwise, give --mean and --std")
+    logger(__name__).warning(
+        "pixels are scaled from 0 to 1; if the model was trained otherwise, give --mean and --std"
+    )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
 from weldnn.backends.cpu.executable import CpuExecutable
+from weldnn.backends.cpu.library.loading import add_library
 from weldnn.backends.cpu.processor import host_processor
 from weldnn.runtime import platform
 
@@ -30,6 +32,14 @@ class CpuBackend(Backend):
     @property
     def identity(self) -> str:
         return repr(self.processor)
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        from weldnn.compiler.builds import head_start
+
+        with head_start() as builds:
+            add_library(builds)
+            yield
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
         from weldnn.backends.cpu.compiler import CpuCompiler

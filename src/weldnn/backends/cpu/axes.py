@@ -14,6 +14,7 @@ WIDEST_PATTERN = 8
 _ELEMENTARY = ("exp", "gradual_exp", "log", "tanh", "sin", "cos", "atan", "power")
 
 
+@memoised
 def split_lanes(offset: Expr) -> tuple[Expr, Expr]:
     """The part of an index that all lanes share, and the rest."""
     if offset.op != "sum":

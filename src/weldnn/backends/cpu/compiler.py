@@ -12,7 +12,7 @@ from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.cpu.assembler import Assembler, Instruction, Operand, number
 from weldnn.backends.cpu.constants import ConstantPool, is_constant
 from weldnn.backends.cpu.isa import instruction_set
-from weldnn.backends.cpu.library.loading import find_library, keep_library
+from weldnn.backends.cpu.library.loading import add_library, keep_library
 from weldnn.backends.cpu.library.structs import StructView, as_pointer
 from weldnn.backends.cpu.link import link
 from weldnn.backends.cpu.processor import Processor
@@ -22,8 +22,9 @@ from weldnn.backends.cpu.writer import BAD_INDEX_FLAG, KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
 from weldnn.compiler import progress
-from weldnn.compiler.builds import Builds
+from weldnn.compiler.builds import Builds, new_builds
 from weldnn.expr import INDEX, UINT8, Dim, Expr, as_expr, constant, maximum
+from weldnn.expr.node import short_lived
 from weldnn.graph import Graph, round_up
 from weldnn.module.artifact import ALIGNMENT, SLACK
 from weldnn.module.bytecode import NativePlan, Opcode, Register, Status
@@ -60,13 +61,8 @@ class CpuCompiler:
         self.workspace_bytes: Dim = 0
 
     def compile(self) -> tuple[Artifact, list[KernelReport]]:
-        with Builds() as builds:
-            # The library is built beside the first model's kernels, and takes no time of its own that way.
-            library = find_library()
-            if library is None:
-                from weldnn.backends.cpu.library.interpreter import write_library
-
-                builds.add(write_library())
+        with new_builds() as builds:
+            library = add_library(builds)
             scheduled = choose_kernels(self._graph, self._isa)
             needing = nodes_needing_denormals(self._graph)
             kernels = [
@@ -74,7 +70,7 @@ class CpuCompiler:
                 for kernel in progress.track(scheduled, "Writing kernels", len(scheduled))
             ]
             objects = builds.objects()
-        keep_library(library.built if library else objects[0])
+        keep_library(None if library is None else objects[library])
         used = list(dict.fromkeys(kernel.build for kernel in kernels))
         code, symbols = link([objects[build] for build in used])
         offsets = {build: exported["kernel"] for build, exported in zip(used, symbols)}
@@ -89,6 +85,7 @@ class CpuCompiler:
         }
         return Artifact(msgspec.to_builtins(plan), blobs), [_report(kernel) for kernel in scheduled]
 
+    @short_lived()
     def _write(self, kernel: ScheduledKernel, builds: Builds, keeps_denormals: bool) -> _WrittenKernel:
         """`kernel(registers, operands, scratch, first row, row stop, first column, column stop)`.
 

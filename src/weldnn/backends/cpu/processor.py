@@ -6,15 +6,14 @@ A warm start needs this for the cache key, so it loads no compiler.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from weldnn import settings
 from weldnn.errors import DeviceError, InputError
 from weldnn.runtime import platform
 
 
-@dataclass(frozen=True)
-class Processor:
+class Processor(NamedTuple):
     """`features` are LLVM's names. `tuning` is the core whose pipeline LLVM schedules for."""
 
     name: str

@@ -38,9 +38,8 @@ def compile_standalone(graph: Graph, processor: Processor, name: str) -> bytes:
         content = bytes_of(blob) + bytes(SLACK)
         place = _CODE_PLACE if blob_name == "code" else f"align {ALIGNMENT}"
         escaped = "\\" + content.hex("\\")
-        module.declarations[
-            f'@blob{number} = private constant [{len(content)} x i8] c"{escaped}", {place}'
-        ] = None
+        definition = f'@blob{number} = private constant [{len(content)} x i8] c"{escaped}", {place}'
+        module.declarations[f"blob{number}"] = definition
         addresses[blob_name] = Value(f"@blob{number}", POINTER)
 
     # The registers lie at the start of the caller's workspace.

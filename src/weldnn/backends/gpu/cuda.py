@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import logging
 import os
 import re
 import weakref
@@ -22,13 +21,13 @@ from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, R
 from weldnn.backends.gpu.executable import GpuExecutable
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
+from weldnn.log import logger
 
 try:
     from cuda.bindings import driver as cuda
 except ImportError as error:
     raise ImportError("it needs the extra: pip install 'weldnn[cuda]'") from error
 
-_log = logging.getLogger(__name__)
 
 # The default stream of DLPack and of most frameworks, whose pending work then comes before ours.
 _DEFAULT_STREAM = cuda.CUstream(dlpack.DEFAULT_STREAM)
@@ -62,7 +61,7 @@ def compile_source(source: str, architecture: int) -> bytes:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             nvrtc.nvrtcGetProgramLog(program, log := bytes(nvrtc.nvrtcGetProgramLogSize(program)[1]))
             text = log.decode(errors="replace").strip("\0\n ") or "no reason given"
-            _log.debug("NVRTC's log:\n%s", text)
+            logger(__name__).debug("NVRTC's log:\n%s", text)
             raise DeviceError(f"CUDA could not build a kernel: {text.splitlines()[0]}")
         nvrtc.nvrtcGetCUBIN(program, binary := bytes(nvrtc.nvrtcGetCUBINSize(program)[1]))
         return binary

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes.util
 import functools
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,9 +20,8 @@ from weldnn.backends.gpu.description import PoolKind
 from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
+from weldnn.log import logger
 from weldnn.runtime import platform
-
-_log = logging.getLogger(__name__)
 
 _VENDORS_FOLDER = "/etc/OpenCL/vendors"
 # The libraries of drivers that containers often bring without the file that registers them.
@@ -157,7 +155,7 @@ class OpenclDriver(Driver):
                 program._build(options=self._options, devices=None)
         except cl.Error:
             log = str(program.get_build_info(self._device, cl.program_build_info.LOG)).strip()
-            _log.debug("the build log of %s:\n%s", self.name, log)
+            logger(__name__).debug("the build log of %s:\n%s", self.name, log)
             first = next((line for line in log.splitlines() if "error" in line), log.partition("\n")[0])
             reason = first or "it gave no reason"
             raise DeviceError(f"{self.name} could not build a kernel: {reason}") from None
@@ -295,7 +293,9 @@ def open_driver(number: int) -> OpenclDriver:
         raise DeviceError(f"there is no OpenCL device {number}: {known}")
     if not is_gpu(devices[0]):
         advice = why_no_gpu()
-        _log.warning("OpenCL has no GPU and runs on the CPU, where the cpu backend is faster: %s", advice)
+        logger(__name__).warning(
+            "OpenCL has no GPU and runs on the CPU, where the cpu backend is faster: %s", advice
+        )
     return OpenclDriver(devices[number])
 
 

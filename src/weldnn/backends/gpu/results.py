@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import tempfile
 
@@ -11,8 +10,7 @@ import msgspec
 import xxhash
 
 from weldnn import settings
-
-_log = logging.getLogger(__name__)
+from weldnn.log import logger
 
 
 class TunedChoice(msgspec.Struct):
@@ -45,4 +43,4 @@ class TuningResults:
                 file.write(msgspec.json.encode(result))
             os.replace(file.name, self._folder / f"{key}.json")
         except OSError as error:
-            _log.warning("cannot store a tuning result in %s: %s", self._folder, error)
+            logger(__name__).warning("cannot store a tuning result in %s: %s", self._folder, error)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,13 +24,12 @@ from weldnn.codegen.c import is_constant, is_image
 from weldnn.errors import DeviceError
 from weldnn.expr import BFLOAT16, FLOAT16, Expr
 from weldnn.graph import Graph, typical
+from weldnn.log import logger
 from weldnn.plan.schedule import Choice
 from weldnn.plan.symbols import formulas_of
 from weldnn.runtime import platform
 from weldnn.runtime.background import stop_if_cancelled
 from weldnn.runtime.parallel import parallel_map
-
-_log = logging.getLogger(__name__)
 
 # How many candidates each level tries for a kernel. A driver that builds one module at a time tries fewer.
 BUDGETS = {"rapid": 6, "normal": 16, "exhaustive": 160}
@@ -72,7 +70,9 @@ def can_run(graph: Graph, symbols: Sequence[Expr]) -> bool:
     tests = formulas_of(list(graph.assumptions), symbols)
     if all(tests.evaluate([typical(symbol) for symbol in symbols])):
         return True
-    _log.warning("the model refuses the usual sizes of free dimensions; pin them with shapes= to tune it")
+    logger(__name__).warning(
+        "the model refuses the usual sizes of free dimensions; pin them with shapes= to tune it"
+    )
     return False
 
 
@@ -88,7 +88,7 @@ def tune_tasks(tasks: Sequence[Task], driver: Driver, results: TuningResults, le
         best, untuned = min(seconds, key=seconds.__getitem__), next(iter(seconds))
         progress = Progress(done, len(waiting), schedules.label(best), seconds[untuned], seconds[best])
         results.put(task.key, TunedChoice(progress.choice, budget))
-        _log.info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
+        logger(__name__).info("tuned kernel %d of %d: %s, from %.3g s to %.3g s", *progress)
         _listener.get(lambda _: None)(progress)
 
 
@@ -160,7 +160,7 @@ class CandidateTimer:
                 elif self._expected is None:
                     raise
                 else:
-                    _log.info("passing over %s: %s", *map(schedules.label, batch), error)
+                    logger(__name__).info("passing over %s: %s", *map(schedules.label, batch), error)
                     seconds |= dict.fromkeys(batch, math.inf)
         return seconds
 
@@ -195,7 +195,7 @@ class CandidateTimer:
             self._expected = actual
         if all(_agree(*pair, self._tolerance) for pair in zip(actual, self._expected)):
             return seconds
-        _log.warning(
+        logger(__name__).warning(
             "passing over %s, whose result on %s is wrong", schedules.label(choice), self._driver.name
         )
         return math.inf

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import glob
 import itertools
 import mmap
 import os
@@ -61,8 +60,8 @@ def release() -> str:
 
 def accelerator_files() -> list[str]:
     """The device nodes and driver registrations of GPUs: a list that changes when one comes or goes."""
-    patterns = ("/dev/nvidia[0-9]*", "/dev/dri/render*", "/dev/mali*", "/dev/kgsl*", "/etc/OpenCL/vendors/*")
-    return sorted(path for pattern in patterns for path in glob.glob(pattern))
+    patterns = ("dev/nvidia[0-9]*", "dev/dri/render*", "dev/mali*", "dev/kgsl*", "etc/OpenCL/vendors/*")
+    return sorted(str(path) for pattern in patterns for path in Path("/").glob(pattern))
 
 
 def open_regular_file(path: str | Path) -> int:

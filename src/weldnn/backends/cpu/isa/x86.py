@@ -134,7 +134,7 @@ def _vdpbf16ps(writer: LlvmWriter, accumulator: Value, activations: Value, weigh
         for value in (activations, weights)
     ]
     name = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
-    writer.module.declarations[f"declare {name}(<16 x float>, {kind}, {kind})"] = None
+    writer.module.declarations[name] = f"declare {name}(<16 x float>, {kind}, {kind})"
     return writer.instruction(
         f"call {name}({typed(accumulator)}, {kind} {operands[0]}, {kind} {operands[1]})", FLOAT32, 16
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from weldnn.backends.cpu.isa import InstructionSet, instruction_set
@@ -30,6 +31,7 @@ _LAUNCH_OPERANDS = 4
 _RUNNING, _NO_STATION_YET = -1, -2
 
 
+@functools.cache
 def write_library() -> str:
     """The IR of the functions that `loading.Library` has."""
     isa = instruction_set(baseline_processor())

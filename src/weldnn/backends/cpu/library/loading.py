@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weldnn.backends.cpu.link import link
 from weldnn.module import cache
 from weldnn.runtime import platform
+
+if TYPE_CHECKING:
+    from weldnn.compiler.builds import Builds
 
 # Calls through these types release the GIL.
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)
@@ -38,9 +41,18 @@ def find_library() -> Library | None:
     return _loaded[0] if _loaded else None
 
 
-def keep_library(built: bytes) -> Library:
+def add_library(builds: Builds) -> int | None:
+    """Have the library built beside a model's kernels, unless it exists. Gives its number in `builds`."""
+    if find_library():
+        return None
+    from weldnn.backends.cpu.library.interpreter import write_library
+
+    return builds.add(write_library())
+
+
+def keep_library(built: bytes | None) -> Library:
     """Load the library's object file, if this process has none yet, and see that the cache has it."""
-    if not _loaded:
+    if built and not _loaded:
         image, (offsets,) = link([built])
         code = platform.Code(image)
         # Workers still run it while Python frees its modules at exit.
@@ -48,7 +60,7 @@ def keep_library(built: bytes) -> Library:
         call, clock, worker = (code.address + offsets[name] for name in ("call", "clock", "worker"))
         _loaded.append(Library(built, code, _CALL(call), _CLOCK(clock), worker))
     if not cache.read_object(_name()):
-        cache.write_object(_name(), built)
+        cache.write_object(_name(), _loaded[0].built)
     return _loaded[0]
 
 
