@@ -1,10 +1,10 @@
-"""Times a new process from its start to its first result, with an empty cache and with a filled one.
+"""Times a new process from `import weldnn` to its first result, with an empty cache and with a filled one.
 
     python benchmarks/startup.py [MODEL ...] [--beside COMMIT] [--repeats 3]
 
 With no names it takes every model in the folder. `--beside` runs that commit's source in turn with this one,
 and gives this one's time as a share of it. Times are medians, with Python's bytecode already compiled, as
-pip leaves it. "numpy" is `python -c "import numpy"`, which every figure includes.
+pip leaves it. Starting Python, importing NumPy and exiting come on top; the last line gives their time.
 """
 
 import argparse
@@ -13,42 +13,42 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 from suite import add_models_option, model_path
 
 ROOT = Path(__file__).parents[1]
 FIRST_RESULT = """
-import sys, numpy, weldnn
+import sys, time, numpy
+began = time.perf_counter()
+import weldnn
 model = weldnn.load(sys.argv[1])
 inputs = {}
 for info in model.inputs:
     shape = [size if type(size) is int else 32 if axis else 1 for axis, size in enumerate(info.shape)]
     inputs[info.name] = numpy.ones(shape, info.dtype)
 if "sr" in inputs:
-    inputs |= {"input": numpy.ones((1, 512), "f"), "state": numpy.ones((2, 1, 128), "f"), "sr": inputs["sr"] *
-    16000}
+    inputs["sr"] *= 16000
+    inputs |= {"input": numpy.ones((1, 512), "f"), "state": numpy.ones((2, 1, 128), "f")}
 model.run(inputs)
+print(time.perf_counter() - began, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 model.close()
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
-def timed(environment, code, *arguments):
-    """The seconds that a new process takes, and the number that it prints."""
-    command = [sys.executable, "-c", code, *arguments]
-    began = time.perf_counter()
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
-    return time.perf_counter() - began, int(done.stdout)
+def first_result(environment, path):
+    """The seconds, and the peak memory in kilobytes."""
+    printed = subprocess.check_output([sys.executable, "-c", FIRST_RESULT, path], env=environment)
+    return tuple(map(float, printed.split()))
 
 
 def starts(environment, path):
     """The cold start's seconds and peak kilobytes, then the warm one's."""
     with tempfile.TemporaryDirectory() as cache:
         environment = environment | {"WELDNN_CACHE_DIR": cache}
-        cold = timed(environment, FIRST_RESULT, path)
-        return *cold, *sorted(timed(environment, FIRST_RESULT, path) for _ in range(3))[1]
+        cold = first_result(environment, path)
+        return *cold, *sorted(first_result(environment, path) for _ in range(3))[1]
 
 
 def main():
@@ -89,17 +89,11 @@ def compare(paths, environments, repeats):
         for theirs in others:
             shares.append([one / other for one, other in zip(ours, theirs)])
             cells = [f"{cell} ({share:.2f})" for cell, share in zip(cells, shares[-1])]
-        print("", path.stem, *cells, "", sep=" | ", flush=True)
+        print("|", " | ".join([path.stem, *cells]), "|", flush=True)
     if shares:
-        print(
-            "",
-            "geometric mean",
-            *(f"{statistics.geometric_mean(c):.2f}" for c in zip(*shares)),
-            "",
-            sep=" | ",
-        )
-    numpy_seconds = statistics.median(timed(environments[0], "import numpy; print(0)")[0] for _ in range(7))
-    print(f"numpy: {numpy_seconds:.3f} s")
+        print("| geometric mean |", *(f"{statistics.geometric_mean(each):.2f} |" for each in zip(*shares)))
+    bare = [sys.executable, "-c", "import numpy"]
+    print(f"Python and NumPy: {min(timeit.repeat(lambda: subprocess.run(bare, check=True), number=1)):.3f} s")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from weldnn.codegen.halves import convert_half
 from weldnn.expr import (
@@ -47,7 +49,7 @@ SUM_BLOCK = 128
 MATMUL_SUM_BLOCK = 4096
 
 
-class Value(NamedTuple):
+class Value(msgspec.Struct, frozen=True, gc=False):
     """A result in the kernel: its name or literal in the target language, and its type."""
 
     text: str

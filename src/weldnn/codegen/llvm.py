@@ -41,15 +41,7 @@ _INTRINSICS = {
 @functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats travel as their bits, so that no target needs a library call to move one."""
-    name = (
-        "float"
-        if dtype is FLOAT32
-        else "i1"
-        if dtype is BOOL
-        else "ptr"
-        if dtype is POINTER
-        else f"i{dtype.bits}"
-    )
+    name = {FLOAT32: "float", BOOL: "i1", POINTER: "ptr"}.get(dtype, f"i{dtype.bits}")
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
 
@@ -260,7 +252,7 @@ class LlvmWriter(Writer):
         if len(order) == 1:
             source, position = divmod(order[0] or 0, first.lanes)
             return self.instruction(f"extractelement {typed(values[source])}, i32 {position}", first.dtype)
-        second = values[1] if len(values) == 2 else first._replace(text="poison")
+        second = values[1] if len(values) == 2 else Value("poison", first.dtype, first.lanes)
         picks = ", ".join(f"i32 {'poison' if position is None else position}" for position in order)
         text = f"shufflevector {typed(first)}, {typed(second)}, <{len(order)} x i32> <{picks}>"
         return self.instruction(text, first.dtype, len(order))

@@ -194,7 +194,7 @@ def _pack(
         packed = _pack(writer, sources, counts) if first.args[1].is_constant else None
         return packed and (
             writer.primitive(
-                "xor", first.dtype, (packed[0]._replace(dtype=first.dtype), writer(first.args[1]))
+                "xor", first.dtype, (writer.reinterpret(packed[0], first.dtype), writer(first.args[1]))
             ),
             packed[1],
         )
@@ -202,7 +202,7 @@ def _pack(
         return None
     if sources[0].dtype.size == 1:
         packed = _pack(writer, sources, counts)
-        return packed and (packed[0]._replace(dtype=sources[0].dtype), packed[1])
+        return packed and (writer.reinterpret(packed[0], sources[0].dtype), packed[1])
     dtype = _byte_type(sources[0])
     if sources[0].dtype is not INT32 or dtype is None:
         return None

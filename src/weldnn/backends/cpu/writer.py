@@ -127,7 +127,7 @@ class KernelWriter(LlvmWriter):
         """Expand a primitive in a function of its own, so that a long, rare case is compiled only once."""
         values = [self(arg) for arg in node.args]
         inner = KernelWriter(self.module, self.isa)
-        inner.arguments = [value._replace(text=f"%a{number}") for number, value in enumerate(values)]
+        inner.arguments = [Value(f"%a{number}", each.dtype, each.lanes) for number, each in enumerate(values)]
         result = inner(EXPANSIONS[node.op](*map(inner.bind, inner.arguments)))
         function = inner.finish(node.op, result=result)
         captured = map(self.capture, function.captured)

@@ -75,7 +75,7 @@ class X86(InstructionSet):
     def primitive(self, writer: LlvmWriter, op: str, args: Sequence[Value]) -> Value | None:
         first = args[0]
         if op == "round_to_integer":
-            name = f"lrint.{suffix(first._replace(dtype=INT32))}.{suffix(first)}"
+            name = f"lrint.{suffix(Value(first.text, INT32, first.lanes))}.{suffix(first)}"
             return writer.intrinsic(name, INT32, first.lanes, first)
         return None
 

@@ -25,6 +25,7 @@ from weldnn.backends.cpu.schedules.tiles import each_batch
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Expr, clamp, constant, maximum, minimum
+from weldnn.expr.node import memoised
 from weldnn.graph import Node, typical
 from weldnn.ops.convolution import Convolution, is_depthwise
 
@@ -68,18 +69,19 @@ def candidates(chain: Sequence[Layer]) -> Iterator[Pipeline]:
         yield Pipeline(chain, is_chunked=True)
 
 
+@memoised
+def _stage(layer: Layer, is_first: bool, multiple: int) -> Stage:
+    """Candidates share their stages, which only the chosen one changes."""
+    return DepthwiseStage(layer) if is_depthwise(layer.node) else DenseStage(layer, is_first, multiple)
+
+
 class Pipeline:
     def __init__(self, layers: Sequence[Layer], is_chunked: bool) -> None:
         self.isa, self.is_chunked = layers[0].isa, is_chunked
         self.stages: list[Stage] = []
         for number, layer in reversed(list(enumerate(layers))):
             multiple = self.stages[0].interleave if self.stages else 1
-            stage = (
-                DepthwiseStage(layer)
-                if is_depthwise(layer.node)
-                else DenseStage(layer, number == 0, multiple)
-            )
-            self.stages.insert(0, stage)
+            self.stages.insert(0, _stage(layer, number == 0, multiple))
         first, *others = self.stages
         self.is_staged = not first.reads_memory
         vectors = math.ceil(self.stages[-1].channels / self.isa.lanes)
