@@ -46,7 +46,7 @@ def first_result(environment, path):
 def starts(environment, path):
     """The cold start's seconds and peak kilobytes, then the warm one's."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = environment | {"WELDNN_CACHE_DIR": cache}
+        environment = environment | {"WELDNN_CACHE_DIR": "", "XDG_CACHE_HOME": cache}
         cold = first_result(environment, path)
         return *cold, *sorted(first_result(environment, path) for _ in range(3))[1]
 

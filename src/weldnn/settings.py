@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
 
 from weldnn.errors import InputError
+from weldnn.runtime import platform
 
 
 def backends() -> list[str] | None:
@@ -19,12 +19,8 @@ def cache_path() -> Path | None:
     """`WELDNN_CACHE_DIR`, or else the user's cache folder, if the user has a home."""
     if chosen := os.environ.get("WELDNN_CACHE_DIR"):
         return Path(chosen).absolute()
-    import platformdirs
-
-    with contextlib.suppress(RuntimeError, KeyError):
-        default = platformdirs.user_cache_path("weldnn")
-        return default if default.is_absolute() else None
-    return None
+    folder = platform.user_cache_folder()
+    return folder and folder / "weldnn"
 
 
 def cache_megabytes() -> int:

@@ -161,6 +161,15 @@ def test_a_folder_that_cannot_be_made_or_no_home_at_all(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["file"]
 
 
+@pytest.mark.parametrize(
+    ("chosen", "expected"), [("/var/x", "/var/x"), ("x", "/h/.cache"), ("", "/h/.cache")]
+)
+def test_the_default_folder_follows_the_xdg_rule(monkeypatch, chosen, expected):
+    for name, value in (("WELDNN_CACHE_DIR", ""), ("HOME", "/h"), ("XDG_CACHE_HOME", chosen)):
+        monkeypatch.setenv(name, value)
+    assert cache.info().folder == Path(expected, "weldnn")
+
+
 def test_writers_at_once_never_show_a_reader_half_an_entry(caplog):
     name = cache.entry_name("model")
     cache.store(name, _entry(200_000))

@@ -88,6 +88,9 @@ def binary(op: str, first: Scalar, second: Scalar) -> Expr:
     return _combined(op, *_pair(first, second))
 
 
+Expr.binary = binary
+
+
 # The elements of a tile repeat most of each other's arithmetic.
 @memoised
 def _combined(op: str, left: Expr, right: Expr) -> Expr:

@@ -12,7 +12,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -76,6 +76,8 @@ class Expr:
     )  # fmt: skip
     # Makes a NumPy scalar on the left defer to our reflected operators.
     __array_ufunc__ = None
+    # The simplifier behind the operators. It is built on this class, so `arithmetic.py` supplies it.
+    binary: ClassVar[Callable[[str, Scalar, Scalar], Expr]]
 
     def __init__(
         self,
@@ -142,61 +144,61 @@ class Expr:
         return f"{self.op}({', '.join(map(repr, self.args))})"
 
     def __add__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("add", self, other)
+        return Expr.binary("add", self, other)
 
     def __sub__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("subtract", self, other)
+        return Expr.binary("subtract", self, other)
 
     def __rsub__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("subtract", other, self)
+        return Expr.binary("subtract", other, self)
 
     def __mul__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("multiply", self, other)
+        return Expr.binary("multiply", self, other)
 
     def __truediv__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("divide", self, other)
+        return Expr.binary("divide", self, other)
 
     def __rtruediv__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("divide", other, self)
+        return Expr.binary("divide", other, self)
 
     def __floordiv__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("floor_divide", self, other)
+        return Expr.binary("floor_divide", self, other)
 
     def __rfloordiv__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("floor_divide", other, self)
+        return Expr.binary("floor_divide", other, self)
 
     def __mod__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("modulo", self, other)
+        return Expr.binary("modulo", self, other)
 
     def __rmod__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("modulo", other, self)
+        return Expr.binary("modulo", other, self)
 
     def __and__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("and", self, other)
+        return Expr.binary("and", self, other)
 
     def __or__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("or", self, other)
+        return Expr.binary("or", self, other)
 
     def __xor__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("xor", self, other)
+        return Expr.binary("xor", self, other)
 
     def __lshift__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("shift_left", self, other)
+        return Expr.binary("shift_left", self, other)
 
     def __rshift__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("shift_right", self, other)
+        return Expr.binary("shift_right", self, other)
 
     def __lt__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("less", self, other)
+        return Expr.binary("less", self, other)
 
     def __le__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("less_equal", self, other)
+        return Expr.binary("less_equal", self, other)
 
     def __gt__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("less", other, self)
+        return Expr.binary("less", other, self)
 
     def __ge__(self, other: Scalar) -> Expr:
-        return arithmetic.binary("less_equal", other, self)
+        return Expr.binary("less_equal", other, self)
 
     def __neg__(self) -> Expr:
         return self * -1
@@ -337,7 +339,3 @@ def is_dimension(value: Expr) -> bool:
 
 def element_count(shape: tuple[Dim, ...]) -> Dim:
     return as_dim(math.prod(shape))
-
-
-# The operators above need the simplifier, which needs the node.
-from weldnn.expr import arithmetic  # noqa: E402

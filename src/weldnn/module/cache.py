@@ -43,6 +43,8 @@ _OBJECT_SHARE = 1 / 16
 _SHARED_BYTES = 4096
 # Writes of whole huge pages let the system cache, and then map, the file in such pages.
 _WRITE_BYTES = 2 << 20
+_READ_BYTES = 1 << 16
+_NOT_COMPILER = ("__pycache__", "cli", "compat", "tools")
 _FAULTS = (OSError, ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError)
 # One mapping of each file serves all the programs of a process.
 _mappings: weakref.WeakValueDictionary[tuple[int, ...], np.ndarray] = weakref.WeakValueDictionary()
@@ -81,9 +83,13 @@ def _compiler_digest() -> str:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             # Some installations keep only compiled modules, beside where the source would be.
             if entry.name.endswith((".py", ".pyc", ".json")):
-                with open(entry, "rb", buffering=0) as file:
-                    digest.update(entry.name.encode() + file.read())
-            elif entry.is_dir() and entry.name != "__pycache__":
+                digest.update(entry.name.encode())
+                # Every warm start does this, and `open` takes twice as long.
+                descriptor = os.open(entry, os.O_RDONLY)
+                while piece := os.read(descriptor, _READ_BYTES):
+                    digest.update(piece)
+                os.close(descriptor)
+            elif entry.is_dir() and entry.name not in _NOT_COMPILER:
                 folders.append(entry.path)
     return digest.hexdigest()
 

@@ -88,4 +88,4 @@ def load_source(
             unavailable[name] = str(error)
     if not backends:
         raise DeviceError("; ".join(unavailable.values()))
-    return Model(Variants(source, options, backends), options, unavailable, state or KeptState())
+    return Model(Variants(source, options, backends), options, unavailable, state or KeptState(), reload)

@@ -29,7 +29,12 @@ class Model:
     """What `weldnn.load` and `Network.compile` give. Any number of threads may run it at once."""
 
     def __init__(
-        self, variants: Variants, options: LoadOptions, unavailable: Mapping[str, str], state: KeptState
+        self,
+        variants: Variants,
+        options: LoadOptions,
+        unavailable: Mapping[str, str],
+        state: KeptState,
+        reload: Callable[..., Model],
     ) -> None:
         pinned, interface = options.pinned_shapes(), variants.general.interface
         inputs = tuple(
@@ -42,7 +47,7 @@ class Model:
         #: The device of each backend in use, in order of preference.
         self.devices = {name: backend.device for name, backend in variants.backends.items()}
         self._variants: Variants | None = variants
-        self._options = options
+        self._options, self._reload = options, reload
         self._unavailable = dict(unavailable)
         self._inputs = {info.name: info for info in (*inputs, *interface.optional_inputs)}
         self._required = [info.name for info in inputs]
@@ -120,12 +125,10 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[Any, ...]]:
         """A model pickles as its source and its options, and is loaded again at the other end."""
-        from weldnn.runtime.loading import reload
-
         source = self._open().source
         if source is None or source.address is None:
             raise InputError("a built network cannot be pickled; build it in the process that runs it")
-        return reload, (source.address, vars(self._options))
+        return self._reload, (source.address, vars(self._options))
 
     def __repr__(self) -> str:
         sides = (", ".join(f"{info.name!r}" for info in infos) for infos in (self.inputs, self.outputs))

@@ -23,7 +23,7 @@ _CHOICES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class LoadOptions:
     """What the caller left to the machine stays open, so that a pickled model suits its new one."""
 

@@ -20,6 +20,7 @@ from weldnn.runtime.platform.linux import (
     return_freed_memory,
     start_thread,
     thread_functions,
+    user_cache_folder,
     wake_and_join,
 )
 
@@ -43,5 +44,6 @@ __all__ = [
     "start_thread",
     "thread_functions",
     "usable_cores",
+    "user_cache_folder",
     "wake_and_join",
 ]

@@ -64,6 +64,12 @@ def accelerator_files() -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("/").glob(pattern))
 
 
+def user_cache_folder() -> Path | None:
+    """By the XDG rule, if the user has a home. Importing platformdirs would double a warm start."""
+    folders = (Path(os.environ.get("XDG_CACHE_HOME", "")), Path(os.path.expanduser("~/.cache")))
+    return next((folder for folder in folders if folder.is_absolute()), None)
+
+
 def open_regular_file(path: str | Path) -> int:
     """A descriptor to read from. A pipe or a device is an `OSError`, since reading one may never end."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
