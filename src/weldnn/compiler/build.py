@@ -30,7 +30,7 @@ from weldnn.runtime.options import LoadOptions, Shapes
 from weldnn.runtime.sources import Source
 
 # Graphs are full of cycles. Weights of this size are worth a collection's time.
-_COLLECTED_BYTES = 16 << 20
+_COLLECTED_BYTES = 1 << 20
 
 
 def build_module(
