@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import DeviceError, InputError, InvalidModelError, UnsupportedModelError, WeldError
+from weldnn.runtime.background import holding_off_forks
 
 if TYPE_CHECKING:
     from weldnn.builder.network import Network
@@ -46,7 +47,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'weldnn' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"weldnn.{_MODULES[name]}"), name)
+    with holding_off_forks():
+        return getattr(importlib.import_module(f"weldnn.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

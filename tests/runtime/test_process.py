@@ -355,7 +355,7 @@ def test_a_cache_from_a_newer_processor_is_not_used_on_one_without_avx(wide_mode
 
 def test_a_child_forked_while_another_thread_compiles_can_compile(wide_model):
     code = """
-        import os, signal, sys, threading, time, warnings, numpy as np, weldnn
+        import faulthandler, os, sys, threading, time, warnings, numpy as np, weldnn
         warnings.simplefilter("ignore", DeprecationWarning)
         done = threading.Event()
         def compile_again_and_again():
@@ -363,9 +363,9 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(wide_model):
                 weldnn.load(sys.argv[1])
         threading.Thread(target=compile_again_and_again).start()
         for turn in range(6):
-            time.sleep(0.017 * turn + 0.05)
+            time.sleep(0.017 * turn + 0.005)
             if not (child := os.fork()):
-                signal.alarm(100)
+                faulthandler.dump_traceback_later(40, exit=True)
                 weldnn.load(sys.argv[1]).run(np.ones((64, 512), "f"))
                 os._exit(0)
             print(os.waitpid(child, 0)[1])

@@ -9,10 +9,11 @@ Python's library, and the child would inherit those locked, with no thread to fr
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -36,6 +37,24 @@ def stop_if_cancelled() -> None:
         raise _Cancelled
 
 
+@contextlib.contextmanager
+def holding_off_forks() -> Iterator[None]:
+    """Another thread's fork waits for the end of this block, which is for compiling or importing."""
+    thread = threading.get_ident()
+    if thread in _working:
+        yield
+        return
+    with _changed:
+        _changed.wait_for(lambda: not _forks_waiting)
+        _working.add(thread)
+    try:
+        yield
+    finally:
+        with _changed:
+            _working.discard(thread)
+            _changed.notify_all()
+
+
 def call_in_background(work: Callable[[], _Result]) -> _Result:
     """The result of `work()`. If the wait is interrupted, the work ends at its next `stop_if_cancelled`."""
     if threading.get_ident() in _working:
@@ -45,17 +64,11 @@ def call_in_background(work: Callable[[], _Result]) -> _Result:
 
     def call() -> None:
         _cancellation.set(cancellation)
-        with _changed:
-            _changed.wait_for(lambda: not _forks_waiting)
-            _working.add(threading.get_ident())
         try:
-            outcome["result"] = work()
+            with holding_off_forks():
+                outcome["result"] = work()
         except BaseException as error:
             outcome["error"] = error
-        finally:
-            with _changed:
-                _working.discard(threading.get_ident())
-                _changed.notify_all()
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=(call,), name="weldnn-compile")
     try:

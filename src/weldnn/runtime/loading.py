@@ -9,6 +9,7 @@ from weldnn.backends.base import Backend
 from weldnn.backends.registry import open_backend
 from weldnn.errors import DeviceError, InputError
 from weldnn.log import logger
+from weldnn.runtime.background import holding_off_forks
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import ModelSource, Source, open_source
@@ -82,7 +83,8 @@ def load_source(
     backends, unavailable = {}, {}
     for name in names:
         try:
-            backends[name] = wrap(name, open_backend(name, backend_options))
+            with holding_off_forks():
+                backends[name] = wrap(name, open_backend(name, backend_options))
         except DeviceError as error:
             logger(__name__).warning("backend %s is not available: %s", name, error)
             unavailable[name] = str(error)
