@@ -43,9 +43,9 @@ from weldnn.expr import (
 from weldnn.expr.arithmetic import REDUCERS, Storage, apply, binary, neutral
 from weldnn.expr.functions import EXPANSIONS
 
-# How many terms a float sum adds up in one variable, which keeps its error below 1e-5.
+# How many terms a float sum adds up in one accumulator, which keeps its error below 1e-5.
 SUM_BLOCK = 128
-# The same for the accumulators of a matmul, which fill the registers and so are costly to set aside.
+# The same for the accumulators of a matmul, which fill the registers and so are costly to spill.
 MATMUL_SUM_BLOCK = 4096
 
 
@@ -60,14 +60,14 @@ class Value(msgspec.Struct, frozen=True, gc=False):
 class Writer(abc.ABC):
     # The keys of `EXPANSIONS` that the target has an instruction for, and "float16" if it converts those.
     native: frozenset[str] = frozenset()
-    # A reduction with no more terms than this is written out without a loop.
+    # A reduction with no more terms than this is fully unrolled.
     unrolled_terms = 9
 
     def __init__(self) -> None:
         self._values: dict[Any, Value] = {}
         self._scopes: list[list[Any]] = [[]]
         self._bound: set[Expr] = set()
-        # For the variable of a float sum: how many times the loops that are open add to it, at most.
+        # For each float accumulator: how many times the open loops add to it, at most.
         self._term_counts: dict[Value, int] = {}
         # The vector lanes that may touch memory, if not all.
         self.mask: Expr | None = None
@@ -134,7 +134,7 @@ class Writer(abc.ABC):
         self._scopes[-1].append(key)
 
     def forget_values(self) -> None:
-        """For code that goes before all that has been emitted."""
+        """Call this before inserting code at the kernel's start, where no emitted value exists yet."""
         self._values.clear()
 
     def recall(self, key: Any) -> Value | None:
@@ -151,7 +151,7 @@ class Writer(abc.ABC):
         return self.define(placeholder(value.dtype, value.lanes, bounds), value)
 
     def opaque(self, size: Dim) -> Expr:
-        """An index computed once here, which later index arithmetic will not take apart."""
+        """An index computed once here. The simplifier sees only its bounds, so it cannot expand it again."""
         size = as_expr(size)
         return self.bind(self(size), (size.low, size.high)) if size.args else size
 
@@ -219,14 +219,14 @@ class Writer(abc.ABC):
         self.put(local, self(value))
 
     def hoist(self, roots: Iterable[Expr]) -> None:
-        """Emit now the parts of these expressions that the loops about to open do not change."""
-        seen: set[Expr] = set()
+        """Loop-invariant code motion: emit the parts of `roots` that the loops about to open don't change."""
+        visited: set[Expr] = set()
         stack = list(roots)
         while stack:
             node = stack.pop()
-            if node in seen or not node.args or node in self._values:
+            if node in visited or not node.args or node in self._values:
                 continue
-            seen.add(node)
+            visited.add(node)
             if all(name in self._bound or name.data.name == "lane" for name in node.variables):
                 self(node)
             else:
@@ -297,7 +297,7 @@ class Writer(abc.ABC):
         if otherwise.is_constant:
             self.put(result, self(otherwise))
         with self.when(uniform):
-            # Before it is the mask, as a checked index inside it needs the mask around it.
+            # Emit the condition before it becomes the mask: a bounds check inside it needs the outer mask.
             self(varying)
             with self.masked(varying):
                 value = self(chosen)
@@ -332,26 +332,26 @@ class Writer(abc.ABC):
         ):
             points = itertools.product(*(range(extent) for extent in extents))
             return self(functools.reduce(combine, (substitute(body, dict(zip(axes, at))) for at in points)))
-        total = self.new_local(neutral(node.data, node.dtype), node.lanes)
-        with self.reduction_loops([node], [total], axes, lambda: self.hoist([body])) as (partial,):
+        accumulator = self.new_local(neutral(node.data, node.dtype), node.lanes)
+        with self.reduction_loops([node], [accumulator], axes, lambda: self.hoist([body])) as (partial,):
             self.put(partial, self(combine(self.value_of(partial), body)))
-        return self.get(total)
+        return self.get(accumulator)
 
     @contextlib.contextmanager
     def reduction_loops(
         self,
         nodes: Sequence[Expr],
-        totals: Sequence[Value],
+        accumulators: Sequence[Value],
         axes: Sequence[Expr],
         before_loop: Callable[[], None] = lambda: None,
         unrolling: Callable[[Expr], int] = lambda _: 0,
     ) -> Iterator[Sequence[Value]]:
-        """Loops over `axes` for reductions into `totals`. Gives the variables that the innermost one updates.
+        """Loops over `axes` for reductions into `accumulators`. Gives those that the innermost loop updates.
 
         Those of a long float sum are partial sums, each of a block of terms. See `summing_loop`.
         """
         sums = [place for place, node in enumerate(nodes) if node.data == "sum"]
-        partials = list(totals)
+        partials = list(accumulators)
         with contextlib.ExitStack() as loops:
             for axis in axes:
                 before_loop()
@@ -365,21 +365,21 @@ class Writer(abc.ABC):
     def summing_loop(
         self,
         trips: Dim,
-        totals: Sequence[Value],
+        accumulators: Sequence[Value],
         block: int = SUM_BLOCK,
         levels: int = 3,
         counter: Expr | None = None,
         unroll: int = 0,
     ) -> Iterator[tuple[Expr, Sequence[Value]]]:
-        """A loop that adds to the variables `totals`. Gives its counter, and the variables to add to instead.
+        """A loop that adds to `accumulators`. Gives its counter, and the accumulators to use inside it.
 
         A float32 sum of a million terms drifts by a percent, as each is rounded to the last bit of a large
-        total. So no float variable gets more than about `block` terms, counting those of the summing loops
-        around this one. A longer loop is cut into up to `levels` nested loops, each of which sums into new
-        variables and then adds those to the ones outside it.
+        sum. So no float accumulator gets more than about `block` terms, counting those of the summing loops
+        around this one. A longer loop is cut into up to `levels` nested loops, each of which has accumulators
+        of its own and then adds those to the ones outside it.
         """
         trips = as_expr(trips)
-        floats = [total for total in totals if total.dtype.is_float]
+        floats = [each for each in accumulators if each.dtype.is_float]
         steps = [block**level for level in reversed(range(1, levels)) if floats and trips.high > block**level]
         start, stop, length = constant(0), trips, trips.high
         with contextlib.ExitStack() as loops:
@@ -389,28 +389,28 @@ class Writer(abc.ABC):
                     terms = self._term_counts.get(floats[0], 1)
                     if terms > 1 and terms * count > block:
                         partials = loops.enter_context(self._partial_sums(floats))
-                        renamed = dict(zip(floats, partials))
-                        totals, floats, terms = [renamed.get(total, total) for total in totals], partials, 1
+                        inner = dict(zip(floats, partials))
+                        accumulators, floats, terms = [inner.get(x, x) for x in accumulators], partials, 1
                     self._term_counts[floats[0]] = terms * count
                     loops.callback(self._term_counts.__setitem__, floats[0], terms)
                 if step > 1:
                     start = loops.enter_context(self.loop(stop, start, step))
                     stop, length = minimum(start + step, trips), step
-            yield loops.enter_context(self.loop(stop, start, counter=counter, unroll=unroll)), totals
+            yield loops.enter_context(self.loop(stop, start, counter=counter, unroll=unroll)), accumulators
 
     @contextlib.contextmanager
-    def _partial_sums(self, totals: Sequence[Value]) -> Iterator[list[Value]]:
-        partials = [self.new_local(constant(0, total.dtype), total.lanes) for total in totals]
+    def _partial_sums(self, accumulators: Sequence[Value]) -> Iterator[list[Value]]:
+        partials = [self.new_local(constant(0, each.dtype), each.lanes) for each in accumulators]
         yield partials
-        for total, partial in zip(totals, partials):
-            self.put(total, self.primitive("add", total.dtype, (self.get(total), self.get(partial))))
+        for outer, partial in zip(accumulators, partials):
+            self.put(outer, self.primitive("add", outer.dtype, (self.get(outer), self.get(partial))))
 
 
-def combine_terms(kind: str, total: Expr, term: Expr) -> Expr:
-    """One step of a reduction. The order of a float sum is free, and so is contraction within it."""
+def combine_terms(kind: str, accumulator: Expr, term: Expr) -> Expr:
+    """One step of a reduction. A float sum may be reordered, and may use fused multiply-adds."""
     if kind == "sum" and term.op == "multiply" and term.dtype.is_float:
-        return apply("multiply_add", term.dtype, *term.args, total)
-    return binary(REDUCERS[kind], total, term)
+        return apply("multiply_add", term.dtype, *term.args, accumulator)
+    return binary(REDUCERS[kind], accumulator, term)
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:
@@ -427,12 +427,12 @@ def _floor_division(op: str, value: Expr, divisor: Expr) -> Expr:
         return cast(binary(op, cast(value, INT32), cast(divisor, INT32)), INDEX)
     if divisor.is_constant and divisor.low > 0 and divisor.low.bit_count() == 1:
         return value >> divisor.low.bit_length() - 1 if op == "floor_divide" else value & divisor.low - 1
-    is_special = equal(divisor, 0) | (equal(divisor, -1) if dtype.is_signed else False)
-    safe = select(is_special, constant(1, dtype), divisor)
+    may_trap = equal(divisor, 0) | (equal(divisor, -1) if dtype.is_signed else False)
+    safe = select(may_trap, constant(1, dtype), divisor)
     quotient, remainder = apply("quotient", dtype, value, safe), apply("remainder", dtype, value, safe)
-    is_short: Scalar = (
+    rounded_up: Scalar = (
         False if value.low >= 0 and divisor.low >= 0 else ~equal(remainder, 0) & ((value < 0) ^ (safe < 0))
     )
     if op == "modulo":
-        return select(as_expr(is_short, BOOL), remainder + safe, remainder)
-    return select(is_special, value * divisor, quotient - cast(as_expr(is_short, BOOL), dtype))
+        return select(as_expr(rounded_up, BOOL), remainder + safe, remainder)
+    return select(may_trap, value * divisor, quotient - cast(as_expr(rounded_up, BOOL), dtype))

@@ -85,7 +85,7 @@ class KernelWriter(LlvmWriter):
 
     @contextlib.contextmanager
     def first_lanes(self, count: Dim, lanes: int) -> Iterator[None]:
-        """Inside, only the first `count` lanes, at least one, are real."""
+        """Inside, only the first `count` lanes, at least one, are active."""
         outer = self.mask, self._tail
         mask = lane(lanes) < count
         if mask != 1:
@@ -98,15 +98,13 @@ class KernelWriter(LlvmWriter):
     def vector_loop(
         self, extent: Dim, lanes: int, body: Callable[[Expr, Dim], None], span: tuple[Dim, Dim] | None = None
     ) -> None:
-        """Call `body(start, count)` for each run of `lanes` positions; `span` limits it to some of the
-        runs.
-        """
+        """Call `body(start, count)` for each vector of `lanes` positions, or for those numbered in `span`."""
         size = as_expr(extent)
         whole = size // lanes
         first, last = span or (0, whole + 1)
         if whole != 0:
-            with self.loop(clamp(last, 0, whole), first) as run:
-                body(run * lanes, lanes)
+            with self.loop(clamp(last, 0, whole), first) as vector:
+                body(vector * lanes, lanes)
         if size % lanes != 0:
             with self.when((size % lanes > 0) & (first <= whole) & (whole < last)):
                 body(whole * lanes, size % lanes)
@@ -147,7 +145,7 @@ class KernelWriter(LlvmWriter):
         if node.op == "exp" and self._keeps_denormals:
             return gradual_exp(*node.args)
         if node.op in ("less", "less_equal") and node.lanes > 1 and node.args[0].dtype is INDEX:
-            # A test of consecutive positions becomes a test of the lane's number, which is narrow.
+            # Comparing consecutive 64-bit indices becomes comparing lane numbers, which fit a narrower type.
             margin, varying = split_lanes(node.args[1] - node.args[0] + (node.op == "less_equal"))
             numbers, narrow = lane(node.lanes), INT32 if node.lanes <= self.isa.lanes else INT8
             if varying is -numbers:
@@ -182,7 +180,8 @@ class KernelWriter(LlvmWriter):
         with self.when(self.any_lane(condition)):
             self.write(self.capture(BAD_INDEX_FLAG), self.literal(1, INT64))
 
-    def _only_tail(self) -> Expr | None:
+    def _tail_count(self) -> Expr | None:
+        """The number of active lanes, if the only mask is that of `first_lanes`."""
         return self._tail[1] if self._tail and self.mask is self._tail[0] else None
 
     def load(self, storage: Storage, offset: Expr) -> Value:
@@ -191,7 +190,7 @@ class KernelWriter(LlvmWriter):
         return self._load(storage, offset, storage.dtype)
 
     def _load(self, storage: Storage, offset: Expr, dtype: DType) -> Value:
-        lanes, mask, tail = offset.lanes, self.mask, self._only_tail()
+        lanes, mask, tail = offset.lanes, self.mask, self._tail_count()
         is_invariant = is_constant(storage)
         if lanes == 1:
             if mask is not None and tail is None:
@@ -216,10 +215,7 @@ class KernelWriter(LlvmWriter):
     def _load_pattern(
         self, storage: Storage, start: Expr, pattern: list[int], dtype: DType, lanes: int
     ) -> Value | None:
-        """Elements that lie close together, by whole vectors and a shuffle.
-
-        Nothing outside their span is read.
-        """
+        """Gather nearby elements with vector loads and a shuffle. Nothing outside their span is read."""
         low, span = min(pattern), max(pattern) - min(pattern) + 1
         if span > WIDEST_PATTERN * lanes:
             return None
@@ -253,9 +249,9 @@ class KernelWriter(LlvmWriter):
         self.store_value(storage, offset, self(cast(value, UINT8) if value.dtype is BOOL else value))
 
     def store_value(self, storage: Storage, offset: Expr, value: Value) -> None:
-        lanes, tail = offset.lanes, self._only_tail()
+        lanes, tail = offset.lanes, self._tail_count()
         start, varying = split_lanes(offset)
-        # An axis of size 1 leaves no trace in an offset, and then only the first lane is real.
+        # An axis of size 1 leaves no trace in an offset, and then only the first lane is active.
         value = self.resize(value, lanes)
         if lanes == 1 or (varying is lane(lanes) and self.mask is None):
             self.write(self.address(storage, start), value)
@@ -271,48 +267,48 @@ class KernelWriter(LlvmWriter):
             self._masked("store", self.address(storage, start), value.dtype, lanes, value)
 
     def sealed(self, value: Value) -> Value:
-        """The same register, with its origin hidden from LLVM. Other widths pass through as they are."""
+        """An optimisation barrier: LLVM cannot look through it. Only a value of one register gets one."""
         if value.lanes * value.dtype.size != 4 * self.isa.lanes:
             return value
         return self.call_address(f'asm "", "={self.isa.register_class},0"', value.dtype, value.lanes, value)
 
     def reduce(self, node: Expr) -> Value:
-        """A reduction that all lanes share runs along the lanes instead, and they are combined at the end."""
-        if node.lanes > 1 or (self.mask is not None and self._only_tail() is None):
+        """Vectorise a scalar reduction along one of its own axes, and end with a horizontal reduction."""
+        if node.lanes > 1 or (self.mask is not None and self._tail_count() is None):
             return super().reduce(node)
         axes, (body,) = merge_axes(node.args[1:], [node.args[0]])
         axis = best_vector_axis(axes, [body], self.isa.lanes)
         if axis is None:
             return super().reduce(node)
-        # Several registers hide the latency of adding up.
+        # Up to four registers of accumulators hide the latency of an addition.
         lanes = self.isa.lanes * next(
             count for count in (4, 2, 1) if count == 1 or axis.high + 1 >= 2 * count * self.isa.lanes
         )
         lanes = lanes if axis.data.extent.is_constant else self.isa.lanes
-        nothing = neutral(node.data, node.dtype)
-        total = self.new_local(nothing, lanes)
+        identity = neutral(node.data, node.dtype)
+        accumulator = self.new_local(identity, lanes)
 
         def add(partial: Value, start: Expr, count: Dim) -> None:
-            term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), nothing)
+            term = select(lane(lanes) < count, substitute(body, {axis: start + lane(lanes)}), identity)
             with self.first_lanes(count, lanes):
                 self.put(partial, self(combine_terms(node.data, self.value_of(partial), term)))
 
         outer, self.mask = self.mask, None
         others = [other for other in axes if other is not axis]
         whole, rest = axis.data.extent // lanes, axis.data.extent % lanes
-        with self.reduction_loops([node], [total], others, lambda: self.hoist([body])) as (partial,):
+        with self.reduction_loops([node], [accumulator], others, lambda: self.hoist([body])) as (partial,):
             self.hoist([body])
             if whole != 0:
-                with self.summing_loop(whole, [partial] if node.data == "sum" else []) as (run, sums):
-                    add(sums[0] if sums else partial, run * lanes, lanes)
+                with self.summing_loop(whole, [partial] if node.data == "sum" else []) as (vector, sums):
+                    add(sums[0] if sums else partial, vector * lanes, lanes)
             if rest != 0:
                 with self.when(rest > 0):
                     add(partial, whole * lanes, rest)
         self.mask = outer
-        return self.combine_lanes(REDUCERS[node.data], self.get(total))
+        return self.combine_lanes(REDUCERS[node.data], self.get(accumulator))
 
     def combine_lanes(self, op: str, value: Value) -> Value:
-        """One scalar from all the lanes of a vector."""
+        """A horizontal reduction: one scalar from all the lanes of a vector."""
         while value.lanes > 1:
             halves = [self.resize(value, value.lanes // 2, start) for start in (0, value.lanes // 2)]
             value = self.primitive(op, value.dtype, halves)
