@@ -12,6 +12,7 @@ import numpy as np
 
 from weldnn.backends.base import Backend
 from weldnn.module import records
+from weldnn.runtime import interruption
 from weldnn.runtime.shapes import Conditions, Sizes, Types
 
 # For each step that ran: the step, the sizes that it ran at, and the seconds that each of its kernels took.
@@ -139,6 +140,7 @@ class Program:
         """Fresh outputs, from plain arrays of the right types and what `bind` made of their shapes."""
         values = self._constants | dict(enumerate(arrays))
         for step in self.steps:
+            interruption.check()
             values.update(zip(step.outputs, step.run([values[slot] for slot in step.inputs], sizes, trace)))
             for slot in step.spent:
                 del values[slot]
