@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from onnx_format.sketch import Sketch
 from support import missing_reason
+from tflite_writer import ModelWriter
 
 from weldnn import Network, Quantization, load
 from weldnn.backends.cpu.executable import CpuExecutable
@@ -83,6 +84,19 @@ def test_bench_knows_a_quantised_model_under_either_rounding(rounding, layers):
     net.output("sum", net.add(x, y, quantization=steps))
     assert benchmark.is_quantized(net.compile(rounding=rounding).plan)
     assert not benchmark.is_quantized(load(layers, rounding=rounding).plan)
+
+
+def test_only_one_output_is_run_timed_and_compiled(weldnn, tmp_path):
+    writer = ModelWriter()
+    x = writer.input((3,))
+    writer.output(writer.add("NEG", [x]), writer.add("EXP", [x]))
+    (tmp_path / "two.tflite").write_bytes(writer.to_bytes())
+    chosen = ("two.tflite", "--only", "t2")
+    assert weldnn("run", *chosen, "-i", "0").stdout.split() == ["t2", "float32[3]", "1,", "1,", "1"]
+    assert weldnn.json("bench", *chosen, "--against", "litert", "--seconds", 0.02)["results"][1]["agrees"]
+    weldnn("compile", *chosen, "--target", "cortex-a76", "-o", ".")
+    header = (tmp_path / "two.h").read_text()
+    assert '"t2"' in header and '"t1"' not in header
 
 
 def test_bench_prints_a_table(weldnn, layers):

@@ -42,12 +42,21 @@ class ModelOptions:
         str, _loading(metavar="KIND", help="float, or fixed_point to round as LiteRT's reference kernels do.")
     ] = "float"
     signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
+    only: Annotated[
+        list[str] | None,
+        _loading(metavar="OUTPUT", help="Compute this output, and not the others. Give it once for each."),
+    ] = None
 
     def describe(self) -> Interface:
         return open_source(self.model).interface(self.signature)
 
     def settings(self) -> dict[str, Any]:
-        return {"precision": self.precision, "rounding": self.rounding, "signature": self.signature}
+        return {
+            "precision": self.precision,
+            "rounding": self.rounding,
+            "signature": self.signature,
+            "outputs": self.only or None,
+        }
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """A shape without a name is for every input."""

@@ -62,7 +62,11 @@ def build_module(
 
 def request_for(options: LoadOptions, shapes: Shapes, values: Mapping[str, np.ndarray]) -> ReadRequest:
     return ReadRequest(
-        shapes, values, signature=options.signature, extra_outputs=tuple(options.extra_outputs)
+        shapes,
+        values,
+        signature=options.signature,
+        extra_outputs=tuple(options.extra_outputs),
+        outputs=None if options.outputs is None else tuple(options.outputs),
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from weldnn.errors import InputError
 from weldnn.expr import Expr
 from weldnn.formats.request import ModelFile, ReadRequest
@@ -32,10 +34,15 @@ class GraphSource(Source):
                     raise InputError(
                         f"dimension {str(size)!r} is {given} in {name!r}, but {sizes[size]} elsewhere"
                     )
-        return ModelFile(pinned_copy(self._graph, sizes), self._interface)
+        graph, interface = pinned_copy(self._graph, sizes), self.describe(request)
+        kept = [*(info.name for info in interface.outputs), *(state.output for state in graph.states)]
+        graph.outputs = {name: graph.outputs[name] for name in kept}
+        return ModelFile(graph, interface)
 
     def describe(self, request: ReadRequest) -> Interface:
-        return self._interface
+        infos = {info.name: info for info in self._interface.outputs}
+        chosen = tuple(infos[name] for name in request.chosen_outputs(infos))
+        return dataclasses.replace(self._interface, outputs=chosen)
 
 
 def tensor_info(name: str, tensor: Tensor, quantization: QuantizationInfo | None = None) -> TensorInfo:

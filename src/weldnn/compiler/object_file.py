@@ -12,9 +12,9 @@ import numpy as np
 from weldnn import passes
 from weldnn.backends.cpu.processor import PROCESSORS
 from weldnn.backends.cpu.standalone import compile_standalone, write_header
-from weldnn.compiler.build import check_pinned_shapes
+from weldnn.compiler.build import check_pinned_shapes, request_for
 from weldnn.errors import InputError, UnsupportedModelError, as_weld_errors
-from weldnn.formats.request import ModelFile, ReadRequest
+from weldnn.formats.request import ModelFile
 from weldnn.graph import Graph, HostOperator
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import open_source
@@ -29,17 +29,21 @@ def compile_ahead(
     precision: str = "float32",
     rounding: str = "float",
     signature: str | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> list[Path]:
     """Write NAME.o and NAME.h, where NAME is the file's name as a C identifier, and give their paths."""
     if target not in PROCESSORS:
         raise InputError(f"the target is {target!r}, wanted one of {', '.join(PROCESSORS)}")
     # This refuses a bad option as `load` does.
-    pinned = LoadOptions(shapes=shapes, precision=precision, rounding=rounding).pinned_shapes()
+    options = LoadOptions(
+        shapes=shapes, precision=precision, rounding=rounding, signature=signature, outputs=outputs
+    )
+    pinned = options.pinned_shapes()
     source = open_source(model)
     name = re.sub(r"^(?=[\d_]|$)", "model_", re.sub(r"\W", "_", Path(model).stem, flags=re.ASCII))
     with as_weld_errors():
         check_pinned_shapes(source.interface(signature), pinned)
-        file = source.read(ReadRequest(pinned, {}, signature=signature))
+        file = source.read(request_for(options, pinned, {}))
         passes.optimize(
             file.graph,
             rounding=rounding,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
+
+from weldnn.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,6 +33,15 @@ class ReadRequest:
     signature: str | None = None
     # Tensors to give after the file's own outputs: names, or TFLite tensor numbers.
     extra_outputs: tuple[str | int, ...] = ()
+    # Those of the file's own outputs that are wanted, or None for all.
+    outputs: tuple[str, ...] | None = None
+
+    def chosen_outputs(self, names: Collection[str]) -> list[str]:
+        """The wanted ones among the names of the file's outputs, in the order in which to give them."""
+        for name in self.outputs or ():
+            if name not in names:
+                raise InputError(f"the model has no output {name!r}; it has {list(names)}")
+        return list(names if self.outputs is None else self.outputs)
 
 
 @dataclass(frozen=True)

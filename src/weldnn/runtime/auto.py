@@ -37,6 +37,7 @@ def fastest_backends(
         options.precision,
         options.rounding,
         options.signature,
+        options.outputs,
         options.shapes,
     ]
     name = source.digest and cache.object_name(repr([source.digest, "auto", machine, details]))

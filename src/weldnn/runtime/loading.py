@@ -31,6 +31,7 @@ def load(
     rounding: str = "float",
     tune: str = "none",
     signature: str | None = None,
+    outputs: Sequence[str] | None = None,
     extra_outputs: Sequence[str | int] = (),
 ) -> Model:
     """Compile a .tflite or .onnx model, or fetch its compiled form from the cache.
@@ -44,9 +45,12 @@ def load(
         rounding: "float", or "fixed_point" to requantise as LiteRT's reference kernels do.
         tune: "none", "rapid", "normal" or "exhaustive". Stored results are always used.
         signature: The TFLite entry point to run, whose names the inputs and outputs then have.
+        outputs: The outputs to give, in this order. What only the others need is not computed.
         extra_outputs: Intermediate tensors to give as well, by name or by TFLite tensor number.
     """
-    options = LoadOptions(backends, threads, shapes, precision, rounding, tune, signature, extra_outputs)
+    options = LoadOptions(
+        backends, threads, shapes, precision, rounding, tune, signature, extra_outputs, outputs
+    )
     return load_source(open_source(model), options)
 
 
@@ -79,6 +83,16 @@ def load_source(
         names = fastest_backends(source, options, load_source)
     elif "auto" in names:
         raise InputError(f"backends is {names}, but 'auto' chooses by itself and takes no others")
+    backends, unavailable = open_backends(names, options, wrap)
+    return Model(Variants(source, options, backends), options, unavailable, state or KeptState(), reload)
+
+
+def open_backends(
+    names: Sequence[str],
+    options: LoadOptions,
+    wrap: Callable[[str, Backend], Backend] = lambda _, backend: backend,
+) -> tuple[dict[str, Backend], dict[str, str]]:
+    """The backends whose device is there, and why each other one is not."""
     backend_options = options.for_backends()
     backends, unavailable = {}, {}
     for name in names:
@@ -90,4 +104,4 @@ def load_source(
             unavailable[name] = str(error)
     if not backends:
         raise DeviceError("; ".join(unavailable.values()))
-    return Model(Variants(source, options, backends), options, unavailable, state or KeptState(), reload)
+    return backends, unavailable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -35,6 +35,7 @@ class LoadOptions:
     tune: str = "none"
     signature: str | None = None
     extra_outputs: Sequence[str | int] = field(default=())
+    outputs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -54,6 +55,14 @@ class LoadOptions:
         object.__setattr__(self, "shapes", self.pinned_shapes())
         extras = [self.extra_outputs] if isinstance(self.extra_outputs, str) else self.extra_outputs
         object.__setattr__(self, "extra_outputs", tuple(int(x) if _is_count(x) else str(x) for x in extras))
+        if self.outputs is not None:
+            names = [self.outputs] if isinstance(self.outputs, str) else self.outputs
+            is_valid = isinstance(names, Collection) and all(isinstance(name, str) for name in names)
+            if not is_valid or not (len(names) or self.extra_outputs):
+                raise InputError(
+                    f"outputs is {self.outputs!r}, wanted a list with the name of an output or more"
+                )
+            object.__setattr__(self, "outputs", tuple(dict.fromkeys(map(str, names))))
 
     def pinned_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {

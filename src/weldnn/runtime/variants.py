@@ -189,7 +189,7 @@ class Variants:
                 [name, backend.identity, backend.compiles_for_threads and backend.options.threads]
                 for name, backend in self.backends.items()
             ],
-            [options.precision, options.rounding, options.signature, options.extra_outputs],
+            [options.precision, options.rounding, options.signature, options.outputs, options.extra_outputs],
             sorted(shapes.items()),
             _value_digests(values),
         )

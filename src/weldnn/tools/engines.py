@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 import weldnn
+from weldnn.runtime.sources import open_source
 
 # One whole run: arrays in, and fresh arrays out in the file's order.
 Call: TypeAlias = Callable[[], Iterable[np.ndarray]]
@@ -64,6 +65,9 @@ def _litert(job: Job, reference: bool) -> Loaded:
         given.append((details["index"], array))
     interpreter.allocate_tensors()
     taken = [details["index"] for details in interpreter.get_output_details()]
+    if job.options.get("outputs"):
+        numbers = {info.name: info.number for info in open_source(job.path).interface().outputs}
+        taken = [numbers[name] for name in job.output_names]
 
     def call() -> list[np.ndarray]:
         for index, array in given:
@@ -83,7 +87,7 @@ def _onnxruntime(job: Job, reference: bool) -> Loaded:
     if reference:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session, inputs = onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"]), job.inputs
-    return Loaded(lambda: session.run(None, inputs), onnxruntime.__version__)
+    return Loaded(lambda: session.run(job.output_names, inputs), onnxruntime.__version__)
 
 
 def _openvino(job: Job, reference: bool) -> Loaded:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -82,11 +82,11 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     load_converters(None if functions else operator_counts)
     scope.names.update(stored_tensors(model.graph))
     _add_inputs(scope, model.graph, request)
-    scope.convert(model.graph.node)
+    names = _output_names(model, request)
+    scope.convert(model.graph.node if request.outputs is None else _needed_nodes(model.graph.node, names))
     for name in request.extra_outputs:
         if name not in scope.names:
             raise InputError(f"the model has no tensor named {name!r}")
-    names = _output_names(model, request)
     try:
         graph.outputs = dict(zip(names, scope.tensors(names)))
     except Unsupported as cause:
@@ -124,9 +124,20 @@ def _parse(data: bytes) -> ModelProto:
 
 
 def _output_names(model: ModelProto, request: ReadRequest) -> list[str]:
-    return list(
-        dict.fromkeys([*(info.name for info in model.graph.output), *map(str, request.extra_outputs)])
-    )
+    own = request.chosen_outputs([info.name for info in model.graph.output])
+    return list(dict.fromkeys([*own, *map(str, request.extra_outputs)]))
+
+
+def _needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """Converting any other would leave its checks of sizes in the graph, and all that those need."""
+    wanted, needed = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(filter(None, node.output)):
+            needed.append(node)
+            for inner in all_nodes([node]):
+                wanted.update(inner.input)
+                wanted.update(info.name for attribute in inner.attribute for info in attribute.g.output)
+    return needed[::-1]
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:

@@ -53,7 +53,8 @@ def entry_point(file: TfliteFile, request: ReadRequest) -> EntryPoint:
         raise InputError(f"the model has no signature {request.signature!r}; it has {list(file.signatures)}")
     subgraph = file.subgraphs[entry.subgraph]
     extras = [_tensor_number(subgraph, wanted) for wanted in request.extra_outputs]
-    return entry._replace(outputs=entry.outputs | _name_tensors(subgraph, extras, entry.outputs))
+    own = {name: entry.outputs[name] for name in request.chosen_outputs(entry.outputs)}
+    return entry._replace(outputs=own | _name_tensors(subgraph, extras, own))
 
 
 def _tensor_number(subgraph: Subgraph, wanted: str | int) -> int:
