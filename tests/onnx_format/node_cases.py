@@ -1,6 +1,7 @@
 """ONNX's own node tests, and a verdict on each."""
 
 import functools
+import re
 import warnings
 from pathlib import Path
 
@@ -24,6 +25,8 @@ INEXACT = (
     "test_dft_inverse",
     "test_dft_inverse_opset19",
 )
+# The stored answers of these are draws from NumPy's generator, so only their shapes and types can agree.
+_RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 REFUSED = frozenset(
     line
     for line in Path(__file__).with_name("refused_cases.txt").read_text().splitlines()
@@ -63,10 +66,11 @@ def verdict(case, backend):
         model = onnx_backend.prepare(case.model, backends=[backend])
         for inputs, expected in case.data_sets:
             outputs = model.run([_array(value) for value in inputs])
+            expected = [_array(value) for value in expected]
+            if _RANDOM.fullmatch(case.name):
+                expected, outputs = ([*map(np.zeros_like, arrays)] for arrays in (expected, outputs))
             with np.errstate(all="ignore"):
-                Runner.assert_similar_outputs(
-                    [_array(value) for value in expected], outputs, case.rtol, case.atol
-                )
+                Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
     except weldnn.UnsupportedModelError as error:
         return "refused", str(error)
     except (AssertionError, weldnn.WeldError) as error:

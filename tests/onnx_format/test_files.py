@@ -80,22 +80,24 @@ def test_a_double_constant_may_be_cast():
 def test_all_that_a_model_lacks_is_named_at_once():
     m = Sketch()
     x = m.input(3, 3)
-    m.Multinomial(x)
-    late = m.Mystery(m.Cast(m.Relu(m.Det(x)), to=TensorProto.UINT64), domain="local")
-    m.output(late, m.Dropout(x, 0.5, True), m.Neg(m.input(2, dtype=np.float64)), m.Relu(x, strength=3))
+    m.StringSplit(x)
+    late = m.Mystery(m.Cast(m.Relu(m.ImageDecoder(x)), to=TensorProto.UINT64), domain="local")
+    m.output(
+        late, m.Pad(x, [1] * 4, mode="spiral"), m.Neg(m.input(2, dtype=np.float64)), m.Relu(x, strength=3)
+    )
     with pytest.raises(weldnn.UnsupportedModelError) as caught:
         load(m.data())
     message = str(caught.value)
     for lack in (
-        "Det",
+        "ImageDecoder",
         "uint64",
         "local.Mystery",
-        "Dropout: training",
+        "Pad: the value 'spiral'",
         "float64",
         "Relu: the attribute 'strength'",
     ):
         assert lack in message
-    assert "\n" not in message and "Multinomial" not in message
+    assert "\n" not in message and "StringSplit" not in message
 
 
 def _with_external_data(location, offset=0):

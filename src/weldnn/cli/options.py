@@ -86,9 +86,12 @@ class LoadingOptions(ModelOptions):
         ),
     ] = None
     threads: Annotated[int | None, _loading(metavar="N", help="By default, every usable core.")] = None
+    seed: Annotated[int | None, _loading(metavar="N", help="Make the model's random numbers repeatable.")] = (
+        None
+    )
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"backends": self.backends, "threads": self.threads}
+        return super().settings() | {"backends": self.backends, "threads": self.threads, "seed": self.seed}
 
     def load(self, **changes: Any) -> "weldnn.Model":
         return weldnn.load(self.model, **self.keywords() | changes)

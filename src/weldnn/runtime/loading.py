@@ -33,6 +33,7 @@ def load(
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     extra_outputs: Sequence[str | int] = (),
+    seed: int | None = None,
 ) -> Model:
     """Compile a .tflite or .onnx model, or fetch its compiled form from the cache.
 
@@ -47,9 +48,10 @@ def load(
         signature: The TFLite entry point to run, whose names the inputs and outputs then have.
         outputs: The outputs to give, in this order. What only the others need is not computed.
         extra_outputs: Intermediate tensors to give as well, by name or by TFLite tensor number.
+        seed: Makes the model's random numbers repeatable. By default they differ from load to load.
     """
     options = LoadOptions(
-        backends, threads, shapes, precision, rounding, tune, signature, extra_outputs, outputs
+        backends, threads, shapes, precision, rounding, tune, signature, extra_outputs, outputs, seed
     )
     return load_source(open_source(model), options)
 

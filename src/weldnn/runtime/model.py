@@ -16,7 +16,7 @@ from weldnn.runtime.executor import Program, Trace
 from weldnn.runtime.fast_path import DeviceFastPath, FastPath, fast_path_into
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.shapes import Sizes
-from weldnn.runtime.state import KeptState, Snapshot
+from weldnn.runtime.state import KeptState, Snapshot, seeded
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class Model:
         self._hint = _RESIZE_HINT if interface.any_shape_may_be_pinned and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
         self._state = state
+        state.assign(seeded(options.seed) | state.by_key())
         self._fast_path: FastPath | None = None
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
@@ -73,7 +74,7 @@ class Model:
 
     def reset(self) -> None:
         """Put the state that is kept between runs back to how it was after loading."""
-        self._state.assign({})
+        self._state.assign(seeded(self._options.seed))
 
     @property
     def state(self) -> Snapshot:

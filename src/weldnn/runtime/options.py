@@ -36,6 +36,7 @@ class LoadOptions:
     signature: str | None = None
     extra_outputs: Sequence[str | int] = field(default=())
     outputs: Sequence[str] | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -43,6 +44,10 @@ class LoadOptions:
                 raise InputError(f"{name} is {getattr(self, name)!r}, wanted one of {', '.join(choices)}")
         if self.threads is not None and not (_is_count(self.threads) and 1 <= self.threads <= limits.THREADS):
             raise InputError(f"threads is {self.threads!r}, wanted a whole number from 1 to {limits.THREADS}")
+        if self.seed is not None:
+            if not (_is_count(self.seed) and self.seed < 2**64):
+                raise InputError(f"seed is {self.seed!r}, wanted a whole number from 0 to 2**64 - 1")
+            object.__setattr__(self, "seed", int(self.seed))
         if not isinstance(self.shapes, Mapping | None):
             raise InputError(
                 f"shapes is {self.shapes!r}, wanted a dict from the name of an input to its shape"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from weldnn.runtime import platform
 
 Execute = Callable[[tuple[np.ndarray, ...], tuple[int, ...]], None]
 Key = tuple[str | int, ...]
+# The variable that random numbers are drawn from. `ops/random.py` explains its two counters.
+GENERATOR_KEY: Key = ("random",)
 
 
 class Variable(NamedTuple):
@@ -74,6 +77,12 @@ class KeptState:
                 self.keep(variables, after)
 
         return run
+
+
+def seeded(seed: int | None) -> dict[Key, np.ndarray]:
+    """The generator before a model's first run. Without a seed, the system's entropy takes its place."""
+    first = os.urandom(8) if seed is None else seed.to_bytes(8, "little")
+    return {GENERATOR_KEY: np.array([int.from_bytes(first, "little", signed=True), 0], np.int64)}
 
 
 def _fitting(variable: Variable, value: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
 from weldnn.expr import INT64
 from weldnn.formats.onnx.node import OnnxNode, converts
-from weldnn.formats.onnx.scope import OnnxScope, is_runtime_value
+from weldnn.formats.onnx.scope import GENERATOR, OnnxScope, is_runtime_value
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
@@ -78,6 +78,10 @@ def _add_loop(
 ) -> list[Tensor]:
     """`inputs` are the trip count, the first condition and the loop-carried values."""
     trips, condition, *carried = inputs
+    if GENERATOR in captured:
+        from weldnn.formats.onnx.random import drawing_anew
+
+        body = drawing_anew(body)
     most = min(_MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES // (len(proto.node) + 1))
     if trips.value is not None and trips.value <= most:
         scope = node.scope.nested(node.scope.names.new_child(dict(captured)))

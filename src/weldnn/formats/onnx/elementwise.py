@@ -7,7 +7,6 @@ import math
 
 import numpy as np
 
-from weldnn.errors import UnsupportedModelError
 from weldnn.expr import BOOL, FLOAT32, DType
 from weldnn.formats.onnx.node import OnnxNode, Value, converts
 from weldnn.formats.onnx.tensors import element_type
@@ -182,8 +181,10 @@ def identity(node: OnnxNode) -> Value:
 
 @converts("Dropout")
 def dropout(node: OnnxNode) -> list[Tensor]:
-    if node.optional(2) and node.constant_scalar(2) and (node.value(1) is None or node.constant_scalar(1)):
-        raise UnsupportedModelError("training mode")
+    if node.optional(2) and node.constant_scalar(2) and (not node.optional(1) or known_value(node[1]) != 0):
+        from weldnn.formats.onnx.random import training_dropout
+
+        return training_dropout(node)
     # The mask has the data's type until opset 10.
     kept = node.cast(node.graph.constant(True), node[0].dtype if node.opset < 10 else BOOL)
     return [node[0], node.add(Broadcast(node[0].shape), kept)] if node.has_output(1) else [node[0]]

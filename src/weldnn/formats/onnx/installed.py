@@ -20,8 +20,8 @@ VERSION = onnx.__version__
 # ONNX Runtime's own domain has had only one opset.
 NEWEST_OPSETS = {domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()}
 NEWEST_OPSETS["com.microsoft"] = 1
-# Their bodies draw random numbers or work on sequences.
-_NOT_INLINED = ("Bernoulli", "SequenceMap")
+# Its body works on sequences.
+_NOT_INLINED = ("SequenceMap",)
 
 
 def _find(op_type: str, domain: str, opset: int) -> Any:

@@ -16,6 +16,7 @@ from weldnn.formats.families import import_families
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.node import CONVERTERS, Converter
 from weldnn.formats.onnx.scope import (
+    GENERATOR,
     OnnxModel,
     OnnxScope,
     Unsupported,
@@ -40,8 +41,16 @@ _ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 # The most common first.
 _FAMILIES = (
     *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
-    *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
+    *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused", "random"),
 )
+_RANDOM_OPERATORS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 
 
 def load_converters(operators: Collection[str] | None = None) -> dict[str, Converter]:
@@ -82,6 +91,10 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     load_converters(None if functions else operator_counts)
     scope.names.update(stored_tensors(model.graph))
     _add_inputs(scope, model.graph, request)
+    if _may_draw(model, operator_counts):
+        from weldnn.formats.onnx import random
+
+        random.add_generator(scope)
     names = _output_names(model, request)
     scope.convert(model.graph.node if request.outputs is None else _needed_nodes(model.graph.node, names))
     for name in request.extra_outputs:
@@ -93,9 +106,22 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
         if cause.request and not cause.features:
             raise cause.request from None
         raise _unsupported_model(cause.features) from None
+    if GENERATOR in scope.names:
+        random.keep_generator(graph, scope.names[GENERATOR])
     interface = _interface(model, request, operator_counts)
     outputs = tuple(_with_inferred_shape(info, graph.outputs[info.name]) for info in interface.outputs)
     return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
+
+
+def _may_draw(model: ModelProto, operator_counts: Mapping[str, int]) -> bool:
+    if not model.functions and "Dropout" not in operator_counts:
+        return not _RANDOM_OPERATORS.isdisjoint(operator_counts)
+    nodes = all_nodes(node for body in (model.graph, *model.functions) for node in body.node)
+    # Only its third input can put a dropout in training mode.
+    return any(
+        node.op_type in _RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.input) > 2)
+        for node in nodes
+    )
 
 
 def _unsupported_model(features: Iterable[str]) -> UnsupportedModelError:

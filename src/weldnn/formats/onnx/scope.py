@@ -26,6 +26,9 @@ from weldnn.graph import Graph, Literal, Tensor, require
 if TYPE_CHECKING:
     from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
+# The name of the random generator among a scope's values, if the model may draw. No file can spell it.
+GENERATOR: Any = ("random",)
+
 
 class Unsupported(UnsupportedModelError):
     """Takes the place of a value that could not be made.
@@ -65,6 +68,8 @@ class OnnxModel:
     functions: Mapping[tuple[str, str, str], FunctionProto]
     # Inlining and unrolling multiply a file's nodes, so they are counted as they are met.
     node_count: int = 0
+    # The outputs of the node that is being converted, after those of each call, branch or loop around it.
+    path: tuple[list[str], ...] = ()
 
     def local_function(self, node: NodeProto) -> FunctionProto | None:
         return self.functions.get((domain_of(node), node.op_type, node.overload))
@@ -177,7 +182,7 @@ class OnnxScope:
         inner = [*protos, *(attribute.g for node in nodes for attribute in node.attribute)]
         used = [name for node in nodes for name in node.input]
         used += [info.name for proto in inner for info in proto.output]
-        return {name: self.value(name) for name in used if name and name in self.names}
+        return {name: self.value(name) for name in (*filter(None, used), GENERATOR) if name in self.names}
 
     def for_subgraph(self, graph: Graph, captured: Mapping[str, Value | Unsupported]) -> OnnxScope:
         """A scope that builds a separate graph. Captured values that are not constant become its inputs."""
@@ -201,8 +206,10 @@ class OnnxScope:
     def convert(self, nodes: Sequence[NodeProto]) -> None:
         self.model.node_count += len(nodes) + 1
         _check_count(self.model.node_count)
+        around = self.model.path
         for proto in nodes:
             kind, outputs = operator_name(proto), list(proto.output)
+            self.model.path = (*around, outputs)
             label = str(proto.name or (outputs[0] if outputs else kind))
             results: Sequence[Value | Unsupported | None]
             try:
@@ -221,6 +228,7 @@ class OnnxScope:
                     self.names[name] = (
                         Unsupported([f"{kind}: output {position}"]) if result is None else result
                     )
+        self.model.path = around
 
     def _results(
         self, proto: NodeProto, kind: str, outputs: list[str], label: str
@@ -293,8 +301,9 @@ class OnnxScope:
             fields.check(message)
         for default in function.attribute_proto:
             fields.check_attribute(default)
+        arguments = {name: node.value(position) for position, name in enumerate(function.input)}
         inner = self.nested(
-            ChainMap({name: node.value(position) for position, name in enumerate(function.input)}),
+            ChainMap(arguments, {GENERATOR: self.names[GENERATOR]} if GENERATOR in self.names else {}),
             opsets={**self.opsets, **opsets_of(function)},
             call_attributes={default.name: default for default in function.attribute_proto}
             | dict(node.attributes),

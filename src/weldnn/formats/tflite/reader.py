@@ -17,12 +17,22 @@ from weldnn.formats.tflite.operation import CONVERTERS, Converter
 from weldnn.formats.tflite.scope import TfliteModel, TfliteScope
 from weldnn.formats.tflite.sharing import VariableSharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
-from weldnn.formats.tflite.variables import TrackedVariables
+from weldnn.formats.tflite.variables import GENERATOR, RANDOM_OPERATORS, TrackedVariables
 from weldnn.graph import Graph
 from weldnn.interface import TensorInfo
 
 # The most common first.
-_FAMILIES = ("layers", "arithmetic", "movement", "images", "indexing", "detection", "recurrent", "control")
+_FAMILIES = (
+    "layers",
+    "arithmetic",
+    "movement",
+    "images",
+    "indexing",
+    "detection",
+    "recurrent",
+    "control",
+    "random",
+)
 
 
 def load_converters(operators: Collection[str] | None = None) -> dict[str, Converter]:
@@ -87,6 +97,10 @@ def _build(file: TfliteFile, entry: EntryPoint, request: ReadRequest) -> Graph:
     for number in model.sharing.other_initialisers:
         # Initialisers give variables a type and a first value, even if this entry point does not call them.
         scope.variables.initial.update(scope.initial_values(number))
+    if any(
+        operator.name in RANDOM_OPERATORS for subgraph in file.subgraphs for operator in subgraph.operators
+    ):
+        scope.variables.initial[GENERATOR] = np.zeros(2, np.int64)
     scope.convert()
     if model.missing:
         raise UnsupportedModelError(f"the model needs what weldnn lacks: {', '.join(model.missing)}")

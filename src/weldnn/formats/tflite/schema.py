@@ -201,6 +201,7 @@ _OPTIONS = {
         f"{_STRIDES} filter_width:int32 filter_height:int32 {_ACTIVATION}",
     ),
     "RNNOptions": ("RNN", f"{_ACTIVATION} {_ASYMMETRIC}"),
+    "RandomOptions": ("RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL", "seed:int64 seed2:int64"),
     "ReducerOptions": ("MEAN SUM REDUCE_PROD REDUCE_MAX REDUCE_MIN REDUCE_ANY REDUCE_ALL", "keep_dims:bool"),
     "ReshapeOptions": ("RESHAPE", "new_shape:[int32]"),
     "ResizeBilinearOptions": (

@@ -15,7 +15,7 @@ from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation
 from weldnn.formats.tflite.schema import NEWEST_VERSIONS
 from weldnn.formats.tflite.sharing import VariableSharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
-from weldnn.formats.tflite.variables import Handle, TrackedVariables, filled
+from weldnn.formats.tflite.variables import GENERATOR, Handle, TrackedVariables, filled
 from weldnn.graph import Graph, Shape, Tensor, require
 
 
@@ -146,6 +146,11 @@ class TfliteScope:
                 if not model.missing:
                     raise InvalidModelError(f"{label}: {error}") from None
                 self._add_placeholders(record)
+        if generator := self.variables.current.get(GENERATOR):
+            from weldnn.ops.random import advanced
+
+            # The next run, or the next trip of a loop, draws other numbers.
+            self.variables.current[GENERATOR] = advanced(self.graph, generator)
 
     def _convert_operator(self, record: OperatorRecord) -> None:
         if record.name not in CONVERTERS:

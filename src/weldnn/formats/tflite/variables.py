@@ -11,6 +11,7 @@ from weldnn.errors import UnsupportedModelError
 from weldnn.formats.tflite.description import unused_name
 from weldnn.formats.tflite.file import OperatorRecord
 from weldnn.graph import Graph, State, Tensor, TensorType
+from weldnn.runtime.state import GENERATOR_KEY
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Handle:
     def of_initialiser(subgraph: int) -> Handle:
         """A flag that says whether a CALL_ONCE has run this subgraph."""
         return Handle(("initialised", subgraph), f"initialised {subgraph}")
+
+
+# Random numbers are drawn from a hidden variable, so it passes through branches and loops as any other does.
+GENERATOR = Handle(GENERATOR_KEY, "random")
+RANDOM_OPERATORS = frozenset({"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"})
 
 
 def filled(kind: TensorType, fill: int = 0) -> np.ndarray:
