@@ -12,6 +12,10 @@ from weldnn.graph import typical
 # Lanes that lie within this many vectors are loaded whole and shuffled, and not gathered.
 WIDEST_PATTERN = 8
 _ELEMENTARY = ("exp", "gradual_exp", "log", "tanh", "sin", "cos", "atan", "power")
+# Costs in instructions: one of those functions, and any other arithmetic.
+_ELEMENTARY_COST, _ARITHMETIC_COST = 12, 0.5
+# A shuffled load, each lane of a gather, starting a loop, and a horizontal reduction.
+_SHUFFLE_COST, _GATHER_LANE_COST, _LOOP_START_COST, _HORIZONTAL_COST = 4, 2, 2, 12
 
 
 @memoised
@@ -50,40 +54,30 @@ def _access_cost(offset: Expr, axis: Expr, lanes: int) -> float:
     varying = split_lanes(substitute(offset, {axis: variable(2**20) * lanes + lane(lanes)}))[1]
     if varying.lanes == 1 or varying is lane(lanes):
         return 1
-    return (
-        4
-        if len(varying.variables) == 1 and varying.high - varying.low < WIDEST_PATTERN * lanes
-        else 2 * lanes
-    )
+    is_shuffle = len(varying.variables) == 1 and varying.high - varying.low < WIDEST_PATTERN * lanes
+    return _SHUFFLE_COST if is_shuffle else _GATHER_LANE_COST * lanes
 
 
 def element_cost(roots: Sequence[Expr], offsets: Sequence[Expr], axis: Expr | None, lanes: int) -> float:
-    """Roughly the instructions for each element, reductions aside, with `axis` along the lanes.
-
-    `offsets` are those of stores.
-    """
+    """Instructions per element, reductions aside, if `axis` is vectorised. `offsets` are those of stores."""
     total, seen, stack = 0.0, set(), list(roots)
     while stack:
         node = stack.pop()
-        if (
-            node in seen
-            or not node.args
-            or node.op == "reduce"
-            or (axis is not None and axis not in node.variables)
-        ):
+        is_invariant = axis is not None and axis not in node.variables
+        if node in seen or not node.args or node.op == "reduce" or is_invariant:
             continue
         seen.add(node)
         if node.op == "load":
             total += 1 if axis is None else _access_cost(node.args[0], axis, lanes)
         else:
-            total += 12 if node.op in _ELEMENTARY else 0.5
+            total += _ELEMENTARY_COST if node.op in _ELEMENTARY else _ARITHMETIC_COST
             stack += node.usual_args
     if axis is None:
         return total + len(offsets) + 1
     size = typical(extent_of(axis))
     stores = sum(_access_cost(offset, axis, lanes) for offset in offsets)
     # A shorter axis wastes lanes, and a short loop costs as much to start as to run.
-    return ((total + stores + 1) * math.ceil(size / lanes) + 2) / max(size, 1)
+    return ((total + stores + 1) * math.ceil(size / lanes) + _LOOP_START_COST) / max(size, 1)
 
 
 def nest_cost(
@@ -100,10 +94,8 @@ def nest_cost(
                 cost = terms * element_cost([body], [], axis, lanes)
             else:
                 # With no vector outside it, a reduction may take the lanes for itself.
-                cost = min(
-                    terms * element_cost([body], [], each, lanes) + 12 * (each is not None)
-                    for each in (*inner, None)
-                )
+                vectorised = [terms * element_cost([body], [], x, lanes) + _HORIZONTAL_COST for x in inner]
+                cost = min([*vectorised, terms * element_cost([body], [], None, lanes)])
             total += cost / max(sharers, 1)
     return total
 

@@ -29,7 +29,7 @@ class InstructionSet(abc.ABC):
     native: frozenset[str]
     # The smallest element, in bytes, that loads and stores take a mask for.
     smallest_masked = 16
-    # Whether a dot product can take one lane of a register, so that one load serves several steps.
+    # Whether a dot-product instruction can broadcast one lane itself, so that one load serves several steps.
     multiplies_by_lane = False
     has_funnel_shift = False
 
@@ -66,7 +66,4 @@ class InstructionSet(abc.ABC):
     def default_float_mode(
         self, writer: LlvmWriter, keeps_denormals: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """Inside, floats round to nearest and denormals are zero, unless `keeps_denormals`.
-
-        The caller's mode comes back afterwards.
-        """
+        """Only inside, floats round to nearest, and denormals are zero unless `keeps_denormals`."""

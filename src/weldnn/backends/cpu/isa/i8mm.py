@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from weldnn.backends.cpu.isa import microkernel
 from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Microkernel, Weights
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import LlvmWriter
@@ -21,7 +22,7 @@ def _smmla(writer: LlvmWriter, accumulator: Value, activations: Value, weights: 
 
 
 class PairedMicrokernel(Microkernel):
-    """Inside the loop, two pixels' rows of accumulators hold their first two channels and their last two."""
+    """Inside the loop, each accumulator is a 2x2 block: two pixels by half of a vector's four channels."""
 
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa, DotProduct(INT8, INT8, INT32, 8, _smmla))
@@ -35,15 +36,14 @@ class PairedMicrokernel(Microkernel):
 
     def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
         cycles, loads = super().step_cycles(pixels + pixels % 2, vectors)
-        return max(cycles, (loads + vectors) / 2), loads + vectors
+        return max(cycles, (loads + vectors) / microkernel.LOADS_PER_CYCLE), loads + vectors
 
     def multiply(
         self, writer: LlvmWriter, initial: Accumulators, activations: Activations, weights: Weights
     ) -> Accumulators:
         paired = _exchange_halves(writer, [*initial, initial[-1]] if len(initial) % 2 else initial)
-        return _exchange_halves(writer, super().multiply(writer, paired, activations, weights))[
-            : len(initial)
-        ]
+        blocks = super().multiply(writer, paired, activations, weights)
+        return _exchange_halves(writer, blocks)[: len(initial)]
 
     def _broadcaster(
         self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int
@@ -79,10 +79,7 @@ class PairedMicrokernel(Microkernel):
 def _exchange_halves(writer: LlvmWriter, rows: Accumulators) -> list[list[Value]]:
     """Between two pixels' vectors of four channels and two 2x2 blocks, in either direction."""
     return [
-        [
-            writer.shuffle([writer.splat(value, 4) for value in pair], order)
-            for pair in zip(*rows[at : at + 2])
-        ]
+        [writer.shuffle([writer.splat(x, 4) for x in pair], order) for pair in zip(*rows[at : at + 2])]
         for at in range(0, len(rows), 2)
         for order in ((0, 1, 4, 5), (2, 3, 6, 7))
     ]

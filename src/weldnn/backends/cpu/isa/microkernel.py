@@ -33,9 +33,8 @@ if TYPE_CHECKING:
 # A row of vectors for each pixel.
 Accumulators: TypeAlias = Sequence[Sequence[Value]]
 CACHE_LINE = 64
-# The cost model's core issues two dot products and two loads a cycle, and has an accumulator ready again
-# after this many.
-_LATENCY_CYCLES = 4
+# The core that the cost model assumes. The latency is that of a dot-product instruction's accumulator.
+DOTS_PER_CYCLE, LOADS_PER_CYCLE, _LATENCY_CYCLES = 2, 2, 4
 
 
 class DotProduct(NamedTuple):
@@ -49,7 +48,7 @@ class DotProduct(NamedTuple):
     accumulator: DType
     depth: int
     emit: Callable[[LlvmWriter, Value, Value, Value], Value]
-    # More than one also needs a spare register.
+    # How many machine instructions it takes. Each after the first needs a temporary register.
     instructions: int = 1
 
 
@@ -106,9 +105,11 @@ class Microkernel:
     def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
         """The cycles of one step when all is in L1, and its count of loads."""
         loads = vectors + (pixels / 4 if self.isa.multiplies_by_lane else pixels)
-        return max(pixels * vectors * self.dot.instructions / 2, loads / 2, _LATENCY_CYCLES), loads
+        dots = pixels * vectors * self.dot.instructions
+        return max(dots / DOTS_PER_CYCLE, loads / LOADS_PER_CYCLE, _LATENCY_CYCLES), loads
 
     def steps(self, length: Dim) -> Dim:
+        """How many dot-product instructions an accumulator needs for a reduction of this length."""
         return (length + self.dot.depth - 1) // self.dot.depth
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
@@ -120,9 +121,8 @@ class Microkernel:
         *outer, channels, segments, length = weights.shape
         lanes, depth = self.isa.lanes, self.dot.depth
         if channels % lanes or length % depth:
-            weights = np.pad(
-                weights, [(0, 0)] * len(outer) + [(0, -channels % lanes), (0, 0), (0, -length % depth)]
-            )
+            padding = [(0, -channels % lanes), (0, 0), (0, -length % depth)]
+            weights = np.pad(weights, [(0, 0)] * len(outer) + padding)
         parts = weights.reshape(*outer, -1, lanes, segments, math.ceil(length / depth), depth)
         return np.ascontiguousarray(np.moveaxis(parts, -4, -2), self.dot.weight.numpy)
 
@@ -138,17 +138,15 @@ class Microkernel:
                 writer.put(variable, value)
 
         def get(variables: Sequence[Value]) -> list[list[Value]]:
-            return [
-                list(map(writer.get, variables[at : at + width])) for at in range(0, len(variables), width)
-            ]
+            values = list(map(writer.get, variables))
+            return [values[at : at + width] for at in range(0, len(values), width)]
 
         def emit_steps(
             variables: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int
         ) -> None:
-            rows = get(variables)
-            broadcast = self._broadcaster(
-                writer, activations.storage, [at + first * dot.depth for at in offsets], count
-            )
+            """`count` steps from step `first` of a segment, which has `before` steps of others before it."""
+            rows, starts = get(variables), [at + first * dot.depth for at in offsets]
+            broadcast = self._broadcaster(writer, activations.storage, starts, count)
             for number in range(count):
                 start = (before + first + number) * weights.step_stride + weights.start
                 places = [(weights.storage, start + at * weights.vector_stride) for at in range(width)]
@@ -200,10 +198,10 @@ class Microkernel:
 
         def broadcast(step: int, pixel: int) -> Value:
             if self.isa.multiplies_by_lane and count > 1:
-                return writer.reinterpret(
-                    writer.shuffle([load(pixel, 0, count)], [step] * lanes), dot.activation
-                )
-            return writer.reinterpret(writer.splat(load(pixel, step, 1), lanes), dot.activation)
+                vector = writer.shuffle([load(pixel, 0, count)], [step] * lanes)
+            else:
+                vector = writer.splat(load(pixel, step, 1), lanes)
+            return writer.reinterpret(vector, dot.activation)
 
         return broadcast
 
@@ -218,7 +216,5 @@ class Microkernel:
         vectors = [writer.read(writer.address(*place), dot.weight, self.step_size) for place in weights]
         for pixel, row in enumerate(rows):
             activations = broadcast(pixel)
-            row[:] = [
-                dot.emit(writer, accumulator, activations, vector)
-                for accumulator, vector in zip(row, vectors)
-            ]
+            for at, vector in enumerate(vectors):
+                row[at] = dot.emit(writer, row[at], activations, vector)

@@ -46,10 +46,8 @@ class Neon(InstructionSet):
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:
             lanes = pair[0].lanes
-            halves = [
-                writer.intrinsic(f"aarch64.neon.{name}.v{lanes}i{result.bits}", result, lanes, part)
-                for part in pair
-            ]
+            name = f"aarch64.neon.{name}.v{lanes}i{result.bits}"
+            halves = [writer.intrinsic(name, result, lanes, part) for part in pair]
             return writer.shuffle(halves, range(2 * lanes))
 
         words = halve("sqxtn", INT16, values[:2]), halve("sqxtn", INT16, values[2:])
@@ -67,17 +65,12 @@ class Neon(InstructionSet):
     def lookup(self, writer: LlvmWriter, table: Value, indices: Value, dtype: DType) -> Value | None:
         found: list[Value] = []
         for start in range(0, 256, 64):
-            places = (
-                writer.advance(table, writer.literal(at, INDEX), dtype) for at in range(start, start + 64, 16)
-            )
-            rows = [writer.read(place, dtype, 16, invariant=True) for place in places]
-            # An index past these 64 entries leaves its lane as it is.
+            offsets = (writer.literal(at, INDEX) for at in range(start, start + 64, 16))
+            rows = [writer.read(writer.advance(table, x, dtype), dtype, 16, invariant=True) for x in offsets]
             moved = writer.primitive("subtract", UINT8, (indices, writer.literal(start, UINT8)))
-            found = [
-                writer.intrinsic(
-                    f"aarch64.neon.{'tbx4' if found else 'tbl4'}.v16i8", dtype, 16, *found, *rows, moved
-                )
-            ]
+            # For an index past these 64 entries, tbx leaves the lane as it is.
+            name = "tbx4" if found else "tbl4"
+            found = [writer.intrinsic(f"aarch64.neon.{name}.v16i8", dtype, 16, *found, *rows, moved)]
         return found[0]
 
     def relax(self, writer: LlvmWriter) -> None:
@@ -86,8 +79,7 @@ class Neon(InstructionSet):
     @contextlib.contextmanager
     def default_float_mode(self, writer: LlvmWriter, keeps_denormals: bool = False) -> Iterator[None]:
         saved = writer.intrinsic("aarch64.get.fpcr", INT64, 1)
-        writer.intrinsic(
-            "aarch64.set.fpcr", None, 1, writer.literal(0 if keeps_denormals else _FLUSH_TO_ZERO, INT64)
-        )
+        mode = 0 if keeps_denormals else _FLUSH_TO_ZERO
+        writer.intrinsic("aarch64.set.fpcr", None, 1, writer.literal(mode, INT64))
         yield
         writer.intrinsic("aarch64.set.fpcr", None, 1, saved)

@@ -28,40 +28,34 @@ class X86(InstructionSet):
         self.registers = 32 if self.lanes == 16 else 16
         self.smallest_masked = {16: 1, 8: 4, 4: 16}[self.lanes]
         self.has_funnel_shift = "avx512vbmi2" in features
-        self.native = frozenset(["round_to_integer"] + ["round", "floor", "float16"] * (self.lanes >= 8))
-        self.float_kernel = Microkernel(
-            self, FLOAT_DOT if "fma" in features else FLOAT_DOT._replace(instructions=2)
-        )
+        self.native = frozenset({"round_to_integer"})
+        if self.lanes >= 8:
+            self.native |= {"round", "floor", "float16"}
+        self.float_kernel = Microkernel(self, FLOAT_DOT._replace(instructions=1 if "fma" in features else 2))
         if features & {"avx512vnni", "avxvnni"}:
             self.word_kernel = Microkernel(self, DotProduct(INT16, INT16, INT32, 2, self._vnni))
             self.byte_kernels = [Microkernel(self, DotProduct(UINT8, INT8, INT32, 4, self._vnni))]
         else:
-            self.word_kernel = Microkernel(
-                self, DotProduct(INT16, INT16, INT32, 2, self._pmaddwd, instructions=2)
-            )
+            pmaddwd = DotProduct(INT16, INT16, INT32, 2, self._pmaddwd, instructions=2)
+            self.word_kernel = Microkernel(self, pmaddwd)
             # vpmaddubsw would be faster, but it saturates.
             self.byte_kernels = [self.word_kernel]
         if "avx512bf16" in features:
             self.bfloat_kernels = [Microkernel(self, DotProduct(BFLOAT16, BFLOAT16, FLOAT32, 2, _vdpbf16ps))]
 
-    def _name(self, instruction: str, narrowest: str) -> str:
-        return {
-            16: f"x86.avx512.{instruction}.512",
-            8: f"x86.avx2.{instruction}",
-            4: f"x86.sse2.{narrowest}",
-        }[self.lanes]
+    def _name(self, avx: str, sse: str) -> str:
+        """LLVM's intrinsic for this vector width, from its names for AVX and for SSE."""
+        return {16: f"x86.avx512.{avx}.512", 8: f"x86.avx2.{avx}", 4: f"x86.sse2.{sse}"}[self.lanes]
 
     def _vnni(self, writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
-        name = "vpdpbusd" if activations.dtype.size == 1 else "vpdpwssd"
-        return writer.intrinsic(
-            f"x86.avx512.{name}.{32 * self.lanes}", INT32, self.lanes, accumulator, activations, weights
-        )
+        instruction = "vpdpbusd" if activations.dtype.size == 1 else "vpdpwssd"
+        name = f"x86.avx512.{instruction}.{32 * self.lanes}"
+        return writer.intrinsic(name, INT32, self.lanes, accumulator, activations, weights)
 
     def _pmaddwd(self, writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
         name = self._name("pmaddw.d" if self.lanes == 16 else "pmadd.wd", "pmadd.wd")
-        return writer.primitive(
-            "add", INT32, (accumulator, writer.intrinsic(name, INT32, self.lanes, activations, weights))
-        )
+        products = writer.intrinsic(name, INT32, self.lanes, activations, weights)
+        return writer.primitive("add", INT32, (accumulator, products))
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def pack(name: str, result: DType, left: Value, right: Value) -> Value:
@@ -83,9 +77,8 @@ class X86(InstructionSet):
         size = indices.lanes
 
         def part(start: int, count: int) -> Value:
-            return writer.read(
-                writer.advance(table, writer.literal(start, INDEX), dtype), dtype, count, invariant=True
-            )
+            address = writer.advance(table, writer.literal(start, INDEX), dtype)
+            return writer.read(address, dtype, count, invariant=True)
 
         if "avx512vbmi" in self.features:
             name = "x86.avx512.vpermi2var.qi.512"
@@ -102,9 +95,8 @@ class X86(InstructionSet):
         while len(found) > 1:
             # Each higher bit of the index halves the candidates. Moved to the sign, it drives a blend.
             shift = writer.literal(len(found).bit_length() - 2, INT16)
-            moved = writer.reinterpret(
-                writer.primitive("shift_left", INT16, (writer.reinterpret(indices, INT16), shift)), INT8
-            )
+            words = writer.primitive("shift_left", INT16, (writer.reinterpret(indices, INT16), shift))
+            moved = writer.reinterpret(words, INT8)
             is_set = writer.primitive("less", BOOL, (moved, writer.literal(0, INT8)))
             found = [
                 writer.primitive("select", dtype, (is_set, odd, even))
@@ -118,9 +110,8 @@ class X86(InstructionSet):
     @contextlib.contextmanager
     def default_float_mode(self, writer: LlvmWriter, keeps_denormals: bool = False) -> Iterator[None]:
         saved, ours = writer.local(INT32), writer.local(INT32)
-        writer.put(
-            ours, writer.literal(_FLOAT_MODE if keeps_denormals else _FLOAT_MODE | _NO_DENORMALS, INT32)
-        )
+        mode = _FLOAT_MODE if keeps_denormals else _FLOAT_MODE | _NO_DENORMALS
+        writer.put(ours, writer.literal(mode, INT32))
         writer.intrinsic("x86.sse.stmxcsr", None, 1, Value(saved.text, POINTER))
         writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(ours.text, POINTER))
         yield
@@ -129,12 +120,9 @@ class X86(InstructionSet):
 
 def _vdpbf16ps(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
     kind = "<32 x bfloat>"
-    operands = [
-        writer.instruction(f"bitcast {typed(value)} to {kind}", BFLOAT16).text
-        for value in (activations, weights)
-    ]
+    left = writer.instruction(f"bitcast {typed(activations)} to {kind}", BFLOAT16)
+    right = writer.instruction(f"bitcast {typed(weights)} to {kind}", BFLOAT16)
     name = "<16 x float> @llvm.x86.avx512bf16.dpbf16ps.512"
     writer.module.declarations[name] = f"declare {name}(<16 x float>, {kind}, {kind})"
-    return writer.instruction(
-        f"call {name}({typed(accumulator)}, {kind} {operands[0]}, {kind} {operands[1]})", FLOAT32, 16
-    )
+    call = f"call {name}({typed(accumulator)}, {kind} {left.text}, {kind} {right.text})"
+    return writer.instruction(call, FLOAT32, 16)

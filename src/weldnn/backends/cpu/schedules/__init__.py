@@ -20,7 +20,7 @@ from weldnn.plan.schedule import Choice, Schedule, rank
 
 _LONGEST_CHAIN = 5
 
-# Layers of which each reads only the one before.
+# Consecutive layers, each the only consumer of the one before, which could share a kernel.
 Chain: TypeAlias = Sequence[Layer]
 
 
@@ -55,7 +55,7 @@ def _is_tuned(node: Node) -> bool:
 
 
 def _reads_once(node: Node, tensor: Tensor) -> bool:
-    """Tuned schedules copy their data into a buffer, unless they can read it as it lies."""
+    """Tuned schedules copy their data into a buffer, unless they can read it in place."""
     return _is_tuned(node) and tensor not in node.inputs[2:]
 
 
@@ -68,7 +68,7 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel]:
         group = groups.popleft()
         tuned = Layer(group, isa) if _is_tuned(group.anchor) and not is_fused else None
         if chain and not (tuned and pipeline.can_follow(chain[-1], tuned)):
-            kernels += _cheapest_cut(chain)
+            kernels += _cheapest_partition(chain)
             chain = []
         if tuned:
             chain.append(tuned)
@@ -76,11 +76,11 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel]:
             kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa))
         else:
             kernels.append(generic_kernel(group, isa))
-    return kernels + _cheapest_cut(chain)
+    return kernels + _cheapest_partition(chain)
 
 
-def _cheapest_cut(chain: Chain) -> list[ScheduledKernel]:
-    """Cut a chain into the kernels that cost least together, by dynamic programming over its prefixes."""
+def _cheapest_partition(chain: Chain) -> list[ScheduledKernel]:
+    """Split a chain into the kernels that cost least together, by dynamic programming over its prefixes."""
     best: list[tuple[float, list[tuple[Chain, Choice[Chain, ScheduledKernel]]]]] = [(0, [])]
     for stop in range(1, len(chain) + 1):
         options = [

@@ -25,12 +25,12 @@ from weldnn.ops.reduction import Softmax
 from weldnn.plan.groups import Group, Nest
 from weldnn.plan.memory import Buffer, Role, View
 
-# Threads share heads, so fewer than this run as three kernels, whose rows threads can share.
+# Threads split this kernel by head. Fewer heads than this run as three kernels, which split by row.
 _FEWEST_HEADS = 2
 
 
 def is_attention(groups: Sequence[Group]) -> bool:
-    """Whether these are a batch of matmuls, a softmax of their rows, and matmuls of that."""
+    """Whether these are a batched matmul, a softmax of its rows, and a batched matmul of the result."""
     if [type(group.anchor.op) for group in groups] != [MatMul, Softmax, MatMul]:
         return False
     first, softmax, second = groups
@@ -49,10 +49,10 @@ def attention_kernel(groups: Sequence[Group], isa: InstructionSet) -> ScheduledK
     first, softmax, second = groups
     *heads, rows, columns = first.anchor.output.shape
     for (tensor,) in (first.outputs, softmax.outputs):
-        pitch = costs.uncrowded(columns, tensor.dtype)
+        pitch = costs.padded_pitch(columns, tensor.dtype)
         buffer = Buffer(tensor.dtype, rows * pitch, Role.SCRATCH)
         first.accessors.views[tensor] = View(buffer, 0, (*[0] * len(heads), pitch, 1))
-    scores, mixing = (BlockedMatmul(Layer(group, isa)) for group in (first, second))
+    scores, output = (BlockedMatmul(Layer(group, isa)) for group in (first, second))
 
     def emit_softmax(writer: KernelWriter, head: Expr) -> None:
         axes = positions((rows, columns))
@@ -62,7 +62,7 @@ def attention_kernel(groups: Sequence[Group], isa: InstructionSet) -> ScheduledK
         with writer.loop(own_heads[1], own_heads[0]) as head:
             scores.emit_matrix(writer, head)
             writer.subroutine("softmax", emit_softmax, head)
-            mixing.emit_matrix(writer, head)
+            output.emit_matrix(writer, head)
 
-    cycles = scores.workload.cycles + generic_kernel(softmax, isa).workload.cycles + mixing.workload.cycles
+    cycles = scores.workload.cycles + generic_kernel(softmax, isa).workload.cycles + output.workload.cycles
     return ScheduledKernel("attention", list(groups), Workload(element_count(tuple(heads)), 1, cycles), emit)

@@ -1,4 +1,4 @@
-"""The memory side of the cost model. The arithmetic side is with each tile."""
+"""The memory side of the cost model. Each schedule estimates its own arithmetic."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from weldnn.backends.cpu.isa.microkernel import CACHE_LINE
 from weldnn.expr import Dim, DType
 from weldnn.graph import Tensor, typical
 
-# Cycles for each byte of activations: within L2, beyond it, and from another core's cache.
-L2_CYCLES, L3_CYCLES, REMOTE_CYCLES = 0.008, 0.035, 0.06
-# Cycles for each byte of weights. They come from far on every run, but prefetching hides most of that.
-WEIGHT_CYCLES = 0.015
-# The same at the rate of main memory, which bounds a layer that does little with each weight.
-STREAMED_CYCLES = 0.13
+# For activations that come from L2, from beyond it, and from another core's cache.
+L2_CYCLES_PER_BYTE, L3_CYCLES_PER_BYTE, REMOTE_CYCLES_PER_BYTE = 0.008, 0.035, 0.06
+# For weights, which are cold on every run: behind a prefetch, and when memory bandwidth is the limit.
+WEIGHT_CYCLES_PER_BYTE, DRAM_CYCLES_PER_BYTE = 0.015, 0.13
+# Copying an input into a buffer: the rate for each vector lane, and the fixed cost of a row.
+LANE_BYTES_PER_CYCLE, ROW_COPY_CYCLES = 3, 20
+# Activations count as staying in L2 up to this share of it.
+_L2_SHARE = 0.7
 # Addresses this far apart fall into the same one or two sets of L1.
 _ALIASING_BYTES = 2048
 
 
 def scaled(size: Dim, factor: float) -> Dim:
-    """`size * factor` in whole numbers, as a size that may be free must be."""
+    """`size * factor` in fixed point, since a symbolic size allows only integer arithmetic."""
     return size * round(factor * 1024) // 1024
 
 
@@ -29,15 +31,16 @@ def tensor_bytes(tensors: Iterable[Tensor]) -> Dim:
 
 
 def traffic(isa: InstructionSet, size: Dim) -> Dim:
-    """The cycles for reading and writing so many bytes of activations. Two cores' L2 may share them."""
-    return scaled(size, L2_CYCLES if typical(size) < isa.processor.l2_bytes * 0.7 else L3_CYCLES)
+    """The cycles for reading and writing so many bytes of activations."""
+    fits_l2 = typical(size) < isa.processor.l2_bytes * _L2_SHARE
+    return scaled(size, L2_CYCLES_PER_BYTE if fits_l2 else L3_CYCLES_PER_BYTE)
 
 
-def crowds_cache(step_bytes: Dim) -> bool:
+def aliases_in_l1(step_bytes: Dim) -> bool:
     """Whether the rows of a tile, this far apart, would evict each other from L1."""
     return step_bytes != 0 and step_bytes % _ALIASING_BYTES == 0
 
 
-def uncrowded(pitch: Dim, dtype: DType) -> Dim:
-    """The pitch, with one cache line more if it needs that."""
-    return pitch + (CACHE_LINE // dtype.size if crowds_cache(pitch * dtype.size) else 0)
+def padded_pitch(pitch: Dim, dtype: DType) -> Dim:
+    """The distance between rows in elements, plus one cache line if the rows would alias in L1."""
+    return pitch + (CACHE_LINE // dtype.size if aliases_in_l1(pitch * dtype.size) else 0)

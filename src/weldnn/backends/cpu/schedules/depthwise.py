@@ -3,8 +3,8 @@
     for each vector of channels:
         load its weights into registers, if they fit
         for each row, and each tile of pixels in it:
-            for each row of the window: add the products of the lines with that row's weights
-            run the epilogue, and store into the next stage's lines or into memory
+            for each row of the window: accumulators += that row of the line buffer * that row's weights
+            run the epilogue, and store into the next stage's line buffer or the output
 
 A dot-product instruction sums neighbouring elements within a 32-bit lane, while a depthwise layer must keep
 its channels apart. So integer lines hold a "word" of neighbouring pixels in each channel's lane. One
@@ -21,27 +21,34 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.backends.cpu.constants import Packed
+from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE
 from weldnn.backends.cpu.schedules.base import Span
+from weldnn.backends.cpu.schedules.costs import ROW_COPY_CYCLES
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.lines import Lines
-from weldnn.backends.cpu.schedules.stages import Reuse, Stage
+from weldnn.backends.cpu.schedules.stages import Stage, WeightReuse
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels, write_tile
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import suffix
-from weldnn.expr import INT32, Dim, Expr, constant, lane, load, variable
+from weldnn.expr import INT8, INT32, Dim, Expr, constant, lane, load, variable
 from weldnn.graph import typical
 from weldnn.plan.groups import Store
 
 # A larger window loops over its rows, to bound the size of the code.
 _UNROLLED_TAPS = 9
+# For one vector of channels: to finish and store (or just copy) one pixel, and to start a row.
+_PIXEL_CYCLES, _ROW_CYCLES = 1.2, 10
+# In pixels: latency makes any tile cost as much as the first, and the code for a tail counts as the second.
+_LATENCY_PIXELS, _TAIL_PIXELS = 8, 3
 
 
-class _Step(NamedTuple):
-    """Output `pixel` gains the word at `word` pixels into the tile, times the taps that lie on its pixels."""
+class _Dot(NamedTuple):
+    """One dot-product instruction, into the accumulator of `pixel`, on the word at input pixel `word`."""
 
     word: int
     pixel: int
+    # The tap that multiplies each pixel of the word, or None for a weight of zero.
     taps: tuple[int | None, ...]
 
 
@@ -55,149 +62,124 @@ class DepthwiseStage(Stage):
         self.interleave = dot.depth
         self.multiplier = self.channels // self.op.groups
         # Tiles start on a word, so that each pixel of a tile always meets the same pattern of taps.
-        self.multiple = dot.depth // math.gcd(dot.depth, self.window.strides[1])
+        self.alignment = dot.depth // math.gcd(dot.depth, self.window.strides[1])
+        # How many pixels into its word a tile's first tap lies.
         self.lead = 0 if dot.depth == 1 else -int(self.window.padding[1][0]) % dot.depth
-        self.size = self._choose_size()
-        steps = self._steps(max(self.size, self.multiple))
-        self.patterns = list(dict.fromkeys(step.taps for step in steps))
-        # Weights that need 9 bits are the sum of two or three that need 8.
-        self.planes = 1 if not layer.sums_activations else 2 if layer.weight_range[1] <= 254 else 3
+        self.tile_width = self._choose_tile_width()
+        pixels, rows = max(self.tile_width, self.alignment), self.window.size[0]
+        dots = self._dots(pixels)
+        self.patterns = list(dict.fromkeys(each.taps for each in dots))
+        # A weight that needs nine bits is split into a sum of two int8 "planes", or of three if it is 255.
+        self.planes = 1 if not layer.needs_row_sums else 2 if layer.weight_range[1] <= 2 * INT8.high else 3
+        self.is_unrolled = layer.taps <= _UNROLLED_TAPS
+        self.weight_registers = rows * len(self.patterns) * self.planes
         vectors = math.ceil(self.channels / isa.lanes)
-        dots = (
-            len(steps) / max(self.size, self.multiple) * self.window.size[0] * self.planes * dot.instructions
-        )
-        self.row_cycles = vectors * (typical(self.width) * (dots / 2 + 1.2) + 10)
-        self.staging_cycles = vectors * typical(layer.source.shape[2]) * 1.2 + 20
-        self.weight_bytes = vectors * self.window.size[0] * len(self.patterns) * self.planes * isa.lanes * 4
+        dot_cycles = len(dots) / pixels * rows * self.planes * dot.instructions / DOTS_PER_CYCLE
+        self.row_cycles = vectors * (typical(self.width) * (dot_cycles + _PIXEL_CYCLES) + _ROW_CYCLES)
+        self.staging_cycles = vectors * typical(layer.source.shape[2]) * _PIXEL_CYCLES + ROW_COPY_CYCLES
+        self.weight_bytes = vectors * self.weight_registers * isa.lanes * 4
 
-    def _choose_size(self) -> int:
-        most = (
-            14
-            if self.layer.isa.registers >= 32 and self.layer.isa.lanes > 4
-            else 8
-            if self.multiple > 1
-            else 7
-        )
-        if not isinstance(self.width, int):
+    def _choose_tile_width(self) -> int:
+        isa, width = self.layer.isa, self.width
+        # Each pixel takes one accumulator. 7 and 14 divide the widths of most image networks.
+        most = 14 if isa.registers >= 32 and isa.lanes > 4 else 8 if self.alignment > 1 else 7
+        if not isinstance(width, int):
             return 8 if most >= 8 else 4
-        if self.width <= most:
-            return self.width
-        sizes = [size for size in range(4, most + 1) if size % self.multiple == 0]
-        # Latency makes a tile cost as much as eight pixels, and a tail is more code.
-        return min(
-            sizes,
-            key=lambda size: (
-                math.ceil(self.width / size) * max(size, 8) + 3 * bool(self.width % size),
-                size,
-            ),
-        )
 
-    def _steps(self, count: int) -> list[_Step]:
+        def cost(size: int) -> int:
+            tail = _TAIL_PIXELS if width % size else 0
+            return math.ceil(width / size) * max(size, _LATENCY_PIXELS) + tail
+
+        sizes = [size for size in range(4, most + 1) if size % self.alignment == 0]
+        return width if width <= most else min(sizes, key=cost)
+
+    def _dots(self, count: int) -> list[_Dot]:
+        """The instructions for one row of the window and a tile of `count` pixels, word by word."""
         depth, window = self.interleave, self.window
-        steps = []
+        can_shift = depth == 4 and self.layer.isa.has_funnel_shift
+        dots = []
         for pixel in range(count):
-            places = [
-                self.lead + pixel * window.strides[1] + tap * window.dilations[1]
-                for tap in range(window.size[1])
-            ]
-            words = sorted({place - place % depth for place in places})
-            halfway = places[0] - places[0] % 2
-            if (
-                depth == 4
-                and len(words) == 2
-                and places[-1] < halfway + 4
-                and self.layer.isa.has_funnel_shift
-            ):
-                # One shift makes a word that serves two pixels, in place of two more dot products.
-                words = [halfway]
-            for word in words:
-                taps = tuple(
-                    places.index(place) if place in places else None for place in range(word, word + depth)
-                )
-                steps.append(_Step(word, pixel, taps))
-        return sorted(steps, key=lambda step: step[:2])
+            first = self.lead + pixel * window.strides[1]
+            tap_at = {first + tap * window.dilations[1]: tap for tap in range(window.size[1])}
+            words = sorted({place - place % depth for place in tap_at})
+            half_word = first - first % 2
+            if can_shift and len(words) == 2 and max(tap_at) < half_word + depth:
+                # One funnel shift makes a word that straddles both, and saves two pixels an instruction each.
+                words = [half_word]
+            dots += [_Dot(word, pixel, tuple(map(tap_at.get, range(word, word + depth)))) for word in words]
+        return sorted(dots, key=lambda dot: (dot.word, dot.pixel))
 
     @functools.cached_property
     def _packed(self) -> Packed:
-        """[vector, row, pattern, plane, lane, pixel of the word]"""
+        """The weights as [vector, row, pattern, plane, lane, pixel of the word]."""
         dot, lanes = self.layer.dot, self.layer.isa.lanes
-        rest = np.pad(
-            self.layer.centred_weights().reshape(-1, *self.window.size),
-            ((0, -self.channels % lanes), (0, 0), (0, 1)),
-        )
+        weights = self.layer.centred_weights().reshape(-1, *self.window.size)
+        # Each row gets a last tap of zero, which the index -1 picks below.
+        rest = np.pad(weights, ((0, -self.channels % lanes), (0, 0), (0, 1)))
         planes = []
         for _ in range(self.planes - 1):
             planes.append(np.clip(rest, -128, 127))
             rest = rest - planes[-1]
         picks = [[-1 if tap is None else tap for tap in taps] for taps in self.patterns]
         picked = np.stack([*planes, rest])[..., picks]
-        return Packed.of(
-            picked.reshape(self.planes, -1, lanes, *picked.shape[2:])
-            .transpose(1, 3, 4, 0, 2, 5)
-            .astype(dot.weight.numpy)
-        )
+        by_vector = picked.reshape(self.planes, -1, lanes, *picked.shape[2:])
+        return Packed.of(by_vector.transpose(1, 3, 4, 0, 2, 5).astype(dot.weight.numpy))
 
     def make_lines(self, rows: int, vectors: int) -> Lines:
         return Lines(self.layer, self.window, rows, self.layer.isa.lanes, vectors, self.interleave)
 
     def emit_staging(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span) -> None:
-        lines, read = self.own_lines, self.group.accessors.read
+        lines, read = self.input_lines, self.group.accessors.read
 
         def copy(y: Expr, pixels: Pixels) -> None:
             def stores_at(x: Expr, channel: Expr, *_: int) -> list[Store]:
                 value = read(self.layer.source, (batch, y, x, channel // self.multiplier))
                 return [Store(lines.buffer, lines.offset((batch, y, x, channel)), value)]
 
-            for_channels(
-                writer,
-                self.channels,
-                1,
-                lambda _, at, counts: write_tile(writer, pixels, at, counts, stores_at, lines),
-                vectors,
-            )
+            def copy_vector(_: Expr, channel: Expr, counts: list[Dim]) -> None:
+                write_tile(writer, pixels, channel, counts, stores_at, lines)
+
+            for_channels(writer, self.channels, 1, copy_vector, vectors)
 
         with writer.loop(rows[1], rows[0]) as y:
-            x, channel = variable(lines.width), variable(self.channels)
-            writer.hoist(
-                [lines.offset((batch, y, x, channel)), read(self.layer.source, (batch, y, x, channel))]
-            )
+            index = batch, y, variable(lines.width), variable(self.channels)
+            writer.hoist([lines.offset(index), read(self.layer.source, index)])
             for_pixels(writer, lines.width, 4, functools.partial(copy, y), self.interleave)
 
-    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: Reuse) -> None:
-        is_unrolled = math.prod(self.window.size) <= _UNROLLED_TAPS
+    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: WeightReuse) -> None:
+        window_rows, width = range(self.window.size[0]), self.tile_width
 
         def emit_vector(vector: Expr, channel: Expr, counts: list[Dim]) -> None:
             def emit_tile(y: Expr, pixels: Pixels) -> None:
-                self.write(
-                    writer, batch, y, pixels, channel, counts, self._multiply(writer, y, pixels, vector)
-                )
+                values = self._multiply(writer, y, pixels, vector)
+                self.write(writer, batch, y, pixels, channel, counts, values)
 
-            if self.window.size[0] * len(self.patterns) * self.planes + self.size + 4 <= writer.isa.registers:
-                for row in range(self.window.size[0] * is_unrolled):
-                    self._weights(writer, vector, constant(row))
+            # The writer reuses what it has emitted, so loading the weights here hoists them out of the loops.
+            if self.is_unrolled and self.weight_registers + width + 4 <= writer.isa.registers:
+                for row in window_rows:
+                    self._load_weights(writer, vector, constant(row))
             with self.row_loop(writer, batch, rows) as y:
-                if is_unrolled:
-                    writer.hoist(self.line(y, row) for row in range(self.window.size[0]))
-                for_pixels(writer, self.width, self.size, functools.partial(emit_tile, y), self.multiple)
+                if self.is_unrolled:
+                    writer.hoist(self.line(y, row) for row in window_rows)
+                for_pixels(writer, self.width, width, functools.partial(emit_tile, y), self.alignment)
 
         for_channels(writer, self.channels, 1, emit_vector, vectors)
 
-    def _weights(self, writer: KernelWriter, vector: Expr, row: Expr) -> list[Value]:
+    def _load_weights(self, writer: KernelWriter, vector: Expr, row: Expr) -> list[Value]:
         size, count = writer.isa.lanes * self.interleave, len(self.patterns) * self.planes
         first = (vector * self.window.size[0] + row) * count
         return [writer(load(self._packed, (first + at) * size + lane(size))) for at in range(count)]
 
     def _multiply(self, writer: KernelWriter, y: Expr, pixels: Pixels, vector: Expr) -> list[list[Expr]]:
-        layer, lines, lanes, depth = self.layer, self.own_lines, writer.isa.lanes, self.interleave
+        layer, lines, lanes, depth = self.layer, self.input_lines, writer.isa.lanes, self.interleave
         channels = vector * lanes + lane(lanes)
         initial = layer.initial(channels)
         variables = [writer.new_local(initial, lanes) for _ in range(pixels.count)]
-        column = lines.column(
-            pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead, vector * lanes
-        )
+        left = pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead
+        column = lines.column(left, vector * lanes)
 
         def add_row(row: Expr) -> None:
-            start, weights = self.line(y, row) + column, self._weights(writer, vector, row)
+            start, weights = self.line(y, row) + column, self._load_weights(writer, vector, row)
             accumulators = [writer.get(local) for local in variables]
 
             @functools.cache
@@ -205,26 +187,18 @@ class DepthwiseStage(Stage):
                 if at % depth == 0:
                     return writer(load(lines.buffer, start + at * lanes + lane(lanes * depth)))
                 high, low = (writer.reinterpret(word(at + side), INT32) for side in (2, -2))
-                both = writer.intrinsic(
-                    f"fshr.{suffix(low)}",
-                    INT32,
-                    lanes,
-                    high,
-                    low,
-                    writer.splat(writer.literal(16, INT32), lanes),
-                )
+                shift = writer.splat(writer.literal(16, INT32), lanes)
+                both = writer.intrinsic(f"fshr.{suffix(low)}", INT32, lanes, high, low, shift)
                 return writer.reinterpret(both, layer.dot.activation)
 
-            for step in self._steps(pixels.count):
-                first = self.patterns.index(step.taps) * self.planes
+            for at, pixel, taps in self._dots(pixels.count):
+                first = self.patterns.index(taps) * self.planes
                 for plane in weights[first : first + self.planes]:
-                    accumulators[step.pixel] = layer.dot.emit(
-                        writer, accumulators[step.pixel], word(step.word), plane
-                    )
-            for local, total in zip(variables, accumulators):
-                writer.put(local, total)
+                    accumulators[pixel] = layer.dot.emit(writer, accumulators[pixel], word(at), plane)
+            for local, accumulator in zip(variables, accumulators):
+                writer.put(local, accumulator)
 
-        if math.prod(self.window.size) <= _UNROLLED_TAPS:
+        if self.is_unrolled:
             for number in range(self.window.size[0]):
                 add_row(constant(number))
         else:

@@ -70,15 +70,15 @@ class Layer(Contraction):
         if not self.has_constant_weights:
             return isa.float_kernel if self.source.dtype.is_float else isa.word_kernel
         if self.source.dtype.is_float:
-            is_narrow = self.weights.dtype is BFLOAT16 and not is_depthwise(self.node)
-            choices = [*(isa.bfloat_kernels if is_narrow else ()), isa.float_kernel]
+            is_bfloat = self.weights.dtype is BFLOAT16 and not is_depthwise(self.node)
+            choices = [*(isa.bfloat_kernels if is_bfloat else ()), isa.float_kernel]
         else:
             choices = isa.byte_kernels if self.source.dtype.size == 1 else [isa.word_kernel]
         return next(kernel for kernel in choices if kernel.takes(int(self.depth)))
 
     @property
-    def sums_activations(self) -> bool:
-        """Whether the weights keep a part of their zero point, so that the activations' sum is needed too."""
+    def needs_row_sums(self) -> bool:
+        """Whether weights less their zero point overflow int8, so a correction needs the activations' sum."""
         return self.dot.weight is INT8 and self.needs_nine_bits
 
     def weight_rows(self) -> Callable[[slice], np.ndarray]:
@@ -87,18 +87,17 @@ class Layer(Contraction):
         return arrays.byte_weights if self.dot.weight is INT8 else arrays.centred_weights
 
     @functools.cached_property
-    def starts(self) -> np.ndarray | None:
+    def initial_values(self) -> np.ndarray | None:
         """Where each channel's accumulator starts, if not at zero."""
         return self.accumulator_start(self.zero_point) if self._starts_from_bias or self.zero_point else None
 
     @functools.cached_property
-    def _packed_starts(self) -> Packed | None:
-        return None if self.starts is None else Packed.of(self.starts)
+    def _packed_initial(self) -> Packed | None:
+        return None if self.initial_values is None else Packed.of(self.initial_values)
 
     def initial(self, channels: Expr) -> Expr:
-        return (
-            load(self._packed_starts, channels) if self._packed_starts else constant(0, self.dot.accumulator)
-        )
+        packed = self._packed_initial
+        return load(packed, channels) if packed else constant(0, self.dot.accumulator)
 
     def convert(self, value: Expr) -> Expr:
         """A stored activation as the instruction takes it."""

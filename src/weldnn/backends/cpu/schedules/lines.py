@@ -1,6 +1,4 @@
-"""The line buffer: the few rows of a layer's input that its window needs, kept in cache and already
-padded.
-"""
+"""The line buffer: the few input rows that a layer's window needs, already padded and kept in cache."""
 
 from __future__ import annotations
 
@@ -15,10 +13,10 @@ from weldnn.plan.memory import Buffer, Role
 
 
 class Lines:
-    """A ring of `rows` rows, and one more that is all padding.
+    """A ring buffer of `rows` rows, and one more that is all padding.
 
     A row has `blocks` strips of `block` channels. Within a strip, `interleave` neighbouring pixels lie side
-    by side for each channel, so that one dot product covers several taps of a depthwise window.
+    by side for each channel, so that one dot-product instruction covers several taps of a depthwise window.
     """
 
     def __init__(
@@ -33,23 +31,17 @@ class Lines:
         self._right = as_dim(round_up(self.width + after, interleave) - round_up(self.width, interleave))
         self._strip = (self.left + round_up(self.width, interleave) + self._right) * block
         self.row_size = self._strip * blocks
+        slots = rows + 1 if self.is_padded_vertically else rows
         # The last tile of a row of free width may read a little past it.
-        size = (
-            self.row_size * (rows + self.is_padded_vertically) + interleave * (window.strides[1] + 1) * block
-        )
-        self.buffer = Buffer(layer.dot.activation, size, Role.SCRATCH)
+        slack = interleave * (window.strides[1] + 1) * block
+        self.buffer = Buffer(layer.dot.activation, self.row_size * slots + slack, Role.SCRATCH)
 
     def column(self, x: Dim, channel: Dim) -> Expr:
         """The offset within a row. `x` is negative in the left padding."""
         place, channel = as_expr(x + self.left), as_expr(channel)
-        strip, within = (
-            (channel // self.block % self.blocks, channel % self.block) if channel != 0 else (0, 0)
-        )
-        return (
-            (place // self.interleave * self.block + within) * self.interleave
-            + place % self.interleave
-            + strip * self._strip
-        )
+        strip, within = channel // self.block % self.blocks, channel % self.block
+        word = place // self.interleave * self.block + within
+        return word * self.interleave + place % self.interleave + strip * self._strip
 
     def _slot(self, y: Expr) -> Expr:
         return y if self.rows == self.height else y % self.rows
@@ -75,11 +67,11 @@ class Lines:
         lanes = writer.isa.lanes * 4 // self.buffer.dtype.size
 
         def fill(start: Dim, count: Dim) -> None:
-            def run(at: Expr, real: Dim) -> None:
-                with writer.first_lanes(real, lanes):
+            def store_vector(at: Expr, active: Dim) -> None:
+                with writer.first_lanes(active, lanes):
                     writer.store(self.buffer, at + start + lane(lanes), self.padding)
 
-            writer.vector_loop(count, lanes, run)
+            writer.vector_loop(count, lanes, store_vector)
 
         if self.is_padded_vertically:
             fill(self.rows * self.row_size, self.row_size)
@@ -90,7 +82,7 @@ class Lines:
 
 
 class PlainLines(Lines):
-    """Whole pixels one after another, so that a row of a dense window is one contiguous run."""
+    """Whole pixels one after another, so that a row of a dense window is contiguous."""
 
     def column(self, x: Dim, channel: Dim) -> Expr:
         return as_expr((x + self.left) * self.block + channel)

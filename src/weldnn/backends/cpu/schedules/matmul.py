@@ -1,11 +1,11 @@
 """The schedule for matmuls and lone pointwise convolutions, whose pixels are the rows of a matrix.
 
-for each matrix of the batch, and each block of its rows that fits the cache:     # the grid's rows
-    copy the block through the work fused before the layer, unless it can be read as it lies
-    for each panel of output channels:                                            # the grid's columns
+for each matrix of the batch, and each block of its rows that fits the cache:     # threads split these
+    copy the block through the work fused before the layer, unless it can be read in place
+    for each panel of output channels:                                            # and these
         pack the panel, if the weights are not constant
-        for each tile of rows:
-            multiply in registers, then run the epilogue and store
+        for each register tile of rows:
+            accumulate over the whole depth, then run the epilogue and store
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from weldnn.backends.cpu.isa.microkernel import Activations, Weights
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
-from weldnn.backends.cpu.schedules.dense import direct_source
+from weldnn.backends.cpu.schedules.dense import in_place_input
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.panels import Panels, choose_tile
@@ -44,6 +44,9 @@ from weldnn.ops.matmul import MatMul, centred
 from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role
 
+# An integer division by a constant, and by a free size.
+_CONSTANT_DIVISION_CYCLES, _DIVISION_CYCLES = 2, 10
+
 
 def refusal(node: Node) -> str | None:
     """Why a layer that has a microkernel is still no matmul."""
@@ -60,36 +63,30 @@ class BlockedMatmul:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         isa, shape, dot = layer.isa, layer.node.output.shape, layer.dot
-        is_batched = (
-            isinstance(layer.op, MatMul) and layer.weights.rank > 2 and not layer.has_constant_weights
-        )
+        has_batch_axes = isinstance(layer.op, MatMul) and layer.weights.rank > 2
+        is_batched = has_batch_axes and not layer.has_constant_weights
         self.batch_shape, self.row_shape = (shape[:-2], shape[-2:-1]) if is_batched else ((), shape[:-1])
         self.rows, self.depth = element_count(self.row_shape), layer.depth
         self.steps = as_dim(layer.microkernel.steps(self.depth))
         self.panels = Panels(layer, (), int(self.depth), self.rows) if layer.has_constant_weights else None
-        self.tile = (
-            self.panels.tile
-            if self.panels
-            else choose_tile(layer.microkernel, self.rows, layer.channels, self.steps)
-        )
+        if self.panels:
+            self.tile = self.panels.tile
+        else:
+            self.tile = choose_tile(layer.microkernel, self.rows, layer.channels, self.steps)
         self.tile_count = ceil_divide(self.rows, self.tile.pixels)
         self.panel_count = ceil_divide(layer.channels, self.tile.vectors * isa.lanes)
-        self.direct = direct_source(layer, self.depth)
-        self.pitch = costs.uncrowded(self.steps * dot.depth, dot.activation)
+        self.in_place = in_place_input(layer, self.depth)
+        self.pitch = costs.padded_pitch(self.steps * dot.depth, dot.activation)
         self.weight_bytes = self.depth * layer.channels * dot.weight.size
         self.block = self._choose_block()
         self.workload = self._workload()
-        # The last tile may reach back into the block before.
+        # One spare tile, since a partial last tile may be shifted back to overlap the block before.
         self.staged = Buffer(dot.activation, (self.block + 1) * self.tile.pixels * self.pitch, Role.SCRATCH)
-        self.panel = Buffer(
-            dot.weight, self.steps * self.tile.vectors * layer.microkernel.step_size, Role.SCRATCH
-        )
+        panel_size = self.steps * self.tile.vectors * layer.microkernel.step_size
+        self.panel = Buffer(dot.weight, panel_size, Role.SCRATCH)
 
     def _choose_block(self) -> int:
-        """In tiles.
-
-        Small weights stay in L1 for many small blocks; large ones are fetched for few large blocks.
-        """
+        """The tiles in a block: a third of L1 if the weights stay there too, or else a third of L2."""
         processor = self.layer.isa.processor
         is_small = typical(self.weight_bytes) < processor.l1_bytes / 2
         room = (processor.l1_bytes if is_small else processor.l2_bytes) / 3
@@ -102,8 +99,9 @@ class BlockedMatmul:
     def _workload(self) -> Workload:
         layer, batches = self.layer, element_count(self.batch_shape)
         read = batches * self.rows * self.depth * layer.dot.activation.size
-        staging = 0 if self.direct else read // (3 * layer.isa.lanes)
-        weights = costs.scaled(self.weight_bytes, costs.WEIGHT_CYCLES if self.panels else costs.L3_CYCLES)
+        staging = 0 if self.in_place else read // (costs.LANE_BYTES_PER_CYCLE * layer.isa.lanes)
+        cycles_per_byte = costs.WEIGHT_CYCLES_PER_BYTE if self.panels else costs.L3_CYCLES_PER_BYTE
+        weights = costs.scaled(self.weight_bytes, cycles_per_byte)
         arithmetic = batches * costs.scaled(self.rows, self.tile.cycles + self._division_cycles())
         memory = costs.traffic(layer.isa, read + costs.tensor_bytes(layer.group.outputs))
         return Workload(
@@ -111,7 +109,7 @@ class BlockedMatmul:
             columns=self.panel_count,
             cycles=arithmetic + staging + memory + (batches - 1) * weights,
             row_cut_cycles=weights,
-            column_cut_cycles=staging + costs.scaled(read, costs.REMOTE_CYCLES / 2),
+            column_cut_cycles=staging + costs.scaled(read, costs.REMOTE_CYCLES_PER_BYTE / 2),
         )
 
     def kernel(self) -> ScheduledKernel:
@@ -119,22 +117,18 @@ class BlockedMatmul:
         return ScheduledKernel(name, [self.layer.group], self.workload, self._emit)
 
     def _emit(self, writer: KernelWriter, tiles: Span, panels: Span) -> None:
-        with each_batch(writer, element_count(self.batch_shape), self.tile_count, tiles) as (
-            batch,
-            own_tiles,
-        ):
+        batches = element_count(self.batch_shape)
+        with each_batch(writer, batches, self.tile_count, tiles) as (batch, own_tiles):
             self.emit_matrix(writer, batch, own_tiles, panels)
 
     def emit_matrix(
         self, writer: KernelWriter, batch: Expr, tiles: Span | None = None, panels: Span | None = None
     ) -> None:
         """One matrix of the batch, or some of its tiles of rows and panels of columns."""
-        start, stop = tiles or (0, self.tile_count)
+        (start, stop), own_panels = tiles or (0, self.tile_count), panels or (0, self.panel_count)
         with writer.loop(stop, start, self.block) as first:
-            last = minimum(first + self.block, stop)
-            writer.subroutine(
-                "block", self._emit_block, batch, first, last, *(panels or (0, self.panel_count))
-            )
+            end = minimum(first + self.block, stop)
+            writer.subroutine("block", self._emit_block, batch, first, end, *own_panels)
 
     def _source_index(self, batch: Index, row: Expr) -> Index:
         index = (*batch, *unflatten(row, self.row_shape))
@@ -147,52 +141,49 @@ class BlockedMatmul:
         return self.layer.group.stores((*batch, *unflatten(row, self.row_shape), channels), value)
 
     def _division_cycles(self) -> int:
-        """What it costs to find a pixel from its row, where an accessor needs more than the row's number."""
+        """The cost of splitting a row's number into coordinates, where a load or a store needs those."""
         layer = self.layer
         *batch, row, column = positions((*self.batch_shape, self.rows, layer.channels))
         stores = self._stores(tuple(batch), row, column, placeholder(layer.node.output.dtype.computed))
         read = layer.group.accessors.read(layer.source, (*self._source_index(tuple(batch), row), column))
         nodes = walk(read, *(part for store in stores for part in store[1:]))
-        divisions = [
-            node for node in nodes if node.op in ("floor_divide", "modulo") and row in node.variables
-        ]
-        return sum(2 if node.args[1].is_constant else 10 for node in divisions)
+        divisors = [n.args[1] for n in nodes if n.op in ("floor_divide", "modulo") and row in n.variables]
+        return sum(_CONSTANT_DIVISION_CYCLES if each.is_constant else _DIVISION_CYCLES for each in divisors)
 
-    def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, last: Expr, *span: Expr) -> None:
+    def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, end: Expr, *span: Expr) -> None:
+        """The tiles from `first` to below `end` of matrix `number`, for the panels in `span`."""
         layer, size = self.layer, self.tile.pixels
         batch, pitch = unflatten(number, self.batch_shape), self.pitch
         top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
-        if self.direct is None:
-            row, inner = axes = positions((writer.opaque(minimum(last * size, self.rows) - top), self.depth))
+        if self.in_place is None:
+            row, inner = axes = positions((writer.opaque(minimum(end * size, self.rows) - top), self.depth))
             value = layer.group.accessors.read(layer.source, (*self._source_index(batch, top + row), inner))
             emit_nest(writer, Nest(axes, [Store(self.staged, row * pitch + inner, layer.convert(value))]))
 
         def offsets(pixels: Pixels) -> list[Expr]:
-            if self.direct is None:
+            if self.in_place is None:
                 return [(row - top) * pitch for row in pixels.positions]
-            return [self.direct[1](*self._source_index(batch, row)) for row in pixels.positions]
+            return [self.in_place.offset(*self._source_index(batch, row)) for row in pixels.positions]
 
-        source = self.staged if self.direct is None else self.direct[0]
+        source = self.staged if self.in_place is None else self.in_place.storage
         if self.panels:
-            prefetcher = self.panels.prefetcher(
-                writer, last - first, min(self.block, typical(self.tile_count))
-            )
+            usual_tiles = min(self.block, typical(self.tile_count))
+            prefetcher = self.panels.prefetcher(writer, end - first, usual_tiles)
 
         def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
             def emit_tile(pixels: Pixels) -> None:
                 starts, shape = functools.partial(offsets, pixels), (pixels.count, len(counts))
                 if self.panels:
-                    prefetch = functools.partial(prefetcher.share, tile=pixels.number - first)
+                    prefetch = functools.partial(prefetcher.for_tile, tile=pixels.number - first)
                     values = self.panels.multiply(writer, source, starts, shape, (0, channel), prefetch)
                 else:
-                    values = self._multiply_packed_panel(
-                        writer, Activations(source, starts, (), self.steps), shape, channel
-                    )
+                    activations = Activations(source, starts, (), self.steps)
+                    values = self._multiply_packed_panel(writer, activations, shape, channel)
                 write_results(writer, pixels, channel, counts, values, functools.partial(self._stores, batch))
 
             if not self.panels:
                 self._pack_panel(writer, batch, channel, counts)
-            for_pixels(writer, self.rows, size, emit_tile, span=(first, last))
+            for_pixels(writer, self.rows, size, emit_tile, span=(first, end))
 
         for_channels(writer, layer.channels, self.tile.vectors, emit_panel, (span[0], span[1]))
 
@@ -202,11 +193,9 @@ class BlockedMatmul:
         layer, kernel, lanes, (pixels, vectors) = self.layer, self.layer.microkernel, writer.isa.lanes, shape
         zeros = [[writer(constant(0, layer.dot.accumulator))] * vectors] * pixels
         weights = Weights(self.panel, 0, kernel.step_size, vectors * kernel.step_size)
+        channels = [channel + at * lanes + lane(lanes) for at in range(vectors)]
         return [
-            [
-                layer.finish(writer.bind(total), channel + at * lanes + lane(lanes))
-                for at, total in enumerate(row)
-            ]
+            [layer.finish(writer.bind(accumulator), at) for accumulator, at in zip(row, channels)]
             for row in kernel.multiply(writer, zeros, activations, weights)
         ]
 
@@ -219,11 +208,10 @@ class BlockedMatmul:
         stores = []
         for within in range(dot.depth):
             inner, at = step * dot.depth + within, channel + column
-            value = (
-                weights.broadcast((*batch, inner, at))
-                if isinstance(op, MatMul)
-                else weights[at, *[0] * (layer.weights.rank - 2), inner]
-            )
+            if isinstance(op, MatMul):
+                value = weights.broadcast((*batch, inner, at))
+            else:
+                value = weights[at, *[0] * (layer.weights.rank - 2), inner]
             value = guard(inner < self.depth, centred(value, op.weight_zero_points, at, dot.weight), 0)
             stores.append(Store(self.panel, (step * width + column) * dot.depth + within, value))
         emit_nest(writer, Nest(axes, stores))

@@ -1,4 +1,4 @@
-"""The register tile of a dense layer: a few pixels by a panel, which is a few vectors of channels."""
+"""A dense layer's packed weights, and its register tile: a few pixels by a panel (a few channel vectors)."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ from weldnn.graph import ceil_divide, typical
 # Setting a tile up and leaving it, besides one cycle for each accumulator.
 _TILE_CYCLES = 16
 # A panel that is over this share of L1 comes from L2, at this many cycles for each vector.
-_L1_SHARE, _L2_CYCLES = 0.6, 1.5
+_L1_SHARE, _L2_VECTOR_CYCLES = 0.6, 1.5
 # What a load and a cycle's wait for L2 still cost when other work hides them.
 _HIDDEN_LOAD_CYCLES, _HIDDEN_WAIT_SHARE = 0.12, 0.15
+# Each tail is one more copy of the tile to compile, which counts as this share of the time.
+_TAIL_PENALTY = 0.01
 _MOST_VECTORS = 8
 
 
@@ -36,11 +38,11 @@ class RegisterTile(NamedTuple):
 
 @memoised
 def choose_tile(
-    microkernel: Microkernel, width: Dim, channels: Dim, steps: Dim, extra: int = 0, multiple: int = 1
+    microkernel: Microkernel, width: Dim, channels: Dim, steps: Dim, extra: int = 0, alignment: int = 1
 ) -> RegisterTile:
     """The cheapest tile that fits the registers, with `extra` more vectors of weights than of channels.
 
-    Its pixels are a multiple of `multiple`, or the whole `width`.
+    Its pixels are a multiple of `alignment`, or the whole `width`.
     """
     isa, is_fixed = microkernel.isa, isinstance(width, int)
     vectors, length = math.ceil(typical(channels) / isa.lanes), typical(steps)
@@ -52,29 +54,20 @@ def choose_tile(
         loaded = columns + extra
         step, loads = microkernel.step_cycles(rows, loaded)
         panel_bytes = length * loaded * microkernel.step_size * microkernel.dot.weight.size
-        waiting = _L2_CYCLES * loaded if panel_bytes > isa.processor.l1_bytes * _L1_SHARE else 0
+        waiting = _L2_VECTOR_CYCLES * loaded if panel_bytes > isa.processor.l1_bytes * _L1_SHARE else 0
         step = max(step, waiting) + _HIDDEN_LOAD_CYCLES * loads + _HIDDEN_WAIT_SHARE * waiting
         return length * step + rows * columns + _TILE_CYCLES
 
     tiles = []
     for columns in range(1, min(vectors, _MOST_VECTORS) + 1):
-        for rows in range(
-            1, min(microkernel.most_pixels(columns + extra), pixels, 16 if is_fixed else 8) + 1
-        ):
-            if rows % multiple == 0 or rows == width:
-                across = (vectors // columns, columns), (1, vectors % columns)
-                # A free width leaves nearly half a tile over on average.
-                down = (
-                    [(pixels // rows, rows), (1, pixels % rows)]
-                    if is_fixed
-                    else [(pixels / rows + 0.4, rows)]
-                )
-                total = sum(
-                    times * other * cycles(high, wide) for times, wide in across for other, high in down
-                )
-                # Each tail is one more copy of the tile to compile.
-                tails = bool(vectors % columns) + bool(pixels % rows and is_fixed)
-                tiles.append(RegisterTile(rows, columns, total / pixels * (1 + 0.01 * tails)))
+        most_rows = min(microkernel.most_pixels(columns + extra), pixels, 16 if is_fixed else 8)
+        for rows in (rows for rows in range(1, most_rows + 1) if rows % alignment == 0 or rows == width):
+            # Pairs of a count and a size: whole tiles, then the tail. A free width's averages 0.4 tiles.
+            across = [(vectors // columns, columns), (1, vectors % columns)]
+            down = [(pixels // rows, rows), (1, pixels % rows)] if is_fixed else [(pixels / rows + 0.4, rows)]
+            total = sum(times * other * cycles(high, wide) for times, wide in across for other, high in down)
+            tails = (1 if vectors % columns else 0) + (1 if is_fixed and pixels % rows else 0)
+            tiles.append(RegisterTile(rows, columns, total / pixels * (1 + _TAIL_PENALTY * tails)))
     return min(tiles, key=lambda tile: tile.cycles)
 
 
@@ -85,9 +78,8 @@ def packed_weights(layer: Layer, segments: int, groups: int = 1) -> Packed:
     vector_size = segments * int(kernel.steps(length)) * kernel.step_size
     vectors = math.ceil(channels / layer.isa.lanes)
     at_once = max(PIECE_BYTES // (vector_size * kernel.dot.weight.size), 1)
-    pieces = functools.partial(
-        _pieces, kernel, layer.weight_rows(), (groups, channels, segments, length), at_once
-    )
+    shape = groups, channels, segments, length
+    pieces = functools.partial(_pieces, kernel, layer.weight_rows(), shape, at_once)
     return Packed(kernel.dot.weight, groups * vectors * vector_size, pieces)
 
 
@@ -97,12 +89,11 @@ def _pieces(
     """About `vectors` vectors of channels at a time: several whole groups, or a part of one."""
     groups, channels, *rest = shape
     together = vectors // math.ceil(channels / kernel.isa.lanes)
-    for group in range(0, groups, max(together, 1)):
-        if together:
-            yield kernel.pack(
-                rows(slice(group * channels, (group + together) * channels)).reshape(-1, channels, *rest)
-            )
-            continue
+    if together:
+        for start in range(0, groups * channels, together * channels):
+            yield kernel.pack(rows(slice(start, start + together * channels)).reshape(-1, channels, *rest))
+        return
+    for group in range(groups):
         stop, step = (group + 1) * channels, vectors * kernel.isa.lanes
         for start in range(group * channels, stop, step):
             yield kernel.pack(rows(slice(start, min(start + step, stop))).reshape(-1, *rest))
@@ -111,8 +102,7 @@ def _pieces(
 class Prefetcher:
     """Spreads fetching the next panel over the tiles that use this one, so that memory never sits idle.
 
-    A panel has `size` weights and takes `steps` steps. `tiles` use it in a row, which is `usual_tiles` when
-    one thread does all the work.
+    A panel has `size` weights and takes `steps` steps. `tiles` tiles use it, or `usual_tiles` on one thread.
     """
 
     def __init__(
@@ -120,30 +110,26 @@ class Prefetcher:
     ) -> None:
         self._steps, self._tiles = steps, tiles
         # Small weights stay in L1, and a lone tile has no time to hide a fetch in.
-        self._is_on = (
-            usual_tiles > 1
-            and layer.matrix.size * layer.dot.weight.size >= writer.isa.processor.l1_bytes // 2
-        )
+        weight_bytes = layer.matrix.size * layer.dot.weight.size
+        self._is_on = usual_tiles > 1 and weight_bytes >= writer.isa.processor.l1_bytes // 2
         line = CACHE_LINE // layer.dot.weight.size
         self._lines = math.ceil(size / (steps * max(usual_tiles // 2, 2)) / line)
         if self._is_on:
-            self._stride = writer.opaque(
-                minimum(ceil_divide(size, steps * maximum(tiles, 1)), self._lines * line)
-            )
+            weights_per_step = ceil_divide(size, steps * maximum(tiles, 1))
+            self._stride = writer.opaque(minimum(weights_per_step, self._lines * line))
 
-    def share(self, start: Expr, tile: Expr) -> Prefetch | None:
-        """The part of the panel at `start` that falls to the `tile`th tile."""
+    def for_tile(self, start: Expr, tile: Expr) -> Prefetch | None:
+        """The part of the panel at `start` that the `tile`th tile prefetches."""
         if not self._is_on:
             return None
-        return Prefetch(
-            start + minimum(tile, self._tiles) * self._stride * self._steps, self._stride, self._lines
-        )
+        offset = minimum(tile, self._tiles) * self._stride * self._steps
+        return Prefetch(start + offset, self._stride, self._lines)
 
 
 class Panels:
     """A dense layer's constant weights, and the tile that multiplies by them.
 
-    Each sum runs over `segments`, each a contiguous run of `length` activations.
+    The reduction runs over a grid of `segments`, each of `length` contiguous activations.
     """
 
     def __init__(
@@ -153,16 +139,15 @@ class Panels:
         length: int,
         width: Dim,
         groups: int = 1,
-        multiple: int = 1,
+        alignment: int = 1,
     ) -> None:
         self.layer, self.segments, self.length, self.groups = layer, segments, length, groups
         kernel, lanes = layer.microkernel, layer.isa.lanes
         self.channels = int(layer.channels) // groups
         self.segment_steps = int(kernel.steps(length))
         self.steps = self.segment_steps * math.prod(segments)
-        self.tile = choose_tile(
-            kernel, width, self.channels, self.steps, 1 if layer.sums_activations else 0, multiple
-        )
+        extra_vectors = 1 if layer.needs_row_sums else 0
+        self.tile = choose_tile(kernel, width, self.channels, self.steps, extra_vectors, alignment)
         self.vectors, self.vector_size = math.ceil(self.channels / lanes), self.steps * kernel.step_size
         self.bytes = groups * self.vectors * self.vector_size * layer.dot.weight.size
 
@@ -172,9 +157,8 @@ class Panels:
 
     @functools.cached_property
     def _ones(self) -> Packed:
-        return Packed.of(
-            self.layer.microkernel.pack(np.ones((self.layer.isa.lanes, 1, self.length), np.int8))
-        )
+        ones = np.ones((self.layer.isa.lanes, 1, self.length), np.int8)
+        return Packed.of(self.layer.microkernel.pack(ones))
 
     @functools.cached_property
     def _residual(self) -> Callable[[Expr], Expr]:
@@ -184,9 +168,8 @@ class Panels:
         return functools.partial(load, Packed.of(residuals))
 
     def prefetcher(self, writer: KernelWriter, tiles: Dim, usual_tiles: int) -> Prefetcher:
-        return Prefetcher(
-            writer, self.layer, self.tile.vectors * self.vector_size, self.steps, tiles, usual_tiles
-        )
+        panel_size = self.tile.vectors * self.vector_size
+        return Prefetcher(writer, self.layer, panel_size, self.steps, tiles, usual_tiles)
 
     def multiply(
         self,
@@ -205,7 +188,7 @@ class Panels:
         (group, first), (pixels, vectors) = place, shape
         channels = [group * self.channels + first + at * lanes + lane(lanes) for at in range(vectors)]
         initial = [writer(layer.initial(at)) for at in channels]
-        ones = self._ones if layer.sums_activations else None
+        ones = self._ones if layer.needs_row_sums else None
         initial += [writer(constant(0, INT32))] if ones else []
         start = (group * self.vectors + first // lanes) * self.vector_size
         ahead = prefetch(start + self.tile.vectors * self.vector_size)
@@ -213,8 +196,9 @@ class Panels:
         activations = Activations(source, offsets, self.segments, self.segment_steps)
         results = []
         for row in kernel.multiply(writer, [initial] * pixels, activations, weights):
-            sums = [writer.bind(accumulator) for accumulator in row]
+            accumulators = [writer.bind(value) for value in row]
             if ones:
-                sums = [total - sums[-1] * self._residual(at) for total, at in zip(sums, channels)]
-            results.append([layer.finish(total, at) for total, at in zip(sums, channels)])
+                row_sum = accumulators.pop()
+                accumulators = [x - row_sum * self._residual(at) for x, at in zip(accumulators, channels)]
+            results.append(list(map(layer.finish, accumulators, channels)))
         return results

@@ -1,12 +1,12 @@
-"""Convolutions in a row as one kernel, with nothing between them leaving the cache.
+"""Consecutive convolutions fused depth-first: each stage passes rows to the next through a line buffer.
 
-    for each image, and each band of the last stage's rows:           # the grid's rows
-        copy the input rows that the band needs into the first stage's lines, with their padding
+    for each image, and each band of the last stage's rows:           # threads split these
+        copy the input rows that the band needs into the first line buffer, unless they are read in place
         for each stage:
-            compute the rows that the next stage needs and does not have yet, into that stage's lines
+            compute the rows that the next stage needs and does not have yet, into that stage's line buffer
 
-Where only the first stage mixes channels, units of channels are the grid's columns. A "chunked" pipeline then
-goes through the whole image for one unit at a time, which keeps its weights and lines in L1.
+Where only the first stage mixes channels, threads can also split "units" of a few vectors of channels. A
+"chunked" pipeline goes through the whole image for one unit at a time, to keep its weights and lines in L1.
 """
 
 from __future__ import annotations
@@ -20,17 +20,21 @@ from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.dense import DenseStage
 from weldnn.backends.cpu.schedules.depthwise import DepthwiseStage
 from weldnn.backends.cpu.schedules.layer import Layer
-from weldnn.backends.cpu.schedules.stages import Reuse, Stage
+from weldnn.backends.cpu.schedules.stages import Stage, WeightReuse
 from weldnn.backends.cpu.schedules.tiles import each_batch
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Expr, clamp, constant, maximum, minimum
+from weldnn.expr import Dim, Expr, clamp, constant, maximum, minimum
 from weldnn.expr.node import memoised
 from weldnn.graph import Node, typical
 from weldnn.ops.convolution import Convolution, is_depthwise
 
 # A band has about this many pixels, so that each visit to a panel of weights serves several tiles.
 _BAND_PIXELS = 48
+# A chunked pipeline uses only a part of each stretch of memory that it fetches, which costs this factor.
+_CHUNKED_TRAFFIC = 1.5
+# Line buffers and weights count as staying in L2 up to this share of it.
+_L2_SHARE = 0.6
 
 
 def refusal(node: Node) -> str | None:
@@ -64,15 +68,15 @@ def candidates(chain: Sequence[Layer]) -> Iterator[Pipeline]:
     plain = Pipeline(chain, is_chunked=False)
     yield plain
     first = plain.stages[0]
-    # A dense first stage would copy all its input again for each unit, unless it reads it as it lies.
-    if plain.units > 1 and plain.stages[-1].is_channelwise and (first.is_channelwise or first.reads_memory):
+    # A dense first stage would copy all its input again for each unit, unless it reads it in place.
+    if plain.units > 1 and plain.stages[-1].is_channelwise and (first.is_channelwise or first.reads_in_place):
         yield Pipeline(chain, is_chunked=True)
 
 
 @memoised
-def _stage(layer: Layer, is_first: bool, multiple: int) -> Stage:
-    """Candidates share their stages, which only the chosen one changes."""
-    return DepthwiseStage(layer) if is_depthwise(layer.node) else DenseStage(layer, is_first, multiple)
+def _stage(layer: Layer, is_first: bool, alignment: int) -> Stage:
+    """Candidates can share stages, since only the chosen one changes them, in `Pipeline.kernel`."""
+    return DepthwiseStage(layer) if is_depthwise(layer.node) else DenseStage(layer, is_first, alignment)
 
 
 class Pipeline:
@@ -80,23 +84,21 @@ class Pipeline:
         self.isa, self.is_chunked = layers[0].isa, is_chunked
         self.stages: list[Stage] = []
         for number, layer in reversed(list(enumerate(layers))):
-            multiple = self.stages[0].interleave if self.stages else 1
-            self.stages.insert(0, _stage(layer, number == 0, multiple))
+            alignment = self.stages[0].interleave if self.stages else 1
+            self.stages.insert(0, _stage(layer, number == 0, alignment))
         first, *others = self.stages
-        self.is_staged = not first.reads_memory
+        self.copies_input = not first.reads_in_place
         vectors = math.ceil(self.stages[-1].channels / self.isa.lanes)
-        # In vectors of channels.
-        self.unit = min(4, math.ceil(vectors / 2)) if first.is_channelwise else first.vectors
-        has_units = (first.is_channelwise or first.op.groups == 1) and all(
-            each.is_channelwise for each in others
-        )
-        self.units = math.ceil(vectors / self.unit) if has_units else 1
+        self.unit_vectors = min(4, math.ceil(vectors / 2)) if first.is_channelwise else first.vectors
+        has_units = all(each.is_channelwise for each in others)
+        has_units = has_units and (first.is_channelwise or first.op.groups == 1)
+        self.units = math.ceil(vectors / self.unit_vectors) if has_units else 1
         self.weight_bytes = sum(stage.weight_bytes for stage in self.stages)
         self.band = self._choose_band()
         self.workload = self._workload()
 
-    def _rows(self, band: int) -> list[int]:
-        """The rows that one band needs of each stage's input, then its own."""
+    def _row_counts(self, band: int) -> list[int]:
+        """For a band of this height: how many rows it needs of each stage's input, and then `band` itself."""
         rows = [band]
         for stage in reversed(self.stages):
             height = stage.layer.source.shape[1]
@@ -105,11 +107,11 @@ class Pipeline:
         return rows
 
     def _line_vectors(self, stage: Stage) -> int:
-        return self.unit if self.is_chunked else math.ceil(stage.channels / self.isa.lanes)
+        return self.unit_vectors if self.is_chunked else math.ceil(stage.channels / self.isa.lanes)
 
     def _line_bytes(self, band: int) -> float:
         total = 0.0
-        for stage, rows in list(zip(self.stages, self._rows(band)))[0 if self.is_staged else 1 :]:
+        for stage, rows in list(zip(self.stages, self._row_counts(band)))[0 if self.copies_input else 1 :]:
             _, _, width, channels = stage.layer.source.shape
             held = self._line_vectors(stage) * self.isa.lanes if stage.is_channelwise else typical(channels)
             total += rows * typical(width) * held * stage.layer.dot.activation.size
@@ -126,8 +128,8 @@ class Pipeline:
         return math.ceil(height / math.ceil(height / band))
 
     def _cycles(self, rows: int) -> float:
-        counts = self._rows(rows)
-        staging = counts[0] * self.stages[0].staging_cycles if self.is_staged else 0
+        counts = self._row_counts(rows)
+        staging = counts[0] * self.stages[0].staging_cycles if self.copies_input else 0
         return staging + sum(stage.row_cycles * count for stage, count in zip(self.stages, counts[1:]))
 
     def _workload(self) -> Workload:
@@ -137,36 +139,37 @@ class Pipeline:
         memory = costs.traffic(self.isa, read + written)
         passes, bands = self.units if self.is_chunked else 1, math.ceil(rows / self.band)
         if self.is_chunked:
-            # Each unit passes over the images again, and uses only a part of each stretch that it fetches.
-            memory = costs.scaled(memory, 1.5)
+            memory = costs.scaled(memory, _CHUNKED_TRAFFIC)
             if not first.is_channelwise and typical(read) / typical(images) > processor.l2_bytes / 2:
-                memory += costs.scaled(read, passes * costs.L3_CYCLES)
+                memory += costs.scaled(read, passes * costs.L3_CYCLES_PER_BYTE)
         image_cycles = self._cycles(rows)
         working_set = self._line_bytes(self.band) + (0 if self.is_chunked else self.weight_bytes)
-        if working_set > 0.6 * processor.l2_bytes:
-            image_cycles += (bands - 1) * working_set * costs.L3_CYCLES
+        if working_set > _L2_SHARE * processor.l2_bytes:
+            image_cycles += (bands - 1) * working_set * costs.L3_CYCLES_PER_BYTE
         elif working_set > processor.l1_bytes:
-            image_cycles += bands * passes * working_set * costs.L2_CYCLES
-        # A part that starts in mid-image computes again the rows that the windows above it also need.
-        overlap = self._cycles(1) - self._cycles(rows) / rows
-        is_shared = not first.is_channelwise and self.is_staged
-        staging = costs.scaled(images * first.layer.source.shape[1], first.staging_cycles) if is_shared else 0
+            image_cycles += bands * passes * working_set * costs.L2_CYCLES_PER_BYTE
+        # A thread that starts in mid-image recomputes the halo that the rows above it also need.
+        halo = self._cycles(1) - self._cycles(rows) / rows
+        # Threads that split the channels of a dense first stage each copy all of its input.
+        staging: Dim = 0
+        if self.copies_input and not first.is_channelwise:
+            staging = costs.scaled(images * first.layer.source.shape[1], first.staging_cycles)
+        pixel_cycles = image_cycles / rows / typical(last.width)
         return Workload(
             rows=images * last.height,
             columns=self.units,
-            cycles=costs.scaled(images * last.height * last.width, image_cycles / rows / typical(last.width))
-            + memory,
-            row_cut_cycles=int(self.weight_bytes * costs.WEIGHT_CYCLES + max(overlap, 0) / 2),
-            column_cut_cycles=staging + costs.scaled(read + written // 2, costs.REMOTE_CYCLES),
+            cycles=costs.scaled(images * last.height * last.width, pixel_cycles) + memory,
+            row_cut_cycles=int(self.weight_bytes * costs.WEIGHT_CYCLES_PER_BYTE + max(halo, 0) / 2),
+            column_cut_cycles=staging + costs.scaled(read + written // 2, costs.REMOTE_CYCLES_PER_BYTE),
         )
 
     def kernel(self) -> ScheduledKernel:
         stages = self.stages
-        for number, (stage, rows) in enumerate(zip(stages, self._rows(self.band))):
-            if number or self.is_staged:
+        for number, (stage, rows) in enumerate(zip(stages, self._row_counts(self.band))):
+            if number > 0 or self.copies_input:
                 stage.lines = stage.make_lines(rows, self._line_vectors(stage))
-            if number:
-                stages[number - 1].sink = stage.group.accessors.views[stage.layer.source] = stage.own_lines
+            if number > 0:
+                stages[number - 1].sink = stage.group.accessors.views[stage.layer.source] = stage.input_lines
         schedule = " + ".join(stage.name for stage in stages)
         return ScheduledKernel(schedule, [stage.group for stage in stages], self.workload, self._emit)
 
@@ -183,48 +186,45 @@ class Pipeline:
                 self._emit_bands(writer, batch, own_rows, units)
 
     def _emit_bands(self, writer: KernelWriter, batch: Expr, rows: Span, units: Span) -> None:
-        """Entry 0 of these lists is for the copy of the first input, and entry n + 1 for stage n."""
-        heights = [stage.layer.source.shape[1] for stage in self.stages]
+        """Step 0 copies the input, and step n + 1 is stage n. So step n fills the line buffer of stage n."""
 
-        def needed(rows: Span) -> list[Span]:
-            spans = [rows]
-            for stage, height in zip(self.stages[::-1], heights[::-1]):
-                low, high = (
-                    stage.input_row(spans[0][0], 0),
-                    stage.input_row(spans[0][1] - 1, stage.window.size[0] - 1),
-                )
+        def rows_by_step(output_rows: Span) -> list[Span]:
+            spans = [output_rows]
+            for stage in reversed(self.stages):
+                (start, stop), height = spans[0], stage.layer.source.shape[1]
+                low, high = stage.input_row(start, 0), stage.input_row(stop - 1, stage.window.size[0] - 1)
                 spans.insert(0, (clamp(low, 0, height), clamp(high + 1, 0, height)))
             return spans
 
-        whole = needed(rows)
-        # For each entry, the first row that no earlier band has left in the lines.
-        done = [writer.new_local(start) for start, _ in whole]
+        whole = rows_by_step(rows)
+        # For each step, the first row that no earlier band has left in the line buffer.
+        next_rows = [writer.new_local(start) for start, _ in whole]
+        # `== 1` asks whether a symbolic condition is known to hold while compiling.
         is_one_band = (rows[1] - rows[0] <= self.band) == 1
         with writer.loop(rows[1], rows[0], self.band) as top:
-            for entry, (low, high) in enumerate(needed((top, minimum(top + self.band, rows[1])))):
-                if entry == 0 and not self.is_staged:
+            for step, (start, stop) in enumerate(rows_by_step((top, minimum(top + self.band, rows[1])))):
+                if step == 0 and not self.copies_input:
                     continue
-                if entry < len(self.stages) and not is_one_band:
-                    low = maximum(low, writer.bind(writer.get(done[entry]), (0, high.high)))
-                    writer.assign(done[entry], high)
-                reused = whole[entry] if self.is_chunked else (low, high)
-                writer.subroutine(
-                    "stage", functools.partial(self._emit_entry, entry), batch, low, high, *units, *reused
-                )
+                if step < len(self.stages) and not is_one_band:
+                    start = maximum(start, writer.bind(writer.get(next_rows[step]), (0, stop.high)))
+                    writer.assign(next_rows[step], stop)
+                reused = whole[step] if self.is_chunked else (start, stop)
+                emit_step = functools.partial(self._emit_step, step)
+                writer.subroutine("stage", emit_step, batch, start, stop, *units, *reused)
 
-    def _emit_entry(self, entry: int, writer: KernelWriter, batch: Expr, *bounds: Expr) -> None:
-        stage = self.stages[max(entry - 1, 0)]
+    def _emit_step(self, step: int, writer: KernelWriter, batch: Expr, *bounds: Expr) -> None:
+        stage = self.stages[max(step - 1, 0)]
         rows, units, reused = (bounds[0], bounds[1]), bounds[2:4], bounds[4:]
-        vectors = units[0] * self.unit, units[1] * self.unit
+        vectors = units[0] * self.unit_vectors, units[1] * self.unit_vectors
         if self.units == 1:
             vectors = constant(0), constant(math.ceil(stage.channels / self.isa.lanes))
-        if entry == 0:
+        if step == 0:
             stage.emit_staging(writer, batch, rows, vectors)
             return
         # Later bands find small weights still in the cache.
         has_few_bands = 2 * self.band >= typical(self.stages[-1].height)
         is_cold = has_few_bands or self.weight_bytes > self.isa.processor.l2_bytes / 3
-        usual_rows = (
-            typical(stage.height) if self.is_chunked else self._rows(self.band)[entry] if is_cold else 0
-        )
-        stage.emit(writer, batch, rows, vectors, Reuse(reused[0], reused[1], usual_rows))
+        usual_rows = self._row_counts(self.band)[step] if is_cold else 0
+        if self.is_chunked:
+            usual_rows = typical(stage.height)
+        stage.emit(writer, batch, rows, vectors, WeightReuse(reused[0], reused[1], usual_rows))

@@ -16,10 +16,10 @@ from weldnn.expr import Dim, Expr, placeholder, variable
 from weldnn.plan.groups import Store
 
 
-class Reuse(NamedTuple):
-    """The rows that one fetch of the weights serves, over which the next fetch is spread.
+class WeightReuse(NamedTuple):
+    """The output rows that use one panel of weights. Prefetching the next panel is spread over them.
 
-    `usual_rows` is their count on one thread, or 0 if the weights are still in the cache.
+    `usual_rows` is their count on one thread, or 0 for no prefetch, as the weights are still in the cache.
     """
 
     start: Expr
@@ -28,10 +28,7 @@ class Reuse(NamedTuple):
 
 
 class Stage(abc.ABC):
-    """One convolution of a pipeline.
-
-    It reads its `lines`, or memory, and writes the next stage's, or memory.
-    """
+    """One convolution of a pipeline. It reads `lines` and writes `sink`, or a tensor where one is None."""
 
     name: str
     # Whether each output channel needs only the same channel of the input.
@@ -39,7 +36,7 @@ class Stage(abc.ABC):
     # How many vectors of channels it computes at a time, and how many pixels share a lane in its lines.
     vectors = 1
     interleave = 1
-    # For one row: computing it, and copying one row of input into the lines. Then the size of the weights.
+    # The cycles to compute one row of output, and to copy one row of input into the line buffer.
     row_cycles: float
     staging_cycles: float
     weight_bytes: int
@@ -54,14 +51,14 @@ class Stage(abc.ABC):
         self.sink: Lines | None = None
 
     @property
-    def own_lines(self) -> Lines:
+    def input_lines(self) -> Lines:
         """`lines`, for code that runs only when there are some."""
         assert self.lines is not None
         return self.lines
 
     @property
-    def reads_memory(self) -> bool:
-        """Whether, as a first stage, it can do without lines."""
+    def reads_in_place(self) -> bool:
+        """Whether, as a first stage, it reads the input tensor itself and needs no line buffer."""
         return False
 
     @abc.abstractmethod
@@ -73,7 +70,7 @@ class Stage(abc.ABC):
         """Copy rows of the input into the lines, through whatever work is fused before the anchor."""
 
     @abc.abstractmethod
-    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: Reuse) -> None:
+    def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: WeightReuse) -> None:
         """Compute rows of the output."""
 
     def input_rows(self, rows: Dim) -> Dim:
@@ -84,14 +81,12 @@ class Stage(abc.ABC):
         return y * self.window.strides[0] + tap * self.window.dilations[0] - self.window.padding[0][0]
 
     def line(self, y: Expr, tap: Dim) -> Expr:
-        """Where the row of the lines under a tap starts."""
-        return self.own_lines.row(self.input_row(y, 0), tap * self.window.dilations[0])
+        """The offset in the line buffer of the input row that output row `y` reads with this tap."""
+        return self.input_lines.row(self.input_row(y, 0), tap * self.window.dilations[0])
 
     @contextlib.contextmanager
     def row_loop(self, writer: KernelWriter, batch: Expr, rows: Span) -> Iterator[Expr]:
-        """A loop over rows that works out once what the tiles of a row share: LLVM will not move a
-        division.
-        """
+        """A loop over rows that hoists what the tiles of a row share, as LLVM will not hoist a division."""
         with writer.loop(rows[1], rows[0]) as y:
             index = batch, y, variable(self.width), variable(self.channels)
             stores = self.group.stores(index, placeholder(self.layer.node.output.dtype))

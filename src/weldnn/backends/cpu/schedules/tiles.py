@@ -26,11 +26,12 @@ from weldnn.expr import (
     select,
     walk,
 )
-from weldnn.graph import ceil_divide
+from weldnn.graph import ceil_divide, round_up
 from weldnn.plan.groups import Store
 
-# A last tile moves back over its neighbour, and needs no code of its own, if that repeats this little work.
-_OVERLAP = 0.025
+# A partial last tile is shifted back to overlap its neighbour, and so needs no code of its own, if that
+# repeats at most this share of the row.
+_MOST_OVERLAP = 0.025
 
 _Row = list[tuple[Store, Dim]]
 
@@ -66,36 +67,33 @@ def for_pixels(
     width: Dim,
     size: int,
     body: Callable[[Pixels], None],
-    multiple: int = 1,
+    alignment: int = 1,
     span: tuple[Dim, Dim] | None = None,
 ) -> None:
-    """Cover a row with tiles of `size` that start on a `multiple`. `span` picks tiles by number."""
+    """Cover a row with tiles of `size` that start on multiples of `alignment`. `span` picks some tiles."""
     length = as_expr(width)
     whole, rest = length // size, length % size
     first, last = span or (0, ceil_divide(length, size))
-    if multiple > 1:
-        overlaps = as_expr(0)
+    # 1 if the partial tile is shifted back, and so is one more trip of the main loop, or else 0.
+    if alignment > 1:
+        overlaps = constant(0)
     elif rest.is_constant:
-        overlaps = as_expr(int(rest > 0 and whole.low > 0 and size - int(rest) <= _OVERLAP * length.low))
+        is_cheap = rest > 0 and whole.low > 0 and size - int(rest) <= _MOST_OVERLAP * length.low
+        overlaps = constant(1 if is_cheap else 0)
     else:
         overlaps = cast((rest > 2) & (whole > 0), INDEX)
     if whole != 0:
         with writer.loop(minimum(last, whole + overlaps), first) as number:
-            body(
-                Pixels(
-                    number,
-                    number * size if overlaps == 0 else maximum(minimum(number * size, length - size), 0),
-                    size,
-                )
-            )
+            start = number * size if overlaps == 0 else maximum(minimum(number * size, length - size), 0)
+            body(Pixels(number, start, size))
     if rest == 0 or overlaps == 1:
         return
     with writer.when((first <= whole) & (whole < last) & (overlaps < 1)):
         if rest.is_constant:
             body(Pixels(whole, whole * size, int(rest)))
         else:
-            with writer.loop(ceil_divide(length, multiple), whole * (size // multiple)) as number:
-                body(Pixels(whole, number * multiple, multiple, width if multiple > 1 else None))
+            with writer.loop(ceil_divide(length, alignment), whole * (size // alignment)) as number:
+                body(Pixels(whole, number * alignment, alignment, width if alignment > 1 else None))
 
 
 def for_channels(
@@ -105,18 +103,18 @@ def for_channels(
     body: Callable[[Expr, Expr, list[Dim]], None],
     span: tuple[Dim, Dim] | None = None,
 ) -> None:
-    """Call `body(panel, first channel, real lanes of each vector)` for panels of `vectors` vectors."""
+    """Call `body(panel, first channel, active lanes of each vector)` for panels of `vectors` vectors."""
     lanes = writer.isa.lanes
     size = lanes * vectors
 
-    def run(start: Expr, count: Dim) -> None:
+    def panel(start: Expr, count: Dim) -> None:
         if isinstance(count, int) or count.is_constant:
             body(start // size, start, [min(int(count) - at, lanes) for at in range(0, int(count), lanes)])
         else:
             with writer.loop(ceil_divide(count, lanes)) as vector:
                 body(start // size, start + vector * lanes, [minimum(count - vector * lanes, lanes)])
 
-    writer.vector_loop(channels, size, run, span)
+    writer.vector_loop(channels, size, panel, span)
 
 
 def write_results(
@@ -128,20 +126,14 @@ def write_results(
     stores_at: Callable[[Expr, Expr, Expr], list[Store]],
     sink: Lines | None = None,
 ) -> None:
-    """Run the epilogue on a tile of the anchor's values.
+    """Run the epilogue on a tile of accumulators. `stores_at(x, channels, value)` gives a vector's stores."""
 
-    `stores_at(x, channels, value)` gives one vector's.
-    """
+    def vector_stores(x: Expr, channels: Expr, pixel: int, vector: int) -> list[Store]:
+        return stores_at(x, channels, values[pixel][vector])
+
     is_thin = channel == 0 and len(counts) == 1 and (2 * counts[0] <= writer.isa.lanes) == 1
     if not (is_thin and sink is None and _write_thin(writer, pixels, int(counts[0]), values, stores_at)):
-        write_tile(
-            writer,
-            pixels,
-            channel,
-            counts,
-            lambda x, at, pixel, vector: stores_at(x, at, values[pixel][vector]),
-            sink,
-        )
+        write_tile(writer, pixels, channel, counts, vector_stores, sink)
 
 
 def _write_thin(
@@ -151,14 +143,11 @@ def _write_thin(
     values: list[list[Expr]],
     stores_at: Callable[[Expr, Expr, Expr], list[Store]],
 ) -> bool:
-    """With few channels, put several pixels in each vector for the epilogue, unless that would need
-    gathers.
-    """
+    """With few channels, pack several pixels into each vector. Gives False if that would need gathers."""
     lanes = writer.isa.lanes
     together, numbers = lanes // channels, lane(lanes)
-    trial = stores_at(
-        pixels.start + numbers // channels, numbers % channels, placeholder(values[0][0].dtype, lanes)
-    )
+    x, channel = pixels.start + numbers // channels, numbers % channels
+    trial = stores_at(x, channel, placeholder(values[0][0].dtype, lanes))
     loads = [node.args[0] for node in walk(*(store.value for store in trial)) if node.op == "load"]
     if (
         pixels.limit is not None
@@ -173,10 +162,7 @@ def _write_thin(
         count = len(parts) * channels
         order = [at // channels * lanes + at % channels if at < count else None for at in range(lanes)]
         merged = writer.bind(writer.shuffle(parts, order))
-        stores += [
-            (store, count)
-            for store in stores_at(pixels.start + first + numbers // channels, numbers % channels, merged)
-        ]
+        stores += [(store, count) for store in stores_at(x + first, channel, merged)]
     write_stores(writer, stores, lanes)
     return True
 
@@ -205,7 +191,7 @@ def write_tile(
             [(store._replace(value=sink.convert(store.value)), count) for store, count in row] for row in rows
         ]
     if sink is not None and sink.interleave > 1:
-        rows = _whole_lanes(rows, pixels, channels, sink)
+        rows = _pad_last_word(rows, pixels, channels, sink)
     elif pixels.limit is not None:
         for pixel, row in enumerate(rows):
             with writer.when(pixels.start + pixel < pixels.limit):
@@ -214,10 +200,10 @@ def write_tile(
     write_stores(writer, [item for row in rows for item in row], lanes)
 
 
-def _whole_lanes(rows: list[_Row], pixels: Pixels, channels: list[Expr], sink: Lines) -> list[_Row]:
-    """Pixels share a lane, so those past the end of the row are written too, as padding."""
+def _pad_last_word(rows: list[_Row], pixels: Pixels, channels: list[Expr], sink: Lines) -> list[_Row]:
+    """Interleaved pixels share a 32-bit word, so those past the row's end are written too, as padding."""
     result = []
-    for pixel in range(pixels.count + -pixels.count % sink.interleave):
+    for pixel in range(round_up(pixels.count, sink.interleave)):
         x = pixels.start + pixel
         is_real = pixel < pixels.count and (pixels.limit is None or x < pixels.limit)
         source = min(pixel, pixels.count - 1)

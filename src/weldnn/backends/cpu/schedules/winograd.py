@@ -1,13 +1,14 @@
-"""Winograd's schedule for float 3x3 convolutions: up to four times fewer products, for larger weights.
+"""Winograd's F(2x2, 3x3) and F(4x4, 3x3) for float convolutions: fewer multiplications, but larger weights.
 
-for each block of squares of the output:                          # the grid's rows
-    transform each square's input, which is two pixels wider, into as many "points"
-    for each panel of output channels:                            # the grid's columns
-        for each point: multiply the squares' channels by that point's transformed weights
-        for each square:
-            transform its points back into pixels
-            sum it directly instead, if the transforms cannot have been accurate
-            run the epilogue and store
+A "square" is Winograd's tile of output pixels, since "tile" here means a register tile of squares.
+
+    for each block of squares:                                        # threads split these
+        for each square: inputs[point] = B^T d B, for the patch d under it, which is two pixels wider
+        for each panel of output channels:                            # and these
+            for each point: products[point] = inputs[point] @ (G g G^T)[point]       # one matmul each
+            for each square:
+                pixels = A^T products A, or a direct convolution if that may have been inaccurate
+                run the epilogue and store
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ from weldnn.expr import (
     positions,
     select,
 )
-from weldnn.graph import Node, ceil_divide, typical, unflatten
+from weldnn.graph import Index, Node, ceil_divide, typical, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role
@@ -59,18 +60,18 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _WIDEST_RANGE = 32.0
 # Cycles to transform one vector of one point, on the way in and on the way out, and to find a square.
 _INPUT_CYCLES, _OUTPUT_CYCLES, _SQUARE_CYCLES = 5, 4, 100
+# The share of the shorter of arithmetic and fetching weights that the longer does not hide.
+_UNHIDDEN_SHARE = 0.25
 # How many weights ahead prefetching runs, at least.
 _PREFETCH_LEAD = 2048
 
 
 def refusal(node: Node) -> str | None:
     op = node.op
-    if not isinstance(op, Convolution) or (op.window.size, op.window.strides, op.window.dilations) != (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-    ):
-        return "it is not a 3x3 convolution with unit steps"
+    if not isinstance(op, Convolution) or op.window.size != (3, 3):
+        return "it is not a 3x3 convolution"
+    if not op.window.strides == op.window.dilations == (1, 1):
+        return "it has a stride or a dilation"
     if op.is_direct:
         return "the model may rely on its sums being exact"
     weights = node.inputs[1].value
@@ -81,31 +82,28 @@ def refusal(node: Node) -> str | None:
 
 @functools.cache
 def _matrices(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """What transforms a row of the input, and what a row of the weights."""
+    """B^T, which transforms the input, and G, which transforms the weights, by Lagrange interpolation."""
+    polynomial = np.polynomial.polynomial
     points = [0.0, *(sign * point for point in POINTS[size] for sign in (1, -1))]
-    others = [
-        np.polynomial.polynomial.polyfromroots(points[:at] + points[at + 1 :]) for at in range(len(points))
-    ]
-    data = [*(np.append(row, 0) for row in others), np.polynomial.polynomial.polyfromroots(points)]
-    scales = [np.polynomial.polynomial.polyval(point, row) for point, row in zip(points, others)]
-    return np.array(data), np.array(
-        [*([1 / scale, point / scale, point**2 / scale] for point, scale in zip(points, scales)), [0, 0, 1]]
-    )
+    # For each point, the polynomial that is zero at all the others.
+    bases = [polynomial.polyfromroots(points[:at] + points[at + 1 :]) for at in range(len(points))]
+    inputs = [*(np.append(basis, 0) for basis in bases), polynomial.polyfromroots(points)]
+    weights = [np.array([1, x, x**2]) / polynomial.polyval(x, basis) for x, basis in zip(points, bases)]
+    return np.array(inputs), np.array([*weights, [0, 0, 1]])
 
 
 def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
-    terms = sorted(
-        ((float(factor), value) for factor, value in zip(factors, values) if abs(factor) > 1e-9),
-        key=lambda term: term[0] != 1,
-    )
-    total = terms[0][1] * terms[0][0]
+    """A linear combination. Factors of 1 come first, so that the first term needs no multiplication."""
+    terms = [(float(factor), value) for factor, value in zip(factors, values) if abs(factor) > 1e-9]
+    terms.sort(key=lambda term: term[0] != 1)
+    result = terms[0][1] * terms[0][0]
     for factor, value in terms[1:]:
-        total = total + value if factor == 1 else multiply_add(value, factor, total)
-    return total
+        result = result + value if factor == 1 else multiply_add(value, factor, result)
+    return result
 
 
 def _transform_input(size: int, values: Sequence[Expr]) -> list[Expr]:
-    """The rows of opposite points differ only in the sign of every other term, so they share both halves."""
+    """B^T times a column. The rows for the points p and -p share their even and their odd terms."""
     matrix = _matrices(size)[0]
     results = [_combination(matrix[0], values)]
     for row in matrix[1:-1:2]:
@@ -115,15 +113,14 @@ def _transform_input(size: int, values: Sequence[Expr]) -> list[Expr]:
 
 
 def _transform_output(size: int, values: Sequence[Expr]) -> list[Expr]:
+    """A^T times a column. The point 0 adds only to the first pixel, and infinity only to the last."""
     pairs = list(zip(values[1:-1:2], values[2:-1:2]))
     sums, differences = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    return [
-        _combination(
-            [power == 0, power == size - 1, *(point**power for point in POINTS[size])],
-            [values[0], values[-1], *(differences if power % 2 else sums)],
-        )
-        for power in range(size)
-    ]
+    pixels = []
+    for power in range(size):
+        factors = [1 if power == 0 else 0, 1 if power == size - 1 else 0, *(x**power for x in POINTS[size])]
+        pixels.append(_combination(factors, [values[0], values[-1], *(differences if power % 2 else sums)]))
+    return pixels
 
 
 def candidates(chain: Sequence[Layer]) -> list[Winograd]:
@@ -139,8 +136,21 @@ def _transformed_weights(direct: Packed, size: int, vector_size: int) -> Iterato
     return (point @ taps for point in np.kron(matrix, matrix).astype(np.float32))
 
 
+def _store_strided(
+    writer: KernelWriter, axes: Index, buffer: Buffer, start: Expr, stride: int, values: Sequence[Expr]
+) -> None:
+    """Emit a loop nest over `axes` that stores the values `stride` elements apart."""
+    emit_nest(writer, Nest(axes, [Store(buffer, start + n * stride, x) for n, x in enumerate(values)]))
+
+
+def _odd_cache_lines(floats: int) -> int:
+    """Round a pitch up to an odd number of 16-float cache lines, so that points fall into different sets."""
+    return math.ceil(floats / 32) * 32 + 16
+
+
 class Winograd:
     def __init__(self, layer: Layer, size: int) -> None:
+        # The side of a square of output, and of the patch of input under it.
         self.layer, self.size, self.span = layer, size, size + 2
         isa, points = layer.isa, self.span**2
         batches, self.height, self.width, _ = layer.node.output.shape
@@ -153,33 +163,28 @@ class Winograd:
         self.weight_bytes = points * self.vectors * self.vector_size * 4
         # Each block of squares fetches all weights, so it has at least a few tiles however large they are.
         fitting = isa.processor.l2_bytes // 4 // (points * self.depth * 4 * self.tile.pixels)
-        self.block = min(
-            max(fitting, math.ceil(16 / self.tile.pixels)),
-            math.ceil(typical(self.squares) / self.tile.pixels),
-        )
-        # The last tile may reach back into the block before. An odd count of lines spreads points over the
-        # cache.
-        self.row_pitch = int(costs.uncrowded(self.depth, FLOAT32))
+        least, most = math.ceil(16 / self.tile.pixels), math.ceil(typical(self.squares) / self.tile.pixels)
+        self.block = min(max(fitting, least), most)
+        # One spare tile, since a partial last tile may be shifted back to overlap the block before.
         room = (self.block + 1) * self.tile.pixels
-        self.input_pitch, self.result_pitch = (
-            math.ceil(room * width / 32) * 32 + 16 for width in (self.row_pitch, self.panel_width)
-        )
+        # `inputs` and `products` are [point, square, channel].
+        self.row_pitch = int(costs.padded_pitch(self.depth, FLOAT32))
+        self.input_pitch = _odd_cache_lines(room * self.row_pitch)
+        self.product_pitch = _odd_cache_lines(room * self.panel_width)
         self.inputs = Buffer(FLOAT32, points * self.input_pitch, Role.SCRATCH)
-        self.results = Buffer(FLOAT32, points * self.result_pitch, Role.SCRATCH)
-        self.halfway = Buffer(FLOAT32, points * max(self.depth, self.panel_width), Role.SCRATCH)
-        self.sums = Buffer(FLOAT32, size * size * self.panel_width, Role.SCRATCH)
+        self.products = Buffer(FLOAT32, points * self.product_pitch, Role.SCRATCH)
+        # One square: between the two passes of a transform, and as its finished accumulators.
+        self.temporary = Buffer(FLOAT32, points * max(self.depth, self.panel_width), Role.SCRATCH)
+        self.outputs = Buffer(FLOAT32, size * size * self.panel_width, Role.SCRATCH)
         self.workload = self._workload()
 
     def _workload(self) -> Workload:
         isa, points = self.layer.isa, self.span**2
-        inward = points * _INPUT_CYCLES * math.ceil(self.depth / isa.lanes) + _SQUARE_CYCLES
-        square_cycles = points * (self.tile.cycles + _OUTPUT_CYCLES * self.vectors) + inward
-        # Fetching the weights and the arithmetic mostly hide each other.
-        arithmetic, fetching = (
-            square_cycles * typical(self.squares),
-            self.weight_bytes * costs.STREAMED_CYCLES,
-        )
-        stalls = max(fetching - arithmetic, 0) + min(arithmetic, fetching) / 4
+        input_cycles = points * _INPUT_CYCLES * math.ceil(self.depth / isa.lanes) + _SQUARE_CYCLES
+        square_cycles = points * (self.tile.cycles + _OUTPUT_CYCLES * self.vectors) + input_cycles
+        arithmetic = square_cycles * typical(self.squares)
+        fetching = self.weight_bytes * costs.DRAM_CYCLES_PER_BYTE
+        stalls = max(fetching - arithmetic, 0) + min(arithmetic, fetching) * _UNHIDDEN_SHARE
         read = costs.tensor_bytes([self.layer.source])
         memory = costs.traffic(isa, read + costs.tensor_bytes(self.layer.group.outputs))
         return Workload(
@@ -187,13 +192,13 @@ class Winograd:
             columns=math.ceil(self.vectors / self.tile.vectors),
             cycles=self.squares * math.ceil(square_cycles) + memory,
             row_cut_cycles=int(stalls),
-            column_cut_cycles=self.squares * inward + costs.scaled(read, costs.REMOTE_CYCLES / 2),
+            column_cut_cycles=self.squares * input_cycles
+            + costs.scaled(read, costs.REMOTE_CYCLES_PER_BYTE / 2),
         )
 
     def kernel(self) -> ScheduledKernel:
-        return ScheduledKernel(
-            f"winograd {self.size}x{self.size}", [self.layer.group], self.workload, self._emit
-        )
+        name = f"winograd {self.size}x{self.size}"
+        return ScheduledKernel(name, [self.layer.group], self.workload, self._emit)
 
     @functools.cached_property
     def _packed_direct(self) -> Packed:
@@ -205,157 +210,102 @@ class Winograd:
         return Packed(FLOAT32, self.weight_bytes // 4, pieces)
 
     def _emit(self, writer: KernelWriter, tiles: Span, panels: Span) -> None:
+        """A block is the tiles `first` to `end`, or squares `start` to `stop`. Its buffers begin at `top`."""
         with writer.loop(tiles[1], tiles[0], self.block) as first:
-            last = minimum(first + self.block, tiles[1])
-            top = maximum(minimum(first * self.tile.pixels, self.squares - self.tile.pixels), 0)
-            stop = minimum(last * self.tile.pixels, self.squares)
+            end = minimum(first + self.block, tiles[1])
+            start, stop = first * self.tile.pixels, minimum(end * self.tile.pixels, self.squares)
+            top = maximum(minimum(start, self.squares - self.tile.pixels), 0)
             writer.subroutine("winograd_input", self._emit_inputs, top, stop)
             with writer.loop(panels[1], panels[0]) as panel:
-                writer.subroutine("winograd_product", self._emit_products, top, first, last, panel)
-                writer.subroutine(
-                    "winograd_output", self._emit_outputs, top, first * self.tile.pixels, stop, panel
-                )
+                writer.subroutine("winograd_product", self._emit_products, top, first, end, panel)
+                writer.subroutine("winograd_output", self._emit_outputs, top, start, stop, panel)
 
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
-        layer, span, depth = self.layer, self.span, self.depth
+        layer, size, span, depth, pitch = self.layer, self.size, self.span, self.depth, self.input_pitch
         _, height, width, _ = layer.source.shape
         (above, _), (left, _) = layer.convolution.window.padding
         with writer.loop(stop, top) as square:
             batch, down, across = map(writer.opaque, unflatten(square, self.grid))
+            # The first pass transforms column `at` of the patch, and the second row `at` of that result.
             at, channel = axes = positions((span, depth))
-            x, values = across * self.size + at - left, []
-            for y in (down * self.size + row - above for row in range(span)):
+            x, column = across * size + at - left, []
+            for y in (down * size + row - above for row in range(span)):
                 inside = cast((y >= 0) & (y < height) & (x >= 0) & (x < width), FLOAT32)
                 index = batch, clamp(y, 0, height - 1), clamp(x, 0, width - 1), channel
-                values.append(layer.group.accessors.read(layer.source, index) * inside)
-            columns = enumerate(_transform_input(self.size, values))
-            emit_nest(
-                writer,
-                Nest(
-                    axes,
-                    [
-                        Store(self.halfway, (row * span + at) * depth + channel, value)
-                        for row, value in columns
-                    ],
-                ),
-            )
-            rows = _transform_input(
-                self.size,
-                [load(self.halfway, (at * span + column) * depth + channel) for column in range(span)],
-            )
-            place = at * span * self.input_pitch + (square - top) * self.row_pitch + channel
-            emit_nest(
-                writer,
-                Nest(
-                    axes,
-                    [
-                        Store(self.inputs, place + column * self.input_pitch, value)
-                        for column, value in enumerate(rows)
-                    ],
-                ),
-            )
+                column.append(layer.group.accessors.read(layer.source, index) * inside)
+            column = _transform_input(size, column)
+            _store_strided(writer, axes, self.temporary, at * depth + channel, span * depth, column)
+            row = [load(self.temporary, (at * span + x) * depth + channel) for x in range(span)]
+            start = at * span * pitch + (square - top) * self.row_pitch + channel
+            _store_strided(writer, axes, self.inputs, start, pitch, _transform_input(size, row))
 
-    def _emit_products(self, writer: KernelWriter, top: Expr, first: Expr, last: Expr, number: Expr) -> None:
+    def _emit_products(self, writer: KernelWriter, top: Expr, first: Expr, end: Expr, number: Expr) -> None:
         isa, kernel, points = writer.isa, self.layer.microkernel, self.span**2
-        size, point_size = self.tile.vectors * self.vector_size, self.vectors * self.vector_size
-        prefetcher = Prefetcher(writer, self.layer, size, self.depth, last - first, self.block)
+        panel_size, point_size = self.tile.vectors * self.vector_size, self.vectors * self.vector_size
+        prefetcher = Prefetcher(writer, self.layer, panel_size, self.depth, end - first, self.block)
         # Small panels are fetched several points ahead, since a tile is over before memory answers.
-        lead = math.ceil(_PREFETCH_LEAD / size)
+        lead = math.ceil(_PREFETCH_LEAD / panel_size)
 
         def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
             def emit_tile(point: Expr, pixels: Pixels) -> None:
+                # Past the last point, prefetching goes on with the next panel's first.
                 later = point + lead
-                ahead = (
-                    select(later < points, later * point_size, (later - points) * point_size + size)
-                    + panel * size
-                )
-                weights = Weights(
-                    self._packed,
-                    point * point_size + panel * size,
-                    self.vector_size,
-                    kernel.step_size,
-                    prefetch=prefetcher.share(ahead, pixels.number - first),
-                )
+                ahead = select(later < points, later * point_size, (later - points) * point_size + panel_size)
+                prefetch = prefetcher.for_tile(ahead + panel * panel_size, pixels.number - first)
+                start = point * point_size + panel * panel_size
+                weights = Weights(self._packed, start, self.vector_size, kernel.step_size, prefetch=prefetch)
                 zeros = [[writer(constant(0, FLOAT32))] * len(counts)] * pixels.count
-                offsets = [
-                    point * self.input_pitch + (square - top) * self.row_pitch for square in pixels.positions
-                ]
+                squares = [square - top for square in pixels.positions]
+                offsets = [point * self.input_pitch + square * self.row_pitch for square in squares]
                 activations = Activations(self.inputs, lambda: offsets, (), self.depth)
-                accumulators = kernel.multiply(writer, zeros, activations, weights)
-                for square, row in zip(pixels.positions, accumulators):
-                    for vector, total in enumerate(row):
-                        place = (
-                            point * self.result_pitch + (square - top) * self.panel_width + vector * isa.lanes
-                        )
-                        writer.write(writer.address(self.results, place), total)
+                for square, row in zip(squares, kernel.multiply(writer, zeros, activations, weights)):
+                    place = point * self.product_pitch + square * self.panel_width
+                    for vector, accumulator in enumerate(row):
+                        writer.write(writer.address(self.products, place + vector * isa.lanes), accumulator)
 
             with writer.loop(points) as point:
-                for_pixels(
-                    writer,
-                    self.squares,
-                    self.tile.pixels,
-                    functools.partial(emit_tile, point),
-                    span=(first, last),
-                )
+                body = functools.partial(emit_tile, point)
+                for_pixels(writer, self.squares, self.tile.pixels, body, span=(first, end))
 
         for_channels(writer, self.channels, self.tile.vectors, emit_panel, (number, number + 1))
 
     def _emit_outputs(self, writer: KernelWriter, top: Expr, start: Expr, stop: Expr, panel: Expr) -> None:
-        layer, size, span, pitch, lanes = (
-            self.layer,
-            self.size,
-            self.span,
-            self.panel_width,
-            writer.isa.lanes,
-        )
+        layer, size, span, pitch = self.layer, self.size, self.span, self.panel_width
         vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
         with writer.loop(stop, start) as square:
             batch, down, across = map(writer.opaque, unflatten(square, self.grid))
             at, within = axes = positions((span, pitch))
-            place = at * self.result_pitch + (square - top) * pitch + within
-            columns = _transform_output(
-                size, [load(self.results, place + row * span * self.result_pitch) for row in range(span)]
-            )
-            emit_nest(
-                writer,
-                Nest(
-                    axes,
-                    [
-                        Store(self.halfway, (row * span + at) * pitch + within, value)
-                        for row, value in enumerate(columns)
-                    ],
-                ),
-            )
+            place = at * self.product_pitch + (square - top) * pitch + within
+            column = [load(self.products, place + row * span * self.product_pitch) for row in range(span)]
+            column = _transform_output(size, column)
+            _store_strided(writer, axes, self.temporary, at * pitch + within, span * pitch, column)
             extent = minimum(self.height - down * size, size), minimum(self.width - across * size, size)
-            with writer.when(~self._emit_sums(writer, panel, extent)):
+            is_accurate = self._finish_transform(writer, panel, extent)
+            with writer.when(~is_accurate):
                 writer.subroutine("winograd_direct", self._emit_directly, batch, down, across, panel)
             pixels = Pixels(square, across * size, size, None if self.width % size == 0 else self.width)
 
             def emit_row(row: Expr, _: Expr, channel: Expr, counts: list[Dim]) -> None:
-                channels, y = channel + lane(lanes), down * size + row
-                places = [(row * size + column - panel) * pitch + channels for column in range(size)]
-                values = [[layer.finish(load(self.sums, place), channels)] for place in places]
-                write_results(
-                    writer,
-                    pixels,
-                    channel,
-                    counts,
-                    values,
-                    lambda x, at, value: layer.group.stores((batch, y, x, at), value),
-                )
+                def stores_at(x: Expr, channels: Expr, value: Expr) -> list[Store]:
+                    return layer.group.stores((batch, down * size + row, x, channels), value)
+
+                channels = channel + lane(writer.isa.lanes)
+                places = [(row * size + x) * pitch + channels - panel * pitch for x in range(size)]
+                values = [[layer.finish(load(self.outputs, place), channels)] for place in places]
+                write_results(writer, pixels, channel, counts, values, stores_at)
 
             with writer.loop(extent[0]) as row:
                 for_channels(writer, self.channels, 1, functools.partial(emit_row, row), vectors)
 
-    def _emit_sums(self, writer: KernelWriter, panel: Expr, extent: tuple[Expr, Expr]) -> Expr:
-        """Finish a square's transform into `sums`, and tell whether its real rows and columns are accurate.
+    def _finish_transform(self, writer: KernelWriter, panel: Expr, extent: tuple[Expr, Expr]) -> Expr:
+        """Transform a square's rows into `outputs`. Gives whether the pixels within `extent` are accurate.
 
-        They are not beside a NaN, an infinity or a huge value, which the transforms spread over the square,
-        nor at the edge of a region of zeros. Both show in the pixels' magnitudes, summed over the panel.
+        The transforms spread a NaN, an infinity or a huge value over the square, and put noise into exact
+        zeros. Both faults show in the range of the pixels' magnitudes, each summed over the panel.
         """
         size, span, pitch, lanes = self.size, self.span, self.panel_width, writer.isa.lanes
         # Where every channel has a bias, no result is an exact zero, and noise counts against the bias too.
-        has_biases = self.layer.starts is not None and self.layer.starts.all()
+        has_biases = self.layer.initial_values is not None and self.layer.initial_values.all()
         smallest, largest = (writer.new_local(constant(start, FLOAT32), size) for start in (math.inf, 0))
         with writer.loop(size) as row:
             magnitudes = [writer.new_local(constant(0, FLOAT32), lanes) for _ in range(size)]
@@ -363,55 +313,49 @@ class Winograd:
             def emit_vector(_: Expr, channel: Expr, counts: list[Dim]) -> None:
                 channels = channel + lane(lanes)
                 within = channels - panel * pitch
-                points = [load(self.halfway, (row * span + at) * pitch + within) for at in range(span)]
-                for column, total in enumerate(_transform_output(size, points)):
-                    biased = total + self.layer.initial(channels)
-                    writer.store(self.sums, (row * size + column) * pitch + within, biased)
-                    term = select(lane(lanes) < counts[0], absolute(biased if has_biases else total), 0.0)
-                    writer.put(magnitudes[column], writer(writer.value_of(magnitudes[column]) + term))
+                points = [load(self.temporary, (row * span + at) * pitch + within) for at in range(span)]
+                for column, unbiased in enumerate(_transform_output(size, points)):
+                    biased = unbiased + self.layer.initial(channels)
+                    writer.store(self.outputs, (row * size + column) * pitch + within, biased)
+                    term = select(lane(lanes) < counts[0], absolute(biased if has_biases else unbiased), 0.0)
+                    writer.assign(magnitudes[column], writer.value_of(magnitudes[column]) + term)
 
             vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
             for_channels(writer, self.channels, 1, emit_vector, vectors)
-            found = writer.bind(writer.sum_each([writer.get(local) for local in magnitudes]))
-            real = select((lane(size) < extent[1]) & (row < extent[0]), found, math.inf)
-            for local, extreme, value in ((smallest, minimum, real), (largest, maximum, found)):
-                writer.put(local, writer(extreme(writer.value_of(local), value)))
-        low, high = (
-            writer.bind(writer.combine_lanes(kind, writer.get(local)))
-            for kind, local in (("minimum", smallest), ("maximum", largest))
-        )
+            by_pixel = writer.bind(writer.sum_each([writer.get(local) for local in magnitudes]))
+            inside = select((lane(size) < extent[1]) & (row < extent[0]), by_pixel, math.inf)
+            writer.assign(smallest, minimum(writer.value_of(smallest), inside))
+            writer.assign(largest, maximum(writer.value_of(largest), by_pixel))
+        low = writer.bind(writer.combine_lanes("minimum", writer.get(smallest)))
+        high = writer.bind(writer.combine_lanes("maximum", writer.get(largest)))
         return (high <= low * _WIDEST_RANGE) & (high < math.inf)
 
     def _emit_directly(
         self, writer: KernelWriter, batch: Expr, down: Expr, across: Expr, panel: Expr
     ) -> None:
-        """Fill `sums` for one square and panel with the plain sums of products."""
+        """Fill `outputs` for one square and panel by direct convolution."""
         layer, size, span, depth, isa = self.layer, self.size, self.span, self.depth, writer.isa
         source = layer.group.accessors.operand(layer.source)
         row, column, inner = axes = positions((span, span, depth))
-        pixel, inside = layer.convolution.window.source(
-            (down * size + row, across * size + column), (0, 0), source.shape[1:3]
-        )
+        position = down * size + row, across * size + column
+        pixel, inside = layer.convolution.window.source(position, (0, 0), source.shape[1:3])
         # A square at the border reaches further than any window does.
         inside &= (pixel[0] < source.shape[1]) & (pixel[1] < source.shape[2])
         value = guard(inside, source[batch, *pixel, inner], 0.0)
-        emit_nest(writer, Nest(axes, [Store(self.halfway, (row * span + column) * depth + inner, value)]))
-        # Two rows at a time give enough sums to hide the latency, and fit the registers of any processor.
+        emit_nest(writer, Nest(axes, [Store(self.temporary, (row * span + column) * depth + inner, value)]))
+        # Two rows at a time give enough accumulators to hide latency, and fit any register file.
         places = [(row, column) for row in range(2) for column in range(size)]
         stop = minimum((panel + 1) * self.tile.vectors, math.ceil(self.channels / isa.lanes))
         with writer.loop(stop, panel * self.tile.vectors) as vector, writer.loop(size, 0, 2) as top:
             channels = vector * isa.lanes + lane(isa.lanes)
-            accumulators = layer.microkernel.multiply(
-                writer,
-                [[writer(layer.initial(channels))]] * len(places),
-                Activations(
-                    self.halfway,
-                    lambda tap: [((top + y + tap) * span + x) * depth for y, x in places],
-                    (3,),
-                    3 * depth,
-                ),
-                Weights(self._packed_direct, vector * 9 * self.vector_size, 0, isa.lanes),
-            )
-            for (y, x), (total,) in zip(places, accumulators):
-                place = ((top + y) * size + x - panel) * self.panel_width + channels
-                writer.store_value(self.sums, place, total)
+
+            def offsets(tap: Expr) -> list[Expr]:
+                return [((top + y + tap) * span + x) * depth for y, x in places]
+
+            initial = [[writer(layer.initial(channels))]] * len(places)
+            activations = Activations(self.temporary, offsets, segments=(3,), steps=3 * depth)
+            weights = Weights(self._packed_direct, vector * 9 * self.vector_size, 0, isa.lanes)
+            accumulators = layer.microkernel.multiply(writer, initial, activations, weights)
+            for (y, x), (accumulator,) in zip(places, accumulators):
+                place = ((top + y) * size + x) * self.panel_width + channels - panel * self.panel_width
+                writer.store_value(self.outputs, place, accumulator)
