@@ -15,7 +15,7 @@ from weldnn.plan.schedule import Choice, rank
 
 TUNED = (excitation.EXCITATION, patches.DENSE_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE)
 GENERIC = (elements.ELEMENTS, rows.ROWS, steps.STEPS)
-# The numbers of groups that a tuned schedule can take together, each with the launches that it then saves.
+# How many consecutive groups a tuned schedule can fuse, and how many launches that saves.
 _SAVED_LAUNCHES = {5: 3, 2: 1}
 # In a layer of no more multiply-accumulates than this, recomputing an input costs less than a launch.
 _SMALL_LAYER_MACS = 2**26
@@ -90,6 +90,5 @@ def _may_inline_input(node: Node, tensor: Tensor) -> bool:
     is_pointwise = not isinstance(node.op, Convolution) or node.op.window.is_pointwise
     # The pixels of an 8-bit photo are loaded byte by byte in any case.
     is_photo = tensor.dtype.size == 1 and tensor.shape[-1] in (1, 3)
-    return (is_pointwise or is_photo) and typical(
-        tensor.shape[-1] * node.output.type.size
-    ) <= _SMALL_LAYER_MACS
+    macs = typical(tensor.shape[-1] * node.output.type.size)
+    return (is_pointwise or is_photo) and macs <= _SMALL_LAYER_MACS

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from weldnn.backends.gpu.target import GpuTarget
+from weldnn.plan.groups import Group
 
 WARP_THREADS, CACHE_LINE_BYTES = 32, 128
 # What one compute unit holds at once, and how many of its warps issue an instruction in each cycle.
@@ -17,7 +18,7 @@ _LOAD_ISSUE_CYCLES, _LOAD_LATENCY_CYCLES, _BARRIER_CYCLES, _WORK_GROUP_START_CYC
 # Arithmetic, loads and L2 traffic overlap. This share of the two that take less time is not hidden.
 _UNHIDDEN_SHARE = 0.25
 # To find a thread's position, to store one output, and for each node of the epilogue on one output.
-SETUP_INSTRUCTIONS, STORE_INSTRUCTIONS, EPILOGUE_NODE_INSTRUCTIONS = 40, 4, 6
+SETUP_INSTRUCTIONS, _STORE_INSTRUCTIONS, _EPILOGUE_NODE_INSTRUCTIONS = 40, 4, 6
 
 
 @dataclass
@@ -40,16 +41,22 @@ class KernelUsage:
     footprint: float = 0
 
 
+def epilogue_instructions(group: Group) -> int:
+    """To finish and store one output."""
+    return _STORE_INSTRUCTIONS + _EPILOGUE_NODE_INSTRUCTIONS * len(group.epilogue)
+
+
 def cycles(target: GpuTarget, usage: KernelUsage) -> float:
     """The time of the busiest compute unit. It runs its queue of work-groups in waves of as many as fit."""
     warps = math.ceil(usage.threads / WARP_THREADS)
     queued = math.ceil(usage.work_groups / target.compute_units)
-    fit = UNIT_REGISTERS // (usage.registers * warps * WARP_THREADS)
-    fit = min(fit, _UNIT_WARPS // warps, _UNIT_WORK_GROUPS, _UNIT_LOCAL_BYTES // (usage.local_bytes + 1))
+    resident = UNIT_REGISTERS // (usage.registers * warps * WARP_THREADS)
+    resident = min(resident, _UNIT_WARPS // warps, _UNIT_LOCAL_BYTES // (usage.local_bytes + 1))
+    waves = math.ceil(queued / max(min(resident, _UNIT_WORK_GROUPS), 1))
     arithmetic = math.ceil(queued * warps / _ISSUING_WARPS) * usage.instructions
     loading = queued * warps * (usage.loads * _LOAD_ISSUE_CYCLES + usage.cache_lines)
     traffic = queued * usage.footprint / L2_BYTES_PER_CYCLE
     latency = _LOAD_LATENCY_CYCLES * usage.stalls + _BARRIER_CYCLES * usage.barriers + usage.instructions
-    waves, busiest = math.ceil(queued / max(fit, 1)), max(arithmetic, loading, traffic)
+    busiest = max(arithmetic, loading, traffic)
     unhidden = _UNHIDDEN_SHARE * (arithmetic + loading + traffic - busiest)
     return waves * latency + busiest + unhidden + _WORK_GROUP_START_CYCLES * queued

@@ -45,9 +45,8 @@ def write_block(writer: WideWriter, nest: Nest, block: ElementBlock, number: Exp
     points: list[tuple[dict[Expr, Expr], Expr]] = [({}, is_inside)]
     for axis, start, size in zip(nests.loop_axes(nest), unflatten(number, grid), block.shape(nest)):
         # A single position is not made opaque, so that a contiguous offset simplifies to the thread's number.
-        steps = (
-            clamped_vector(writer, start, size, *nests.extents_of([axis])) if size > 1 else [(start, True)]
-        )
+        (extent,) = nests.extents_of([axis])
+        steps = clamped_vector(writer, start, size, extent) if size > 1 else [(start, True)]
         points = [(at | {axis: position}, inside & own) for at, inside in points for position, own in steps]
     store_inside(writer, [(inside, nests.stores_at(nest.stores, at)) for at, inside in points])
 
@@ -77,7 +76,7 @@ def block_candidates(task: Task, nest: Nest, heights: Sequence[int] = (1,)) -> I
 
 
 def block_cost(task: Task, nest: Nest, block: ElementBlock, load_share: float = 1.0) -> float:
-    """`load_share` is the share of a block's loads that is left, as its rows have some in common."""
+    """`load_share` is the fraction of the loads that remains once the block's rows reuse each other's."""
     terms, elements = nests.loads_per_element(nest), block.width * block.height
     arithmetic = _THREAD_INSTRUCTIONS + elements * (_ELEMENT_INSTRUCTIONS + _TERM_INSTRUCTIONS * terms)
     usage = costs.KernelUsage(

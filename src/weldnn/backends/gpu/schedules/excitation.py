@@ -16,6 +16,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from weldnn import expr
 from weldnn.backends.gpu.schedules import costs
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task, clamped, store_inside, zero_padded
 from weldnn.backends.gpu.schedules.gemm import ImplicitGemm
@@ -82,16 +83,15 @@ def _sum_rows(writer: WideWriter, read: Callable[[Expr], Expr], rows: Dim, resul
         unroll = min(math.ceil(expected / sharing), 16)
         with writer.summing_loop(ceil_divide(rows, sharing), sums, unroll=unroll) as (trip, partials):
             at = trip * (sharing * vectors) + number
-            writer.add_to(
-                partials, [guard(at < rows * vectors, read(at * 4 + lane), 0.0) for lane in range(4)]
-            )
+            terms = [guard(at < rows * vectors, read(at * 4 + lane), 0.0) for lane in range(4)]
+            writer.add_to(partials, terms)
         writer.store_all([Store(target, number * 4 + lane, writer.bind(sums[lane])) for lane in range(4)])
     writer.barrier()
     if sharing > 1:
         _sum_rows(writer, lambda offset: load(target, offset), sharing, result)
 
 
-def _first_kernel(task: Task, body: PatchWriter, partials: Buffer) -> GpuKernel:
+def _squeeze_kernel(task: Task, body: PatchWriter, partials: Buffer) -> GpuKernel:
     hidden, squeeze = _hidden(task), ImplicitGemm(task, _SQUEEZE)
     writer, width, lanes = body.writer, body.channels, body.patch.channels
     key, shape = (squeeze.weights, "squeeze", width), (int(round_up(squeeze.depth, width)), hidden)
@@ -110,9 +110,8 @@ def _first_kernel(task: Task, body: PatchWriter, partials: Buffer) -> GpuKernel:
     def sum_item(number: Expr, is_inside: Expr, elements: list[list[Store]]) -> None:
         values = [cast(store.value, FLOAT32) for (store,) in elements]
         by_lane = [sum(values[lane::lanes], constant(0, FLOAT32)) for lane in range(lanes)]
-        stores = [
-            Store(item_sums, number * lanes + n, select(is_inside, x, 0.0)) for n, x in enumerate(by_lane)
-        ]
+        by_lane = [select(is_inside, value, 0.0) for value in by_lane]
+        stores = [Store(item_sums, number * lanes + lane, value) for lane, value in enumerate(by_lane)]
         writer.store_all(stores, number < math.prod(body.items))
 
     kernel = body.write(sum_item)
@@ -128,7 +127,7 @@ def _first_kernel(task: Task, body: PatchWriter, partials: Buffer) -> GpuKernel:
     return kernel
 
 
-def _second_kernel(task: Task, partials: Buffer, rows_per_image: Dim) -> GpuKernel:
+def _excite_kernel(task: Task, partials: Buffer, rows_per_image: Dim) -> GpuKernel:
     squeeze, excite, hidden = ImplicitGemm(task, _SQUEEZE), ImplicitGemm(task, _EXCITE), _hidden(task)
     images, *extent, _ = task.derived(ConvolutionPair).shape
     split_k = min(math.ceil(int(excite.depth) / excite.chunk_size()), 32)
@@ -153,7 +152,7 @@ def _second_kernel(task: Task, partials: Buffer, rows_per_image: Dim) -> GpuKern
         writer.barrier()
 
     excite.read_source = lambda index: load(vector, index[-1])
-    only_row = excite.position(zero, image), zero < 1
+    only_row = excite.position(zero, image), constant(True, expr.BOOL)
     TileWriter(writer, excite, tile, TileSite(zero, block, lambda _: only_row)).write(compute_vector)
     return GpuKernel(writer, element_count(grid), first_group=_SQUEEZE)
 
@@ -161,7 +160,8 @@ def _second_kernel(task: Task, partials: Buffer, rows_per_image: Dim) -> GpuKern
 def _emit(task: Task, patch: Patch) -> list[GpuKernel]:
     body = PatchWriter(task, patch)
     partials = Buffer(FLOAT32, element_count(body.grid) * _hidden(task))
-    return [_first_kernel(task, body, partials), _second_kernel(task, partials, element_count(body.grid[1:]))]
+    rows_per_image = element_count(body.grid[1:])
+    return [_squeeze_kernel(task, body, partials), _excite_kernel(task, partials, rows_per_image)]
 
 
 def _candidates(task: Task) -> Iterator[Patch]:
@@ -169,10 +169,8 @@ def _candidates(task: Task) -> Iterator[Patch]:
     for patch in pair.patches:
         # Four bytes for each item's sums, and up to a quarter more for the rounds that add them up.
         sum_bytes = (5 * patch.height * patch.width // patch.pixels + 16) * patch.tile.width
-        if (
-            patch.tile.local_bytes(pair.gemm) + pair.staged_bytes(patch) + sum_bytes
-            <= task.target.local_bytes
-        ):
+        local_bytes = patch.tile.local_bytes(pair.gemm) + pair.staged_bytes(patch) + sum_bytes
+        if local_bytes <= task.target.local_bytes:
             yield patch
 
 

@@ -1,7 +1,9 @@
-"""A convolution or matmul as an implicit GEMM: output[row, column] = sum of left[row, k] * right[k, column].
+"""The operands of a convolution or matmul as an implicit GEMM. `tiles.py` emits the loops that load them.
 
-Rows are output pixels, columns are output channels, and k runs over the window's taps and then the depth.
-k is cut into chunks: a few neighbouring depths of one tap, which a thread loads in one access.
+    for each row (output pixel), column (output channel) and chunk of k = (tap, depth):
+        accumulator[row][column] += activation_chunk(row, chunk) . weight_chunk(column, chunk)
+
+A chunk is a few neighbouring depths of one tap, which a thread loads in one access.
 """
 
 from __future__ import annotations
@@ -28,18 +30,19 @@ _SIGN_BITS = 0x80808080
 
 
 class WeightLayout(NamedTuple):
-    """An order of the weights in which each load of a warp is contiguous.
+    """An order of the weights in which each load of a warp is coalesced.
 
-    Columns are split as [block, threads, loads, pair], and k as [trip, lanes, chunk_size]. They are stored as
-    [batch, block, loads, trip, threads, pair, lanes, chunk_size], with the axes that differ by thread last.
+    Columns are split as [block, threads, loads, pair], and k as [trip of its loop, lanes, chunk_size]. They
+    are stored as [batch, block, loads, trip, threads, pair, lanes, chunk_size]: what differs by thread last.
     """
 
     chunk_size: int
     # Whether chunks stay packed in 32-bit words, as dot-product and matrix instructions take them.
     as_words: bool
+    # The threads that share a block of columns, and how many columns each loads.
     threads: int
     loads: int = 4
-    # Both are 1 but for matrix instructions, where a warp's threads load pairs of columns and four chunks.
+    # Both are 1 except with mma.sync, where neighbouring threads load 2 columns by 4 chunks.
     pair: int = 1
     lanes: int = 1
 
@@ -58,7 +61,7 @@ class ImplicitGemm(Contraction):
         groups = self.op.groups if isinstance(self.op, Convolution) else 1
         self.batches: Dim = element_count(shape[:-2]) if self.is_batched else groups
         self.rows, self.columns = element_count(self._row_shape), expr.as_dim(self.channels // groups)
-        # Whether the device's dot product of four signed bytes can do the multiplying.
+        # Whether a dot-product instruction on four signed bytes, such as dp4a, can do the multiplying.
         self.uses_bytes = self.has_constant_weights and {source.dtype, weights.dtype} <= {INT8, UINT8}
         self.uses_halves = source.dtype is weights.dtype and source.dtype.is_float and source.dtype.size == 2
         # TF32 is no coarser than the 16-bit weights that the user asked for, and keeps float32's range.
@@ -87,24 +90,21 @@ class ImplicitGemm(Contraction):
     def channel(self, batch: Expr, column: Expr) -> Expr:
         return column if self.is_batched else batch * self.columns + column
 
-    def left(self, batch: Expr, position: Index, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
+    def activation_chunk(self, batch: Expr, row: Index, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
         """One chunk of a row's activations, as numbers or as words. Past the end of k it adds nothing."""
         *tap, part = unflatten(chunk.position, self.chunk_shape(layout.chunk_size))
         zero_point, inside = self.op.input_zero_point, constant(True, expr.BOOL)
         if isinstance(self.op, Convolution):
-            pixel, inside = self.op.source_pixel(position[1:], tap, self.source.shape[1:-1])
-            index, first = (position[0], *pixel), batch * self.depth
+            pixel, inside = self.op.source_pixel(row[1:], tap, self.source.shape[1:-1])
+            index, first = (row[0], *pixel), batch * self.depth
         else:
-            index, first = _broadcast(position, self.source.shape[:-1]), constant(0)
+            index, first = _broadcast(row, self.source.shape[:-1]), constant(0)
         depths = [part * layout.chunk_size + offset for offset in range(layout.chunk_size)]
-        raw = {
-            depth: guard(inside, self.read_source((*index, first + depth)), zero_point) for depth in depths
-        }
+        raw = {at: guard(inside, self.read_source((*index, first + at)), zero_point) for at in depths}
         if self.uses_bytes:
             words = pack_words([guard(at < self.depth, value, self._sign_shift) for at, value in raw.items()])
-            return [
-                select(chunk.is_inside, word ^ (_SIGN_BITS if self._sign_shift else 0), 0) for word in words
-            ]
+            flip = _SIGN_BITS if self._sign_shift else 0
+            return [select(chunk.is_inside, word ^ flip, 0) for word in words]
         values = [guard(chunk.is_inside & (at < self.depth), value, zero_point) for at, value in raw.items()]
         if not layout.as_words:
             return [cast(value, self.dtype) - zero_point for value in values]
@@ -112,14 +112,14 @@ class ImplicitGemm(Contraction):
             return [constant(0, INT32) if x == 0 else apply("round_to_tf32", INT32, x) for x in values]
         return pack_words(values)
 
-    def right(self, batch: Expr, column: Expr, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
+    def weight_chunk(self, batch: Expr, column: Expr, chunk: Clamped, layout: WeightLayout) -> list[Expr]:
         """One chunk of a column's weights, in the same form."""
         size, as_words, threads, loads, pair, lanes = layout
         if self.has_constant_weights:
             packed = self.packed_weights(layout)
-            block, thread, turn, side = unflatten(column, (packed.shape[1], threads, loads, pair))
-            index = (batch, block, turn, chunk.position // lanes, thread, side, chunk.position % lanes, 0)
-            start = flatten(index, packed.shape)
+            block, thread, nth_load, in_pair = unflatten(column, (packed.shape[1], threads, loads, pair))
+            trip, lane = chunk.position // lanes, chunk.position % lanes
+            start = flatten((batch, block, nth_load, trip, thread, in_pair, lane, 0), packed.shape)
             raw = [load(packed, start + offset) for offset in range(size)]
         else:
             *tap, part = unflatten(chunk.position, self.chunk_shape(size))
@@ -155,7 +155,7 @@ class ImplicitGemm(Contraction):
 
     @functools.cached_property
     def residuals(self) -> np.ndarray:
-        """Only the channels that need nine bits keep a part of their zero point."""
+        """What is left of each channel's zero point, where taking all of it off would overflow int8."""
         return np.where(self.nine_bit_channels, super().residuals, 0)
 
     def residual(self, channel: Expr) -> Expr:
@@ -179,6 +179,5 @@ class ImplicitGemm(Contraction):
 
 def _broadcast(index: Sequence[Expr], shape: Shape) -> Index:
     """The index into an operand of this shape, for an index into the result that it broadcasts to."""
-    return tuple(
-        constant(0) if size == 1 else at for size, at in zip(shape, index[len(index) - len(shape) :])
-    )
+    trailing = index[len(index) - len(shape) :]
+    return tuple(constant(0) if size == 1 else at for size, at in zip(shape, trailing))

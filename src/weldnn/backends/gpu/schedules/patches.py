@@ -37,6 +37,8 @@ _SIDES = (2, 4, 7, 8, 14, 16, 28)
 _ITEMS = ((1, 1), (4, 1), (1, 2), (4, 2), (1, 4), (1, 7))
 # In the choice of an item, a load from local memory counts as this many instructions.
 _LOAD_INSTRUCTIONS = 8
+# For each access of the depthwise convolution to local memory.
+_ACCESS_INSTRUCTIONS = 2.5
 
 
 class Patch(NamedTuple):
@@ -60,11 +62,8 @@ def refuse_pair(task: Task) -> str | None:
     shape = second.anchor.inputs[0].shape
     if {type(first.anchor.op), type(second.anchor.op)} != {Convolution} or len(shape) != 4:
         return "they are not both plain convolutions of images"
-    if (
-        shape != first.anchor.output.shape
-        or shape[-1] != second.anchor.output.shape[-1]
-        or shape[-1] % 4 != 0
-    ):
+    channels = second.anchor.output.shape[-1]
+    if shape != first.anchor.output.shape or shape[-1] != channels or channels % 4 != 0:
         return "they do not have the same channels, in vectors of four"
     pair = task.derived(ConvolutionPair)
     if pair.gemm.batches != 1 or pair.gemm.taps * pair.gemm.typical_depth > _MAX_REDUCTION_LENGTH:
@@ -83,9 +82,8 @@ class ConvolutionPair:
     def input_extent(self, height: int, width: int) -> tuple[int, ...]:
         """The height and width of the pixels under a patch. Padding is not among them."""
         window = self.depthwise.window
-        spans = [
-            (n - 1) * stride + span for n, stride, span in zip((height, width), window.strides, window.spans)
-        ]
+        axes = zip((height, width), window.strides, window.spans)
+        spans = [(pixels - 1) * stride + span for pixels, stride, span in axes]
         sizes = self.depthwise.source.shape[1:3]
         return tuple(min(span, size) if isinstance(size, int) else span for span, size in zip(spans, sizes))
 
@@ -99,8 +97,9 @@ class ConvolutionPair:
         layer, outputs = self.depthwise, patch.channels * patch.pixels
         trips = math.ceil(patch.height * patch.width * patch.tile.width / outputs / patch.tile.threads)
         accesses = layer.taps * patch.pixels * layer.load_share(patch.pixels)
-        epilogue = costs.STORE_INSTRUCTIONS + costs.EPILOGUE_NODE_INSTRUCTIONS * len(layer.group.epilogue)
-        instructions = costs.SETUP_INSTRUCTIONS / 2 + 2.5 * accesses + outputs * (layer.taps + epilogue)
+        epilogue = costs.epilogue_instructions(layer.group)
+        instructions = costs.SETUP_INSTRUCTIONS / 2 + _ACCESS_INSTRUCTIONS * accesses
+        instructions += outputs * (layer.taps + epilogue)
         return trips * instructions, trips * accesses * patch.channels / 4
 
     @functools.cached_property
@@ -225,9 +224,7 @@ class PatchWriter:
         starts = self.corner[0], self.corner[1] // patch.pixels, self.block * self.items[2]
         limits = shape[1], shape[2] // patch.pixels, shape[3] // patch.channels
         offsets = zip(starts, unflatten(number, self.items), limits)
-        (y, x, vector), are_inside = zip(
-            *(clamped(writer, start + at, limit) for start, at, limit in offsets)
-        )
+        (y, x, vector), are_inside = zip(*(clamped(writer, start + at, stop) for start, at, stop in offsets))
         pixel, channel = positions((patch.pixels, patch.channels))
         index = self.image, y, x * patch.pixels + pixel, vector * patch.channels + channel
         stores = layer.stores(

@@ -76,7 +76,7 @@ class RowReductions:
         def own_share(
             axes: Sequence[Expr], sums: Sequence[Value] = ()
         ) -> Iterator[tuple[list[dict[Expr, Expr]], Expr, Sequence[Value]]]:
-            """Loop over this member's positions. Gives a trip's, whether they exist, and what to add to."""
+            """Loop over this member's positions. Gives a trip's, whether they exist, and accumulators."""
             count = nests.position_count(axes)
             width = team.width if count % team.width == 0 else 1
             trips = ceil_divide(count // width, team.members)
@@ -125,9 +125,8 @@ def _rows(task: Task) -> RowReductions:
 
 
 def _refuse(task: Task) -> str | None:
-    return (
-        None if task.single_nest and nests.shared_reductions(task.single_nest) else "it has no long reduction"
-    )
+    nest = task.single_nest
+    return None if nest and nests.shared_reductions(nest) else "it has no long reduction"
 
 
 def _teams(task: Task) -> Iterator[Team]:
@@ -147,10 +146,8 @@ def _cost(task: Task, team: Team) -> float:
     usual = [node for node in rows.reductions if node not in rows.rare]
     lengths = [*map(nests.term_count, usual), nests.position_count(rows.inner)]
     trips = sum(math.ceil(typical(length) / (team.members * team.width)) for length in lengths)
-    rounds, fan_in = (
-        math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions),
-        min(team.members, _RADIX),
-    )
+    rounds = math.ceil(math.log(team.members, _RADIX)) * len(rows.reductions)
+    fan_in = min(team.members, _RADIX)
     looping = trips * (_TRIP_INSTRUCTIONS + _TERM_INSTRUCTIONS * team.width)
     coalesced_threads = team.rows if rows.are_interleaved else team.members
     usage = costs.KernelUsage(

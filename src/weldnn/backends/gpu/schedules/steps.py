@@ -73,10 +73,9 @@ def _write_steps(writer: WideWriter, task: Task, work: Work) -> None:
     rows = RowReductions(work) if task.target.is_desktop and nests.shared_reductions(work) else None
     count = rows.count if rows and isinstance(rows.count, int) else 0
     if rows and 0 < 2 * count <= writer.threads and rows.longest > 2 * _SHORT_SUM:
+        teams = _power_of_two(count)
         with writer.scope():
-            rows.write(
-                writer, Team(writer.threads // _power_of_two(count), _power_of_two(count)), constant(0)
-            )
+            rows.write(writer, Team(writer.threads // teams, teams), constant(0))
     else:
         axes = nests.loop_axes(work)
         with writer.loop(nests.position_count(axes), writer.thread, writer.threads) as offset:

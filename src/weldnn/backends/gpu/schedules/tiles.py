@@ -2,7 +2,7 @@
 
     load the epilogue's constants, and the weights too if k is short     # overlaps the previous kernel
     for chunk in this thread's share of k:
-        accumulators[rows][columns] += left[rows][chunk] * right[chunk][columns]
+        accumulators[rows][columns] += activations[rows][chunk] * weights[chunk][columns]
     if split_k > 1:
         store the accumulators in local memory; barrier
         share the tile's outputs out again, and add up the `split_k` parts of each
@@ -40,6 +40,10 @@ _BYTE_MMA_SHAPE = "m16n8k32.row.col.s32.s8.s8.s32"
 _MMA_OPERANDS = "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
 # The loop over k is unrolled until a thread has this many 16-byte loads in flight.
 _LOADS_IN_FLIGHT = 24
+# For the cost model. In each trip: the loop itself, and testing one row for padding.
+_TRIP_INSTRUCTIONS, _PADDING_INSTRUCTIONS = 4, 5
+# Once: to find a row's position, and for an access to local memory. Then the registers that hold no operand.
+_ROW_INSTRUCTIONS, _EXCHANGE_INSTRUCTIONS, _BASE_REGISTERS = 8, 3, 20
 # A dot product with this word adds up four bytes.
 _ONES = 0x01010101
 # A thread's accumulators by [row][column], and one chunk of an operand by [row or column][depth].
@@ -123,28 +127,25 @@ class TileWriter:
         self.writer, self.gemm, self.tile, self.site = writer, gemm, tile, site
         self.layout, self.span = tile.layout(gemm), tile.span(gemm)
         self.chunks = element_count(gemm.chunk_shape(self.layout.chunk_size))
-        # Columns go in spans: how many of those a thread has, and the number of the tile's first.
+        # A span is a thread's run of adjacent columns. Each thread has `count`; the tile's start at `first`.
         count, first = 4 * tile.vectors // self.span, site.column_block * (tile.width // self.span)
         if tile.uses_mma:
             warps = (tile.row_threads // 8, tile.split_k, tile.column_threads // 4, 8, 4)
-            row_warp, self.part, column_warp, quad, in_quad = map(
-                writer.opaque, unflatten(writer.thread, warps)
-            )
+            coordinates = map(writer.opaque, unflatten(writer.thread, warps))
+            row_warp, self.k_share, column_warp, quad, in_quad = coordinates
             row_thread, column_thread = row_warp * 8 + quad, column_warp * 4 + in_quad
-            self.first_chunk = self.part * 4 + in_quad
+            self.first_chunk = self.k_share * 4 + in_quad
             # A quad is 4 threads. Quads 2n and 2n + 1 load the columns whose sums go to each quad's thread n.
-            spans = [
-                first + span * tile.column_threads + column_warp * 4 + quad // 2 for span in range(count)
-            ]
+            start = first + column_warp * 4 + quad // 2
             self.loaded_columns = [
                 clamped(writer, span * self.span + offset + quad % 2, gemm.columns).position
-                for span in spans
+                for span in (start + number * tile.column_threads for number in range(count))
                 for offset in range(0, self.span, 2)
             ]
         else:
             threads = (tile.row_threads, tile.split_k, tile.column_threads)
-            row_thread, self.part, column_thread = map(writer.opaque, unflatten(writer.thread, threads))
-            self.first_chunk = self.part
+            row_thread, self.k_share, column_thread = map(writer.opaque, unflatten(writer.thread, threads))
+            self.first_chunk = self.k_share
         # This thread's rows and spans within the tile, and its columns within the whole GEMM.
         self.rows = [row * tile.row_threads + row_thread for row in range(tile.rows)]
         self.spans = [span * tile.column_threads + column_thread for span in range(count)]
@@ -152,20 +153,19 @@ class TileWriter:
         self.columns = [column.position for vector in vectors for column in vector]
         if not tile.uses_mma:
             self.loaded_columns = self.columns
-        self._locate, self._right = functools.cache(site.locate), functools.cache(self._weights)
+        self._locate, self._weights = functools.cache(site.locate), functools.cache(self._load_weights)
 
     def write(self, prepare: Callable[[], None] = lambda: None) -> None:
-        """`prepare` emits code that computes the left operand. It runs while the weights are being loaded."""
+        """`prepare` emits code that computes the activations. It runs while the weights are being loaded."""
         writer, tile, gemm = self.writer, self.tile, self.gemm
         trips = ceil_divide(self.chunks, tile.chunks_per_trip)
         positions = [self._locate(row)[0] for row in self.rows]
-        is_unrolled = (
-            isinstance(trips, int) and tile.unrolling(trips) == trips and not gemm.task.target.is_cpu
-        )
+        is_short = isinstance(trips, int) and tile.unrolling(trips) == trips
+        is_unrolled = is_short and not gemm.task.target.is_cpu
         # What does not depend on the previous kernel comes first, so that it overlaps that kernel's end.
         chunks = [self._chunk(trip * tile.chunks_per_trip) for trip in range(trips)] if is_unrolled else []
         if gemm.has_constant_weights:
-            writer.emit_loads(value for chunk in chunks for column in self._right(chunk) for value in column)
+            writer.emit_loads(x for chunk in chunks for column in self._weights(chunk) for x in column)
         offsets, stores = self._outputs()
         values = [store.value for _, part in stores for store in part]
         writer.preload_constants(values)
@@ -176,7 +176,7 @@ class TileWriter:
 
         zero = constant(0, gemm.dtype)
         accumulators = [[writer.new_local(zero) for _ in self.columns] for _ in self.rows]
-        # Only nine-bit weights use these. An extra column of ones gives each row's sum, twice with mma.sync.
+        # For `needs_row_sums`: an extra column of ones gives each row's sum, twice with mma.sync.
         row_sums = [[writer.new_local(zero) for _ in range(2 if tile.uses_mma else 1)] for _ in self.rows]
         if is_unrolled:
             self._accumulate(positions, chunks, accumulators, row_sums)
@@ -190,9 +190,9 @@ class TileWriter:
                 [value - residual * writer.bind(row_sum[0]) for value, residual in zip(row, residuals)]
                 for row, row_sum in zip(sums, row_sums)
             ]
-        results = (
-            self._add_parts(sums, list(offsets.values())) if tile.split_k > 1 else [*itertools.chain(*sums)]
-        )
+        results = [*itertools.chain(*sums)]
+        if tile.split_k > 1:
+            results = self._reduce_split_k(results, list(offsets.values()))
         for name, value in zip(offsets, writer.values(results)):
             writer.define(name, value)
         store_inside(writer, stores)
@@ -218,21 +218,16 @@ class TileWriter:
             rows = [list(inner[start : start + width]) for start in range(0, len(inner), width)]
             yield self._chunk(tap * per_tap + trip * tile.chunks_per_trip), rows
 
-    def _weights(self, chunk: Clamped) -> _Chunk:
-        return [
-            self.gemm.right(self.site.batch, column, chunk, self.layout) for column in self.loaded_columns
-        ]
+    def _load_weights(self, chunk: Clamped) -> _Chunk:
+        return [self.gemm.weight_chunk(self.site.batch, at, chunk, self.layout) for at in self.loaded_columns]
 
     def _accumulate(
         self, positions: Sequence[Index], chunks: list[Clamped], sums: _Accumulators, row_sums: _Accumulators
     ) -> None:
-        operands = [
-            (
-                [self.gemm.left(self.site.batch, at, chunk, self.layout) for at in positions],
-                self._right(chunk),
-            )
-            for chunk in chunks
-        ]
+        operands = []
+        for chunk in chunks:
+            left = [self.gemm.activation_chunk(self.site.batch, at, chunk, self.layout) for at in positions]
+            operands.append((left, self._weights(chunk)))
         self.writer.emit_loads(value for pair in operands for side in pair for line in side for value in line)
         multiply = self._multiply_with_mma if self.tile.uses_mma else self._multiply
         for left, right in operands:
@@ -246,9 +241,8 @@ class TileWriter:
             for column, accumulator in zip(right if row[depth] != 0 else (), row_accumulators):
                 pair = writer(row[depth]), writer(column[depth])
                 if as_words or dtype.is_float:
-                    result = writer.operation(
-                        "dot" if as_words else "multiply_add", dtype, *pair, accumulator
-                    )
+                    name = "dot" if as_words else "multiply_add"
+                    result = writer.operation(name, dtype, *pair, accumulator)
                 else:
                     product = writer.primitive("multiply", dtype, pair)
                     result = writer.primitive("add", dtype, (accumulator, product))
@@ -263,9 +257,8 @@ class TileWriter:
         for word, row in itertools.product(range(0, len(left[0]), 2), range(0, len(left), 2)):
             words = [left[row][word], left[row + 1][word], left[row][word + 1], left[row + 1][word + 1]]
             for number, column in enumerate(right):
-                results = [
-                    x for line in accumulators[row : row + 2] for x in line[2 * number : 2 * number + 2]
-                ]
+                block = slice(2 * number, 2 * number + 2)
+                results = accumulators[row][block] + accumulators[row + 1][block]
                 operands = [*map(self.writer, words + column[word : word + 2])]
                 self.writer.assemble(text, results, operands, updates=True)
 
@@ -294,15 +287,14 @@ class TileWriter:
                 stores.append((is_inside & is_column & is_mine, own))
         return offsets, stores
 
-    def _add_parts(self, parts: list[list[Expr]], offsets: list[Expr]) -> list[Expr]:
+    def _reduce_split_k(self, parts: list[Expr], offsets: list[Expr]) -> list[Expr]:
         """Pass this thread's partial sums on through local memory, and give the whole sums at `offsets`."""
         writer, tile = self.writer, self.tile
         shared = Buffer(self.gemm.dtype, tile.split_k * tile.pitch, Role.SCRATCH)
         columns = [span * self.span + step for span in self.spans for step in range(self.span)]
-        starts = [
-            self.part * tile.pitch + row * tile.width + column for row in self.rows for column in columns
-        ]
-        writer.store_all([Store(shared, *pair) for pair in zip(starts, itertools.chain(*parts))])
+        first = self.k_share * tile.pitch
+        starts = [first + row * tile.width + column for row in self.rows for column in columns]
+        writer.store_all([Store(shared, *pair) for pair in zip(starts, parts)])
         writer.barrier()
         sums = [writer.new_local(constant(0, shared.dtype)) for _ in offsets]
         with writer.loop(tile.split_k, unroll=tile.split_k) as part:
@@ -314,8 +306,7 @@ def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> costs.Ke
     chunk, size, depth = tile.chunk_size(gemm), gemm.source.dtype.size, gemm.typical_depth
     trips = math.ceil(gemm.taps * math.ceil(depth / chunk) / tile.chunks_per_trip)
     accumulators, loads, unrolling = tile.rows * tile.vectors * 4, tile.loads_per_trip, tile.unrolling(trips)
-    # The instructions of one trip. Under a window, each row takes about five to test for padding.
-    addressing = 4 + loads + (5 * tile.rows if gemm.taps > 1 else 0)
+    addressing = _TRIP_INSTRUCTIONS + loads + (_PADDING_INSTRUCTIONS * tile.rows if gemm.taps > 1 else 0)
     if tile.uses_mma:
         multiplies = accumulators * chunk * size / 8
     else:
@@ -323,21 +314,21 @@ def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> costs.Ke
     # The outputs that a thread finishes, and its accesses to local memory for a split sum.
     outputs, is_split = math.ceil(accumulators / tile.split_k), tile.split_k > 1
     exchanges = accumulators / 4 + outputs * tile.split_k / (4 if outputs >= 2 else 1) if is_split else 0
-    epilogue = outputs * (
-        costs.STORE_INSTRUCTIONS + costs.EPILOGUE_NODE_INSTRUCTIONS * len(gemm.group.epilogue)
-    )
-    setup = costs.SETUP_INSTRUCTIONS + 8 * tile.rows
+    epilogue = outputs * costs.epilogue_instructions(gemm.group)
+    setup = costs.SETUP_INSTRUCTIONS + _ROW_INSTRUCTIONS * tile.rows
     # A warp's access takes longer for each cache line that it touches, and each row of the tile has its own.
     warp_rows = costs.WARP_THREADS / (4 if tile.uses_mma else min(tile.column_threads * tile.split_k, 32))
     load_lines = min(warp_rows, tile.row_threads) * min(depth * size / costs.CACHE_LINE_BYTES, 1)
-    store_lines = (
-        outputs / 4 * costs.WARP_THREADS / min(tile.width / 4 if is_split else tile.column_threads, 8)
-    )
-    registers = 20 + accumulators + unrolling * loads * chunk * size // 4
+    threads_per_line = min(tile.width / 4 if is_split else tile.column_threads, 8)
+    store_lines = outputs / 4 * costs.WARP_THREADS / threads_per_line
+    registers = _BASE_REGISTERS + accumulators + unrolling * loads * chunk * size // 4
     return costs.KernelUsage(
         work_groups=work_groups,
         threads=tile.threads,
-        instructions=setup + trips * (multiplies + addressing) + 3 * exchanges + epilogue,
+        instructions=setup
+        + trips * (multiplies + addressing)
+        + _EXCHANGE_INSTRUCTIONS * exchanges
+        + epilogue,
         loads=trips * loads * max(chunk * size / 16, 0.5) + exchanges + outputs / 2,
         cache_lines=trips * tile.rows * load_lines + store_lines,
         stalls=math.ceil(trips / unrolling),
