@@ -39,7 +39,7 @@ def _bfloat16_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Ten
 
 
 def _store_halves(graph: Graph) -> None:
-    """Put a cast to float16 and back after each tensor to store, then let the readers take the halves."""
+    """Put a cast to float16 and back after each tensor to store, then let consumers take the halves."""
     nodes = graph.live_nodes()
     halved = _halved_tensors(graph, nodes)
     widened: dict[Tensor, Tensor] = {}

@@ -172,7 +172,7 @@ def with_inputs(graph: Graph, node: Node, inputs: Sequence[Tensor]) -> Tensor:
 
 
 def channelwise_users(graph: Graph, tensor: Tensor) -> list[Node]:
-    """The chain of channelwise nodes after a tensor, for as long as each is the only reader of the last."""
+    """The chain of channelwise nodes after a tensor, for as long as each is the last one's only consumer."""
     users = []
     while has_one_use(graph, tensor) and [channelwise_source(user) for user in tensor.consumers] == [tensor]:
         users.append(tensor.consumers[0])

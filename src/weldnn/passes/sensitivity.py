@@ -88,7 +88,7 @@ def mark_direct_convolutions(graph: Graph, exact_outputs: bool) -> None:
 def _mark_direct(graph: Graph, op: Convolution, node: Node, levels: Levels) -> Tensor | None:
     if op.is_direct or not node.output.dtype.is_float:
         return None
-    if not levels[node.output] and has_trained_weights(node):
+    if levels[node.output] is Sensitivity.NONE and has_trained_weights(node):
         return None
     return graph.add(dataclasses.replace(op, is_direct=True), *node.inputs)
 
@@ -110,7 +110,7 @@ def has_trained_weights(node: Node) -> bool:
 
 
 def _inherited(node: Node, needed: Sensitivity) -> Sensitivity:
-    """What a node's inputs need so that its result can be as exact as its readers need."""
+    """What a node's inputs need so that its result can be as exact as its consumers need."""
     op = node.op
     if op.is_inexact:
         return Sensitivity.NONE
@@ -125,7 +125,7 @@ def _inherited(node: Node, needed: Sensitivity) -> Sensitivity:
 
 
 def _demands(node: Node) -> Iterator[tuple[Tensor, Sensitivity]]:
-    """What a node needs of its inputs, whoever reads its result."""
+    """What a node needs of its inputs, whatever consumes its result."""
     op, inputs = node.op, node.inputs
     if _is_discontinuous(node):
         yield from ((tensor, Sensitivity.EXACT) for tensor in inputs)

@@ -1,6 +1,6 @@
 """Moves transposes towards the outputs until they cancel, so that NCHW networks run with channels last.
 
-Readers put transposes around each channels-first convolution or pool. Those between layers go:
+A channels-first convolution or pool is read with transposes around it. Those between layers cancel:
 
     conv(to_nhwc(softmax(to_nchw(y), axis=1)))   ->   conv(softmax(y, axis=3))
 
@@ -70,6 +70,7 @@ class _TransposeSinker:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes = graph.live_nodes()
+        # For each old tensor, the pending transposes and reshapes that would give it.
         self.views: dict[Tensor, Rearrangement] = {}
         self.built: dict[Hashable, Tensor] = {}
         # The length of the longest path from an input to each tensor.
@@ -77,18 +78,19 @@ class _TransposeSinker:
         self.wanted = self._wanted_orders()
 
     def _wanted_orders(self) -> dict[Tensor, dict[Order, None]]:
-        """For each tensor, the orders that later nodes will ask for it in."""
+        """For each tensor, the orders that later nodes will ask for it in. Each dict is an ordered set."""
         wanted: dict[Tensor, dict[Order, None]] = defaultdict(dict)
         for tensor in self.graph.outputs.values():
             wanted[tensor][tuple(range(tensor.rank))] = None
         for node in reversed(self.nodes):
-            follows = bool(_reordered_inputs(node))
-            passes_on = follows and not isinstance(node.op, Reduce | ArgReduce)
+            takes_any_order = bool(_reordered_inputs(node))
+            # A reduction's result is small, so the order wanted of it says nothing about its input.
+            passes_on = takes_any_order and not isinstance(node.op, Reduce | ArgReduce)
             for tensor in (each for each in node.inputs if each.value is None):
                 if isinstance(node.op, Transpose):
                     for order in wanted[node.output] or [tuple(range(tensor.rank))]:
                         wanted[tensor][tuple(node.op.permutation[axis] for axis in order)] = None
-                elif not follows and not isinstance(node.op, Reshape):
+                elif not takes_any_order and not isinstance(node.op, Reshape):
                     wanted[tensor][tuple(range(tensor.rank))] = None
                 elif passes_on and tensor.rank == node.output.rank:
                     wanted[tensor] |= wanted[node.output]
@@ -98,19 +100,19 @@ class _TransposeSinker:
         for node in self.nodes:
             depth = 1 + max((self.depths.get(tensor, 0) for tensor in node.inputs), default=0)
             self.depths |= dict.fromkeys(node.outputs, depth)
-            if (view := self._moved(node) or self._sunk(node)) is not None:
+            if (view := self._folded_into_view(node) or self._in_best_order(node)) is not None:
                 self.views[node.output] = view
             elif any(tensor in self.views for tensor in node.inputs):
                 if isinstance(node.op, MatMul):
                     self._reorder_weights(node)
-                node.inputs = [self._tensor(tensor) for tensor in node.inputs]
-        self.graph.outputs = {name: self._tensor(tensor) for name, tensor in self.graph.outputs.items()}
+                node.inputs = [self._materialized(tensor) for tensor in node.inputs]
+        self.graph.outputs = {name: self._materialized(each) for name, each in self.graph.outputs.items()}
         self.graph.live_nodes(refresh=True)
 
     def _view(self, tensor: Tensor) -> Rearrangement:
         return self.views.get(tensor) or Rearrangement.of(tensor)
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
+    def _materialized(self, tensor: Tensor) -> Tensor:
         return self._build(self.views[tensor]) if tensor in self.views else tensor
 
     def _build(self, view: Rearrangement) -> Tensor:
@@ -123,8 +125,8 @@ class _TransposeSinker:
                 self.built[view] = reshape(self.graph, source, view.shape)
         return self.built[view]
 
-    def _moved(self, node: Node) -> Rearrangement | None:
-        """What stands for the result of a transpose or a reshape."""
+    def _folded_into_view(self, node: Node) -> Rearrangement | None:
+        """For a transpose or a reshape: its input's view, with this node applied to it."""
         if not isinstance(node.op, Transpose | Reshape) or 0 in node.output.shape:
             return None
         source = self._view(node.inputs[0])
@@ -137,7 +139,7 @@ class _TransposeSinker:
             return dataclasses.replace(view, origins=node.origins)
         return dataclasses.replace(view, origins=source.origins + node.origins)
 
-    def _sunk(self, node: Node) -> Rearrangement | None:
+    def _in_best_order(self, node: Node) -> Rearrangement | None:
         """Run the node on its inputs' axes in a better order, if there is one."""
         inputs = _reordered_inputs(node)
         if not any(tensor in self.views for tensor in inputs) or 0 in node.output.shape:
@@ -145,18 +147,18 @@ class _TransposeSinker:
         plain = tuple(range(node.output.rank))
         data = [tensor for tensor in inputs if not _is_weight(tensor)]
         # At equal cost the deepest input's layout wins, as this node will fuse into that input's producer.
-        leaders = [tensor for tensor in data if tensor.rank == len(plain)]
-        leaders.sort(key=lambda tensor: -self.depths.get(tensor, 0))
-        if not leaders:
+        full_rank = [tensor for tensor in data if tensor.rank == len(plain)]
+        full_rank.sort(key=lambda tensor: -self.depths.get(tensor, 0))
+        if not full_rank:
             return None
-        stored = (self._view(tensor).layout for tensor in leaders)
+        stored = (self._view(tensor).layout for tensor in full_rank)
         orders = dict.fromkeys([*stored, plain, *self.wanted[node.output]])
         order = min(orders, key=lambda order: self._cost(node, data, order))
         if order == plain:
             return None
         moved = [self._transposed(tensor, order, isinstance(node.op, Pointwise)) for tensor in inputs]
         with self.graph.adding_for(*node.origins):
-            rest = map(self._tensor, node.inputs[len(inputs) :])
+            rest = map(self._materialized, node.inputs[len(inputs) :])
             result = self.graph.add(_reordered(node.op, order), *moved, *rest)
         return Rearrangement.of(result).transposed(inverse(order))
 
@@ -183,6 +185,7 @@ class _TransposeSinker:
         if tensor.value is None:
             return self._build(self._view(tensor).transposed(order))
         value = tensor.value.reshape((1,) * (len(order) - tensor.rank) + tensor.value.shape).transpose(order)
+        # Leading axes of size 1 are dropped, so that a per-channel constant stays a vector.
         while broadcasts and value.ndim and len(value) == 1:
             value = value[0]
         return self.graph.constant(value)
@@ -198,7 +201,7 @@ class _TransposeSinker:
         fits = fits and _is_weight(self._view(weights).base) and not is_too_large_to_copy(weights)
         if fits and view.moves_data and not stored.moves_data:
             split = (*sizes, weights.shape[1])
-            moved = Rearrangement(self._tensor(weights), split, (inverse(rows), (len(rows),)))
+            moved = Rearrangement(self._materialized(weights), split, (inverse(rows), (len(rows),)))
             # Not through `_build`, whose table would keep the old weights alive.
             with self.graph.adding_for():
                 weights = reshape(self.graph, moved.rearranged(self.graph), moved.shape)

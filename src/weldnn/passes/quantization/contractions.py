@@ -31,7 +31,7 @@ _COARSEST_BIAS_STEP = 1 / 16
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """A layer that can run on integers. The weights have one scale and zero point, or one a channel."""
+    """A layer that can run on integers. Its weights are quantised per tensor or per output channel."""
 
     node: Node
     source: QuantizedTensor
@@ -44,6 +44,7 @@ class IntegerLayer:
             return None
         rank = 1 if isinstance(node.op, MatMul) else weights.tensor.rank
         parameters = weights.scales, weights.zero_points
+        # Each must be a scalar, or vary only along the output channels.
         if any(array.ndim and (array.ndim != rank or array.size != len(array)) for array in parameters):
             return None
         flat = (array.reshape(-1) if array.ndim else array for array in parameters)
@@ -82,18 +83,18 @@ class IntegerLayer:
         if isinstance(self.node.op, MatMul):
             weights = np.moveaxis(weights, -1, 0)
         zero_points = np.broadcast_to(self.weights.zero_points.astype(np.int32), len(weights))
-        # For each channel, the sum of its positive weights and that of its negative ones.
-        rising, falling = np.zeros((2, len(weights)), np.int64)
+        # The sums of each channel's weights of each sign.
+        positive, negative = np.zeros((2, len(weights)), np.int64)
         for channels, *rest in blocks(weights.shape):
             block = weights[channels, *rest]
             centred = block.reshape(len(block), -1) - zero_points[channels, None]
-            rising[channels] += centred.clip(min=0).sum(1)
-            falling[channels] += centred.clip(max=0).sum(1)
+            positive[channels] += centred.clip(min=0).sum(1)
+            negative[channels] += centred.clip(max=0).sum(1)
         low, high = dtype.low - self.source.zero_point, dtype.high - self.source.zero_point
-        return rising * low + falling * high, rising * high + falling * low
+        return positive * low + negative * high, positive * high + negative * low
 
     def can_overflow(self, bias: Sequence[Tensor] = ()) -> bool:
-        """Whether some input makes a sum of these very weights and this bias too large for its type."""
+        """Whether some input overflows an accumulator, given the actual weights and this bias."""
         if self.max_magnitude_with(bias) <= self.dtype.high:
             return False
         offset = bias[0].value if bias else 0

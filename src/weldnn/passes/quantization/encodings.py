@@ -48,7 +48,7 @@ def quantized_source(real: Tensor) -> QuantizedTensor | None:
 
 
 def activation(real: Tensor) -> QuantizedTensor | None:
-    """`quantized_source`, if that has 8 or 16 bits, one zero point and one positive scale."""
+    """`quantized_source`, if that is quantised per tensor, to 8 or 16 bits, with a usable scale."""
     source = quantized_source(real)
     if source and source.is_uniform and source.tensor.dtype.size <= 2:
         return source if _SMALLEST_SCALE < source.scales < _LARGEST_SCALE else None

@@ -39,7 +39,7 @@ class FixedPointScaling(FloatScaling):
     def _constants(self, *pairs: tuple[Any, Any]) -> list[Tensor]:
         return [self.graph.constant(value, INT64) for pair in pairs for value in pair]
 
-    def _shifted(
+    def _rescaled(
         self, tensor: Tensor, pair: tuple[Any, Any], rounding: str, *sources: QuantizedTensor
     ) -> Tensor:
         op = FixedPointRequantize(**self.target.fields(*sources), rounding=rounding)
@@ -50,14 +50,14 @@ class FixedPointScaling(FloatScaling):
         wanted = np.arange(target.low, target.high) + 1 - target.zero_point
         # Start a few floats below each half step, and walk up to the first that rounds to the next step.
         thresholds = ((wanted - 0.5 - np.abs(wanted) * 2.0**-21) * float(target.scale)).astype(np.float32)
-        while (short := self.steps(thresholds, target.scale) < wanted).any():
-            thresholds[short] = np.nextafter(thresholds[short], np.float32(np.inf))
+        while (too_low := self.steps(thresholds, target.scale) < wanted).any():
+            thresholds[too_low] = np.nextafter(thresholds[too_low], np.float32(np.inf))
         op = QuantizeByThresholds(**target.fields(), inverse_scale=1 / float(target.scale))
         return self.graph.add(op, real, self.graph.constant(thresholds))
 
     def requantize(self, source: QuantizedTensor) -> Tensor:
         pair = fixed_multiplier(float(source.scales) / float(self.target.scale))
-        return self._shifted(source.tensor, pair, "twice", source)
+        return self._rescaled(source.tensor, pair, "twice", source)
 
     def contraction(self, layer: IntegerLayer, sums: Tensor, bound: int) -> Tensor:
         real = float(layer.source.scales) * layer.weights.scales.astype(np.float64) / float(self.target.scale)
@@ -67,13 +67,13 @@ class FixedPointScaling(FloatScaling):
         if isinstance(layer.node.op, MatMul):
             # LiteRT multiplies in float64 here, so the multiplier gets all the bits that int64 has left.
             bits = 61 - min(max(min(bound, layer.dtype.high).bit_length(), 9), 46)
-            return self._shifted(sums, fixed_multiplier(real, bits), "away")
+            return self._rescaled(sums, fixed_multiplier(real, bits), "away")
         multiplier, shift = fixed_multiplier(real)
         if sums.dtype is INT64:
             # Wide sums take only the leading 16 bits of the multiplier.
-            narrow = np.minimum(multiplier + 2**15 >> 16, 2**15 - 1), np.maximum(shift - 16, 0)
-            return self._shifted(sums, narrow, "up")
-        return self._shifted(sums, (multiplier, shift), "twice")
+            narrow = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1), np.maximum(shift - 16, 0)
+            return self._rescaled(sums, narrow, "up")
+        return self._rescaled(sums, (multiplier, shift), "twice")
 
     def add(self, left: QuantizedTensor, right: QuantizedTensor, subtract: bool) -> Tensor:
         # Both sides first go to a common scale, this many bits finer than the coarser of theirs.
@@ -96,7 +96,7 @@ class FixedPointScaling(FloatScaling):
             count = int(count)
             bits = min(count.bit_length() - 1, 62 - shift)
             multiplier, shift = (multiplier << bits) // count, shift + bits
-        return self._shifted(sums, (multiplier, shift), "twice")
+        return self._rescaled(sums, (multiplier, shift), "twice")
 
     def average(self, source: QuantizedTensor, sums: Tensor, counts: Tensor) -> Tensor:
         if source.scales != self.target.scale:

@@ -1,4 +1,4 @@
-"""Folds each `Dequantize`, float operator and `Quantize`, as readers write a layer, into integer operators.
+"""Folds QDQ layers (`Dequantize`, a float operator, `Quantize`) into integer operators.
 
 First a `Dequantize` sinks below the operators that only move values, and a `Quantize` rises above them, so
 that each layer lies directly between the two:
@@ -10,7 +10,8 @@ Then each `Quantize` absorbs the layer before it, and a ReLU between them become
 
     quantize(relu(conv(dequantize(x), dequantize(w))))   ->   Requantize(conv(x, w), low=zero_point)
 
-Other elementwise work becomes table lookups. What is still left runs in float32.
+Other elementwise work becomes table lookups. What is still left runs in float32. In these files, `real`
+is a float tensor, and `steps` are real values divided by a scale.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ from weldnn.passes.rewriting import (
 )
 
 # In elements. Up to this length, a softmax row sums in int32 with at least 20 bits for each exponential.
-_LONGEST_NARROW_ROW = 2047
+_LONGEST_INT32_ROW = 2047
 
 
 def fold_layers(graph: Graph, rounding: str) -> None:
@@ -207,17 +208,18 @@ def _contraction(scaling: FloatScaling, node: Node) -> Tensor | None:
 
 def _requantized(scaling: FloatScaling, source: QuantizedTensor) -> Tensor:
     graph, target, tensor = scaling.graph, scaling.target, source.tensor
-    keeps_steps = source.zero_point - tensor.dtype.low == target.zero_point - target.dtype.low
-    is_alike = tensor.dtype is target.dtype or tensor.dtype.size == target.dtype.size == 1
-    if source.scales != target.scale or not keeps_steps or not is_alike:
+    # With equal scales, and zero points equally far into their types' ranges, at most the sign bit flips.
+    same_offset = source.zero_point - tensor.dtype.low == target.zero_point - target.dtype.low
+    same_width = tensor.dtype is target.dtype or tensor.dtype.size == target.dtype.size == 1
+    if source.scales != target.scale or not same_offset or not same_width:
         return scaling.requantize(source)
     return flip_and_clip(graph, tensor, target.dtype, target.low, target.high)
 
 
 def _reduction(scaling: FloatScaling, op: Reduce, source: QuantizedTensor) -> Tensor:
     count = count_over(source.tensor.shape, op.axes)
-    is_narrow = as_expr(count).high << source.tensor.dtype.bits <= INT32.high
-    summing = QuantizedSum(op.axes, source.zero_point, INT32 if is_narrow else INT64)
+    fits_int32 = as_expr(count).high * 2**source.tensor.dtype.bits <= INT32.high
+    summing = QuantizedSum(op.axes, source.zero_point, INT32 if fits_int32 else INT64)
     sums = scaling.graph.add(summing, source.tensor)
     return scaling.reduction(source, sums, count, op.kind == "mean")
 
@@ -236,8 +238,9 @@ def _average(scaling: FloatScaling, op: Pool, source: QuantizedTensor) -> Tensor
 
 def _softmax(graph: Graph, target: OutputEncoding, op: Softmax, source: QuantizedTensor) -> Tensor:
     length, dtype = as_expr(source.tensor.shape[op.axis]).high, source.tensor.dtype
-    is_narrow = length <= _LONGEST_NARROW_ROW and target.dtype.size == 1
-    unit = 1 << (31 - length.bit_length() if is_narrow else 31)
+    fits_int32 = length <= _LONGEST_INT32_ROW and target.dtype.size == 1
+    # The table has exp(-distance from the row's maximum) in fixed point, where `unit` stands for 1.
+    unit = 1 << (31 - length.bit_length() if fits_int32 else 31)
     step, inverse_scale = float(source.scales) * op.beta, 1 / float(target.scale)
     powers = np.rint(np.exp(np.arange(2**dtype.bits) * -step) * unit)
     largest = inverse_scale * (step * len(powers) + math.log(length) if op.logarithm else 1)
@@ -245,7 +248,7 @@ def _softmax(graph: Graph, target: OutputEncoding, op: Softmax, source: Quantize
     layer = QuantizedSoftmax(
         **fields, axis=op.axis, step=step, unit=unit, inverse_scale=inverse_scale, logarithm=op.logarithm
     )
-    return graph.add(layer, source.tensor, graph.constant(powers, INT32 if is_narrow else INT64))
+    return graph.add(layer, source.tensor, graph.constant(powers, INT32 if fits_int32 else INT64))
 
 
 @rule(Elementwise)
@@ -276,8 +279,8 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
     count = as_expr(count_over(source.tensor.shape, op.axes)).high
     dtype = INT32 if count * source.max_magnitude**2 <= INT32.high else INT64
     steps = apply(graph, "subtract", graph.add(Cast(dtype), source.tensor), source.zero_point)
-    total = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))
-    return apply(graph, "multiply", total, graph.constant(source.scales**2))
+    sums = graph.add(Cast(FLOAT32), graph.add(op, apply(graph, "square", steps)))
+    return apply(graph, "multiply", sums, graph.constant(source.scales**2))
 
 
 @rule(BaseOperator)

@@ -43,25 +43,25 @@ class _Chain(NamedTuple):
 def tabulate(graph: Graph) -> None:
     nodes = graph.live_nodes()
     chains: dict[Tensor, _Chain] = {}
-    # The tensors that something other than a table needs.
-    read = set(graph.outputs.values())
+    # The tensors whose values a consumer outside their chain needs. The longest chains to them become tables.
+    needed = set(graph.outputs.values())
     for node in nodes:
         if chain := _extended(node, chains):
             chains[node.output] = chain
         else:
-            read.update(node.inputs)
+            needed.update(node.inputs)
     chosen: list[Node] = []
     evaluated: set[Tensor] = set()
-    links = [node for node in nodes if node.output in chains]
-    for node in reversed(links):
-        if node.output in read and chains[node.output].is_worth_a_table(node.output.dtype):
+    in_chains = [node for node in nodes if node.output in chains]
+    for node in reversed(in_chains):
+        if node.output in needed and chains[node.output].is_worth_a_table(node.output.dtype):
             chosen.append(node)
             evaluated.add(node.output)
-        elif node.output in read:
-            read.update(node.inputs)
+        elif node.output in needed:
+            needed.update(node.inputs)
         if node.output in evaluated:
             evaluated.update(node.inputs)
-    tables = _tables([node for node in links if node.output in evaluated], chains)
+    tables = _tables([node for node in in_chains if node.output in evaluated], chains)
     for node in chosen:
         with graph.adding_for(*node.origins):
             graph.replace(node.output, _looked_up(graph, chains[node.output].source, tables[node.output]))

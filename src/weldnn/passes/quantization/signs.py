@@ -134,7 +134,7 @@ def _sink_flip(graph: Graph, op: BaseOperator, node: Node, unwanted: DType) -> T
 
 @rule(FlipSign)
 def _raise_flip(graph: Graph, op: FlipSign, node: Node) -> Tensor | None:
-    """A flip that is left over goes back to the producer, if nothing else reads that."""
+    """A flip that is left over goes back to the producer, if it is that producer's only consumer."""
     (source,) = node.inputs
     if source.producer is None or not has_one_use(graph, source):
         return None

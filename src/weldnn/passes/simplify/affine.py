@@ -68,7 +68,7 @@ class Affine(NamedTuple):
             case "add", _:
                 terms = 1, next(values)
             case "subtract", position:
-                terms = (-1, next(values)) if position else (1, -next(values))
+                terms = (1, -next(values)) if position == 0 else (-1, next(values))
             case "multiply", _:
                 terms = next(values), 0
             case "divide", 0:
@@ -80,14 +80,14 @@ class Affine(NamedTuple):
             case _:
                 return None
         affine = Affine(inputs[data[0]], *(np.asarray(term, np.float64) for term in terms))
-        return affine if _fits(affine.scale) and _fits(affine.offset) else None
+        return affine if _fits_float32(affine.scale) and _fits_float32(affine.offset) else None
 
     @property
     def is_per_channel(self) -> bool:
         return is_per_channel(self.scale) and is_per_channel(self.offset)
 
 
-def _fits(array: np.ndarray) -> bool:
+def _fits_float32(array: np.ndarray) -> bool:
     """Whether float32 holds these as normal numbers or zeros."""
     size = np.abs(array)
     return bool(np.all((size == 0) | ((size > 2.0**-126) & (size <= np.finfo(np.float32).max))))
@@ -95,8 +95,8 @@ def _fits(array: np.ndarray) -> bool:
 
 def fold_affine(graph: Graph, exact_outputs: bool) -> None:
     nodes = None
-    for rules in [_invert_divisor], [_merge_scales], [_fold_into_producer, _fold_into_reader], [_fuse_add]:
-        # The tensors that a rule adds have no sensitivity on record, so a changed graph is analysed again.
+    for rules in [_invert_divisor], [_merge_scales], [_fold_into_producer, _fold_into_consumer], [_fuse_add]:
+        # `live_nodes` gives a new list only after a change. The new tensors then need a sensitivity too.
         if nodes is not graph.live_nodes():
             nodes, levels = graph.live_nodes(), find_sensitivity(graph, exact_outputs)
         rewrite(graph, *(each.given(levels=levels) for each in rules))
@@ -111,7 +111,7 @@ def _is_foldable(node: Node | None) -> bool:
 
 @rule(Elementwise)
 def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
-    affine = None if levels[node.output] else Affine.of(node.output)
+    affine = Affine.of(node.output) if levels[node.output] is Sensitivity.NONE else None
     if affine is None or not affine.is_per_channel or not has_one_use(graph, affine.source):
         return None
     layer = affine.source
@@ -125,8 +125,9 @@ def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Level
     offset = np.broadcast_to(affine.offset + scaled_bias, int(layer.shape[-1]))
     scale = affine.scale.astype(np.float32)
     if np.any(scale != 1):
-        spread = scale if isinstance(layer.op, MatMul) else scale.reshape((-1,) + (1,) * (weights.rank - 1))
-        if (scaled := _scaled(graph, weights, spread)) is None:
+        if isinstance(layer.op, Convolution):
+            scale = scale.reshape((-1,) + (1,) * (weights.rank - 1))
+        if (scaled := _scaled(graph, weights, scale)) is None:
             return None
         weights = scaled
     offsets = [graph.constant(offset, FLOAT32)] if bias or offset.any() else []
@@ -134,9 +135,10 @@ def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Level
 
 
 @rule(Convolution, MatMul)
-def _fold_into_reader(graph: Graph, op: Convolution | MatMul, node: Node, levels: Levels) -> Tensor | None:
+def _fold_into_consumer(graph: Graph, op: Convolution | MatMul, node: Node, levels: Levels) -> Tensor | None:
     source, weights, *bias = node.inputs
-    affine = Affine.of(source) if has_one_use(graph, source) and not levels[node.output] else None
+    may_fold = has_one_use(graph, source) and levels[node.output] is Sensitivity.NONE
+    affine = Affine.of(source) if may_fold else None
     if affine is None or affine.offset.any() or not affine.is_per_channel or not _is_foldable(node):
         return None
     scale = affine.scale.astype(np.float32)
@@ -151,7 +153,7 @@ def _fold_into_reader(graph: Graph, op: Convolution | MatMul, node: Node, levels
 
 
 def _scaled(graph: Graph, weights: Tensor, scale: np.ndarray) -> Tensor | None:
-    """The product, or None if it overflows. Beside a huge layer's own work, a scale costs next to nothing."""
+    """The scaled weights. None if they overflow, or are so large that a copy costs more than it saves."""
     if is_too_large_to_copy(weights):
         return None
     scaled = np.asarray(weights.value) * scale
@@ -161,9 +163,7 @@ def _scaled(graph: Graph, weights: Tensor, scale: np.ndarray) -> Tensor | None:
 @rule(Elementwise)
 def _invert_divisor(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
     affine = Affine.of(node.output) if op.function == "divide" else None
-    if affine is None:
-        return None
-    if levels[node.output] is Sensitivity.EXACT and not _is_power_of_two(affine.scale):
+    if affine is None or (levels[node.output] is Sensitivity.EXACT and not _is_power_of_two(affine.scale)):
         return None
     return apply(graph, "multiply", affine.source, graph.constant(affine.scale, FLOAT32))
 
@@ -174,9 +174,9 @@ def _merge_scales(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> 
     if outer is None or not is_function(outer.source, "multiply") or not has_one_use(graph, outer.source):
         return None
     inner = Affine.of(outer.source)
-    if inner is None or min(inner.scale.size, outer.scale.size) > 1 or not _fits(inner.scale * outer.scale):
+    if inner is None or min(inner.scale.size, outer.scale.size) > 1:
         return None
-    if levels[node.output] is Sensitivity.EXACT:
+    if levels[node.output] is Sensitivity.EXACT or not _fits_float32(inner.scale * outer.scale):
         return None
     scale = (inner.scale * outer.scale).astype(np.float32)
     source = inner.source
@@ -190,7 +190,7 @@ def _is_power_of_two(values: np.ndarray) -> bool:
 @rule(Elementwise)
 def _fuse_add(graph: Graph, op: Elementwise, node: Node, levels: Levels) -> Tensor | None:
     """Not for sensitive results: where the terms cancel, rounding only once leaves noise in place of zero."""
-    if op.function != "add" or node.output.dtype is not FLOAT32 or levels[node.output]:
+    if op.function != "add" or node.output.dtype is not FLOAT32 or levels[node.output] > Sensitivity.NONE:
         return None
     for product, addend in (node.inputs, node.inputs[::-1]):
         factors = arguments(product, "multiply")

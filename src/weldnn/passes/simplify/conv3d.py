@@ -46,5 +46,6 @@ def _split_depth(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
     for tap in range(window.size[0]):
         planes = slice_axis(graph, source, 1, tap * window.dilations[0], depth, window.strides[0])
         images = reshape(graph, planes, (batch * depth, *source.shape[2:]))
-        terms.append(graph.add(plane, images, graph.constant(weights.value[:, tap]), *(() if tap else bias)))
+        own_bias = bias if tap == 0 else []
+        terms.append(graph.add(plane, images, graph.constant(weights.value[:, tap]), *own_bias))
     return reshape(graph, functools.reduce(functools.partial(apply, graph, "add"), terms), node.output.shape)

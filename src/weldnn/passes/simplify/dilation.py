@@ -2,7 +2,7 @@
 
     batch_to_space(conv(space_to_batch(x, block)), block)   ->   conv(x, dilation=block)
 
-Readers give each rearrangement as a reshape, a transpose and a reshape. Several convolutions and channelwise
+Each rearrangement is read as a reshape, a transpose and a reshape. Several convolutions and channelwise
 operators may lie between the two. The pad that came before is left to `windows.fold_padding`, and the crop
 that came after to `fold_crops`, which applies to any convolution with a stride of 1:
 
@@ -39,29 +39,31 @@ def fold_crops(graph: Graph) -> None:
 @rule(Reshape)
 def _restore_dilation(graph: Graph, op: Reshape, node: Node) -> Tensor | None:
     """Matches backwards from the last reshape of a batch-to-space."""
-    outer = _rearrangement(node.output)
-    if outer is None:
+    to_space = _rearrangement(node.output)
+    if to_space is None:
         return None
-    count = node.output.rank - 2
-    batched, parts, order = outer
-    blocks = parts[:count]
-    if count < 1 or order != batch_to_space_order(count) or not all(isinstance(size, int) for size in blocks):
+    # The first reshape of a batch-to-space splits its input into [*blocks, batch, *extent, channels].
+    batched, split, order = to_space
+    axes = node.output.rank - 2
+    blocks = split[:axes]
+    if axes < 1 or order != batch_to_space_order(axes) or not all(isinstance(size, int) for size in blocks):
         return None
     tensor, layers = _chain(batched, lambda layer: _has_unit_stride(layer) or channelwise_source(layer))
-    inner = _rearrangement(tensor)
-    if inner is None or not any(map(_has_unit_stride, layers)) or tensor.rank != count + 2:
+    to_batch = _rearrangement(tensor)
+    if to_batch is None or not any(map(_has_unit_stride, layers)) or tensor.rank != axes + 2:
         return None
-    image, image_parts, image_order = inner
-    _, *extent, channels = tensor.shape
+    image, image_split, image_order = to_batch
+    batch, (_, *extent, channels) = split[axes], tensor.shape
+    # Both rearrangements must have the same blocks and batch, and their reshapes must do nothing else.
     if (
-        image_order != space_to_batch_order(count)
-        or image_parts != (parts[count], *interleaved(extent, blocks), channels)
-        or image.shape != (parts[count], *_times_blocks(tuple(extent), blocks), channels)
-        or parts[count + 1 :] != batched.shape[1:]
-        or node.output.shape != (parts[count], *_times_blocks(batched.shape[1:-1], blocks), batched.shape[-1])
+        image_order != space_to_batch_order(axes)
+        or image_split != (batch, *interleaved(extent, blocks), channels)
+        or image.shape != (batch, *_times_blocks(tuple(extent), blocks), channels)
+        or split[axes + 1 :] != batched.shape[1:]
+        or node.output.shape != (batch, *_times_blocks(batched.shape[1:-1], blocks), batched.shape[-1])
     ):
         return None
-    return _repeated(graph, layers, image, lambda window: _dilated(window, blocks))
+    return _rebuilt(graph, layers, image, lambda window: _dilated(window, blocks))
 
 
 def _chain(tensor: Tensor, belongs: Callable[[Node], object]) -> tuple[Tensor, list[Node]]:
@@ -73,8 +75,8 @@ def _chain(tensor: Tensor, belongs: Callable[[Node], object]) -> tuple[Tensor, l
     return tensor, layers
 
 
-def _repeated(graph: Graph, layers: list[Node], source: Tensor, change: Callable[[Window], Window]) -> Tensor:
-    """A chain again on another source, with a change to the window of each convolution."""
+def _rebuilt(graph: Graph, layers: list[Node], source: Tensor, change: Callable[[Window], Window]) -> Tensor:
+    """A copy of a chain on another source, with a change to the window of each convolution."""
     for layer in layers:
         op = layer.op
         op = replace(op, window=change(op.window)) if isinstance(op, Convolution) else op
@@ -123,4 +125,4 @@ def _fold_crop(graph: Graph, op: Slice, node: Node) -> Tensor | None:
     )
     if not all(isinstance(width, int) and width >= 0 for widths in padding for width in widths):
         return None
-    return _repeated(graph, [full.producer, *layers], operands(full)[0], partial(replace, padding=padding))
+    return _rebuilt(graph, [full.producer, *layers], operands(full)[0], partial(replace, padding=padding))

@@ -2,7 +2,7 @@
 
     relu(reshape(layer))         ->   reshape(relu(layer))
     relu(concat(a, b))           ->   concat(relu(a), relu(b))
-    clip(requantize(sums))       ->   requantize(sums), with a narrower range
+    clip(requantize(x))          ->   requantize(x), with a narrower range
 
 A concat has no kernel: its parts are written straight into its buffer. A tensor can lie in only one such
 buffer, so concats that grow, as in DenseNet, are first nested:
@@ -40,16 +40,16 @@ def gather_epilogues(graph: Graph) -> None:
 
 @rule(Concat)
 def _extend_concat(graph: Graph, op: Concat, node: Node) -> Tensor | None:
-    starts = [
+    prefixes = [
         other
         for other in node.inputs[0].consumers
         if other.op == op
         and 1 < len(other.inputs) < len(node.inputs)
         and other.inputs == node.inputs[: len(other.inputs)]
     ]
-    if not starts:
+    if not prefixes:
         return None
-    longest = max(starts, key=lambda other: len(other.inputs))
+    longest = max(prefixes, key=lambda other: len(other.inputs))
     return graph.add(op, longest.output, *node.inputs[len(longest.inputs) :])
 
 

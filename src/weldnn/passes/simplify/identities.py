@@ -34,7 +34,7 @@ _POWERS = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 def simplify(graph: Graph) -> None:
     moves = _drop_movement, _slice_parts, merge_reshapes, _merge_transposes
     rewrite(graph, _fold_constants, *moves, drop_cast, _where, _arithmetic)
-    _merge_repeats(graph)
+    _merge_common_subexpressions(graph)
 
 
 @rule(BaseOperator)
@@ -156,7 +156,7 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor if value is None or value.size > _LARGEST_COMPARED else (tensor.type, value.tobytes())
 
 
-def _merge_repeats(graph: Graph) -> None:
+def _merge_common_subexpressions(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
     for node in graph.live_nodes():
         # A host operator may hold a whole graph, or give a size of its own.

@@ -49,9 +49,8 @@ def _both_orders(tensor: Tensor, function: str) -> list[list[Tensor]]:
 
 
 def _is_close(values: Any, wanted: Any) -> bool:
-    return len(values) == len(wanted) and all(
-        math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(values, wanted)
-    )
+    pairs = zip(values, wanted)
+    return len(values) == len(wanted) and all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in pairs)
 
 
 def _linear_forms(tensor: Tensor) -> Iterator[tuple[Tensor, float, float]]:
@@ -121,9 +120,9 @@ def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | Non
         for source, factor, shift in _linear_forms(value):
             if shift or source.shape != node.output.shape or (found := _gate(inner, source)) is None:
                 continue
-            function, terms, height = found
+            function, terms, gain = found
             for name, wanted_function, wanted_terms, wanted_slope, wanted_offset in _GATES:
-                multiple = slope * height / wanted_slope
+                multiple = slope * gain / wanted_slope
                 wanted = [*wanted_terms, multiple * wanted_offset]
                 if function == wanted_function and _is_close([*terms, offset], wanted):
                     result = apply(graph, name, source)
@@ -149,12 +148,12 @@ def _variance_of(tensor: Tensor) -> tuple[Tensor, Normalize] | None:
     squares, value = _reduced(mean, "mean"), 0.0 if epsilon is None else scalar(epsilon)
     if squares is None or value is None or tensor.shape != mean.shape:
         return None
-    axes, spread = mean.op.axes, arguments(squares, "square")
-    difference, function = (spread[0], "subtract") if spread else (squares, "squared_difference")
+    axes, squared = mean.op.axes, arguments(squares, "square")
+    difference, function = (squared[0], "subtract") if squared else (squares, "squared_difference")
     centred = _minus_its(difference, "mean", axes, function)
     if centred:
         return centred, Normalize(axes, value)
-    return (spread[0], Normalize(axes, value, centre=False)) if spread else None
+    return (squared[0], Normalize(axes, value, centre=False)) if squared else None
 
 
 @rule(Elementwise)
@@ -203,14 +202,14 @@ def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
         return None
     left, right = node.inputs
     is_logarithm = op.function == "subtract"
-    total = next(iter(arguments(right, "log")), None) if is_logarithm else right
-    powers = total and _reduced(total, "sum")
-    if total is None or powers is None or not is_function(powers, "exp") or len(total.op.axes) != 1:
+    row_sum = next(iter(arguments(right, "log")), None) if is_logarithm else right
+    powers = row_sum and _reduced(row_sum, "sum")
+    if row_sum is None or powers is None or not is_function(powers, "exp") or len(row_sum.op.axes) != 1:
         return None
     (logits,) = operands(powers)
     if left is not (logits if is_logarithm else powers):
         return None
-    (axis,) = total.op.axes
+    (axis,) = row_sum.op.axes
     source = _minus_its(logits, "maximum", (axis,))
     return source and graph.add(Softmax(axis, logarithm=is_logarithm), source)
 

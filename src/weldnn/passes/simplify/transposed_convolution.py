@@ -43,7 +43,7 @@ class _Phases(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    """One spatial axis. The convolutions give the blocks from `first` to the input's length plus `extra`."""
+    """One spatial axis. Its convolutions compute the blocks in range(first, the input's length + extra)."""
 
     phases: list[_Phases]
     first: int
@@ -79,11 +79,13 @@ def expand_transposed_convolutions(graph: Graph) -> None:
 
 def _is_expandable(op: TransposedConvolution, node: Node) -> bool:
     window = op.window
+    # That of `_Expansion`'s joined results.
+    rank = 2 * len(window.size) + (3 if op.groups > 1 else 2)
     return (
         all(tensor.value is not None and tensor.value.size for tensor in node.inputs[1:])
-        and all(isinstance(width, int) and width >= 0 for width, _ in window.padding)
-        and all(isinstance(width, int) for _, width in window.padding)
-        and 2 * len(window.size) + 2 + (op.groups > 1) <= limits.RANK
+        and all(isinstance(width, int) for widths in window.padding for width in widths)
+        and all(before >= 0 for before, _ in window.padding)
+        and rank <= limits.RANK
         and max(window.strides) <= _LARGEST_STRIDE
         and 0 not in node.output.shape
     )
@@ -92,7 +94,7 @@ def _is_expandable(op: TransposedConvolution, node: Node) -> bool:
 class _Expansion:
     """Expands one node. The joined results have the axes [batch, *blocks, group, *phases, channel].
 
-    The last runs over one group's channels. The axis of the groups is left out if there is only one.
+    `channel` counts within a group. The `group` axis is left out if there is only one group.
     """
 
     def __init__(self, graph: Graph, op: TransposedConvolution, node: Node, axes: Sequence[_Axis]) -> None:
@@ -107,7 +109,7 @@ class _Expansion:
 
     def replace(self) -> None:
         graph, window, count = self.graph, self.op.window, len(self.axes)
-        whole = self._joined(())
+        whole = self._concatenated(())
         first_phase = 1 + count + len(self.group_axis)
         spatial = (axis for at in range(count) for axis in (1 + at, first_phase + at))
         moved = transpose(graph, whole, (0, *spatial, *range(1 + count, first_phase), whole.rank - 1))
@@ -120,17 +122,17 @@ class _Expansion:
             result = graph.add(Slice((0, *starts, 0), old.shape, (1,) * old.rank), result)
         graph.replace(old, result)
 
-    def _joined(self, chosen: tuple[_Phases, ...]) -> Tensor:
+    def _concatenated(self, chosen: tuple[_Phases, ...]) -> Tensor:
         """The results for these phases of the first axes, and all the phases of the others."""
         if len(chosen) == len(self.axes):
             phases = (len(each.taps) for each in chosen)
             shape = (*self.pixels, *self.group_axis, *phases, self.channels // self.op.groups)
-            return reshape(self.graph, self._part(chosen), shape)
-        parts = [self._joined((*chosen, each)) for each in self.axes[len(chosen)].phases]
+            return reshape(self.graph, self._convolution(chosen), shape)
+        parts = [self._concatenated((*chosen, each)) for each in self.axes[len(chosen)].phases]
         axis = len(self.pixels) + len(self.group_axis) + len(chosen)
         return parts[0] if len(parts) == 1 else self.graph.add(Concat(axis), *parts)
 
-    def _part(self, chosen: tuple[_Phases, ...]) -> Tensor:
+    def _convolution(self, chosen: tuple[_Phases, ...]) -> Tensor:
         """One convolution and its epilogue. Its channels are [group, *phases, channel of the group]."""
         graph, op = self.graph, self.op
         source, weights, *bias = self.node.inputs
@@ -156,8 +158,7 @@ class _Expansion:
             result = graph.add(layer, source, graph.constant(self._weights(weights, chosen)), *biases)
         else:
             # No tap reaches these phases, as the stride is longer than the window or the window has gaps.
-            (value,) = biases or [graph.constant(0, self.node.output.dtype)]
-            value = graph.constant(value.value, self.node.output.dtype)
+            value = graph.constant(biases[0].value if biases else 0, self.node.output.dtype)
             result = graph.add(Broadcast((*self.pixels, self.channels * phases)), value)
         for user in self.epilogue:
             constants = user.inputs[1:]
@@ -169,9 +170,7 @@ class _Expansion:
 
     def _weights(self, weights: Tensor, chosen: tuple[_Phases, ...]) -> np.ndarray:
         """The taps of these phases, as [group * phase * channel of the group, *lags, input channel]."""
-        grouped: Any = np.reshape(
-            np.asarray(weights.value), (self.op.groups, -1, *map(int, weights.shape[1:]))
-        )
+        grouped: Any = np.asarray(weights.value).reshape(self.op.groups, -1, *map(int, weights.shape[1:]))
         phases = list(itertools.product(*(each.taps for each in chosen)))
         shape = (*(len(each.lags) for each in chosen), grouped.shape[-1])
         result: Any = np.empty((len(grouped), len(phases), grouped.shape[1], *shape), grouped.dtype)

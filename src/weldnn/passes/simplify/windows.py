@@ -10,6 +10,7 @@ A pad is folded only if it fills in what the window's own padding would: zero, o
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -66,11 +67,16 @@ def _fold_padding(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | 
         # A max pool ignores its own padding. That is the same if no input value is below the fill value, and
         # every window holds a real pixel.
         widest = (max(as_expr(width).high for width in pair) for pair in padding)
-        has_pixels = set(op.window.dilations) == {1} and all(map(int.__lt__, widest, op.window.size))
+        has_pixels = set(op.window.dilations) == {1} and all(map(operator.lt, widest, op.window.size))
         is_neutral = op.kind == "maximum" and not op.ceil and has_pixels and fill <= _lower_bound(source)
     if not is_neutral:
         return None
     return graph.add(replace(op, window=replace(op.window, padding=padding)), source, *node.inputs[1:])
+
+
+def _taps_outside(distance: Dim, padding: Dim, dilation: int) -> int:
+    """How many taps at one end of a window only ever meet padding."""
+    return min(max(int(ceil_divide(distance, dilation)), 0), int(padding) // dilation)
 
 
 @rule(Convolution)
@@ -86,10 +92,7 @@ def _trim_taps(graph: Graph, op: Convolution, node: Node) -> Tensor | None:
             # How far the first tap of the last window, and the last tap of the first, lie outside.
             early = before - (counts[axis] - 1) * window.strides[axis]
             late = window.spans[axis] - before - extent[axis]
-            first, dropped = (
-                min(max(int(ceil_divide(gap, dilation)), 0), int(width) // dilation)
-                for gap, width in ((early, before), (late, after))
-            )
+            first, dropped = _taps_outside(early, before, dilation), _taps_outside(late, after, dilation)
         kept.append(slice(first, size - dropped))
         padding.append((before - first * dilation, after - dropped * dilation))
     values = weights.value[:, *kept]
@@ -136,8 +139,5 @@ def _add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | No
     window = Window(
         (1, window.size[0]), (1, window.strides[0]), (1, window.dilations[0]), ((0, 0), window.padding[0])
     )
-    images = [
-        reshape(graph, tensor, (tensor.shape[0], 1, tensor.shape[1], tensor.shape[-1]))
-        for tensor in node.inputs[:2]
-    ]
+    images = [reshape(graph, x, (x.shape[0], 1, x.shape[1], x.shape[-1])) for x in node.inputs[:2]]
     return reshape(graph, graph.add(replace(op, window=window), *images, *node.inputs[2:]), node.output.shape)
