@@ -1,21 +1,28 @@
 """Each test does to weldnn's session what applications do to ONNX Runtime's, which is the judge."""
 
 import errno
+import functools
+import json
 import pickle
-import subprocess
-import sys
+import queue
+import threading
+import time
 import unittest.mock
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from runtime.models import counting_compilations, in_new_process, noise, onnx_bytes, onnx_model
 from support import assert_close
 
 import weldnn
 from weldnn.compat import onnxruntime as stand_in
 from weldnn.compat.onnxruntime.capi import onnxruntime_pybind11_state as errors
+
+from .calls import python_calls
 
 MODEL = """
 <ir_version: 9, opset_import: ["": 18], producer_name: "test", model_version: 3,
@@ -43,7 +50,14 @@ def description(session):
         (argument.name, argument.type, argument.shape)
         for argument in session.get_inputs() + session.get_outputs()
     ]
-    return arguments, meta.custom_metadata_map, meta.producer_name, meta.graph_name, meta.version
+    return (
+        arguments,
+        meta.custom_metadata_map,
+        meta.producer_name,
+        meta.graph_name,
+        meta.graph_description,
+        meta.version,
+    )
 
 
 @pytest.mark.parametrize("batch", [None, 2])
@@ -178,7 +192,7 @@ def test_a_whole_file_that_cannot_run_is_not_called_damaged(tmp_path, change, ki
     ],
 )
 def test_a_fault_of_the_machine_is_not_blamed_on_the_file(path, monkeypatch, fault, kind):
-    monkeypatch.setattr(weldnn, "load", unittest.mock.Mock(side_effect=fault))
+    monkeypatch.setattr("weldnn.compat.onnxruntime.source.open_source", unittest.mock.Mock(side_effect=fault))
     with pytest.raises(kind, match=r"open files|alarm"):
         stand_in.InferenceSession(path)
 
@@ -197,17 +211,160 @@ def test_bad_arguments(path, names, feed):
         stand_in.InferenceSession(path).run(names, feed)
 
 
-def test_install_stands_in_for_every_way_to_import(path):
-    program = """
-import importlib.util, sys, weldnn.compat
-weldnn.compat.install()
-import onnxruntime, tflite_runtime.interpreter as old, ai_edge_litert.interpreter
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
-from tflite_runtime.interpreter import Interpreter, load_delegate
-from ai_edge_litert import interpreter
-assert old is interpreter is ai_edge_litert.interpreter is weldnn.compat.tflite
-assert old.experimental.OpResolverType.AUTO and onnxruntime.capi.onnxruntime_pybind11_state.NoSuchFile
-assert all(map(importlib.util.find_spec, ["onnxruntime", "tflite_runtime", "ai_edge_litert.interpreter"]))
-print(type(onnxruntime.InferenceSession(sys.argv[1]).weldnn_model).__name__)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "Model\n"
+def test_the_error_classes_are_onnx_runtimes():
+    real = onnxruntime.capi.onnxruntime_pybind11_state
+    names = [
+        name for name, kind in vars(real).items() if isinstance(kind, type) and issubclass(kind, Exception)
+    ]
+    assert len(names) > 10
+    for name in names:
+        assert getattr(errors, name).__name__ == name and issubclass(getattr(errors, name), weldnn.WeldError)
+
+
+THREE_WAY = onnx_bytes(
+    "g (float[3] x) => (float[3] a, float[3] b, float[3] c) { a = Neg(x) b = Exp(x) c = Abs(x) }"
+)
+
+
+def test_one_set_of_names_is_compiled_once_and_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
+    x = noise(3)
+    with counting_compilations() as compiled:
+        session = stand_in.InferenceSession(THREE_WAY)
+        for names in (["c", "a"], ("a", "c"), ["c", "a", "c"]):
+            assert_close(session.run(names, {"x": x}), [{"a": -x, "c": abs(x)}[name] for name in names])
+    assert compiled.call_count == 1
+    assert [info.name for info in session.weldnn_model.outputs] == ["a", "c"]
+    assert [each.name for each in session.get_outputs()] == ["a", "b", "c"]
+    warm_start = """
+        import sys, numpy, weldnn.compat.onnxruntime as engine
+        session = engine.InferenceSession(bytes.fromhex(sys.argv[1]))
+        session.run(["a", "c"], {"x": numpy.ones(3, "float32")})
+        print([name for name in ("weldnn.formats.onnx", "llvmlite", "onnx") if name in sys.modules])
+    """
+    assert in_new_process(warm_start, THREE_WAY.hex()) == "[]"
+
+
+def test_changing_sets_of_names_soon_stop_compiling(monkeypatch):
+    monkeypatch.setenv("WELDNN_CACHE_MB", "0")
+    ours, theirs = (engine.InferenceSession(THREE_WAY) for engine in (stand_in, onnxruntime))
+    lists = [["a"], ["b", "c"], ["b"], ["c"], ["c", "a"], None, ["b", "a"]]
+    with counting_compilations() as compiled:
+        for names in lists * 2:
+            assert_close(ours.run(names, {"x": noise(3)}), theirs.run(names, {"x": noise(3)}))
+    assert compiled.call_count == 3
+
+
+def test_a_run_adds_one_python_call_to_the_models(path):
+    session = stand_in.InferenceSession(path)
+    for names in (None, ["positive"]):
+        run = functools.partial(session.run, names, FEED)
+        run()
+        assert python_calls(run) == python_calls(functools.partial(session.weldnn_model.run, FEED)) + 1
+
+
+@pytest.mark.parametrize("engine", [stand_in, onnxruntime])
+def test_run_async_reports_to_its_callback_in_another_thread(engine, path):
+    options, stopped, reports = engine.SessionOptions(), engine.RunOptions(), queue.Queue()
+    options.intra_op_num_threads, options.log_severity_level, stopped.terminate = 2, 4, True
+    session = engine.InferenceSession(path, options)
+
+    def callback(outputs, user_data, error):
+        reports.put((outputs, user_data, error, threading.get_ident()))
+
+    session.run_async(["product"], FEED, callback, "mine")
+    (product,), user_data, error, thread = reports.get(timeout=60)
+    assert_close(product, FEED["x"] * 2)
+    assert (user_data, error) == ("mine", "") and thread != threading.get_ident()
+    for feed, run_options, cause in (
+        (FEED | {"x": np.zeros((2, 3))}, None, "type"),
+        (FEED, stopped, "terminate flag"),
+    ):
+        session.run_async(None, feed, callback, None, run_options)
+        outputs, _, error, _ = reports.get(timeout=60)
+        assert outputs == [] and cause in error
+    with pytest.raises(ValueError, match="missing"):
+        session.run_async(None, {}, callback, None)
+
+
+@pytest.mark.parametrize("engine", [stand_in, onnxruntime])
+def test_terminate_stops_a_run_that_is_under_way(engine):
+    graph = """g (int64 trips, float[64] x) => (float[64] y) {
+        y = Loop(trips, , x) <body = b (int64 i, bool go, float[64] v) => (bool more, float[64] w) {
+            more = Identity(go) w = Cos(v)
+        }>
+    }"""
+    session, options = engine.InferenceSession(onnx_bytes(graph)), engine.RunOptions()
+    options.log_severity_level, x = 4, noise(64)
+    assert_close(session.run(None, {"trips": np.array(1), "x": x}, options)[0], np.cos(x))
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    for trips in (10**12, 1):
+        with pytest.raises(engine.capi.onnxruntime_pybind11_state.Fail, match="terminate flag"):
+            session.run(None, {"trips": np.array(trips), "x": x}, options)
+    options.terminate = False
+    assert_close(session.run(None, {"trips": np.array(1), "x": x}, options)[0], np.cos(x))
+
+
+@pytest.mark.parametrize("engine", [stand_in, onnxruntime])
+def test_a_profile_has_each_run_and_its_kernels(engine, path, tmp_path):
+    options = engine.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "times")
+    session = engine.InferenceSession(path, options)
+    assert 0 <= time.time_ns() - session.get_profiling_start_time_ns() < 600e9
+    for _ in range(2):
+        assert_close(session.run(None, FEED)[0], FEED["x"] * 2)
+    written = Path(session.end_profiling())
+    assert written.name.startswith("times_") and session.end_profiling() == ""
+    events = json.loads(written.read_text())
+    assert all(event.keys() == {"cat", "pid", "tid", "dur", "ts", "ph", "name", "args"} for event in events)
+    names = [event["name"] for event in events]
+    assert (names.count("session_initialization"), names.count("model_run")) == (1, 2)
+    kernels = [event for event in events if event["cat"] == "Node"]
+    assert len(kernels) >= 2 and all(event["name"].endswith("_kernel_time") for event in kernels)
+    assert {event["args"]["provider"] for event in kernels} == {"CPUExecutionProvider"}
+
+
+def test_set_seed_makes_later_sessions_repeatable(monkeypatch):
+    monkeypatch.setattr("weldnn.compat.onnxruntime.models._seed", None)
+    data, draws = onnx_bytes("g (float[9] x) => (float[9] y) { y = RandomNormalLike(x) }"), []
+    for seed in (1, 1, 2):
+        stand_in.set_seed(seed)
+        draws.append(stand_in.InferenceSession(data).run(None, {"x": noise(9)})[0].tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+def _weighted(external):
+    model = onnx_model("g (float[3] x) => (float[3] y, float[3] z) { y = Mul(x, w) z = Neg(y) }", w=noise(3))
+    if external:
+        onnx.external_data_helper.set_external_data(model.graph.initializer[0], "weights.bin", 4, 12)
+        model.graph.initializer[0].ClearField("raw_data")
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("engine", [stand_in, onnxruntime])
+@pytest.mark.parametrize("way", ["shared", "external", "file in memory"])
+def test_options_supply_initializers(engine, way):
+    x = noise(3, seed=1)
+    # The second weights must not find the first ones' code in the cache.
+    for weights in (noise(3, seed=2), noise(3, seed=3)):
+        options, value = engine.SessionOptions(), engine.OrtValue.ortvalue_from_numpy(weights)
+        content = bytes(4) + weights.tobytes()
+        if way == "shared":
+            options.add_initializer("w", value)
+        elif way == "external":
+            options.add_external_initializers(["w"], [value])
+        else:
+            options.add_external_initializers_from_files_in_memory(["weights.bin"], [content], [16])
+        session = engine.InferenceSession(_weighted(way != "shared"), options)
+        assert_close(session.run(["y"], {"x": x})[0], x * weights)
+    if engine is stand_in:
+        assert_close(pickle.loads(pickle.dumps(session)).run(["z"], {"x": x})[0], -x * weights)
+
+
+def test_the_optimized_file_is_written_with_the_supplied_initializers(tmp_path):
+    options, weights = stand_in.SessionOptions(), noise(3, seed=2)
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    options.add_external_initializers(["w"], [stand_in.OrtValue.ortvalue_from_numpy(weights)])
+    stand_in.InferenceSession(_weighted(external=True), options)
+    saved = onnxruntime.InferenceSession(tmp_path / "saved.onnx")
+    assert_close(saved.run(["y"], {"x": weights})[0], weights**2)

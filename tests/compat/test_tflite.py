@@ -1,5 +1,7 @@
 """Each test does to weldnn's interpreter what applications do to LiteRT's, which is the judge."""
 
+import functools
+
 import numpy as np
 import pytest
 from ai_edge_litert import interpreter as litert
@@ -7,6 +9,8 @@ from support import assert_close, missing_reason, random_array
 from tflite_writer import ModelWriter, Type, invoke
 
 from weldnn.compat import tflite
+
+from .calls import python_calls
 
 IMAGE, HIDDEN, RESULT = 0, 3, 4
 
@@ -174,3 +178,21 @@ def test_delegates_choose_backends(data, monkeypatch):
     assert backends() == ["reference"]
     with pytest.raises(ValueError, match="libedgetpu"):
         tflite.load_delegate("libedgetpu.so.1.0")
+
+
+def test_subgraphs_are_counted():
+    writer = ModelWriter()
+    for graph in (writer, writer.subgraph(), writer.subgraph()):
+        graph.output(graph.add("NEG", [graph.input((2,))]))
+    ours, theirs = (each.Interpreter(model_content=writer.to_bytes()) for each in (tflite, litert))
+    assert ours.num_subgraphs() == theirs.num_subgraphs() == 3
+
+
+def test_each_method_of_a_run_adds_one_python_call_to_the_models(both):
+    interpreter, x = both[0], images(1)
+    interpreter.allocate_tensors()
+    own = python_calls(functools.partial(interpreter.weldnn_model.run, {"image": x}))
+    assert python_calls(functools.partial(interpreter.set_tensor, IMAGE, x)) == 1
+    assert python_calls(interpreter.invoke) == own + 1
+    assert python_calls(functools.partial(interpreter.get_tensor, RESULT)) == 1
+    assert python_calls(functools.partial(interpreter.get_signature_runner(), x=x)) == own + 1

@@ -25,7 +25,8 @@ class ReadRequest:
 
     # Inputs whose shape is pinned. An axis of None is free.
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    # Inputs whose value is known. They stay in `graph.inputs`, but nodes use a constant.
+    # Inputs whose value is known. They stay in `graph.inputs`, but nodes use a constant. An ONNX initializer
+    # that is named here has this value in place of the file's.
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     # Opens a file of external data, by its path from the model's folder. A model given as bytes has none.
     open_external: Callable[[str], ModelBytes] | None = None

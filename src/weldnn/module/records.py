@@ -172,5 +172,5 @@ def _plain(value: Any) -> Any:
     return value.name if isinstance(value, np.dtype) else value.item()
 
 
-def decode(content: msgspec.Raw) -> Module:
+def decode(content: bytes | msgspec.Raw) -> Module:
     return msgspec.msgpack.decode(content, type=Module, dec_hook=lambda _, name: numpy_type(name))

@@ -13,7 +13,7 @@ from weldnn.interface import TensorInfo
 # NumPy's flags for an array that is C-contiguous and aligned. `flags.carray` also asks that it be writeable.
 PLAIN = 0x101
 # DLPack's numbers for memory that the processor can read: ordinary, and pinned by CUDA.
-_HOST_MEMORY = (1, 3)
+HOST_MEMORY = (1, 3)
 
 
 def by_name(given: Any, infos: Sequence[TensorInfo], role: str) -> Mapping[str, Any]:
@@ -42,7 +42,7 @@ def check_names(
 def is_on_device(value: Any) -> bool:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return False
-    return value.__dlpack_device__()[0] not in _HOST_MEMORY
+    return value.__dlpack_device__()[0] not in HOST_MEMORY
 
 
 def plain_input(info: TensorInfo, value: Any) -> np.ndarray:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.errors import InputError
+from weldnn.interface import numpy_type
+from weldnn.runtime.arrays import HOST_MEMORY
 
 _CUDA = 2
 # DLPack's name for CUDA's legacy default stream, which is also the driver's handle for it.
@@ -148,9 +150,25 @@ def borrow(tensor: Any, shape: tuple[int, ...], dtype: np.dtype, device: int) ->
     if given != shape or element != (_TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1):
         found = f"{_TYPE_NAMES.get(content.code, 'type')}{content.bits}{list(given)}"
         raise InputError(f"a tensor on the device is {found}, wanted {dtype.name}{list(shape)}")
+    _check_contiguous(content, shape)
+    return Borrowed(content.data + content.byte_offset, is_on_default_stream, holder)
+
+
+def read_capsule(capsule: Any) -> tuple[int, tuple[int, ...], np.dtype, int | None]:
+    """A contiguous tensor's address, shape and type, and its CUDA device's number unless the host has it."""
+    content = _content(capsule)
+    shape, kind = tuple(content.shape[: content.rank]), _TYPE_NAMES.get(content.code)
+    if kind is None or content.lanes != 1 or content.device_type not in (_CUDA, *HOST_MEMORY):
+        raise InputError("the tensor is not one of plain numbers on the host or on a CUDA device")
+    _check_contiguous(content, shape)
+    dtype = numpy_type(kind if kind == "bool" else f"{kind}{content.bits}")
+    device = content.device_number if content.device_type == _CUDA else None
+    return content.data + content.byte_offset, shape, dtype, device
+
+
+def _check_contiguous(content: _DLTensor, shape: tuple[int, ...]) -> None:
     strides, dense = content.strides[: content.rank] if content.strides and 0 not in shape else [], 1
     for size, stride in zip(shape[::-1], strides[::-1]):
         if size > 1 and stride != dense:
-            raise InputError(f"a tensor on the device has strides {strides}, wanted a contiguous one")
+            raise InputError(f"a shared tensor has strides {strides}, wanted a contiguous one")
         dense *= size
-    return Borrowed(content.data + content.byte_offset, is_on_default_stream, holder)

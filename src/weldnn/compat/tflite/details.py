@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from weldnn.compat.errors import RunError
 from weldnn.interface import QuantizationInfo, TensorInfo
 
 
 def concrete_shape(shape: Sequence[Any] | None) -> tuple[int, ...]:
     """A size that depends on data reads as 1."""
     return tuple(size if isinstance(size, int) else 1 for size in shape or ())
+
+
+def check_resize(info: TensorInfo, shape: tuple[int, ...]) -> None:
+    """A strict resize may change only the sizes that the file marks as free."""
+    allowed = info.shape_signature or concrete_shape(info.shape)
+    if len(shape) != len(allowed) or any(old not in (-1, new) for old, new in zip(allowed, shape)):
+        raise RunError(f"input {info.name!r} has the shape signature {list(allowed)}, not {list(shape)}")
 
 
 def details_of(info: TensorInfo, shape: Sequence[Any] | None = None, **changes: Any) -> dict[str, Any]:

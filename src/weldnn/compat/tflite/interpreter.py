@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 
 import weldnn
-from weldnn.compat.tflite.details import concrete_shape, details_of
-from weldnn.compat.tflite.models import ArgumentError, CompiledModels, RunError
+from weldnn.compat.errors import ArgumentError, RunError
+from weldnn.compat.tflite.details import check_resize, concrete_shape, details_of
+from weldnn.compat.tflite.models import CompiledModels
 from weldnn.compat.tflite.options import Delegate, OpResolverType, load_options
 from weldnn.compat.tflite.variables import InterpreterVariables, Shapes
 from weldnn.interface import TensorInfo
 
 Details = dict[str, Any]
+
+_shape_of = operator.attrgetter("shape")
 
 
 class Interpreter:
@@ -82,6 +86,13 @@ class Interpreter:
             for number, tensor in enumerate(self._models.tensors(subgraph_index))
         ]
 
+    def num_subgraphs(self) -> int:
+        return self._models.subgraph_count()
+
+    def experimental_compress_quantization_zero_points(self) -> bool:
+        """The details of a tensor always have a zero point for each scale."""
+        return False
+
     def _current_shape(self, number: int | None) -> Sequence[Any] | None:
         if number in self._inputs:
             return self._feed[self._inputs[number].name].shape
@@ -102,11 +113,8 @@ class Interpreter:
         shape = tuple(tensor_size.tolist() if isinstance(tensor_size, np.ndarray) else tensor_size)
         if shape == self._feed[info.name].shape:
             return
-        allowed = info.shape_signature or concrete_shape(info.shape)
-        if strict and (
-            len(shape) != len(allowed) or any(old not in (-1, new) for old, new in zip(allowed, shape))
-        ):
-            raise RunError(f"input {info.name!r} has the shape signature {list(allowed)}, not {list(shape)}")
+        if strict:
+            check_resize(info, shape)
         self._feed[info.name], self._model = np.zeros(shape, info.dtype), None
         self._variables.resize(0, input_index, shape)
 
@@ -122,9 +130,13 @@ class Interpreter:
         self._model = self._models.get(None, resized, extras)
         self._extras, self._outputs = extras, {info.number: info for info in self._model.outputs}
 
+    # A tiny model runs in a microsecond or two. So the usual way through `set_tensor`, `invoke` and
+    # `get_tensor` calls no Python function but `Model.run`.
+
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         name = (self._inputs.get(tensor_index) or self._refuse_input(tensor_index)).name
-        array, wanted = np.array(value, order="C"), self._feed[name]
+        array = value.copy() if type(value) is np.ndarray else np.array(value, order="C")
+        wanted = self._feed[name]
         if array.shape != wanted.shape or (
             array.dtype != wanted.dtype and array.dtype.name != wanted.dtype.name
         ):
@@ -138,11 +150,11 @@ class Interpreter:
         raise ArgumentError(f"tensor {number} is not an input; the inputs are {list(self._inputs)}")
 
     def invoke(self) -> None:
-        model = self._model or self.weldnn_model
-        if self._variables.allocated.get(0) is not self._shapes:
+        model, variables = self._model or self.weldnn_model, self._variables
+        if variables.allocated.get(0) is not self._shapes:
             # A signature runner has used the same subgraph, perhaps with other shapes.
-            self._variables.allocate(0, self._shapes)
-        latest = self._feed.copy(), model.state
+            variables.allocate(0, self._shapes)
+        latest = self._feed.copy(), variables.state.snapshot
         try:
             self._results = model.run(self._feed)
         except weldnn.WeldError as error:
@@ -216,6 +228,13 @@ class Interpreter:
         return SignatureRunner(self, signature_key or keys[0])
 
 
+class InterpreterWithCustomOps(Interpreter):
+    """No registerer is called. A custom operator that weldnn lacks is refused by its name."""
+
+    def __init__(self, custom_op_registerers: object = None, **options: Any) -> None:
+        super().__init__(**options)
+
+
 class SignatureRunner:
     """Call it with the inputs as keywords, in any shapes that the model can take."""
 
@@ -225,15 +244,17 @@ class SignatureRunner:
         self._signature = interpreter._interface.signatures[signature_key]
         self._interface = self._models.interface(signature_key)
         self._model: weldnn.Model | None = None
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        # The names of the latest call's inputs, and then their shapes.
+        self._shapes: tuple[object, ...] = ()
         self._numbered_shapes: Shapes = {}
 
     def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
-        shapes = {name: array.shape for name, array in inputs.items()}
+        shapes = (*inputs, *map(_shape_of, inputs.values()))
         if self._model is None or shapes != self._shapes:
             self._model = self._models.get(self._key, _resized(self._interface.inputs, inputs))
             self._shapes, self._numbered_shapes = shapes, _shapes(self._interface.inputs, inputs)
-        self._variables.allocate(self._signature.subgraph, self._numbered_shapes)
+        if self._variables.allocated.get(self._signature.subgraph) is not self._numbered_shapes:
+            self._variables.allocate(self._signature.subgraph, self._numbered_shapes)
         try:
             return self._model.run(inputs)
         except weldnn.WeldError as error:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import weldnn
-from weldnn import limits
-from weldnn.interface import Interface
+from weldnn import formats, limits
+from weldnn.compat.errors import ArgumentError, RunError
+from weldnn.interface import Interface, Signature
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import open_source
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
 
 # An axis gets code of its own for this many sizes. After that it is left free.
 _MOST_PINNED_SIZES = 2
-
-
-class ArgumentError(weldnn.WeldError, ValueError):
-    """For what LiteRT refuses with a `ValueError`: a bad file, tensor number, type or shape."""
-
-
-class RunError(weldnn.WeldError, RuntimeError):
-    """For what LiteRT refuses with a `RuntimeError`: a model that cannot be prepared or run."""
 
 
 class CompiledModels:
@@ -78,6 +71,19 @@ class CompiledModels:
         except RunError:
             # It may yet compile once its inputs have been resized.
             return self._source.interface(signature)
+
+    def signatures(self) -> dict[str | None, Signature]:
+        """The file's signatures, or else its first subgraph under None. Names are in LiteRT's order."""
+        from weldnn.formats.tflite.description import describe_tflite_signatures
+
+        if formats.format_of(self._source.data()) != "tflite":
+            raise ArgumentError("the file is not a .tflite model")
+        return describe_tflite_signatures(self._source.data())
+
+    def subgraph_count(self) -> int:
+        from weldnn.formats.tflite.file import TfliteFile
+
+        return len(TfliteFile(self._source.data()).subgraphs)
 
     def tensors(self, subgraph: int) -> list[TensorDetails]:
         from weldnn.formats.tflite.description import describe_tflite_tensors

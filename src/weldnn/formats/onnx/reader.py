@@ -207,6 +207,7 @@ def _interface(model: ModelProto, request: ReadRequest, operator_counts: dict[st
     properties = {
         "producer": model.producer_name,
         "graph_name": proto.name,
+        "graph_description": proto.doc_string,
         "domain": model.domain,
         "description": model.doc_string,
         "version": model.model_version,
@@ -239,12 +240,15 @@ def _add_inputs(scope: OnnxScope, proto: onnx.GraphProto, request: ReadRequest) 
         if isinstance(name, str) and name not in _ANONYMOUS_DIMENSIONS and size is not None
     }
     stored = set(scope.names)
+    scope.names.update(
+        {name: scope.constant(request.values[name], name) for name in stored & {*request.values}}
+    )
     for info in proto.input:
         try:
             if info.name not in stored:
                 scope.names[info.name] = scope.shape_inputs.add(_add_input(scope.graph, info, shapes, pinned))
-            if info.name in request.values:
-                scope.names[info.name] = scope.constant(request.values[info.name], info.name)
+                if info.name in request.values:
+                    scope.names[info.name] = scope.constant(request.values[info.name], info.name)
         except UnsupportedModelError as error:
             scope.names[info.name] = Unsupported.of(error)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -126,6 +126,23 @@ def _signature(file: TfliteFile, signature: EntryPoint) -> Signature:
 def describe_tflite(data: ModelBytes, request: ReadRequest | None = None) -> Interface:
     file = TfliteFile(data)
     return interface_of(file, entry_point(file, request or ReadRequest()))
+
+
+def describe_tflite_signatures(data: ModelBytes) -> dict[str | None, Signature]:
+    """Each signature, or else the first subgraph under None, with names in the order of their subgraph."""
+
+    def ordered(named: dict[str, int], numbers: Sequence[int]) -> dict[str, int]:
+        places = {number: place for place, number in enumerate(numbers)}
+        return dict(sorted(named.items(), key=lambda item: places.get(item[1], len(places))))
+
+    file, signatures = TfliteFile(data), {}
+    keys: list[str | None] = [*file.signatures] or [None]
+    for key in keys:
+        number, inputs, outputs = entry_point(file, ReadRequest(signature=key))
+        subgraph = file.subgraphs[number]
+        entry = EntryPoint(number, ordered(inputs, subgraph.inputs), ordered(outputs, subgraph.outputs))
+        signatures[key] = _signature(file, entry)
+    return signatures
 
 
 def describe_tflite_tensors(data: ModelBytes, subgraph: int = 0) -> list[TensorDetails]:
