@@ -23,7 +23,7 @@ def main() -> int:
     for case in node_cases():
         if re.search(arguments.match, case.name):
             outcome, reason = verdict(case, arguments.backend)
-            if not is_expected(case, outcome):
+            if not is_expected(case, outcome, reason):
                 surprises += 1
                 print(f"{outcome:8}{case.name}: {reason[:300]}", flush=True)
             outcome = "inexact" if outcome == "wrong" and case.name in INEXACT else outcome

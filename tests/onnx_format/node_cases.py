@@ -16,7 +16,19 @@ from weldnn.compat import onnx_backend
 from weldnn.formats.onnx.reader import supported_operators
 from weldnn.formats.onnx.scope import all_nodes
 
-_TYPES = ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL")
+_TYPES = (
+    "DOUBLE",
+    "FLOAT",
+    "FLOAT16",
+    "BFLOAT16",
+    "INT8",
+    "UINT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "UINT64",
+    "BOOL",
+)
 LISTED_TYPES = {getattr(TensorProto, name) for name in _TYPES}
 # These miss ONNX's tolerance, since the stored answers carry the rounding of the NumPy code that made them.
 INEXACT = (
@@ -78,7 +90,7 @@ def verdict(case, backend):
     return "passed", ""
 
 
-def is_expected(case, outcome):
-    if case.name in REFUSED:
+def is_expected(case, outcome, why):
+    if case.name in REFUSED or "GPU kernels have no" in why:
         return outcome == "refused"
     return outcome == "passed" or (outcome == "wrong" and case.name in INEXACT)

@@ -81,19 +81,22 @@ def test_all_that_a_model_lacks_is_named_at_once():
     m = Sketch()
     x = m.input(3, 3)
     m.StringSplit(x)
-    late = m.Mystery(m.Cast(m.Relu(m.ImageDecoder(x)), to=TensorProto.UINT64), domain="local")
+    late = m.Mystery(m.Cast(m.Relu(m.ImageDecoder(x)), to=TensorProto.FLOAT8E5M2), domain="local")
     m.output(
-        late, m.Pad(x, [1] * 4, mode="spiral"), m.Neg(m.input(2, dtype=np.float64)), m.Relu(x, strength=3)
+        late,
+        m.Pad(x, [1] * 4, mode="spiral"),
+        m.Identity(m.input(2, dtype=np.complex64)),
+        m.Relu(x, strength=3),
     )
     with pytest.raises(weldnn.UnsupportedModelError) as caught:
         load(m.data())
     message = str(caught.value)
     for lack in (
         "ImageDecoder",
-        "uint64",
+        "float8_e5m2",
         "local.Mystery",
         "Pad: the value 'spiral'",
-        "float64",
+        "complex64",
         "Relu: the attribute 'strength'",
     ):
         assert lack in message

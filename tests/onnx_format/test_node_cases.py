@@ -23,7 +23,7 @@ def test_node_cases(backend):
         cases = [case for case in cases if not _NEEDS_FUSING.fullmatch(case.name)]
     verdicts = [(case, *verdict(case, backend)) for case in cases]
     assert [
-        (case.name, outcome, why) for case, outcome, why in verdicts if not is_expected(case, outcome)
+        (case.name, outcome, why) for case, outcome, why in verdicts if not is_expected(case, outcome, why)
     ] == []
 
 

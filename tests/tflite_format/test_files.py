@@ -174,7 +174,7 @@ def test_all_that_is_lacking_is_listed_in_one_line():
     inner.output(inner.add("Odd\nName", [inner.input((4,))]))
     x = model.add("STABLEHLO_COMPOSITE", [x], decomposition_subgraph_index=inner.number)
     model.output(
-        model.add("CAST", [x], Type(np.float64)), model.add("FlexErf", [model.input((), Type("string"))])
+        model.add("CAST", [x], Type(np.complex128)), model.add("FlexErf", [model.input((), Type("string"))])
     )
     model.output(model.add("EXP", [model.input((2,), Type(np.complex64))]))
     with pytest.raises(weldnn.UnsupportedModelError) as caught:
@@ -183,7 +183,7 @@ def test_all_that_is_lacking_is_listed_in_one_line():
         "UNIQUE",
         "activation SIGN_BIT",
         r"'Odd\nName'",
-        "float64",
+        "complex128",
         "FlexErf",
         "string",
         "EXP on complex64",

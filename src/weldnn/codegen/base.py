@@ -41,7 +41,7 @@ from weldnn.expr import (
     variable,
 )
 from weldnn.expr.arithmetic import REDUCERS, Storage, apply, binary, neutral
-from weldnn.expr.functions import EXPANSIONS
+from weldnn.expr.functions import EXPANSIONS, expand
 
 # How many terms a float sum adds up in one accumulator, which keeps its error below 1e-5.
 SUM_BLOCK = 128
@@ -262,7 +262,7 @@ class Writer(abc.ABC):
         """The same value in simpler operations, or None for a primitive."""
         op, args = node.op, node.args
         if op in EXPANSIONS and op not in self.native:
-            return EXPANSIONS[op](*args)
+            return expand(op, *args)
         if op == "cast":
             halves = {node.dtype, args[0].dtype} & {FLOAT16, BFLOAT16}
             if halves and halves.pop().name not in self.native:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.codegen.base import Value, Writer
-from weldnn.expr import BOOL, FLOAT16, FLOAT32, INDEX, INT32, DType, Expr
+from weldnn.expr import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType, Expr
 from weldnn.expr.arithmetic import Storage
 
 POINTER = DType("address", 8)
@@ -41,7 +41,7 @@ _INTRINSICS = {
 @functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats travel as their bits, so that no target needs a library call to move one."""
-    name = {FLOAT32: "float", BOOL: "i1", POINTER: "ptr"}.get(dtype, f"i{dtype.bits}")
+    name = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1", POINTER: "ptr"}.get(dtype, f"i{dtype.bits}")
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
 
@@ -51,7 +51,7 @@ def typed(value: Value) -> str:
 
 def suffix(value: Value) -> str:
     """The part of an overloaded intrinsic's name that stands for this value's type."""
-    name = "f32" if value.dtype is FLOAT32 else "p0" if value.dtype is POINTER else type_name(value.dtype)
+    name = {FLOAT32: "f32", FLOAT64: "f64", POINTER: "p0"}.get(value.dtype) or type_name(value.dtype)
     return name if value.lanes == 1 else f"v{value.lanes}{name}"
 
 
@@ -209,7 +209,7 @@ class LlvmWriter(Writer):
         raise NotImplementedError("only a kernel has somewhere to report to")
 
     def literal(self, value: Any, dtype: DType) -> Value:
-        if dtype is FLOAT32:
+        if dtype in (FLOAT32, FLOAT64):
             return Value(f"0x{struct.pack('>d', value).hex()}", dtype)
         if dtype.is_float:
             value = np.array(value, dtype.numpy).view(np.uint16)
@@ -322,11 +322,13 @@ class LlvmWriter(Writer):
             steps = ("bitcast", "fpext") if source is FLOAT16 else ("fptrunc", "bitcast")
             middle = self.instruction(f"{steps[0]} {typed(value)} to {half}", FLOAT16, lanes)
             return self.instruction(f"{steps[1]} {half} {middle.text} to {target}", dtype, lanes)
-        if source.is_float:
+        if source.is_float and not dtype.is_float:
             # A value out of range is poison, which must not reach an address or a branch.
             loose = self.instruction(f"fpto{'us'[dtype.is_signed]}i {typed(value)} to {target}", dtype, lanes)
             return self.instruction(f"freeze {typed(loose)}", dtype, lanes)
-        if dtype.is_float:
+        if source.is_float:
+            name = "fpext" if source.size < dtype.size else "fptrunc"
+        elif dtype.is_float:
             name = f"{'us'[source.is_signed]}itofp"
         elif source is BOOL or source.size < dtype.size:
             name = "sext" if source.is_signed else "zext"

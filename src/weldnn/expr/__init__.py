@@ -17,7 +17,7 @@ from weldnn.expr.node import (  # noqa: I001
     variable,
     walk,
 )
-from weldnn.expr.approximation import SMALLEST_NORMAL, copy_sign, float_parts
+from weldnn.expr.approximation import SMALLEST_NORMAL, bits_of, copy_sign, float_parts
 from weldnn.expr.arithmetic import (
     absolute,
     all_of,
@@ -46,6 +46,7 @@ from weldnn.expr.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INDEX,
     INT8,
     INT16,
@@ -54,7 +55,10 @@ from weldnn.expr.dtypes import (
     UINT8,
     UINT16,
     UINT32,
+    UINT64,
     DType,
+    float_type,
+    integer_type,
 )
 from weldnn.expr.functions import (
     atan,
@@ -80,6 +84,7 @@ __all__ = [
     "BOOL",
     "FLOAT16",
     "FLOAT32",
+    "FLOAT64",
     "INDEX",
     "INT8",
     "INT16",
@@ -89,6 +94,7 @@ __all__ = [
     "UINT8",
     "UINT16",
     "UINT32",
+    "UINT64",
     "DType",
     "Dim",
     "Expr",
@@ -99,6 +105,7 @@ __all__ = [
     "as_expr",
     "atan",
     "bitcast",
+    "bits_of",
     "cast",
     "checked",
     "clamp",
@@ -112,10 +119,12 @@ __all__ = [
     "exp",
     "expm1",
     "float_parts",
+    "float_type",
     "floor",
     "gelu",
     "gradual_exp",
     "guard",
+    "integer_type",
     "is_dimension",
     "lane",
     "load",

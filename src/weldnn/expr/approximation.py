@@ -1,4 +1,4 @@
-"""What the elementary functions are built from: fitted polynomials, and the fields of a float32."""
+"""What the elementary functions are built from: fitted polynomials, and the fields of a float."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from weldnn.expr.arithmetic import bitcast, cast, maximum, multiply_add
-from weldnn.expr.dtypes import FLOAT32, INT32, INT64
+from weldnn.expr.dtypes import FLOAT32, INT64, DType
 from weldnn.expr.node import Expr, constant
 
-# Adding this to a float below 2**22 rounds it to a whole number, which then lies in the sum's lowest bits.
-ROUNDER = 1.5 * 2**23
-# Floats below this are denormal.
-SMALLEST_NORMAL = 2.0**-126
+# A float32 below this is denormal.
+SMALLEST_NORMAL = FLOAT32.smallest_normal
+
+
+def rounder_of(dtype: DType) -> float:
+    """Adding this rounds a much smaller float to a whole number, which lies in the sum's lowest bits."""
+    return 1.5 * 2**dtype.fraction_bits
 
 
 @functools.cache
@@ -26,19 +29,27 @@ def fit(function: Callable[[float], float], low: float, high: float, degree: int
 
 def horner(value: Expr, coefficients: Sequence[float]) -> Expr:
     """The polynomial with these coefficients, lowest power first."""
-    result = constant(coefficients[-1], FLOAT32)
+    result = constant(coefficients[-1], value.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, value, coefficient)
     return result
 
 
+def bits_of(value: Expr) -> Expr:
+    """A float's bits as a signed integer, which is negative if the sign bit is set."""
+    return bitcast(value, value.dtype.signed)
+
+
 def copy_sign(magnitude: Expr, sign: Expr) -> Expr:
     """`magnitude`, which is not negative, with the sign of `sign`."""
-    return bitcast(bitcast(magnitude, INT32) | bitcast(sign, INT32) & INT32.low, FLOAT32)
+    return bitcast(bits_of(magnitude) | bits_of(sign) & sign.dtype.signed.low, magnitude.dtype)
 
 
 def float_parts(value: Expr) -> tuple[Expr, Expr]:
-    """An int64 and an int32 such that |value| = digits * 2 ** (exponent - 150)."""
-    bits = bitcast(value, INT32) & INT32.high
-    exponent = maximum(bits >> 23, 1)
-    return cast(bits - (exponent - 1 << 23), INT64), exponent
+    """The digits as an int64, and the exponent field, which counts as 1 for a denormal.
+
+    |value| is digits * 2 ** (exponent - 150) for a float32, and 1075 takes the place of 150 for a float64.
+    """
+    bits, point = bits_of(value) & value.dtype.signed.high, value.dtype.fraction_bits
+    exponent = maximum(bits >> point, 1)
+    return cast(bits - (exponent - 1 << point), INT64), exponent

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from weldnn.expr import polynomial
-from weldnn.expr.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
+from weldnn.expr.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, INT64, DType
 from weldnn.expr.node import (
     Dim,
     Expr,
@@ -217,11 +217,18 @@ def rarely_each(condition: Expr, rare: Sequence[Expr], usual: Sequence[Expr]) ->
     return [make("rarely", value.dtype, args, place) for place, value in enumerate(usual)]
 
 
+def is_widening(source: DType, target: DType) -> bool:
+    """Whether a cast goes from one float type to a wider one, and so keeps every value."""
+    return source.is_float and target.is_float and source.size < target.size
+
+
 def cast(value: Scalar, dtype: DType) -> Expr:
     value = as_expr(value, dtype)
     source = value.dtype
     if source is dtype:
         return value
+    if source is FLOAT64 and dtype.is_float and dtype.size == 2:
+        return cast(_rounded_to_odd(value), dtype)
     if value.is_constant:
         with np.errstate(all="ignore"):
             return constant(convert(source.numpy.type(value.low), dtype), dtype)
@@ -231,15 +238,26 @@ def cast(value: Scalar, dtype: DType) -> Expr:
         inner = value.args[0]
         if (source.low <= inner.low and inner.high <= source.high) or _as_dimension(value) is not None:
             return cast(inner, dtype)
-    if value.op == "cast" and source is FLOAT32 and value.args[0].dtype is dtype and dtype.is_float:
+    if value.op == "cast" and value.args[0].dtype is dtype and is_widening(dtype, source):
         return value.args[0]
-    if FLOAT32 not in (source, dtype) and (source.is_float or dtype.is_float):
+    if FLOAT32 not in (source, dtype) and any(each.is_float and each.size == 2 for each in (source, dtype)):
         return cast(cast(value, FLOAT32), dtype)
-    if dtype is FLOAT32 and source.size < 4 and not source.is_float:
+    if dtype.is_float and source.size < 4 and not source.is_float:
         # Every device converts from 32 bits, and the integer simplifier sees through this step.
         value = cast(value, INT32)
     bounds = None if source.is_float or dtype.is_float else (value.low, value.high)
     return make("cast", dtype, (value,), None, bounds)
+
+
+def _rounded_to_odd(value: Expr) -> Expr:
+    """A float64 cut off to float32, with the last bit set if any were lost.
+
+    Rounding that to fewer bits gives what rounding once does. The nearest float32 might be a false tie.
+    """
+    nearest = cast(value, FLOAT32)
+    widened = cast(nearest, FLOAT64)
+    bits = bitcast(nearest, INT32) - cast(absolute(widened) > absolute(value), INT32)
+    return bitcast(bits | cast(~equal(widened, value), INT32), FLOAT32)
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
@@ -253,27 +271,29 @@ def multiply_add(left: Expr, right: Scalar, addend: Scalar) -> Expr:
     """`left * right + addend`, the only place where a device may skip the rounding between the two."""
     if not left.dtype.is_float:
         return left * right + addend
-    return apply("multiply_add", FLOAT32, left, as_expr(right, FLOAT32), as_expr(addend, FLOAT32))
+    return apply("multiply_add", left.dtype, *_pair(left, right), _pair(left, addend)[1])
 
 
 def absolute(value: Expr) -> Expr:
-    return apply("absolute", FLOAT32, value) if value.dtype.is_float else select(value < 0, -value, value)
+    return apply("absolute", value.dtype, value) if value.dtype.is_float else select(value < 0, -value, value)
 
 
 def sqrt(value: Expr) -> Expr:
-    return apply("sqrt", FLOAT32, value)
+    return apply("sqrt", value.dtype, value)
 
 
 def floor(value: Expr) -> Expr:
-    return apply("floor", FLOAT32, value)
+    return apply("floor", value.dtype, value)
 
 
 def round_even(value: Expr) -> Expr:
-    return apply("round", FLOAT32, value)
+    return apply("round", value.dtype, value)
 
 
 def round_to_integer(value: Expr) -> Expr:
     """The nearest int32, ties to even. The result is unspecified when the value is NaN or does not fit."""
+    if value.dtype is FLOAT64:
+        return cast(round_even(value), INT32)
     return apply("round_to_integer", INT32, value)
 
 

@@ -41,14 +41,34 @@ class DType:
     @property
     def computed(self) -> DType:
         """The type that arithmetic uses: the 16-bit floats are for storage only."""
-        return FLOAT32 if self.is_float else self
+        return float_type(self) if self.is_float else self
+
+    @property
+    def signed(self) -> DType:
+        """The signed integer type of the same size, for work on a float's bits."""
+        return BY_NAME[f"int{self.bits}"]
+
+    @property
+    def fraction_bits(self) -> int:
+        """How many bits follow the point in the floats that this type computes in."""
+        return 52 if self is FLOAT64 else 23
+
+    @property
+    def largest_exponent(self) -> int:
+        """Of the floats that this type computes in. It is also the bias of their exponent field."""
+        return 1023 if self is FLOAT64 else 127
+
+    @property
+    def smallest_normal(self) -> float:
+        """Floats below this are denormal in the type that this one computes in."""
+        return 2.0 ** (1 - self.largest_exponent)
 
     @staticmethod
     def of(numpy_type: Any) -> DType:
         name = np.dtype(numpy_type).name
-        if name not in _BY_NAME:
+        if name not in BY_NAME:
             raise UnsupportedModelError(f"element type {name} is not supported")
-        return _BY_NAME[name]
+        return BY_NAME[name]
 
 
 BOOL = DType("bool", 1)
@@ -59,13 +79,23 @@ UINT16 = DType("uint16", 2)
 INT32 = DType("int32", 4)
 UINT32 = DType("uint32", 4)
 INT64 = DType("int64", 8)
+UINT64 = DType("uint64", 8)
 FLOAT16 = DType("float16", 2)
 BFLOAT16 = DType("bfloat16", 2)
 FLOAT32 = DType("float32", 4)
+FLOAT64 = DType("float64", 8)
 # Sizes and positions. They never overflow, which is what lets the simplifier treat them as polynomials.
 INDEX = DType("index", 8)
 
-_BY_NAME = {
-    dtype.name: dtype
-    for dtype in (BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, FLOAT16, BFLOAT16, FLOAT32)
-}
+_INTEGERS = INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64
+BY_NAME = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}
+
+
+def float_type(*dtypes: DType) -> DType:
+    """The type for float arithmetic on values of these types: float32, unless one of them is float64."""
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+def integer_type(dtype: DType) -> DType:
+    """The 64-bit type that holds every value of an integer type."""
+    return UINT64 if dtype is UINT64 else INT64

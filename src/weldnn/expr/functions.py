@@ -21,38 +21,38 @@ from weldnn.expr.arithmetic import (
     select,
     sqrt,
 )
-from weldnn.expr.dtypes import FLOAT32, INT32
-from weldnn.expr.node import Expr
+from weldnn.expr.dtypes import FLOAT64, INT32
+from weldnn.expr.node import Expr, constant
 
 
 def exp(value: Expr) -> Expr:
-    """May give 0 for a result below 1.7e-38, which suits gates and sums and saves instructions."""
-    return apply("exp", FLOAT32, value)
+    """May give 0 for a float32 result below 1.7e-38, which suits gates and sums and saves instructions."""
+    return apply("exp", value.dtype, value)
 
 
 def gradual_exp(value: Expr) -> Expr:
     """`exp`, down to the smallest result that the device holds."""
-    return apply("gradual_exp", FLOAT32, value)
+    return apply("gradual_exp", value.dtype, value)
 
 
 def log(value: Expr) -> Expr:
-    return apply("log", FLOAT32, value)
+    return apply("log", value.dtype, value)
 
 
 def tanh(value: Expr) -> Expr:
-    return apply("tanh", FLOAT32, value)
+    return apply("tanh", value.dtype, value)
 
 
 def sin(value: Expr) -> Expr:
-    return apply("sin", FLOAT32, value)
+    return apply("sin", value.dtype, value)
 
 
 def cos(value: Expr) -> Expr:
-    return apply("cos", FLOAT32, value)
+    return apply("cos", value.dtype, value)
 
 
 def atan(value: Expr) -> Expr:
-    return apply("atan", FLOAT32, value)
+    return apply("atan", value.dtype, value)
 
 
 def log1p(value: Expr) -> Expr:
@@ -65,20 +65,23 @@ def log1p(value: Expr) -> Expr:
 
 def expm1(value: Expr) -> Expr:
     """exp(x) - 1, without losing a small x in the difference."""
-    series = value * horner(value, [1 / math.factorial(power) for power in range(1, 7)])
-    return select(absolute(value) < 0.25, series, exp(value) - 1.0)
+    reach, degree = (1.0, 18) if value.dtype is FLOAT64 else (0.25, 6)
+    series = value * horner(value, [1 / math.factorial(power) for power in range(1, degree + 1)])
+    return select(absolute(value) < reach, series, exp(value) - 1.0)
 
 
 def _half_exp(value: Expr) -> Expr:
     """exp(|x|) / 2, which is finite for a little longer than exp(|x|) is."""
     size = absolute(value)
     is_large = size > 64.0
-    return exp(select(is_large, size - 32.0, size)) * select(is_large, math.exp(32) / 2, 0.5)
+    factor = select(is_large, math.exp(32) / 2, constant(0.5, value.dtype))
+    return exp(select(is_large, size - 32.0, size)) * factor
 
 
 def sinh(value: Expr) -> Expr:
     size, half = absolute(value), _half_exp(value)
-    series = size * horner(size * size, [1 / math.factorial(power) for power in range(1, 11, 2)])
+    degree = 17 if value.dtype is FLOAT64 else 9
+    series = size * horner(size * size, [1 / math.factorial(power) for power in range(1, degree + 1, 2)])
     return copy_sign(select(size < 1.0, series, half - 0.25 / half), value)
 
 
@@ -92,7 +95,7 @@ def sigmoid(value: Expr) -> Expr:
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    """As C's `pow`. The result is exact wherever float32 holds it."""
+    """As C's `pow`. The result is exact wherever its type holds it."""
     if exponent.is_constant and abs(exponent.low) == 0.5:
         # Unlike a square root, a power takes -0 to 0 and -inf to inf.
         root = select(equal(base, -math.inf), math.inf, absolute(sqrt(base)))
@@ -100,7 +103,7 @@ def power(base: Expr, exponent: Expr) -> Expr:
     if exponent.is_constant and exponent.low in (-2, -1, 1, 2, 3, 4):
         factor = base if exponent.low > 0 else 1.0 / base
         return functools.reduce(Expr.__mul__, [factor] * int(abs(exponent.low)))
-    return apply("power", FLOAT32, base, exponent)
+    return apply("power", base.dtype, base, exponent)
 
 
 @functools.cache
@@ -116,6 +119,9 @@ def _normal_tail() -> list[float]:
 
 def gelu(value: Expr) -> Expr:
     """x times the normal distribution function, in half the instructions of going through `erf`."""
+    if value.dtype is FLOAT64:
+        # The bound keeps -inf from meeting the zero that it is multiplied by.
+        return maximum(value, -10.0) * 0.5 * (erf(value * math.sqrt(0.5)) + 1.0)
     size = minimum(absolute(value), 6.0)
     # The tail at 6 is about 2**-30. It becomes 0, so that the result is 0 for all x below -6.
     tail = exponentials.exp2(horner(size, _normal_tail()), zero_at=-30)
@@ -128,6 +134,10 @@ def _tanh_rest(square: float) -> float:
 
 def _tanh(value: Expr) -> Expr:
     size = absolute(value)
+    if value.dtype is FLOAT64:
+        # From 20 on, the result rounds to 1.
+        grown = expm1(minimum(size, 20.0) * 2.0)
+        return copy_sign(grown / (grown + 2.0), value)
     near_zero = size * horner(size * size, fit(_tanh_rest, 0.0, 0.25, 4))
     return copy_sign(absolute(select(size < 0.5, near_zero, 1.0 - 2.0 / (exp(size * 2.0) + 1.0))), value)
 
@@ -141,6 +151,10 @@ def _erf_small(square: float) -> float:
 
 
 def erf(value: Expr) -> Expr:
+    if value.dtype is FLOAT64:
+        from weldnn.expr import float64
+
+        return float64.erf(value)
     size = minimum(absolute(value), 4.0)
     near_zero = size * horner(size * size, fit(_erf_small, 0.0, 0.0625, 2))
     far = 1.0 - exp(size * horner(size, [c * math.log(2) for c in fit(_erf_rest, 0.25, 4.0, 8)]))
@@ -148,8 +162,9 @@ def erf(value: Expr) -> Expr:
 
 
 def _round(value: Expr) -> Expr:
-    size = absolute(value)
-    return select(size < 8388608.0, copy_sign(size + 8388608.0 - 8388608.0, value), value)
+    # From `whole` on, floats have no bits after the point.
+    size, whole = absolute(value), 2.0**value.dtype.fraction_bits
+    return select(size < whole, copy_sign(size + whole - whole, value), value)
 
 
 def _floor(value: Expr) -> Expr:
@@ -172,3 +187,12 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "floor": _floor,
     "round_to_integer": lambda value: cast(round_even(value), INT32),
 }
+
+
+def expand(op: str, *args: Expr) -> Expr:
+    """One of `EXPANSIONS`, to the precision of its arguments."""
+    if args[0].dtype is FLOAT64:
+        from weldnn.expr import float64
+
+        return (EXPANSIONS | float64.EXPANSIONS)[op](*args)
+    return EXPANSIONS[op](*args)

@@ -15,12 +15,12 @@ def _round_to_integer(value: Any) -> Any:
 
 
 def _multiply_add(left: Any, right: Any, addend: Any) -> Any:
-    return (np.multiply(left, right, dtype=np.float64) + addend).astype(np.float32)
+    return (np.multiply(left, right, dtype=np.float64) + addend).astype(left.dtype)
 
 
 def _power(base: Any, exponent: Any) -> Any:
     # NumPy's float32 power misses some exact results, and it takes the square root for an exponent of 0.5.
-    return np.float_power(base, exponent).astype(np.float32)
+    return np.float_power(base, exponent).astype(base.dtype)
 
 
 def convert(value: Any, dtype: DType) -> Any:

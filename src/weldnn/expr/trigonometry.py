@@ -1,4 +1,4 @@
-"""The sine, the cosine and the arctangent, expanded into primitives."""
+"""The sine, the cosine and the arctangent, expanded into float32 primitives."""
 
 from __future__ import annotations
 
@@ -6,23 +6,32 @@ import functools
 import math
 from fractions import Fraction
 
-from weldnn.expr.approximation import ROUNDER, copy_sign, fit, float_parts, horner
+from weldnn.expr.approximation import bits_of, copy_sign, fit, float_parts, horner, rounder_of
 from weldnn.expr.arithmetic import absolute, apply, bitcast, cast, clamp, multiply_add, rarely, select, table
-from weldnn.expr.dtypes import FLOAT32, INDEX, INT32, INT64
+from weldnn.expr.dtypes import FLOAT32, INDEX, INT64, DType
 from weldnn.expr.node import Expr, constant
 
-# To 230 bits: the largest float32 is about 2**125 turns, and its place in the last one is wanted to 2**-64.
-_PI = Fraction("3.1415926535897932384626433832795028841971693993751058209749445923078164")
 # Up to here, the number of half turns has 16 bits at most.
 _LARGEST_SHORT_ANGLE = 1e5
 
 
 @functools.cache
-def _parts_of_pi() -> list[float]:
-    """Floats that add up to pi. All but the last have 8 bits, so that products with 16 bits are exact."""
-    parts, remaining = [], _PI
-    for _ in range(4):
-        unit = Fraction(2) ** (math.frexp(remaining)[1] - 8)
+def exact_pi() -> Fraction:
+    """Pi to 1,300 bits, which finds the largest float64's place in its last turn, by Euler's series."""
+    unit = 1 << 1320
+    term, total, count = 2 * unit, 0, 0
+    while term:
+        total, count = total + term, count + 1
+        term = term * count // (2 * count + 1)
+    return Fraction(total, unit)
+
+
+@functools.cache
+def _parts_of_pi(dtype: DType) -> list[float]:
+    """Floats that add up to pi. All but the last are so short that their products with 16 bits are exact."""
+    parts, remaining = [], exact_pi()
+    for _ in range(4 if dtype is FLOAT32 else 3):
+        unit = Fraction(2) ** (math.frexp(remaining)[1] - (dtype.fraction_bits + 1 - 16))
         parts.append(float(remaining // unit * unit))
         remaining %= unit
     return [*parts, float(remaining)]
@@ -30,16 +39,17 @@ def _parts_of_pi() -> list[float]:
 
 def _reduce_short_angle(angle: Expr, phase: float) -> Expr:
     """Cody and Waite's reduction: whole half turns come off, one part of pi at a time."""
+    dtype, rounder = angle.dtype, rounder_of(angle.dtype)
     shifted = (
-        multiply_add(angle, 1 / math.pi, phase) + ROUNDER
+        multiply_add(angle, 1 / math.pi, phase) + rounder
         if phase
-        else multiply_add(angle, 1 / math.pi, ROUNDER)
+        else multiply_add(angle, 1 / math.pi, rounder)
     )
-    half_turns = shifted - ROUNDER - phase
-    for part in _parts_of_pi():
+    half_turns = shifted - rounder - phase
+    for part in _parts_of_pi(dtype):
         angle = multiply_add(half_turns, -part, angle)
     # An odd number of half turns flips the sign.
-    return bitcast(bitcast(angle, INT32) ^ bitcast(shifted, INT32) << 31, FLOAT32)
+    return bitcast(bits_of(angle) ^ bits_of(shifted) << dtype.bits - 1, dtype)
 
 
 @functools.cache
@@ -48,7 +58,7 @@ def _turns_of_a_digit() -> tuple[list[int], list[int]]:
 
     The first list has 64 bits of each, as an int64, and the second the next 32.
     """
-    most = math.floor(2 ** (255 - 150 + 96) / (2 * _PI))
+    most = math.floor(2 ** (255 - 150 + 96) / (2 * exact_pi()))
     fractions = [most >> 255 - exponent for exponent in range(256)]
     return [constant(bits >> 32, INT64).low for bits in fractions], [bits % 2**32 for bits in fractions]
 
@@ -71,13 +81,18 @@ def _sin_rest(square: float) -> float:
     return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
-def expand_sine(angle: Expr, phase: float) -> Expr:
-    """sin(angle + phase * pi), from an angle within about a quarter turn of zero that has the same sine."""
-    reduced = rarely(
+def reduced_angle(angle: Expr, phase: float) -> Expr:
+    """An angle within about a quarter turn of zero that has the same sine as angle + phase * pi."""
+    return rarely(
         absolute(angle) > _LARGEST_SHORT_ANGLE,
-        apply("reduce_angle", FLOAT32, angle, constant(phase, FLOAT32)),
+        apply("reduce_angle", angle.dtype, angle, constant(phase, angle.dtype)),
         _reduce_short_angle(angle, phase),
     )
+
+
+def expand_sine(angle: Expr, phase: float) -> Expr:
+    """sin(angle + phase * pi)."""
+    reduced = reduced_angle(angle, phase)
     return clamp(reduced * horner(reduced * reduced, fit(_sin_rest, 0.0, 2.6, 5)), -1.0, 1.0)
 
 

@@ -11,7 +11,7 @@ from weldnn import expr
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import (
     BOOL,
-    FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     DType,
@@ -66,12 +66,31 @@ def _truncating_modulo(left: Expr, right: Expr) -> Expr:
         return select(equal(right, 0), 0, left - _truncating_divide(left, right) * right)
     size, step = expr.absolute(left), expr.absolute(right)
     (digits, exponent), (divisor, step_exponent) = expr.float_parts(left), expr.float_parts(right)
-    # Long division, since a quotient in float32 loses the remainder. An int64 has room for 39 bits at a time.
-    for done in range(0, 254, 39):
-        digits = (digits << cast(clamp(exponent - step_exponent - done, 0, 39), INT64)) % divisor
-    rest = cast(cast(digits, INT32), FLOAT32) * 2.0**-23 * expr.bitcast(step_exponent << 23, FLOAT32)
+    # In integers, since a float quotient loses the remainder.
+    dtype, point = left.dtype, left.dtype.fraction_bits
+    if dtype is FLOAT64:
+        digits = _shifted_modulo(digits, maximum(exponent - step_exponent, 0), divisor)
+    else:
+        # Long division. An int64 has room for 39 more bits at a time.
+        for done in range(0, 254, 39):
+            digits = (digits << cast(clamp(exponent - step_exponent - done, 0, 39), INT64)) % divisor
+    rest = cast(cast(digits, dtype.signed), dtype) * 2.0**-point * expr.bitcast(step_exponent << point, dtype)
     rest = select((size < math.inf) & (step > 0.0), select(size < step, size, rest), math.nan)
     return expr.copy_sign(rest, left)
+
+
+def _shifted_modulo(digits: Expr, shift: Expr, divisor: Expr) -> Expr:
+    """digits * 2**shift % divisor for numbers of 53 bits and a shift of 11, by repeated squaring."""
+
+    def product(left: Expr, right: Expr) -> Expr:
+        quotient = cast(cast(left, FLOAT64) * cast(right, FLOAT64) / cast(divisor, FLOAT64), INT64)
+        # Both products wrap around, but the quotient is so nearly right that their difference fits.
+        return (left * right - quotient * divisor) % divisor
+
+    power = (expr.constant(1, INT64) << (shift >> 6)) % divisor
+    for bit in reversed(range(6)):
+        power = product(power, power << (shift >> bit & 1))
+    return product(digits, power)
 
 
 def _floor_modulo(left: Expr, right: Expr) -> Expr:
@@ -114,8 +133,8 @@ def _sign(value: Expr) -> Expr:
 def _angle(y: Expr, x: Expr) -> Expr:
     rise, run = expr.absolute(y), expr.absolute(x)
     # Two zeros or two infinities have no ratio, but they have an angle.
-    angle = expr.atan(select(equal(rise, run), cast(rise > 0.0, FLOAT32), rise / run))
-    return expr.copy_sign(select(expr.bitcast(x, INT32) < 0, math.pi - angle, angle), y)
+    angle = expr.atan(select(equal(rise, run), cast(rise > 0.0, y.dtype), rise / run))
+    return expr.copy_sign(select(expr.bits_of(x) < 0, math.pi - angle, angle), y)
 
 
 def _softplus(value: Expr) -> Expr:
@@ -271,7 +290,7 @@ class Cast(Pointwise):
         return self.dtype
 
     def formula(self, *values: Expr) -> Expr:
-        if values[0].dtype is FLOAT32 and self.dtype.is_integer and self.dtype.size < 4:
+        if values[0].dtype.is_float and self.dtype.is_integer and self.dtype.size < 4:
             # Through int32, so that a value out of range wraps alike on every device.
             return cast(values[0], INT32)
         return values[0]

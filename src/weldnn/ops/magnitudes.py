@@ -1,4 +1,4 @@
-"""Sums of squares and variances that are right over the whole float32 range.
+"""Sums of squares and variances that are right over the whole range of a float type.
 
 Each is first computed by its plain formula. In the rare case where that overflowed, underflowed or cancelled,
 it is computed again from values times a `scale`, which is a power of two and otherwise 1.
@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from weldnn.expr import (
     FLOAT32,
-    SMALLEST_NORMAL,
+    FLOAT64,
+    DType,
     Expr,
     absolute,
     constant,
@@ -26,26 +27,27 @@ from weldnn.expr import (
 Summation: TypeAlias = Callable[[Callable[[Expr], Expr]], Expr]
 
 # Above the first a sum is about to overflow. Below the second, terms that underflowed may have counted.
-_LARGE_SUM, _SMALL_SUM = 2.0**100, 2.0**-90
+_LARGE_SUM = {FLOAT32: 2.0**100, FLOAT64: 2.0**996}
+_SMALL_SUM = {FLOAT32: 2.0**-90, FLOAT64: 2.0**-957}
 # With these, 2**29 squares of the largest float have a finite sum, and the smallest has a normal square.
-_SHRINK, _GROW = 2.0**-80, 2.0**90
+_SHRINK = {FLOAT32: 2.0**-80, FLOAT64: 2.0**-528}
+_GROW = {FLOAT32: 2.0**90, FLOAT64: 2.0**570}
 # In standard deviations. The rounding error of a larger mean would show in the normalised values.
 _LARGEST_MEAN = 32.0
-_ONE = constant(1, FLOAT32)
 
 
 def _is_large(total: Expr) -> Expr:
     # A sum that overflowed in both directions is NaN.
-    return ~(total < _LARGE_SUM)
+    return ~(total < _LARGE_SUM[total.dtype])
 
 
 def _is_small(total: Expr, least: float) -> Expr | bool:
     """Whether underflow may have spoiled a sum, and the epsilon `least` is too small to hide that."""
-    return least < _SMALL_SUM and total < _SMALL_SUM
+    return least < _SMALL_SUM[total.dtype] and total < _SMALL_SUM[total.dtype]
 
 
-def _scale(is_large: Expr, is_small: Expr | bool) -> Expr:
-    return select(is_large, _SHRINK, select(is_small, _GROW, 1.0))
+def _scale(is_large: Expr, is_small: Expr | bool, dtype: DType) -> Expr:
+    return select(is_large, _SHRINK[dtype], select(is_small, _GROW[dtype], constant(1, dtype)))
 
 
 def scaled_sum(
@@ -61,9 +63,9 @@ def scaled_sum(
 
     plain = total(term)
     is_large, is_small = _is_large(plain), _is_small(plain, least)
-    scale = _scale(is_large, is_small)
+    scale = _scale(is_large, is_small, plain.dtype)
     rare = finish(scale, total(lambda value: term(value * scale)))
-    return rarely_each(is_large | is_small, rare, finish(_ONE, plain))
+    return rarely_each(is_large | is_small, rare, finish(constant(1, plain.dtype), plain))
 
 
 def root_of_squares(total: Summation) -> Expr:
@@ -73,8 +75,10 @@ def root_of_squares(total: Summation) -> Expr:
 
 def scaled_epsilon(epsilon: float, scale: Expr) -> Expr:
     """`epsilon * scale**2`, except that a positive epsilon never underflows to 0."""
-    shrunk = max(epsilon * _SHRINK**2, SMALLEST_NORMAL) if epsilon > 0 else 0.0
-    return select(scale < 1.0, shrunk, select(scale > 1.0, epsilon * _GROW**2, float(epsilon)))
+    dtype = scale.dtype
+    shrunk = max(epsilon * _SHRINK[dtype] * _SHRINK[dtype], dtype.smallest_normal) if epsilon > 0 else 0.0
+    grown = epsilon * _GROW[dtype] * _GROW[dtype]
+    return select(scale < 1.0, shrunk, select(scale > 1.0, grown, constant(epsilon, dtype)))
 
 
 def inverse_deviation(variance: Expr, epsilon: float, scale: Expr) -> Expr:
@@ -102,7 +106,7 @@ def standardizer(
     # Elements of an ordinary size that vary so little are all equal, and growing them could overflow.
     is_large, is_small = _is_large(spread), (absolute(mean) < 1.0) & _is_small(spread, epsilon)
     is_rare = is_large | is_small | (mean * mean > spread * _LARGEST_MEAN**2)
-    scale = _scale(is_large, is_small)
+    scale, one = _scale(is_large, is_small, mean.dtype), constant(1, mean.dtype)
     # The mean becomes the sum of two floats: an estimate, and the mean of what is left after it.
     estimate = select(absolute(mean) < math.inf, mean, sample) * scale
     correction = average(lambda value: value * scale - estimate)
@@ -115,5 +119,5 @@ def standardizer(
     # As much of the correction as fits goes into the shift, so that equal elements give exactly 0.
     centre = estimate + correction
     rare = scale, -centre, factor, (centre - estimate - correction) * factor
-    usual = _ONE, -mean, inverse_deviation(variance, epsilon, _ONE), constant(0, FLOAT32)
+    usual = one, -mean, inverse_deviation(variance, epsilon, one), constant(0, mean.dtype)
     return Standardizer(*rarely_each(is_rare, rare, usual))

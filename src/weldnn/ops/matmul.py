@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType, Expr, cast, reduce, table
+from weldnn.expr import INT32, INT64, Dim, DType, Expr, cast, reduce, table
 from weldnn.graph import (
     HostOperator,
     Index,
@@ -31,13 +31,14 @@ def sum_type(
     """The accumulator's type, which is also that of the bias. 16-bit integers add up in int64."""
     dtype, kind = source.dtype, weights.dtype
     if dtype.is_float:
-        require(kind.is_float, f"the weights have type {kind}, wanted a float like the input")
+        message = f"the weights have type {kind}, wanted a float like the input's {dtype}"
+        require(kind.computed is dtype.computed, message)
     else:
         message = f"the input has type {dtype} and the weights {kind}, wanted floats or integers"
         require(dtype.is_integer and kind.is_integer, message)
         dtype = INT64 if max(dtype.size, kind.size) in (2, 8) else INT32
     if bias is not None:
-        fits = bias.dtype.computed is FLOAT32 if dtype.is_float else bias.dtype is dtype
+        fits = bias.dtype.computed is dtype.computed if dtype.is_float else bias.dtype is dtype
         require(fits, f"the bias has type {bias.dtype}, wanted {dtype}")
         if channels is not None:
             require(bias.shape == (channels,), f"the bias has shape {list(bias.shape)}, wanted [{channels}]")
@@ -85,17 +86,17 @@ class MatMul(Operator):
 
 @dataclass(frozen=True)
 class ScaledIntegerSum(HostOperator):
-    """The sum of int64 inputs, each times its factor, rounded towards zero. Later inputs broadcast.
+    """The sum of 64-bit integers, each times its factor, rounded towards zero. Later inputs broadcast.
 
-    float32 would lose the low digits of the integers, and only the host has float64.
+    float32 would lose the low digits of the integers, and the host has float64 whatever the backend is.
     """
 
     factors: tuple[float, ...]
 
     def infer(self, *terms: Tensor) -> TensorType:
-        return TensorType(terms[0].shape, INT64)
+        return TensorType(terms[0].shape, terms[0].dtype)
 
     def run(self, *terms: np.ndarray) -> Sequence[np.ndarray]:
         with np.errstate(all="ignore"):
             total = sum(term * np.float64(factor) for term, factor in zip(terms, self.factors))
-            return [np.asarray(total).astype(np.int64)]
+            return [np.asarray(total).astype(terms[0].dtype)]

@@ -1,4 +1,4 @@
-"""Normalisations. Each works in float32 between its steps, since squares soon overflow the 16-bit floats."""
+"""Normalisations. The 16-bit floats become float32 between the steps, since squares soon overflow them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, SMALLEST_NORMAL, DType, Expr, as_dim, equal
+from weldnn.expr import Expr, as_dim, equal, float_type
 from weldnn.graph import (
     Graph,
     Index,
@@ -68,11 +68,11 @@ class LocalResponseNorm(Operator):
             # The usual exponent, by two roots in place of a logarithm and an exponential.
             divisor = expr.sqrt(base) * expr.sqrt(expr.sqrt(base))
         else:
-            divisor = expr.power(base, expr.constant(self.beta, FLOAT32))
+            divisor = expr.power(base, expr.constant(self.beta, base.dtype))
         # If the sum was rescaled or the divisor left the float range, divide twice by the divisor's root.
         is_extreme = ~equal(scale, 1.0) | equal(divisor, 0.0) | equal(divisor, math.inf)
         fourth_root = expr.sqrt(expr.sqrt(base)) / expr.sqrt(scale)
-        root = expr.power(fourth_root, expr.constant(2 * self.beta, FLOAT32))
+        root = expr.power(fourth_root, expr.constant(2 * self.beta, base.dtype))
         return expr.rarely(is_extreme, source[index] / root / root, source[index] / divisor)
 
 
@@ -110,7 +110,7 @@ class LpNormalize(VectorNorm):
 
     def compute(self, index: Index, source: Operand) -> Expr:
         def finish(scale: Expr, powers: Expr) -> tuple[Expr, Expr]:
-            least = expr.maximum(scale * self.epsilon, SMALLEST_NORMAL)
+            least = expr.maximum(scale * self.epsilon, scale.dtype.smallest_normal)
             return scale, expr.maximum(expr.sqrt(powers) if self.power == 2 else powers, least)
 
         total = functools.partial(reduce_axes, "sum", source, index, self.axes)
@@ -122,7 +122,7 @@ class LpNormalize(VectorNorm):
             norm = EuclideanNorm(self.axes).as_arithmetic(graph, source)
         else:
             norm = graph.add(Reduce("sum", self.axes), apply(graph, "absolute", source))
-        divisor = apply(graph, "maximum", norm, max(self.epsilon, SMALLEST_NORMAL))
+        divisor = apply(graph, "maximum", norm, max(self.epsilon, norm.dtype.smallest_normal))
         return apply(graph, "divide", source, divisor)
 
 
@@ -138,7 +138,8 @@ class GroupStandardizer(Operator):
     normalize: Normalize
 
     def infer(self, source: Tensor, means: Tensor, variances: Tensor) -> TensorType:
-        return TensorType(replaced(means.shape, self.normalize.axes[0], len(Standardizer._fields)), FLOAT32)
+        shape = replaced(means.shape, self.normalize.axes[0], len(Standardizer._fields))
+        return TensorType(shape, means.dtype)
 
     def compute(self, index: Index, source: Operand, means: Operand, variances: Operand) -> Expr:
         members = source.shape[-1]
@@ -147,7 +148,7 @@ class GroupStandardizer(Operator):
             def channel(member: Expr) -> Expr:
                 return term(*(each.broadcast((*index[:-1], member)) for each in (means, variances)))
 
-            return expr.reduce("sum", (members,), channel) / expr.cast(members, FLOAT32)
+            return expr.reduce("sum", (members,), channel) / expr.cast(members, means.dtype)
 
         mean = pooled(lambda own, _: own)
         variance = pooled(lambda own, spread: spread + (own - mean) * (own - mean))
@@ -157,18 +158,19 @@ class GroupStandardizer(Operator):
         return result
 
 
-def _as_float(graph: Graph, source: Tensor, dtype: DType = FLOAT32) -> Tensor:
+def _as_float(graph: Graph, source: Tensor, *others: Tensor | None) -> Tensor:
+    """`source` in the type for arithmetic between it and the `others`."""
     check_float(source)
-    return as_type(graph, source, dtype)
+    return as_type(graph, source, float_type(*(each.dtype for each in (source, *others) if each)))
 
 
 def _affine(graph: Graph, value: Tensor, scale: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor:
     for function, name, operand in (("multiply", "scale", scale), ("add", "bias", bias)):
         if operand is not None:
-            value = apply(graph, function, value, _as_float(graph, operand))
+            value = apply(graph, function, _as_float(graph, value, operand), _as_float(graph, operand, value))
             message = f"the {name} has shape {list(operand.shape)}, wanted one that fits {list(like.shape)}"
             same_shape(value.shape, like.shape, message)
-    return _as_float(graph, value, like.dtype)
+    return as_type(graph, value, like.dtype)
 
 
 def _along(graph: Graph, name: str, vector: Tensor, source: Tensor, axis: int) -> Tensor:
@@ -199,7 +201,9 @@ def batch_norm(
     axis = normal_axis(axis, source.rank)
 
     def along(name: str, vector: Tensor) -> Tensor:
-        return _as_float(graph, _along(graph, name, vector, source, axis))
+        return _as_float(
+            graph, _along(graph, name, vector, source, axis), source, scale, bias, mean, variance
+        )
 
     deviation = apply(graph, "sqrt", apply(graph, "add", along("variance", variance), epsilon))
     factor = apply(graph, "divide", along("scale", scale) if scale else 1.0, deviation)
@@ -262,4 +266,4 @@ def lp_norm(
 ) -> Tensor:
     """Divide by the L1 or L2 norm over `axes`, or by `epsilon` if larger. Zeros stay zeros."""
     normal = graph.add(LpNormalize(axes, power, epsilon), _as_float(graph, source))
-    return _as_float(graph, normal, source.dtype)
+    return as_type(graph, normal, source.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, INDEX, INT32, INT64, Dim, Expr, as_dim, cast, equal, guard, maximum, minimum
+from weldnn.expr import INDEX, INT32, INT64, Dim, Expr, as_dim, cast, equal, guard, maximum, minimum
 from weldnn.expr.arithmetic import neutral
 from weldnn.graph import (
     Index,
@@ -108,11 +108,13 @@ class Pool(Selector):
         return expr.reduce(kind, self.window.size, body)
 
     def compute(self, index: Index, source: Operand) -> Expr:
+        real = source.dtype.computed
+
         def total(term: Callable[[Expr], Expr], kind: str = "sum") -> Expr:
             return self.over_window(kind, index, source, lambda value, _: term(value))
 
         def mean(term: Callable[[Expr], Expr]) -> Expr:
-            return total(term) / cast(self.divisor(index[1:-1], source.shape[1:-1]), FLOAT32)
+            return total(term) / cast(self.divisor(index[1:-1], source.shape[1:-1]), real)
 
         match self.kind:
             case "maximum":
@@ -126,9 +128,9 @@ class Pool(Selector):
         if self.power in (1, 2):
             return root_of_squares(total) if self.power == 2 else total(expr.absolute)
         # Dividing by the largest value keeps the powers from overflowing, and from all underflowing.
-        peak = expr.clamp(total(expr.absolute, "maximum"), expr.SMALLEST_NORMAL, 2.0**127)
-        powers = total(lambda x: expr.power(expr.absolute(x) / peak, expr.constant(self.power, FLOAT32)))
-        return expr.power(powers, expr.constant(1 / self.power, FLOAT32)) * peak
+        peak = expr.clamp(total(expr.absolute, "maximum"), real.smallest_normal, 2.0**real.largest_exponent)
+        powers = total(lambda x: expr.power(expr.absolute(x) / peak, expr.constant(self.power, real)))
+        return expr.power(powers, expr.constant(1 / self.power, real)) * peak
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from weldnn import expr
-from weldnn.expr import BOOL, FLOAT32, INT64, DType, Expr, cast, clamp, equal, select
+from weldnn.expr import BOOL, FLOAT32, FLOAT64, INT64, DType, Expr, cast, clamp, equal, float_type, select
 from weldnn.graph import Graph, Tensor, require
 from weldnn.ops.elementwise import Pointwise, apply, as_type, integer_power
 
@@ -25,7 +25,7 @@ class MixedPower(Pointwise):
     def formula(self, *values: Expr) -> Expr:
         base, exponent = values
         if base.dtype.is_float:
-            size = expr.power(expr.absolute(base), cast(exponent, FLOAT32))
+            size = expr.power(expr.absolute(base), cast(exponent, base.dtype))
             return select(equal(exponent & 1, 1), expr.copy_sign(expr.absolute(size), base), size)
         if exponent.dtype.is_float:
             return _integer_to_float_power(cast(base, INT64), exponent)
@@ -54,16 +54,21 @@ def _integer_to_float_power(base: Expr, exponent: Expr) -> Expr:
     return select(
         equal(expr.floor(exponent), exponent),
         integer_power(base, cast(clamp(exponent, -_LARGEST_EXACT, _LARGEST_EXACT), INT64)),
-        cast(expr.power(cast(base, FLOAT32), exponent), INT64),
+        cast(expr.power(cast(base, exponent.dtype), exponent), INT64),
     )
 
 
 def power(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:
     """The power of numbers of any two types, in the type of `base`."""
+    if exponent.dtype is FLOAT64 and exponent.value is not None:
+        # An exponent such as 2 or 0.5 is no reason to compute in float64, which some backends lack.
+        narrow = as_type(graph, exponent, float_type(base.dtype))
+        exponent = narrow if np.all(narrow.value == exponent.value) else exponent
     if base.dtype is exponent.dtype:
         return apply(graph, "power", base, exponent)
     is_small = exponent.value is not None and np.all(np.abs(exponent.value.astype(float)) <= _LARGEST_EXACT)
     if base.dtype.is_float and (exponent.dtype.is_float or is_small):
-        result = apply(graph, "power", as_type(graph, base, FLOAT32), as_type(graph, exponent, FLOAT32))
+        real = float_type(base.dtype, exponent.dtype)
+        result = apply(graph, "power", as_type(graph, base, real), as_type(graph, exponent, real))
         return as_type(graph, result, base.dtype)
     return graph.add(MixedPower(), base, exponent)

@@ -34,7 +34,7 @@ class Dequantize(Pointwise):
     def result_type(self, *dtypes: DType) -> DType:
         stored, scale, zero_point = dtypes
         message = f"cannot dequantise {stored} with a {scale} scale and a {zero_point} zero point"
-        require(stored.is_integer and scale.is_float and zero_point is stored, message)
+        require(stored.is_integer and scale.computed is FLOAT32 and zero_point is stored, message)
         return scale
 
     def formula(self, *values: Expr) -> Expr:
@@ -49,7 +49,8 @@ class Quantize(Pointwise):
     def result_type(self, *dtypes: DType) -> DType:
         real, scale, zero_point = dtypes
         message = f"cannot quantise {real} with a {scale} scale and a {zero_point} zero point"
-        require(real.is_float and scale.is_float and zero_point.is_integer and zero_point.size <= 4, message)
+        require(real.computed is scale.computed is FLOAT32, message)
+        require(zero_point.is_integer and zero_point.size <= 4, message)
         return zero_point
 
     def formula(self, *values: Expr) -> Expr:

@@ -18,8 +18,9 @@ import numpy as np
 import xxhash
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, INDEX, INT32, INT64, UINT32, Dim, DType, Expr, cast, exponentials, select
+from weldnn.expr import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT32, Dim, DType, Expr, cast, select
 from weldnn.expr.approximation import horner
+from weldnn.expr.functions import expand
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Shape, Tensor, TensorType, flatten, require
 from weldnn.ops.elementwise import Pointwise, Where, apply, as_type
 from weldnn.ops.movement import unstack
@@ -64,8 +65,10 @@ def _uncontracted(value: Expr) -> Expr:
     )
 
 
-def _fraction(word: Expr) -> Expr:
-    """A float in [0, 1), from as many of a word's bits as a float32 holds."""
+def _fraction(word: Expr, more: Expr, dtype: DType) -> Expr:
+    """A float in [0, 1), from as many bits as its type holds. Only a float64 needs `more` than one word."""
+    if dtype is FLOAT64:
+        return cast(_joined(more, word) >> 11 & 2**53 - 1, FLOAT64) * 2.0**-53
     return cast(cast(word >> 8, INT32), FLOAT32) * 2.0**-24
 
 
@@ -100,7 +103,7 @@ class RandomUniform(_Draw):
     high: float = 1.0
 
     def compute(self, index: Index, key: Operand) -> Expr:
-        fraction = _fraction(_words_at(key, index, self.shape)[0])
+        fraction = _fraction(*_words_at(key, index, self.shape), self.dtype)
         # The width of the range may be too large for a float32 where its ends are not.
         value = (1.0 - fraction) * self.low + fraction * self.high
         # Rounding, here or to a 16-bit result, must not reach `high`.
@@ -118,12 +121,13 @@ class RandomNormal(_Draw):
 
     def compute(self, index: Index, key: Operand) -> Expr:
         first, second = _words_at(key, index, self.shape)
+        real = self.dtype.computed
         # In (0, 1]. Small values keep all 31 bits, so the tails reach 6.6 deviations.
-        tail = (cast(cast(first >> 1, INT32), FLOAT32) + 0.5) * 2.0**-31
-        radius = expr.sqrt(exponentials.expand_log(tail) * -2.0)
-        # Half a turn gives every sine, and there the Taylor series is within a float32's last bit.
-        angle = (_fraction(second) - 0.5) * math.pi
-        series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(6)]
+        tail = (cast(cast(first >> 1, INT32), real) + 0.5) * 2.0**-31
+        radius = expr.sqrt(expand("log", tail) * -2.0)
+        # Half a turn gives every sine, and there the Taylor series is within the type's last bit.
+        angle = (_fraction(second, expr.constant(0, UINT32), real) - 0.5) * math.pi
+        series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(11 if real is FLOAT64 else 6)]
         return _uncontracted(radius * (angle * horner(angle * angle, series)) * self.deviation + self.mean)
 
 
@@ -134,7 +138,7 @@ class _ClassWeight(Pointwise):
         return INT64
 
     def formula(self, *values: Expr) -> Expr:
-        weight = _uncontracted(exponentials.expand_exp(values[0])) * 2.0**31
+        weight = _uncontracted(expand("exp", values[0])) * 2.0**31
         return cast(select(weight > 0.0, weight, 0.0), INT64)
 
 
@@ -193,9 +197,9 @@ def multinomial(graph: Graph, key: Tensor, logits: Tensor, count: Dim, dtype: DT
     message = f"the logits are {logits.type}, wanted floats [batch, classes]"
     require(logits.rank == 2 and logits.dtype.is_float, message)
     require(logits.shape[1] > 0, "there are no classes to draw from")
-    logits = as_type(graph, logits, FLOAT32)
+    logits = as_type(graph, logits, logits.dtype.computed)
     logits = graph.add(
-        Where(), apply(graph, "less", logits, math.inf), logits, graph.constant(-math.inf, FLOAT32)
+        Where(), apply(graph, "less", logits, math.inf), logits, graph.constant(-math.inf, logits.dtype)
     )
     shifted = apply(graph, "subtract", logits, graph.add(Reduce("maximum", (1,)), logits))
     sums = graph.add(CumulativeSum(1), graph.add(_ClassWeight(), shifted))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeAlias
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, Dim, Expr, cast, checked, clamp, reduce, select
+from weldnn.expr import Dim, Expr, cast, checked, clamp, reduce, select
 from weldnn.graph import (
     Assign,
     Graph,
@@ -84,7 +84,7 @@ class _TimeStep:
             return [self.assign("gates", column, accumulator if start is None else start + accumulator)]
         block = expr.variable(blocks)
         accumulator = self["gates"][self.row, column] + self.product("hidden", "weights", column, block)
-        first = self.assign("gates", column, expr.constant(0, FLOAT32) if start is None else start)
+        first = self.assign("gates", column, expr.constant(0, accumulator.dtype) if start is None else start)
         return [first, Repeat(block, [self.assign("gates", column, accumulator)])]
 
     def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
@@ -155,7 +155,7 @@ class Recurrence(Procedure):
             same_shape(tensor.shape, shapes[name], message)
         results = [(duration, batch, width), *(shapes[f"first_{name}"] for name in self.states)]
         results += [(batch, columns), (batch, units)]
-        return tuple(TensorType(shape, FLOAT32) for shape in results)
+        return tuple(TensorType(shape, input_gates.dtype.computed) for shape in results)
 
     def steps(self, outputs: Sequence[Operand], *inputs: Operand) -> Sequence[Step]:
         names = (*self.operands, "sequence", *self.states, "gates", "scratch")
@@ -287,7 +287,7 @@ class LSTM(Recurrence):
 
         if "norm_scale" not in now.operands:
             return value(unit)
-        count = cast(units, FLOAT32)
+        count = cast(units, now["gates"].dtype)
         mean = reduce("sum", (units,), value) / count
         variance = reduce("sum", (units,), lambda at: (value(at) - mean) * (value(at) - mean)) / count
         scaled = (value(unit) - mean) / expr.sqrt(variance + _NORM_EPSILON) * now["norm_scale"][unit + start]
@@ -303,7 +303,7 @@ def recurrent(
     bias: Tensor | None = None,
     **others: Tensor | None,
 ) -> list[Tensor]:
-    """Run a layer over `source` [T, B, I]. Gives the sequence [T, B, R] and each last state, in float32.
+    """Run a layer over `source` [T, B, I]. Gives the sequence [T, B, R] and each last state.
 
     The weights are [gates * H, I] and [gates * H, R], the bias [gates * H]. `others` are the layer's further
     inputs by name; a first state that is left out is zeros.
@@ -320,7 +320,7 @@ def recurrent(
     inputs = {"input_gates": input_gates, "weights": weights}
     for name in layer.states:
         if others.get(f"first_{name}") is None:
-            zero = graph.constant(0, FLOAT32)
+            zero = graph.constant(0, input_gates.dtype.computed)
             inputs[f"first_{name}"] = graph.add(Broadcast((source.shape[1], sizes[name])), zero)
     inputs |= {name: tensor for name, tensor in others.items() if tensor is not None}
     results = graph.add_all(replace(layer, operands=tuple(inputs)), *inputs.values())

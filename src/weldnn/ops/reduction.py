@@ -77,7 +77,8 @@ def count_over(shape: Shape, axes: tuple[int, ...]) -> Dim:
 def _mean(
     source: Operand, index: Index, axes: tuple[int, ...], term: Callable[[Expr], Expr] | None = None
 ) -> Expr:
-    return reduce_axes("sum", source, index, axes, term) / cast(count_over(source.shape, axes), FLOAT32)
+    total = reduce_axes("sum", source, index, axes, term)
+    return total / cast(count_over(source.shape, axes), total.dtype)
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,36 @@ class Softmax(Operator):
             return expr.exp(shifted) * (1.0 / total(expr.exp))
         # The maximum's own exp(0) = 1 is left to log1p. In the sum it would round away much smaller terms.
         others = total(lambda value: select(equal(value, 0.0), 0.0, expr.exp(value)))
-        return shifted - expr.log1p(others + (total(lambda value: cast(equal(value, 0.0), FLOAT32)) - 1.0))
+        return shifted - expr.log1p(others + (total(lambda value: cast(equal(value, 0.0), peak.dtype)) - 1.0))
+
+
+@dataclass(frozen=True)
+class IntegerLogSumExp(Operator):
+    """log(sum(exp(x))) of integers, rounded towards zero. Reduced axes stay, with size 1.
+
+    It is the maximum plus a small float, so no digit of the maximum is lost.
+    """
+
+    per_axis_fields = ()
+    axes: tuple[int, ...]
+
+    def infer(self, source: Tensor) -> TensorType:
+        return Reduce("sum", self.axes).infer(source)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        total = functools.partial(reduce_axes, "sum", source, index, self.axes)
+        peak = reduce_axes("maximum", source, index, self.axes)
+
+        def term(value: Expr) -> Expr:
+            # A gap that is too wide for an int64 wraps to a negative one.
+            gap = cast(peak, INT64) - cast(value, INT64)
+            return select(gap > 0, expr.exp(-cast(gap, FLOAT32)), 0.0)
+
+        ties = total(lambda value: cast(equal(value, peak), FLOAT32))
+        others = total(term) + expr.maximum(ties - 1.0, 0.0)
+        below = peak + cast(expr.log1p(others), peak.dtype)
+        # ONNX defines this in float64, where terms below the last bit leave a negative maximum as it is.
+        return below + cast((below < 0) & (others * 2.0**53 > -cast(below, FLOAT32)), peak.dtype)
 
 
 class VectorNorm(Operator):
@@ -245,6 +275,6 @@ class CumulativeSum(Procedure):
 
 def integer_mean(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The mean in the type of `source`, rounded towards zero. Reduced axes stay, with size 1."""
-    total = graph.add(Reduce("sum", axes), as_type(graph, source, INT64))
-    count = reshape(graph, graph.literal([count_over(source.shape, axes)]), ())
+    total = graph.add(Reduce("sum", axes), as_type(graph, source, expr.integer_type(source.dtype)))
+    count = reshape(graph, graph.literal([count_over(source.shape, axes)], total.dtype), ())
     return as_type(graph, apply(graph, "divide", total, count), source.dtype)

@@ -14,16 +14,20 @@ from fractions import Fraction
 import numpy as np
 
 from weldnn import expr
+from weldnn.errors import UnsupportedModelError
 from weldnn.expr import (
-    FLOAT32,
+    FLOAT64,
     INDEX,
     INT64,
+    UINT64,
     Dim,
+    DType,
     Expr,
     as_dim,
     as_expr,
     cast,
     clamp,
+    float_type,
     maximum,
     polynomial,
     select,
@@ -82,10 +86,9 @@ class _Position:
         }
         return cast((self.numerator + shifts[rounding]) // unit, INDEX)
 
-    @property
-    def fraction(self) -> Expr:
+    def fraction(self, dtype: DType) -> Expr:
         """How far this lies past the pixel before it."""
-        return cast(self.numerator % self.denominator, FLOAT32) * (1.0 / cast(self.denominator, FLOAT32))
+        return cast(self.numerator % self.denominator, dtype) * (1.0 / cast(self.denominator, dtype))
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,9 @@ class Resize(Resampling):
             self.mode == "nearest" or source.dtype is not expr.BOOL,
             f"a {self.mode} resize has an input of type bool, wanted a number",
         )
+        # Integers are blended in float32, and the bounds of a crop are taken to that precision.
+        if self.mode != "nearest" and (source.dtype is UINT64 or (source.dtype is FLOAT64 and self._crops)):
+            raise UnsupportedModelError(f"{self.mode} {self.coordinates} interpolation of {source.dtype}")
         shape = source.shape
         if self._crops:
             # A crop's mapping needs static sizes. Asking for them now makes the runtime compile for each.
@@ -238,18 +244,18 @@ class Resize(Resampling):
     def _filtered(self, source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
         """A weighted mean over the filter's support, which antialiasing widens on the axes that shrink."""
         radius = 2 if self.mode == "cubic" else 1
-        radii, filter_scales = {}, {}
+        radii, filter_scales, real = {}, {}, float_type(source.dtype)
         for axis in positions:
             entry = self.axes.index(axis)
             outputs, inputs = self._scale(entry, source.shape[axis]) if self.antialias else (1, 1)
             radii[axis] = as_dim(maximum(ceil_divide(radius * inputs, outputs), radius))
-            filter_scales[axis] = expr.minimum(cast(outputs, FLOAT32) / cast(inputs, FLOAT32), 1.0)
+            filter_scales[axis] = expr.minimum(cast(outputs, real) / cast(inputs, real), 1.0)
 
         def pixel(axis: int, tap: Expr) -> Expr:
             return positions[axis].rounded("floor") + tap + 1 - radii[axis]
 
         def weight(axis: int, tap: Expr) -> Expr:
-            distance = expr.absolute(cast(tap + 1 - radii[axis], FLOAT32) - positions[axis].fraction)
+            distance = expr.absolute(cast(tap + 1 - radii[axis], real) - positions[axis].fraction(real))
             inside = (pixel(axis, tap) >= 0) & (pixel(axis, tap) < source.shape[axis])
             return select(
                 inside | (not self.exclude_outside), self._weight(distance * filter_scales[axis]), 0.0
@@ -257,7 +263,7 @@ class Resize(Resampling):
 
         def total(axes: Sequence[int], pixels: dict[int, Expr]) -> Expr:
             if not axes:
-                return cast(_read(source, index, pixels), FLOAT32)
+                return cast(_read(source, index, pixels), real)
             axis, rest, taps = axes[0], axes[1:], (2 * radii[axes[0]],)
             result = expr.reduce(
                 "sum", taps, lambda tap: total(rest, pixels | {axis: pixel(axis, tap)}) * weight(axis, tap)
@@ -282,12 +288,14 @@ def _read(source: Operand, index: Index, pixels: dict[int, Expr]) -> Expr:
 
 
 def _linear(source: Operand, index: Index, positions: dict[int, _Position]) -> Expr:
+    real = float_type(source.dtype)
+
     # No `multiply_add`: every device must round alike, as a quantised resize comes through here.
     def blend(axes: Sequence[int], pixels: dict[int, Expr]) -> Expr:
         if not axes:
-            return cast(_read(source, index, pixels), FLOAT32)
+            return cast(_read(source, index, pixels), real)
         at = positions[axes[0]]
         before, after = (blend(axes[1:], pixels | {axes[0]: at.rounded("floor") + side}) for side in (0, 1))
-        return before if at.fraction == 0 else before + (after - before) * at.fraction
+        return before if at.fraction(real) == 0 else before + (after - before) * at.fraction(real)
 
     return blend(list(positions), {})

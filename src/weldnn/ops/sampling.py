@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, INDEX, INT32, Dim, Expr, cast, checked, clamp, select
+from weldnn.expr import INDEX, INT32, Dim, Expr, cast, checked, clamp, float_type, select
 from weldnn.graph import Graph, Index, Operand, Operator, Tensor, TensorType, require, same_size
 from weldnn.ops.control import sizes_from_data
-from weldnn.ops.elementwise import Cast, Where, apply
+from weldnn.ops.elementwise import Cast, Where, apply, as_type
 from weldnn.ops.movement import Pad, slice_axis
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.resize import cubic_weight
@@ -57,8 +57,8 @@ class GridSample(Operator):
         return TensorType((batch, *grid.shape[1:-1], source.shape[-1]), source.dtype)
 
     def compute(self, index: Index, source: Operand, grid: Operand) -> Expr:
-        extent = source.shape[1:-1]
-        coordinates = [grid[*index[:-1], axis] for axis in reversed(range(len(extent)))]
+        extent, real = source.shape[1:-1], float_type(source.dtype, grid.dtype)
+        coordinates = [cast(grid[*index[:-1], axis], real) for axis in reversed(range(len(extent)))]
         places = list(map(self._place, coordinates, extent))
 
         def read(pixels: Sequence[Expr]) -> Expr:
@@ -71,16 +71,16 @@ class GridSample(Operator):
         radius = 2 if self.mode == "cubic" else 1
 
         def weighted(*taps: Expr) -> Expr:
-            pixels = [expr.floor(place) + cast(tap + 1 - radius, FLOAT32) for place, tap in zip(places, taps)]
+            pixels = [expr.floor(place) + cast(tap + 1 - radius, real) for place, tap in zip(places, taps)]
             weights = (self._weight(expr.absolute(place - pixel)) for place, pixel in zip(places, pixels))
-            return functools.reduce(Expr.__mul__, weights) * read([_whole(pixel) for pixel in pixels])
+            return functools.reduce(Expr.__mul__, weights) * cast(read(list(map(_whole, pixels))), real)
 
         return expr.reduce("sum", (2 * radius,) * len(extent), weighted)
 
     def _place(self, value: Expr, size: Dim) -> Expr:
         if self.align_corners:
-            return _bounded((value + 1.0) * 0.5 * cast(size - 1, FLOAT32))
-        return _bounded(((value + 1.0) * cast(size, FLOAT32) - 1.0) * 0.5)
+            return _bounded((value + 1.0) * 0.5 * cast(size - 1, value.dtype))
+        return _bounded(((value + 1.0) * cast(size, value.dtype) - 1.0) * 0.5)
 
     def _padded(self, pixel: Expr, size: Dim) -> Expr:
         if self.padding == "reflection":
@@ -124,19 +124,20 @@ class RoiAlign(Operator):
 
     def compute(self, index: Index, source: Operand, boxes: Operand, images: Operand) -> Expr:
         box, *position, channel = index
+        real = source.dtype.computed
         image, extent = checked(images[box], source.shape[0]), source.shape[1:3]
         starts, widths, counts, shift = [], [], [], 0.5 if self.half_pixel else 0.0
         for axis, bins in enumerate(self.bins):
             start, end = (boxes[box, side - axis] * self.scale - shift for side in (1, 3))
             width = (end - start if self.half_pixel else expr.maximum(end - start, 1.0)) / float(bins)
-            starts.append(start + cast(position[axis], FLOAT32) * width)
+            starts.append(start + cast(position[axis], real) * width)
             widths.append(width)
-            counts.append(expr.constant(self.samples, FLOAT32) if self.samples else -expr.floor(-width))
+            counts.append(expr.constant(self.samples, real) if self.samples else -expr.floor(-width))
 
         def corner(*at: Expr) -> Expr:
-            weight, pixels, taken, inside = expr.constant(1, FLOAT32), [], [], []
+            weight, pixels, taken, inside = expr.constant(1, real), [], [], []
             for axis, size in enumerate(extent):
-                sample, side, last = (cast(value, FLOAT32) for value in (at[axis], at[axis + 2], size - 1))
+                sample, side, last = (cast(value, real) for value in (at[axis], at[axis + 2], size - 1))
                 place = starts[axis] + (sample + 0.5) * widths[axis] / counts[axis]
                 taken.append(sample < counts[axis])
                 inside.append((place >= -1.0) & (place <= last + 1.0))
@@ -144,7 +145,7 @@ class RoiAlign(Operator):
                 weight *= 1.0 - expr.absolute(place - (expr.floor(place) + side))
                 pixels.append(clamp(_whole(expr.floor(place) + side), 0, size - 1))
             value = select(expr.all_of(inside), weight * source[image, *pixels, channel], 0.0)
-            return select(expr.all_of(taken), value, FLOAT32.low if self.maximum else 0.0)
+            return select(expr.all_of(taken), value, real.low if self.maximum else 0.0)
 
         most = self.samples or self.most_samples
         total = expr.reduce("maximum" if self.maximum else "sum", (most, most, 2, 2), corner)
@@ -153,18 +154,19 @@ class RoiAlign(Operator):
 
 
 def roi_align(graph: Graph, layer: RoiAlign, source: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-    """Apply `layer` to float32 boxes. If they decide the count of samples, each run finds the largest."""
+    """Apply `layer`. If the boxes decide the count of samples, each run finds the largest."""
+    boxes = as_type(graph, boxes, source.dtype.computed)
     if not layer.samples:
         layer.infer(source, boxes, images)
         sides = apply(graph, "subtract", *(slice_axis(graph, boxes, 1, start, 2) for start in (2, 0)))
-        bins = graph.constant(layer.bins[::-1], FLOAT32)
+        bins = graph.constant(layer.bins[::-1], boxes.dtype)
         widths = apply(graph, "divide", apply(graph, "multiply", sides, layer.scale), bins)
         # The padding gives an empty list of boxes a maximum. The 1.001 rounds up, with a margin for error.
         widest = graph.add(Reduce("maximum", (0, 1)), graph.add(Pad(((0, 1), (0, 0))), widths))
         most = apply(graph, "add", widest, 1.001)
         # A negative size ends the run with an error, where an absurd box would never finish.
         is_modest = apply(graph, "less", most, _MOST_SAMPLES)
-        most = graph.add(Where(), is_modest, most, graph.constant(-1, FLOAT32))
+        most = graph.add(Where(), is_modest, most, graph.constant(-1, boxes.dtype))
         (most_samples,) = sizes_from_data(graph, graph.add(Cast(INT32), most))
         layer = dataclasses.replace(layer, most_samples=most_samples)
     return graph.add(layer, source, boxes, images)

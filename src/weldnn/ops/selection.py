@@ -12,8 +12,6 @@ from weldnn.expr import FLOAT32, INT32, INT64, Dim, DType
 from weldnn.graph import Tensor, TensorType, known_sizes, replaced, require, same_size
 from weldnn.ops.control import DataSized, data_size
 
-_ABOVE_INFINITY = np.float32(np.inf).view(np.int32) + 1
-
 
 def _count(count: Tensor, name: str) -> Dim:
     require(count.type.size == 1 and count.dtype.is_integer, f"the count is {count.type}, wanted one integer")
@@ -47,8 +45,9 @@ class TopK(DataSized):
         keys: np.ndarray = source
         if source.dtype.kind not in "iub":
             # A float's bits, as an integer in the same order. NaN ranks above infinity, and -0 equals 0.
-            reals = source.astype(np.float32, copy=False)
-            sizes = np.minimum(np.abs(reals).view(np.int32), _ABOVE_INFINITY)
+            reals = source.astype(np.promote_types(source.dtype, np.float32), copy=False)
+            bits = f"i{reals.itemsize}"
+            sizes = np.minimum(np.abs(reals).view(bits), reals.dtype.type(np.inf).view(bits) + 1)
             keys = np.where(reals < 0, -sizes, sizes)
         order = np.argsort(~keys if self.largest else keys, self.axis, kind="stable")
         order = order.take(np.arange(size), self.axis)

@@ -14,7 +14,7 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, INT32, Expr, element_count
+from weldnn.expr import INT32, Expr, element_count
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
 from weldnn.ops.elementwise import Cast, apply
 from weldnn.ops.indexing import gather
@@ -65,7 +65,8 @@ def fourier_transform(
     batch = tuple(signal.shape[other] for other in others)
     count, frequencies = element_count(batch), np.arange(length // 2 + 1 if one_sided else length)
 
-    samples = transpose(graph, graph.add(Cast(FLOAT32), signal), (*others, axis, signal.rank - 1))
+    real = signal.dtype.computed
+    samples = transpose(graph, graph.add(Cast(real), signal), (*others, axis, signal.rank - 1))
     given = signal.shape[axis]
     # Whole rows of padding add nothing to the first matmul.
     rows = -(-(min(given, length) if isinstance(given, int) else length) // inner)
@@ -76,7 +77,7 @@ def fourier_transform(
     if inner == 1:
         weights = _real_form(_roots(frequencies, rows, length, turn) * scale, parts)
         samples = reshape(graph, samples, (count, rows * parts))
-        spectrum = graph.add(MatMul(), samples, graph.constant(weights.T))
+        spectrum = graph.add(MatMul(), samples, graph.constant(weights.T, real))
     else:
         outer = length // inner
         # A real signal's first transform is symmetric, so its upper half is read from the lower, conjugated.
@@ -86,9 +87,9 @@ def fourier_transform(
         second, places = _second_weights(_roots(frequencies, inner, length, turn), groups, mirrored)
         samples = transpose(graph, reshape(graph, samples, (count, rows, inner, parts)), (0, 1, 3, 2))
         samples = reshape(graph, samples, (count, rows * parts, inner))
-        partial = graph.add(MatMul(), graph.constant(first), samples)
+        partial = graph.add(MatMul(), graph.constant(first, real), samples)
         partial = transpose(graph, reshape(graph, partial, (count, len(second), 2 * inner)), (1, 0, 2))
-        shuffled = transpose(graph, graph.add(MatMul(), partial, graph.constant(second)), (1, 0, 2))
+        shuffled = transpose(graph, graph.add(MatMul(), partial, graph.constant(second, real)), (1, 0, 2))
         shuffled = reshape(graph, shuffled, (count, len(second) * second.shape[2] // 2, 2))
         spectrum = gather(graph, shuffled, graph.constant(places, INT32), 1)
     spectrum = reshape(graph, spectrum, (*batch, len(frequencies), 2))
@@ -136,7 +137,7 @@ def _roots(frequencies: np.ndarray, samples: int, length: int, turn: complex) ->
 def _real_form(weights: np.ndarray, parts: int) -> np.ndarray:
     """Complex weights [K, J] as real ones [K * 2, J * parts]."""
     by_part = np.stack([weights, 1j * weights][:parts], axis=-1)
-    return np.stack([by_part.real, by_part.imag], axis=1).reshape(2 * len(weights), -1).astype(np.float32)
+    return np.stack([by_part.real, by_part.imag], axis=1).reshape(2 * len(weights), -1)
 
 
 def _second_weights(

@@ -2,6 +2,7 @@
 
 A model that holds a tiny constant, such as the epsilon in `x / (y + 1e-40)`, relies on it to stay above zero.
 That concerns the nodes that the sum may reach, and those that compute the tiny values that it is set against.
+Work in float64 is there for its precision, so it always keeps denormals.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import SMALLEST_NORMAL
+from weldnn.expr import FLOAT64, SMALLEST_NORMAL
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise, Pointwise
@@ -44,7 +45,7 @@ def nodes_needing_denormals(graph: Graph) -> set[Node]:
             needing.update(
                 tensor.producer for tensor in node.inputs if tensor.producer and tensor.dtype.is_float
             )
-    return needing
+    return needing | {node for node in nodes if any(t.dtype is FLOAT64 for t in node.inputs + node.outputs)}
 
 
 def _absorbs(node: Node, tiny: set[Tensor]) -> bool:
@@ -65,7 +66,7 @@ def _has_tiny_constant(node: Node) -> bool:
     for tensor in node.inputs:
         value = tensor.value
         if value is not None and tensor.dtype.is_float and (is_pointwise or value.size <= _LARGEST_SEARCHED):
-            sizes = np.abs(value[value != 0].astype(np.float32))
+            sizes = np.abs(value[value != 0].astype(tensor.dtype.computed.numpy))
             if sizes.size and sizes.min() == sizes.max() < _TINY:
                 return True
             if may_mix and np.any(sizes < SMALLEST_NORMAL):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weldnn.errors import NeedsStaticShapes
-from weldnn.expr import INDEX, Dim, Expr, as_dim, as_expr, constant, transform, walk
+from weldnn.expr import INDEX, Dim, DType, Expr, as_dim, as_expr, constant, transform, walk
 from weldnn.graph import Graph, Node, Tensor, require
 from weldnn.module.formulas import FUNCTIONS, Formulas, Term
 
@@ -21,6 +21,13 @@ def node_symbols(nodes: Iterable[Node]) -> list[Expr]:
     return symbols_in(
         [(node.op, [tensor.shape for tensor in (*node.inputs, *node.outputs)]) for node in nodes]
     )
+
+
+def node_types(node: Node) -> set[DType]:
+    """The types of a node's tensors, and those of the size arithmetic in its operator."""
+    return {each.dtype for each in (*node.inputs, *node.outputs)} | {
+        part.dtype for part in walk(*_expressions(node.op))
+    }
 
 
 def _expressions(value: Any) -> Iterator[Expr]:

@@ -15,7 +15,7 @@ from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
 from weldnn.compiler.llvm import compile_ir
-from weldnn.expr import BOOL, FLOAT32, INDEX, INT32, DType, equal
+from weldnn.expr import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType, equal
 from weldnn.graph import Graph
 from weldnn.module.artifact import ALIGNMENT, SLACK, aligned, bytes_of
 from weldnn.module.bytecode import NativePlan, Register, Status
@@ -72,7 +72,8 @@ def compile_standalone(graph: Graph, processor: Processor, name: str) -> bytes:
 
 def _c_type(dtype: DType) -> str:
     """C has no portable 16-bit float, so those are passed as their bits."""
-    return {FLOAT32: "float", BOOL: "uint8_t"}.get(dtype, "uint16_t" if dtype.is_float else f"{dtype}_t")
+    names = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t"}
+    return names.get(dtype, "uint16_t" if dtype.is_float else f"{dtype}_t")
 
 
 def write_header(graph: Graph, processor: Processor, name: str, notes: dict[str, str]) -> str:

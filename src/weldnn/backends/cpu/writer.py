@@ -33,7 +33,7 @@ from weldnn.expr import (
 )
 from weldnn.expr.arithmetic import REDUCERS, Storage, neutral
 from weldnn.expr.evaluate import Evaluator
-from weldnn.expr.functions import EXPANSIONS
+from weldnn.expr.functions import expand
 from weldnn.expr.node import memoised
 from weldnn.plan.memory import Buffer, Role
 
@@ -126,7 +126,7 @@ class KernelWriter(LlvmWriter):
         values = [self(arg) for arg in node.args]
         inner = KernelWriter(self.module, self.isa)
         inner.arguments = [Value(f"%a{number}", each.dtype, each.lanes) for number, each in enumerate(values)]
-        result = inner(EXPANSIONS[node.op](*map(inner.bind, inner.arguments)))
+        result = inner(expand(node.op, *map(inner.bind, inner.arguments)))
         function = inner.finish(node.op, result=result)
         captured = map(self.capture, function.captured)
         return self.call_address(f"@{function.name}", result.dtype, result.lanes, *values, *captured)

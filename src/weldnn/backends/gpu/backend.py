@@ -14,7 +14,7 @@ from weldnn.errors import InputError
 
 if TYPE_CHECKING:
     from weldnn.expr import Expr
-    from weldnn.graph import Graph
+    from weldnn.graph import Graph, Node
 
 
 class GpuBackend(Backend):
@@ -49,6 +49,12 @@ class GpuBackend(Backend):
     @property
     def identity(self) -> str:
         return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
+
+    def refusal(self, node: Node) -> str | None:
+        from weldnn.plan.symbols import node_types
+
+        lacking = sorted({"float64", "uint64"} & {dtype.name for dtype in node_types(node)})
+        return f"GPU kernels have no {' or '.join(lacking)}" if lacking else None
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
         from weldnn.backends.gpu import compiler, schedules

@@ -93,7 +93,8 @@ def clip(node: OnnxNode) -> Tensor:
     source = node[0]
     # A bound that is left out is the largest finite number, so it still clips an infinity.
     largest = _largest_finite(source.dtype) if source.dtype.is_float else math.inf
-    bounds, varying = [node.number("min", -largest), node.number("max", largest)], {}
+    defaults, varying = {"min": -largest, "max": largest}, {}
+    bounds = [node.number(name) if name in node.attributes else bound for name, bound in defaults.items()]
     for side in range(2):
         if given := node.optional(side + 1):
             bound, value = node.as_scalar(given), known_value(given)
@@ -133,8 +134,7 @@ def shift(node: OnnxNode) -> Tensor:
 
 @converts("Pow")
 def power(node: OnnxNode) -> Tensor:
-    exponent = _converted(node, 1, FLOAT32) if isinstance(node.value(1), np.ndarray) else node[1]
-    return powers.power(node.graph, node[0], exponent)
+    return powers.power(node.graph, node[0], node[1])
 
 
 @converts("IsInf")
@@ -154,12 +154,10 @@ def where(node: OnnxNode) -> Tensor:
 
 
 def _converted(node: OnnxNode, position: int, dtype: DType) -> Tensor:
-    """An input cast to `dtype`. NumPy casts a constant of a type that weldnn lacks."""
+    """An input cast to `dtype`. A constant of a type that weldnn lacks is narrow, so float32 holds it."""
     value = node.value(position)
     if isinstance(value, np.ndarray) and value.dtype.kind != "c":
-        with np.errstate(all="ignore"):
-            plain = value if value.dtype in (np.float64, np.uint64) else value.astype(np.float32)
-            return node.graph.constant(plain.astype(dtype.numpy))
+        return node.cast(node.graph.constant(value, FLOAT32), dtype)
     return node.cast(node[position], dtype)
 
 

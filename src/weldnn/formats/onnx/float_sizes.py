@@ -5,7 +5,7 @@ Only integer arithmetic on free dimensions can be a dimension itself.
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT32, INDEX, Expr, cast, constant, select, transform
+from weldnn.expr import INDEX, Expr, cast, constant, select, transform
 from weldnn.expr.arithmetic import binary
 from weldnn.graph import Graph, Literal, Tensor
 
@@ -32,8 +32,8 @@ def _without_floats(value: Expr) -> Expr:
 
 
 def _fraction(value: Expr, depth: int) -> tuple[Expr, int] | None:
-    """A float32 as (numerator, positive denominator), if no rounding can have moved it past an integer."""
-    if value.dtype is not FLOAT32 or not depth:
+    """A float as (numerator, positive denominator), if no rounding can have moved it past an integer."""
+    if not value.dtype.is_float or value.dtype.size < 4 or not depth:
         return None
     if value.is_constant:
         numerator, denominator = value.low.as_integer_ratio() if abs(value.low) < 2**40 else (0, 0)

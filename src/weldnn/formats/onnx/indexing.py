@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT64, Dim, as_dim, as_expr, maximum, walk
+from weldnn.expr import INT64, Dim, as_dim, as_expr, integer_type, maximum, walk
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
@@ -40,7 +40,7 @@ def scatter(node: OnnxNode) -> Tensor:
     layer = kind(combine=_REDUCERS[reduction], from_end=True)
     if reduction != "mean":
         return node.add(layer, source, indices, updates)
-    wide = FLOAT32 if source.dtype.is_float else INT64
+    wide = source.dtype.computed if source.dtype.is_float else integer_type(source.dtype)
     sums = node.add(layer, node.cast(source, wide), indices, node.cast(updates, wide))
     old, new = (node.add(Broadcast(part.shape), node.graph.constant(1, wide)) for part in (source, updates))
     counts = node.add(layer, old, indices, new)

@@ -92,7 +92,7 @@ def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.Function
 def _type_name(text: str) -> str:
     """Our name for a type in a schema, such as float32 for "tensor(float)"."""
     name = text.removeprefix("tensor(").removesuffix(")")
-    return "float32" if name == "float" else name
+    return {"float": "float32", "double": "float64"}.get(name, name)
 
 
 def _defaults(schema: Any) -> list[onnx.AttributeProto]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from weldnn.expr import INT64, UINT32
+from weldnn.expr import UINT32, UINT64, integer_type
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_shape
 from weldnn.ops.matmul import MatMul, ScaledIntegerSum
@@ -51,7 +51,7 @@ def scaled_matmul(
         is_fractional = not all(factor.is_integer() and abs(factor) < 2**31 for factor in factors)
         factors = factors if is_fractional else [int(factor) for factor in factors]
     # A factor below 1 may bring back into range a product that the operands' type cannot hold.
-    wide = INT64 if is_fractional else dtype.computed
+    wide = integer_type(dtype) if is_fractional else dtype.computed
     terms = [multiply_matrices(node, node.cast(left, wide), node.cast(right, wide))]
     if addend:
         message = f"the addend {addend.type} does not fit {terms[0].type}"
@@ -72,8 +72,8 @@ def general_matmul(node: OnnxNode, left: Tensor, right: Tensor, addend: Tensor |
     alpha, width = node.number("alpha", 1.0), right.shape[1]
     if addend is None or beta == 0:
         return scaled_matmul(node, left, right, alpha)
-    # `MatMul`'s accumulator is signed, so it cannot take a uint32 bias.
-    if alpha == beta == 1 and addend.shape in ((width,), (1, width)) and left.dtype is not UINT32:
+    # `MatMul`'s accumulator is signed, so it cannot take an unsigned bias.
+    if alpha == beta == 1 and addend.shape in ((width,), (1, width)) and left.dtype not in (UINT32, UINT64):
         bias = node.reshape(addend, (width,))
         return as_matrices(node, left, right, lambda *pair: node.add(MatMul(), *pair, bias))
     return scaled_matmul(node, left, right, alpha, addend, beta)

@@ -112,7 +112,9 @@ class OnnxNode:
         return _chosen(name, self.integer(name, choices[0]), choices)
 
     def number(self, name: str, default: Any = _REQUIRED) -> float:
-        return self.attribute(name, AttributeProto.FLOAT, default)
+        """Attributes are float32. So is a default, which then gives float64 data what stating it would."""
+        value = self.attribute(name, AttributeProto.FLOAT, default)
+        return value and float(np.float32(value))
 
     def integers(self, name: str, default: Any = _REQUIRED) -> tuple[int, ...]:
         return tuple(self.attribute(name, AttributeProto.INTS, default))
@@ -125,7 +127,7 @@ class OnnxNode:
         return _chosen(name, self.text(name) or choices[0], choices)
 
     def check_stash_type(self) -> None:
-        """Our intermediate results are float32. Refuse a node that wants them rounded below its own type."""
+        """Intermediate results are float32 at least. Refuse a node that wants them below its own type."""
         own = type_code(self[0].dtype)
         self.enumerated("stash_type", *dict.fromkeys((TensorProto.FLOAT, TensorProto.DOUBLE, own)))
 
@@ -167,8 +169,9 @@ class OnnxNode:
     def apply(self, function: str, *operands: Tensor | float, parameters: tuple[float, ...] = ()) -> Tensor:
         """An elementwise function. Plain numbers take the type of the first tensor."""
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Tensor))
+        given = dtype.computed if dtype.is_float else None
         tensors = (
-            operand if isinstance(operand, Tensor) else self.cast(self.graph.constant(_plain(operand)), dtype)
+            operand if isinstance(operand, Tensor) else self.cast(self.graph.constant(operand, given), dtype)
             for operand in operands
         )
         return self.add(Elementwise(function, parameters), *tensors)
@@ -212,10 +215,6 @@ def _chosen(name: str, value: _Choice, choices: Sequence[_Choice]) -> _Choice:
             f"the value {value!r} of the attribute {name!r}, which is none of {', '.join(map(str, choices))}"
         )
     return value
-
-
-def _plain(number: float) -> np.generic:
-    return np.int64(number) if isinstance(number, int) else np.float32(number)
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:

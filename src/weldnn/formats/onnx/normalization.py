@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from weldnn.expr import FLOAT32, float_type
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.standard import TensorProto
 from weldnn.graph import Tensor, require
@@ -34,9 +35,10 @@ def batch_norm(node: OnnxNode) -> list[Tensor]:
         moments = _moments(node, source, (0, *range(2, source.rank)))
         statistics = [node.reshape(moment, (-1,)) for moment in moments]
         for old, new in zip(stored, statistics):
-            share = node.apply("multiply", new, 1 - momentum)
+            real = float_type(old.dtype, new.dtype)
+            share = node.apply("multiply", node.cast(new, real), 1 - momentum)
             running.append(
-                node.cast(node.apply("multiply_add", node.widened(old), momentum, share), old.dtype)
+                node.cast(node.apply("multiply_add", node.cast(old, real), momentum, share), old.dtype)
             )
     mean, variance = statistics
     result = normalization.batch_norm(node.graph, source, scale, bias, mean, variance, _epsilon(node), 1)
@@ -70,13 +72,15 @@ def layer_norm(node: OnnxNode) -> list[Tensor]:
     if not (node.has_output(1) or node.has_output(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
         return [result]
     mean, variance = _moments(node, source, axes)
-    return [result, mean, node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))]
+    inverse_deviation = node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))
+    return [result, node.cast(mean, FLOAT32), node.cast(inverse_deviation, FLOAT32)]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(node: OnnxNode) -> Tensor:
     node.check_stash_type()
-    source, axes = node.widened(node[0]), tuple(range(node.axis(-1), node[0].rank))
+    source = node.cast(node[0], float_type(node[0].dtype, node[1].dtype))
+    axes = tuple(range(node.axis(-1), source.rank))
     result = normalization.layer_norm(node.graph, source, node[1], None, _epsilon(node), axes, centre=False)
     return node.cast(result, node[1].dtype)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INT32, DType
+from weldnn.expr import FLOAT32, INT32, DType, float_type
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.scope import GENERATOR, OnnxScope
 from weldnn.formats.onnx.tensors import element_type
@@ -74,8 +74,8 @@ def uniform(node: OnnxNode) -> Tensor:
 
 def _is_hit(node: OnnxNode, probability: Tensor) -> Tensor:
     """For each element of the node's first input, true with this probability."""
-    draws = node.add(random.RandomUniform(node[0].shape, FLOAT32), _key(node))
-    return node.apply("less", draws, node.cast(probability, FLOAT32))
+    draws = node.add(random.RandomUniform(node[0].shape, float_type(probability.dtype)), _key(node))
+    return node.apply("less", draws, node.cast(probability, draws.dtype))
 
 
 @converts("Bernoulli")

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32
 from weldnn.formats.onnx.elementwise import ACTIVATIONS
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.standard import AttributeProto
@@ -126,7 +125,7 @@ def recurrent_layer(node: OnnxNode) -> list[Tensor]:
     if lengths := node.optional(4):
         # The standard does not say what an empty sequence ends in. ONNX Runtime gives zeros.
         is_empty = node.reshape(node.apply("equal", lengths, 0), (-1, 1))
-        zero = node.graph.constant(0, FLOAT32)
+        zero = node.graph.constant(0, source.dtype)
         states = [[node.add(Where(), is_empty, zero, part) for part in parts] for parts in states]
     sequence = stack(node.graph, sequences, 1)
     outputs = [node.transpose(sequence, (2, 0, 1, 3)) if batch_first else sequence]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT32, INT64, element_count
+from weldnn.expr import FLOAT64, INT64, UINT64, element_count, float_type
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import drop_axes
 from weldnn.ops.normalization import EuclideanNorm
-from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
+from weldnn.ops.reduction import ArgReduce, CumulativeSum, IntegerLogSumExp, Reduce, Softmax, integer_mean
 
 # For each: a function to apply to every element first, the reduction, and a function to apply to its result.
 _REDUCTIONS = {
@@ -29,7 +29,7 @@ def _apply_keepdims(node: OnnxNode, result: Tensor, axes: tuple[int, ...]) -> Te
 
 
 def _integer_norm(node: OnnxNode, source: Tensor, axes: tuple[int, ...], estimate: Tensor) -> Tensor:
-    """The L2 norm of integers, rounded down, from an estimate that float32 has left without low digits."""
+    """The L2 norm of integers, rounded down, from a float estimate that lacks the low digits."""
     squares = node.apply("square", node.cast(source, INT64))
     sums = node.add(Reduce("sum", axes), squares) if axes else squares
 
@@ -41,7 +41,15 @@ def _integer_norm(node: OnnxNode, source: Tensor, axes: tuple[int, ...], estimat
     root = node.cast(estimate, INT64)
     slope = node.apply("maximum", node.apply("add", root, root), 1)
     root = node.apply("add", root, node.apply("floor_divide", excess(root), slope))
-    return node.apply("subtract", root, node.cast(node.apply("less", excess(root), 0), INT64))
+    root = node.apply("subtract", root, node.cast(node.apply("less", excess(root), 0), INT64))
+    # From here on the difference wraps around too, and the estimate is the better answer.
+    is_huge = node.apply("greater", estimate, 2.0**56)
+    return node.add(Where(), is_huge, node.cast(estimate, source.dtype), node.cast(root, source.dtype))
+
+
+def _as_float(node: OnnxNode, source: Tensor) -> Tensor:
+    """Other integers stay clear of float64, which would keep their nodes from a GPU."""
+    return node.cast(source, FLOAT64 if source.dtype is UINT64 else float_type(source.dtype))
 
 
 def _reduced_axes(node: OnnxNode) -> tuple[int, ...]:
@@ -53,7 +61,7 @@ def _reduced_axes(node: OnnxNode) -> tuple[int, ...]:
 @converts("ReduceL2")
 def euclidean_norm(node: OnnxNode) -> Tensor:
     axes = _reduced_axes(node)
-    result = node.add(EuclideanNorm(axes), node.cast(node[0], FLOAT32))
+    result = node.add(EuclideanNorm(axes), _as_float(node, node[0]))
     if node[0].dtype.is_integer:
         result = _integer_norm(node, node[0], axes, result)
     return _apply_keepdims(node, node.cast(result, node[0].dtype), axes)
@@ -63,13 +71,15 @@ def euclidean_norm(node: OnnxNode) -> Tensor:
 def reduce(node: OnnxNode) -> Tensor:
     source, (before, kind, after) = node[0], _REDUCTIONS[node.kind]
     axes = _reduced_axes(node)
-    result = node.cast(source, FLOAT32) if after else node.widened(source) if before else source
+    if before == "exp" and source.dtype.is_integer:
+        return _apply_keepdims(node, node.add(IntegerLogSumExp(axes), source), axes)
+    result = _as_float(node, source) if after else node.widened(source) if before else source
     shift = None
     if before == "exp":
         # Subtracting the maximum keeps the exponentials finite, unless the maximum itself is infinite.
         peak = node.add(Reduce("maximum", axes), result)
         is_finite = node.apply("less", node.apply("absolute", peak), float("inf"))
-        shift = node.add(Where(), is_finite, peak, node.graph.constant(0, FLOAT32))
+        shift = node.add(Where(), is_finite, peak, node.graph.constant(0, peak.dtype))
         result = node.apply("subtract", result, shift)
     result = node.apply(before, result) if before else result
     if kind == "mean" and not result.dtype.is_float:

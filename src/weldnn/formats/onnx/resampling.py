@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, TypeAlias
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, Dim
+from weldnn.expr import Dim
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require
@@ -130,7 +130,7 @@ def roi_align(node: OnnxNode) -> Tensor:
             half_pixel=node.choice("coordinate_transformation_mode", *conventions) == "half_pixel",
         ),
         node.channels_last(node[0]),
-        node.cast(node[1], FLOAT32),
+        node[1],
         node[2],
     )
     return node.channels_first(result)

@@ -51,7 +51,7 @@ def numpy_type(code: int) -> np.dtype:
 
 
 def type_code(dtype: DType) -> int:
-    return getattr(TensorProto, dtype.name.upper().replace("FLOAT32", "FLOAT"))
+    return getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype.name, dtype.name.upper()))
 
 
 def supported_type(stored: np.dtype) -> DType:

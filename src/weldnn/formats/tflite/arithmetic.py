@@ -58,7 +58,7 @@ def _elementwise(operation: Operation) -> Tensor:
 def _floor_divide(operation: Operation) -> Tensor:
     graph, left, right = operation.graph, operation.real(0), operation.real(1)
     result = apply(graph, "floor_divide", left, right)
-    if not result.dtype.is_float:
+    if result.dtype.computed is not FLOAT32:
         return result
     # LiteRT divides in float64, so 1 // 0.1 is 9. In float32 such a quotient rounds up to a whole number,
     # which shows in a remainder that is nearly the whole divisor.
@@ -126,7 +126,7 @@ def _cast(operation: Operation) -> Tensor:
         source = unstack(graph, source, -1)[0]
     # Arithmetic on sizes never saturates, and a plain cast lets the simplifier see through it.
     if source.dtype.is_float and dtype.is_integer and not isinstance(source.op, Literal):
-        return _saturating_cast(graph, as_type(graph, source, FLOAT32), operation.output())
+        return _saturating_cast(graph, as_type(graph, source, source.dtype.computed), operation.output())
     if is_packed(operation.output()):
         raise UnsupportedModelError(f"CAST from {operation.input(0).type} to {operation.output().type}")
     result = as_type(graph, source, dtype)
@@ -138,7 +138,7 @@ def _cast(operation: Operation) -> Tensor:
 def _saturating_cast(graph: Graph, source: Tensor, target: TensorRecord) -> Tensor:
     """As in LiteRT, a float outside the target's range gives its nearest end, and NaN the upper one."""
     dtype, (low, high) = element_type(target), value_range(target)
-    # The upper end of a wide type is no float32, so clipping to it would not do.
+    # The upper end of a wide type is no float, so clipping to it would not do.
     fits = apply(graph, "less", source, float(high))
     truncated = as_type(graph, clip(graph, source, low, math.inf), dtype)
     return graph.add(Where(), fits, truncated, graph.constant(high, dtype))

@@ -16,10 +16,7 @@ from weldnn.interface import QuantizationInfo
 # Types that hold several values in a byte, lowest bits first: the type that they widen to, and their bits.
 _PACKED = {"int4": (INT8, 4), "uint4": (UINT8, 4), "int2": (INT8, 2)}
 ELEMENT_TYPES: dict[str, DType] = {
-    **{
-        name: getattr(dtypes, name.upper())
-        for name in "float32 float16 bfloat16 int8 uint8 int16 uint16 int32 uint32 int64 bool".split()  # noqa: SIM905
-    },
+    **dtypes.BY_NAME,
     **{name: dtype for name, (dtype, _) in _PACKED.items()},
     # The real and imaginary parts make a last axis of two.
     "complex64": FLOAT32,

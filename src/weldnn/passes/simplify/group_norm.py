@@ -11,7 +11,6 @@ A group's few channels would fill only part of a vector. So the statistics are t
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT32
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.movement import reshape, slice_axis
@@ -31,7 +30,7 @@ def _split(graph: Graph, op: Normalize, node: Node) -> Tensor | None:
     if not (op.centre and spatial and op.axes[-1] == last and spatial[-1] < last - 1):
         return None
     *outer, groups, members = source.shape
-    image = as_type(graph, reshape(graph, source, (*outer, groups * members)), FLOAT32)
+    image = as_type(graph, reshape(graph, source, (*outer, groups * members)), source.dtype.computed)
     means = graph.add(Reduce("mean", spatial), image)
     variances = graph.add(Reduce("mean", spatial), apply(graph, "squared_difference", image, means))
     grouped = (*means.shape[:-1], groups, members)

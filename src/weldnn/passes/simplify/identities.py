@@ -15,7 +15,7 @@ import itertools
 import math
 from collections.abc import Hashable
 
-from weldnn.expr import FLOAT32
+from weldnn.expr.arithmetic import is_widening
 from weldnn.graph import BaseOperator, Graph, HostOperator, Node, Tensor, replaced
 from weldnn.graph.blocks import all_elements
 from weldnn.ops import movement
@@ -99,7 +99,7 @@ def _merge_transposes(graph: Graph, op: Transpose, node: Node) -> Tensor | None:
 @rule(Cast)
 def drop_cast(graph: Graph, op: Cast, node: Node) -> Tensor | None:
     (source,) = node.inputs
-    if op.dtype.is_float and source.dtype is FLOAT32 and isinstance(source.op, Cast):
+    if is_widening(op.dtype, source.dtype) and isinstance(source.op, Cast):
         source = operands(source)[0] if operands(source)[0].dtype is op.dtype else source
     return source if source.dtype is op.dtype else None
 

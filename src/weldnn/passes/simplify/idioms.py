@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import as_dim
+from weldnn.expr import FLOAT32, as_dim
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.movement import Reshape, reshape
@@ -113,7 +113,8 @@ def _gate(tensor: Tensor, variable: Tensor) -> tuple[str, Any, float] | None:
 
 @rule(Elementwise)
 def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
-    if not node.output.dtype.is_float:
+    # In float64, constants that only come near those of an activation make a different function.
+    if node.output.dtype.computed is not FLOAT32:
         return None
     for value, gate in _both_orders(node.output, "multiply"):
         *_, (inner, slope, offset) = _linear_forms(gate)

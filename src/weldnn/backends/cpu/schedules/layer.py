@@ -10,7 +10,7 @@ import numpy as np
 from weldnn.backends.cpu.constants import Packed
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.isa.microkernel import Microkernel
-from weldnn.expr import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Expr, cast, constant, load
+from weldnn.expr import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Expr, cast, constant, load
 from weldnn.graph import Node
 from weldnn.ops.convolution import Convolution, TransposedConvolution, is_depthwise
 from weldnn.ops.matmul import MatMul
@@ -26,7 +26,7 @@ def refusal(node: Node) -> str | None:
     if 0 in source.shape or 0 in weights.shape:
         return "it is empty"
     if source.dtype.is_float:
-        return None
+        return "it is in float64" if source.dtype is FLOAT64 else None
     if source.dtype not in (UINT8, INT8, INT16) or weights.dtype.size > 1:
         return f"no instruction multiplies {source.dtype} by {weights.dtype}"
     if source.dtype is INT16:
