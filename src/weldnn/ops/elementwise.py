@@ -137,6 +137,28 @@ def _angle(y: Expr, x: Expr) -> Expr:
     return expr.copy_sign(select(expr.bits_of(x) < 0, math.pi - angle, angle), y)
 
 
+def _inverse_sinh(value: Expr) -> Expr:
+    size = expr.absolute(value)
+    excess = size + size * size / (expr.sqrt(size * size + 1.0) + 1.0)
+    return expr.copy_sign(_hyperbolic_log(size, excess), value)
+
+
+def _inverse_cosh(value: Expr) -> Expr:
+    return _hyperbolic_log(value, value - 1.0 + expr.sqrt(value - 1.0) * expr.sqrt(value + 1.0))
+
+
+def _hyperbolic_log(value: Expr, excess: Expr) -> Expr:
+    """log(1 + excess), or log(2 * value) for a value so large that `excess` may have overflowed."""
+    is_large = value > 2.0**28
+    logarithm = expr.log1p(select(is_large, value - 1.0, excess))
+    return select(is_large, logarithm + math.log(2), logarithm)
+
+
+def _inverse_tanh(value: Expr) -> Expr:
+    size = expr.absolute(value)
+    return expr.copy_sign(expr.log1p(size * 2.0 / (1.0 - size)) * 0.5, value)
+
+
 def _softplus(value: Expr) -> Expr:
     return maximum(value, 0.0) + expr.log1p(expr.gradual_exp(-expr.absolute(value)))
 
@@ -198,6 +220,9 @@ FUNCTIONS: dict[str, Formula] = {
     "log1p": Formula(1, "float", expr.log1p),
     "sinh": Formula(1, "float", expr.sinh),
     "cosh": Formula(1, "float", expr.cosh),
+    "asinh": Formula(1, "float", _inverse_sinh),
+    "acosh": Formula(1, "float", _inverse_cosh),
+    "atanh": Formula(1, "float", _inverse_tanh),
     "asin": Formula(1, "float", lambda x: expr.atan(x / expr.sqrt((1.0 - x) * (1.0 + x)))),
     "acos": Formula(1, "float", lambda x: expr.atan(expr.sqrt((1.0 - x) / (1.0 + x))) * 2.0),
     "sin": Formula(1, "float", expr.sin),
@@ -294,6 +319,22 @@ class Cast(Pointwise):
             # Through int32, so that a value out of range wraps alike on every device.
             return cast(values[0], INT32)
         return values[0]
+
+
+@dataclass(frozen=True)
+class BitCast(Pointwise):
+    """The same bits as another type of the same size."""
+
+    dtype: DType
+
+    def result_type(self, *dtypes: DType) -> DType:
+        require(dtypes[0].size == self.dtype.size, f"{dtypes[0]} and {self.dtype} differ in size")
+        return self.dtype
+
+    def compute(self, index: Index, *inputs: Operand) -> Expr:
+        # This undoes the widening of a 16-bit float.
+        value = cast(inputs[0][index], inputs[0].dtype)
+        return value if BOOL in (value.dtype, self.dtype) else expr.bitcast(value, self.dtype)
 
 
 def apply(graph: Graph, function: str, *inputs: Tensor | float) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import INDEX, INT32, INT64, Dim, Expr, as_dim, cast, equal, guard, maximum, minimum
+from weldnn.expr import INDEX, INT32, INT64, Dim, DType, Expr, as_dim, cast, equal, guard, maximum, minimum
 from weldnn.expr.arithmetic import neutral
 from weldnn.graph import (
     Index,
@@ -125,12 +125,34 @@ class Pool(Selector):
                 return mean(lambda value: value)
             case "root_mean_square":
                 return root_of_squares(mean)
-        if self.power in (1, 2):
-            return root_of_squares(total) if self.power == 2 else total(expr.absolute)
-        # Dividing by the largest value keeps the powers from overflowing, and from all underflowing.
-        peak = expr.clamp(total(expr.absolute, "maximum"), real.smallest_normal, 2.0**real.largest_exponent)
-        powers = total(lambda x: expr.power(expr.absolute(x) / peak, expr.constant(self.power, real)))
-        return expr.power(powers, expr.constant(1 / self.power, real)) * peak
+        return _lp_norm(total, self.power, source.dtype.computed)
+
+
+def _lp_norm(total: Callable[..., Expr], power: float, real: DType) -> Expr:
+    """`total(term)` sums a function of the elements, and `total(term, "maximum")` finds its largest value."""
+    if power in (1, 2):
+        return root_of_squares(total) if power == 2 else total(expr.absolute)
+    # Dividing by the largest value keeps the powers from overflowing, and from all underflowing.
+    peak = expr.clamp(total(expr.absolute, "maximum"), real.smallest_normal, 2.0**real.largest_exponent)
+    powers = total(lambda x: expr.power(expr.absolute(x) / peak, expr.constant(power, real)))
+    return expr.power(powers, expr.constant(1 / power, real)) * peak
+
+
+@dataclass(frozen=True)
+class GlobalLpPool(Operator):
+    """The norm of each channel of data [N, *spatial, C]. The spatial axes stay, with size 1."""
+
+    power: float
+
+    def infer(self, source: Tensor) -> TensorType:
+        require(self.power > 0, f"the power is {self.power}, wanted a positive number")
+        return TensorType((source.shape[0], *[1] * (source.rank - 2), source.shape[-1]), source.dtype)
+
+    def compute(self, index: Index, source: Operand) -> Expr:
+        def total(term: Callable[[Expr], Expr], kind: str = "sum") -> Expr:
+            return expr.reduce(kind, source.shape[1:-1], lambda *at: term(source[index[0], *at, index[-1]]))
+
+        return _lp_norm(total, self.power, source.dtype.computed)
 
 
 @dataclass(frozen=True)

@@ -249,6 +249,7 @@ class Normalize(Operator):
 
 @dataclass(frozen=True)
 class CumulativeSum(Procedure):
+    combine, start = staticmethod(Expr.__add__), 0
     per_axis_fields = ()
     axis: int
     exclusive: bool = False
@@ -267,10 +268,14 @@ class CumulativeSum(Procedure):
         at, back = (length - 1 - step, 1) if self.reverse else (step, -1)
         here, before = replaced(axes, self.axis, at), replaced(axes, self.axis, at + back)
         if self.exclusive:
-            value = guard(step > 0, result[before] + source[before], 0)
+            value = guard(step > 0, self.combine(result[before], source[before]), self.start)
         else:
-            value = guard(step > 0, result[before], 0) + source[here]
+            value = self.combine(guard(step > 0, result[before], self.start), source[here])
         return [Repeat(step, [Assign(result, axes, here, value)])]
+
+
+class CumulativeProduct(CumulativeSum):
+    combine, start = staticmethod(Expr.__mul__), 1
 
 
 def integer_mean(graph: Graph, source: Tensor, axes: tuple[int, ...]) -> Tensor:

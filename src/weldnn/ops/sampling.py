@@ -22,16 +22,16 @@ _MOST_SAMPLES = 4096
 _CUBIC_SLOPE = -0.75
 
 
-def _bounded(place: Expr) -> Expr:
+def bounded(place: Expr) -> Expr:
     """A coordinate that is safe to turn into an index, even if it was NaN."""
     return select(place > -_FARTHEST, expr.minimum(place, _FARTHEST), -_FARTHEST)
 
 
-def _whole(place: Expr) -> Expr:
+def whole(place: Expr) -> Expr:
     return cast(cast(place, INT32), INDEX)
 
 
-def _check_image(source: Tensor) -> None:
+def check_image(source: Tensor) -> None:
     for length in source.shape[1:-1]:
         require(length > 0, f"cannot sample the empty image {list(source.shape)}")
 
@@ -52,7 +52,7 @@ class GridSample(Operator):
         message = f"the grid {grid.type} does not fit the image {source.type}"
         require(3 <= source.rank == grid.rank and grid.dtype.is_float, message)
         same_size(grid.shape[-1], source.rank - 2, message)
-        _check_image(source)
+        check_image(source)
         batch = same_size(source.shape[0], grid.shape[0], message)
         return TensorType((batch, *grid.shape[1:-1], source.shape[-1]), source.dtype)
 
@@ -67,20 +67,20 @@ class GridSample(Operator):
             return select(inside | (self.padding != "zeros"), value, 0)
 
         if self.mode == "nearest":
-            return read([_whole(expr.round_even(place)) for place in places])
+            return read([whole(expr.round_even(place)) for place in places])
         radius = 2 if self.mode == "cubic" else 1
 
         def weighted(*taps: Expr) -> Expr:
             pixels = [expr.floor(place) + cast(tap + 1 - radius, real) for place, tap in zip(places, taps)]
             weights = (self._weight(expr.absolute(place - pixel)) for place, pixel in zip(places, pixels))
-            return functools.reduce(Expr.__mul__, weights) * cast(read(list(map(_whole, pixels))), real)
+            return functools.reduce(Expr.__mul__, weights) * cast(read(list(map(whole, pixels))), real)
 
         return expr.reduce("sum", (2 * radius,) * len(extent), weighted)
 
     def _place(self, value: Expr, size: Dim) -> Expr:
         if self.align_corners:
-            return _bounded((value + 1.0) * 0.5 * cast(size - 1, value.dtype))
-        return _bounded(((value + 1.0) * cast(size, value.dtype) - 1.0) * 0.5)
+            return bounded((value + 1.0) * 0.5 * cast(size - 1, value.dtype))
+        return bounded(((value + 1.0) * cast(size, value.dtype) - 1.0) * 0.5)
 
     def _padded(self, pixel: Expr, size: Dim) -> Expr:
         if self.padding == "reflection":
@@ -119,7 +119,7 @@ class RoiAlign(Operator):
         require((source.shape[0] > 0) | (count <= 0), message)
         message = f"there are {self.samples} samples, wanted 0 to {_MOST_SAMPLES}"
         require(0 <= self.samples <= _MOST_SAMPLES, message)
-        _check_image(source)
+        check_image(source)
         return TensorType((count, *self.bins, source.shape[3]), source.dtype)
 
     def compute(self, index: Index, source: Operand, boxes: Operand, images: Operand) -> Expr:
@@ -141,9 +141,9 @@ class RoiAlign(Operator):
                 place = starts[axis] + (sample + 0.5) * widths[axis] / counts[axis]
                 taken.append(sample < counts[axis])
                 inside.append((place >= -1.0) & (place <= last + 1.0))
-                place = clamp(_bounded(place), 0.0, last)
+                place = clamp(bounded(place), 0.0, last)
                 weight *= 1.0 - expr.absolute(place - (expr.floor(place) + side))
-                pixels.append(clamp(_whole(expr.floor(place) + side), 0, size - 1))
+                pixels.append(clamp(whole(expr.floor(place) + side), 0, size - 1))
             value = select(expr.all_of(inside), weight * source[image, *pixels, channel], 0.0)
             return select(expr.all_of(taken), value, real.low if self.maximum else 0.0)
 

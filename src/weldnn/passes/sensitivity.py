@@ -33,7 +33,7 @@ LARGE_CONSTANT = 256.0
 # Functions that jump, or whose domain ends at a value other than zero, or that wrap large arguments around.
 _NEED_EXACT_ARGUMENTS = {
     *("floor", "ceil", "round", "floor_divide", "floor_modulo", "truncating_modulo", "thresholded_relu"),
-    *("asin", "acos", "log1p", "sin", "cos", "tan"),
+    *("asin", "acos", "acosh", "atanh", "log1p", "sin", "cos", "tan"),
 }
 _SINGULAR_AT_ZERO = {"sqrt", "rsqrt", "log", "reciprocal", "sign", "atan2"}
 # Absolute noise in the argument of these is relative noise in the result.

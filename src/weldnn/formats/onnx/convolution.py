@@ -9,7 +9,7 @@ from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Shape, Tensor, require
 from weldnn.ops.convolution import Convolution, TransposedConvolution, outputs_first
 from weldnn.ops.movement import slice_axis
-from weldnn.ops.pooling import MaxPoolIndices, Pool
+from weldnn.ops.pooling import GlobalLpPool, MaxPoolIndices, Pool
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
 
@@ -18,7 +18,7 @@ def _automatic_padding(node: OnnxNode) -> str:
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _window_of_attributes(node: OnnxNode, size: Shape) -> Window:
+def window_of_attributes(node: OnnxNode, size: Shape) -> Window:
     count = len(size)
     ones = (1,) * count
     pads = (_automatic_padding(node) == "NOTSET" and node.integers("pads", ())) or (0, 0) * count
@@ -30,7 +30,7 @@ def _window_of_attributes(node: OnnxNode, size: Shape) -> Window:
 def _window_over(node: OnnxNode, source: Tensor, size: Shape) -> Window:
     """The node's window over a tensor with channels last."""
     require(source.rank == len(size) + 2, f"a window of {list(size)} does not fit rank {source.rank}")
-    window, padding = _window_of_attributes(node, size), _automatic_padding(node)
+    window, padding = window_of_attributes(node, size), _automatic_padding(node)
     if not padding.startswith("SAME"):
         return window
     return Window.same(
@@ -73,7 +73,7 @@ def transposed_convolution(node: OnnxNode) -> Tensor:
     channels, _, *size = weights.shape
     require(groups > 0 and int(channels) % groups == 0, f"group is {groups}, wanted a divisor of {channels}")
     weights = outputs_first(node.graph, weights, groups)
-    window, automatic = _window_of_attributes(node, tuple(size)), _automatic_padding(node)
+    window, automatic = window_of_attributes(node, tuple(size)), _automatic_padding(node)
     extras = node.integers("output_padding", ()) or (0,) * len(size)
     wanted: Shape = node.integers("output_shape", ())[-len(size) :]
     if not wanted and automatic.startswith("SAME"):
@@ -148,3 +148,8 @@ def pool(node: OnnxNode) -> list[Tensor]:
 def global_pool(node: OnnxNode) -> Tensor:
     source, kind = node.channels_last(node[0]), "maximum" if node.kind == "GlobalMaxPool" else "mean"
     return node.channels_first(node.add(Reduce(kind, tuple(range(1, source.rank - 1))), source))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(node: OnnxNode) -> Tensor:
+    return node.channels_first(node.add(GlobalLpPool(node.integer("p", 2)), node.channels_last(node[0])))

@@ -13,13 +13,13 @@ from weldnn.formats.onnx.tensors import element_type
 from weldnn.formats.shape_inputs import known_value
 from weldnn.graph import Tensor
 from weldnn.ops import powers
-from weldnn.ops.elementwise import Where
+from weldnn.ops.elementwise import BitCast, Where
 from weldnn.ops.movement import Broadcast
 
 # Operators whose elementwise function has the same name, and then the others.
 _SAME_NAMES = """
-    Acos Add And Asin Atan Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p Mish Not Or PRelu
-    Reciprocal Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Xor
+    Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p
+    Mish Not Or PRelu Reciprocal Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Xor
     """
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "Abs": "absolute",
@@ -169,6 +169,11 @@ def cast(node: OnnxNode) -> Tensor:
 @converts("CastLike")
 def cast_like(node: OnnxNode) -> Tensor:
     return _converted(node, 0, node[1].dtype)
+
+
+@converts("BitCast")
+def bit_cast(node: OnnxNode) -> Tensor:
+    return node.add(BitCast(element_type(node.integer("to"))), node[0])
 
 
 @converts("Identity")

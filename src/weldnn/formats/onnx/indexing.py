@@ -145,6 +145,15 @@ def compress(node: OnnxNode) -> Tensor:
     return indexing.gather(node.graph, source, node.reshape(found, found.shape[:1]), node.integer("axis", 0))
 
 
+@converts("Unique")
+def unique(node: OnnxNode) -> list[Tensor]:
+    from weldnn.ops.unique import Unique
+
+    has_axis = "axis" in node.attributes
+    source = node[0] if has_axis else node.reshape(node[0], (node[0].type.size,))
+    return node.graph.add_all(Unique(node.axis() if has_axis else 0, node.flag("sorted", True)), source)
+
+
 @converts("NonMaxSuppression")
 def non_max_suppression(node: OnnxNode) -> Tensor:
     defaults = (np.int64(0), np.float32(0), np.float32(-np.inf))

@@ -82,3 +82,10 @@ def general_matmul(node: OnnxNode, left: Tensor, right: Tensor, addend: Tensor |
 @converts("Gemm")
 def gemm(node: OnnxNode) -> Tensor:
     return general_matmul(node, node[0], node[1], node.optional(2), node.number("beta", 1.0))
+
+
+@converts("Det")
+def determinant(node: OnnxNode) -> Tensor:
+    from weldnn.ops.determinant import Determinant
+
+    return node.cast(node.add(Determinant(), node.widened(node[0])), node[0].dtype)

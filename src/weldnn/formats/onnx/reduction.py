@@ -8,7 +8,15 @@ from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import drop_axes
 from weldnn.ops.normalization import EuclideanNorm
-from weldnn.ops.reduction import ArgReduce, CumulativeSum, IntegerLogSumExp, Reduce, Softmax, integer_mean
+from weldnn.ops.reduction import (
+    ArgReduce,
+    CumulativeProduct,
+    CumulativeSum,
+    IntegerLogSumExp,
+    Reduce,
+    Softmax,
+    integer_mean,
+)
 
 # For each: a function to apply to every element first, the reduction, and a function to apply to its result.
 _REDUCTIONS = {
@@ -99,12 +107,28 @@ def arg_reduce(node: OnnxNode) -> Tensor:
     )
 
 
-def softmax_from(node: OnnxNode, source: Tensor, axis: int, opset: int, logarithm: bool = False) -> Tensor:
-    """Before opset 13 the softmax is over all the axes from `axis` on."""
+def _softmax_rows(node: OnnxNode, source: Tensor, axis: int, opset: int) -> tuple[Tensor, int]:
+    """The input and its one axis. Before opset 13 a softmax is over all the axes from `axis` on."""
     axis = normal_axis(axis, source.rank)
     shape = source.shape if opset >= 13 else (*source.shape[:axis], element_count(source.shape[axis:]))
-    rows = node.reshape(source, shape)
+    return node.reshape(source, shape), axis
+
+
+def softmax_from(node: OnnxNode, source: Tensor, axis: int, opset: int, logarithm: bool = False) -> Tensor:
+    rows, axis = _softmax_rows(node, source, axis, opset)
     return node.reshape(node.add(Softmax(axis, logarithm=logarithm), rows), source.shape)
+
+
+@converts("Hardmax")
+def hardmax(node: OnnxNode) -> Tensor:
+    from weldnn.ops.indexing import one_hot
+
+    rows, axis = _softmax_rows(node, node[0], node.integer("axis", -1 if node.opset >= 13 else 1), node.opset)
+    if rows.type.size == 0:
+        return node[0]
+    best = drop_axes(node.graph, node.add(ArgReduce("maximum", axis), rows), (axis,))
+    on, off = (node.graph.constant(value, rows.dtype) for value in (1, 0))
+    return node.reshape(one_hot(node.graph, best, rows.shape[axis], on, off, axis), node[0].shape)
 
 
 @converts("Softmax", "LogSoftmax")
@@ -113,11 +137,10 @@ def softmax(node: OnnxNode) -> Tensor:
     return softmax_from(node, node[0], axis, node.opset, node.kind == "LogSoftmax")
 
 
-@converts("CumSum")
+@converts("CumSum", "CumProd")
 def cumulative_sum(node: OnnxNode) -> Tensor:
     axes = distinct_axes(node.integer_list("axis", 1) or (), node[0].rank)
     require(len(axes) == 1, f"there are {len(axes)} axes, wanted one")
-    result = node.add(
-        CumulativeSum(axes[0], node.flag("exclusive"), node.flag("reverse")), node.widened(node[0])
-    )
+    kind = CumulativeSum if node.kind == "CumSum" else CumulativeProduct
+    result = node.add(kind(axes[0], node.flag("exclusive"), node.flag("reverse")), node.widened(node[0]))
     return node.cast(result, node[0].dtype)

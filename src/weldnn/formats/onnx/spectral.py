@@ -1,8 +1,15 @@
-"""Fourier transforms."""
+"""Fourier transforms and mel filters."""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
+from weldnn import limits
+from weldnn.errors import UnsupportedModelError
 from weldnn.formats.onnx.node import OnnxNode, converts
+from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require, same_size
 from weldnn.ops import spectral
 
@@ -37,3 +44,22 @@ def short_time_fourier_transform(node: OnnxNode) -> Tensor:
         node.graph, frames, 2, length, one_sided=node.flag("onesided", True)
     )
     return node.cast(spectrum, node[0].dtype)
+
+
+@converts("MelWeightMatrix")
+def mel_filters(node: OnnxNode) -> Tensor:
+    """A triangle for each band, whose corners are rounded down to whole frequency bins."""
+    bands, length, rate, low, high = (node.constant_scalar(position) for position in range(5))
+    message = f"{bands} bands from {low} to {high} Hz do not fit {length} samples at {rate} Hz"
+    require(min(bands, length) >= 0 and 0 <= low <= high < rate, message)
+    count = length // 2 + 1
+    if max(bands, 1) * count > limits.FOLDED_ELEMENTS:
+        raise UnsupportedModelError(f"{bands} bands of {count} frequencies need too many weights")
+    # The standard spaces the corners so that the last falls one step short of `high`.
+    mels = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bands + 2, endpoint=False)
+    corners = (length + 1) * 700 * np.expm1(mels) // rate
+    require(corners[-1] <= count, message)
+    bins, left, centre, right = np.arange(count)[:, None], corners[:-2], corners[1:-1], corners[2:]
+    widths = np.where(bins < centre, centre - left, right - centre)
+    weights = np.maximum(1 - abs(bins - centre) / np.maximum(widths, 1), 0)
+    return node.graph.constant(weights, element_type(node.integer("output_datatype", 1)))
