@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from support import assert_close, only_output
 
 import weldnn
-from onnx_format.sketch import Sketch
+from onnx_format.sketch import Sketch, session
 
 both_ways = pytest.mark.parametrize(
     "free",
@@ -152,3 +152,50 @@ def test_a_pad_of_no_axes(backend, mode):
     m = Sketch()
     x, nothing = m.input(2, 3), np.zeros(0, np.int64)
     m.output(m.Pad(x, nothing, None, nothing, mode=mode)).check(backend)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int16])
+def test_shrink_compares_and_shifts_in_floats(backend, dtype):
+    m = Sketch()
+    x = m.input(dtype=dtype, value=np.arange(0 if dtype is np.uint8 else -5, 6))
+    m.output(m.Shrink(x), m.Shrink(x, lambd=2.5, bias=1.5)).check(backend)
+
+
+def test_scattering_bools(backend):
+    m = Sketch()
+    x, updates = m.input(8, dtype=bool), m.input(6, dtype=bool)
+    rows = [[1], [1], [4], [0], [7], [4]]
+    m.output(*(m.ScatterND(x, rows, updates, reduction=kind) for kind in ("add", "mul"))).check(backend)
+
+
+def _attention(m, half):
+    return m.Attention(m.input(1, 2, 3, 4), m.input(1, 2, 5, 4), half(m.input(1, 2, 5, 4)), outputs=3)
+
+
+@pytest.mark.parametrize(
+    ("build", "narrow", "dtypes"),
+    [
+        (_attention, np.float16, ["float32", "float32", "float16"]),
+        (
+            lambda m, to: [m.SoftmaxCrossEntropyLoss(to(m.input(3, 5)), [0, 4, 2])],
+            ml_dtypes.bfloat16,
+            ["bfloat16"],
+        ),
+        (lambda m, to: [m.CenterCropPad(m.input(3, 6), to(np.int64([5, 4])))], np.int32, ["float32"]),
+        (
+            lambda m, to: [m.GridSample(to(m.Floor(m.Mul(m.input(1, 2, 4, 4), 900.0))), m.input(1, 3, 3, 2))],
+            np.int16,
+            ["int16"],
+        ),
+    ],
+    ids=["Attention", "SoftmaxCrossEntropyLoss", "CenterCropPad", "GridSample"],
+)
+def test_types_that_only_the_schema_has(backend, build, narrow, dtypes):
+    """ONNX Runtime has no kernels for these, so it judges the same model in the usual types."""
+    ours, usual = Sketch(23), Sketch(23)
+    ours.output(*build(ours, lambda x: ours.Cast(x, to=helper.np_dtype_to_tensor_dtype(np.dtype(narrow)))))
+    usual.output(*build(usual, usual.Identity))
+    results = weldnn.load(ours.data(), [backend]).run(ours.feeds).values()
+    assert [result.dtype.name for result in results] == dtypes
+    for actual, expected in zip(results, session(usual.data()).run(None, usual.feeds)):
+        assert_close(actual, expected.astype(actual.dtype), 1e-2 if "bfloat16" in dtypes else 1e-3)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from weldnn.expr import BOOL, FLOAT32, DType
+from weldnn.expr import BOOL, FLOAT32, DType, float_type
 from weldnn.formats.onnx.node import OnnxNode, Value, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.formats.shape_inputs import known_value
@@ -80,6 +80,22 @@ def celu(node: OnnxNode) -> Tensor:
     source, alpha = node.widened(node[0]), node.number("alpha", 1.0)
     curve = node.apply("expm1", node.apply("divide", source, alpha))
     result = node.add(Where(), node.apply("less", source, 0.0), node.apply("multiply", curve, alpha), source)
+    return node.cast(result, node[0].dtype)
+
+
+@converts("Shrink")
+def shrink(node: OnnxNode) -> Tensor:
+    """The standard's function rounds the attributes to the input's type, and negates one even if unsigned."""
+    source = node.cast(node[0], float_type(node[0].dtype))
+    bias, reach = node.number("bias", 0.0), node.number("lambd", 0.5)
+    result = node.graph.constant(0, source.dtype)
+    for test, sign in (("greater", 1), ("less", -1)):
+        result = node.add(
+            Where(),
+            node.apply(test, source, sign * reach),
+            node.apply("subtract", source, sign * bias),
+            result,
+        )
     return node.cast(result, node[0].dtype)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from weldnn.expr import INT64, Dim, as_dim, as_expr, integer_type, maximum, walk
+from weldnn.expr import BOOL, INT64, Dim, as_dim, as_expr, integer_type, maximum, walk
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
@@ -37,7 +37,10 @@ def gather_nd(node: OnnxNode) -> Tensor:
 def scatter(node: OnnxNode) -> Tensor:
     source, indices, updates, reduction = node[0], node[1], node[2], node.choice("reduction", *_REDUCERS)
     kind = indexing.ScatterND if node.kind == "ScatterND" else partial(indexing.ScatterElements, node.axis(0))
-    layer = kind(combine=_REDUCERS[reduction], from_end=True)
+    combine = _REDUCERS[reduction]
+    if combine and source.dtype is BOOL:
+        combine = "or" if combine in ("add", "maximum") else "and"
+    layer = kind(combine=combine, from_end=True)
     if reduction != "mean":
         return node.add(layer, source, indices, updates)
     wide = source.dtype.computed if source.dtype.is_float else integer_type(source.dtype)

@@ -5,12 +5,14 @@ The package is slow to import, so this file is imported only for a model that ne
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import onnx
 from onnx import defs
 
 from weldnn.errors import InvalidModelError
+from weldnn.expr import BFLOAT16, INT64, float_type
 from weldnn.formats.onnx.fields import attribute_value
 from weldnn.formats.onnx.node import OnnxNode
 from weldnn.formats.onnx.standard import ModelProto, OperatorSchema
@@ -51,6 +53,34 @@ def has_body(op_type: str, domain: str, opset: int) -> bool:
 
 def operators_with_bodies() -> set[str]:
     return {schema.name for schema in defs.get_all_schemas() if has_body(schema.name, "", NEWEST_OPSETS[""])}
+
+
+def with_types_for_body(node: OnnxNode) -> OnnxNode:
+    """The node with its inputs widened, if its schema allows types that its function fails on."""
+    types = {value.dtype for value in node.values if isinstance(value, Tensor)}
+    floats = {dtype for dtype in types if dtype.is_float}
+    if node.kind == "CenterCropPad":
+        return dataclasses.replace(node, values=[node[0], node.cast(node[1], INT64)])
+    has_two_types = node.kind == "Attention" and node[0].dtype is not node[2].dtype
+    if has_two_types or (node.kind == "SoftmaxCrossEntropyLoss" and BFLOAT16 in floats):
+        values = [
+            node.cast(value, float_type(*floats))
+            if isinstance(value, Tensor) and value.dtype.is_float
+            else value
+            for value in node.values
+        ]
+        return dataclasses.replace(node, values=values)
+    return node
+
+
+def as_declared(node: OnnxNode, results: list[Any]) -> list[Any]:
+    """Undoes `with_types_for_body`. Results have the first input's type, but for attention's values."""
+    if node.kind not in ("Attention", "SoftmaxCrossEntropyLoss"):
+        return results
+    return [
+        node.cast(result, node[2 if position == 2 else 0].dtype) if isinstance(result, Tensor) else result
+        for position, result in enumerate(results)
+    ]
 
 
 def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.FunctionProto:

@@ -39,7 +39,11 @@ if TYPE_CHECKING:
 # Exporters give these names to free dimensions that need not be equal.
 _ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 # The most common first.
-_FAMILIES = ["elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized", "indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused", "random", "patches", "withdrawn"]
+_FAMILIES = (
+    *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
+    *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
+    *("random", "patches", "withdrawn"),
+)
 _RANDOM_OPERATORS = {
     "Bernoulli",
     "Multinomial",

@@ -6,7 +6,6 @@ import math
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from weldnn.errors import UnsupportedModelError
 from weldnn.expr import Dim
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
@@ -110,11 +109,13 @@ def resize_axes(node: OnnxNode) -> Tensor:
 @converts("GridSample", "com.microsoft.GridSample")
 def grid_sample(node: OnnxNode) -> Tensor:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
-    if not node[0].dtype.is_float and mode != "nearest":
-        raise UnsupportedModelError(f"interpolation of {node[0].dtype}")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     layer = sampling.GridSample(mode, padding, node.flag("align_corners"))
-    return node.channels_first(node.add(layer, node.channels_last(node[0]), node[1]))
+    source = (
+        node[0] if mode == "nearest" or node[0].dtype.is_float else node.cast(node[0], node[1].dtype.computed)
+    )
+    result = node.channels_first(node.add(layer, node.channels_last(source), node[1]))
+    return node.cast(result, node[0].dtype)
 
 
 @converts("RoiAlign")

@@ -249,7 +249,8 @@ class OnnxScope:
             from weldnn.formats.onnx import installed
 
             unread.check_standard_call(node, schema)
-            return self._call(installed.body(node, *operator), node, label)
+            wide = installed.with_types_for_body(node)
+            return installed.as_declared(node, self._call(installed.body(wide, *operator), wide, label))
         results = CONVERTERS[kind](node)
         unread.check_converted(node, schema)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
