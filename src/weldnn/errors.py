@@ -40,6 +40,12 @@ class DeviceError(WeldError):
 class ShapeMismatch(InputError):
     """The sizes break an assumption of the compiled code. Code for these very shapes may still do."""
 
+    @staticmethod
+    def where(message: str, sizes: dict[str, int]) -> "ShapeMismatch":
+        return ShapeMismatch(
+            f"{message}, where {', '.join(f'{name!r} = {size}' for name, size in sizes.items())}"
+        )
+
 
 class NeedsStaticShapes(UnsupportedModelError):
     """Compilation depends on a free dimension's size, so the runtime compiles for each shape it meets."""

@@ -15,9 +15,8 @@ from .models import in_new_process, layer_chain, onnx_bytes, onnx_model
 ENDLESS = """g (float[1] x) => (float[1] y) {
     y = Loop("", yes, x) <body = b (int64 i, bool on, float[1] v) => (bool again, float[1] next) { %s }> }"""
 STEP = "next = Neg(v) size = Abs(v) again = GreaterOrEqual(size, v)"
-INNER = """count = Constant<value_int = 1000>()
-    next = Loop(count, yes, v) <body = c (int64 j, bool go, float[1] u) => (bool more, float[1] w) {
-        w = Neg(u) more = Identity(go) }>
+INNER = """next, left = Loop("", yes, v, many) <body = c (int64 j, bool go, float[1] u, float n)
+        => (bool more, float[1] w, float fewer) { w = Neg(u) fewer = Sub(n, one) more = Greater(fewer, one) }>
     size = Abs(v) again = GreaterOrEqual(size, v)"""
 
 
@@ -50,7 +49,7 @@ MODELS = {
     "nesting": _nested,
     "elements": lambda: _filled(1 << 20, 1 << 20),
     "trips": lambda: onnx_bytes(ENDLESS % STEP, yes=True),
-    "nested trips": lambda: onnx_bytes(ENDLESS % INNER, yes=True),
+    "nested trips": lambda: onnx_bytes(ENDLESS % INNER, yes=True, many=np.float32(1000), one=np.float32(1)),
     # Under the limit on elements, but too large to fold or to fit in memory.
     "memory": lambda: _filled(1 << 30),
 }
@@ -106,10 +105,10 @@ def test_a_long_compile_and_a_long_loop_answer_an_interrupt(tmp_path):
     (tmp_path / "deep").write_bytes(layer_chain(3000))
     (tmp_path / "loop").write_bytes(onnx_bytes(ENDLESS % STEP, yes=True))
     code = """
-        import os, signal, sys, time, numpy as np, weldnn
+        import os, signal, sys, time, numpy as np, weldnn.limits
         os.chdir(sys.argv[1])
+        weldnn.limits.LOOP_TRIPS = 10**12
         loop = weldnn.load("loop")
-        weldnn.limits.LOOP_TRIPS = 10**9
         # A timer of processor time stands in for the key, with the key's own handler.
         signal.signal(signal.SIGPROF, signal.default_int_handler)
         for work in (lambda: weldnn.load("deep"), lambda: loop.run(np.ones(1, "f"))):

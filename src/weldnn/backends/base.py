@@ -6,7 +6,7 @@ import abc
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weldnn.errors import InputError
 from weldnn.module.artifact import Artifact
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from weldnn.expr import Expr
     from weldnn.graph import Graph, Node, Tensor
 
-__all__ = ["Artifact", "Backend", "Executable", "KernelReport", "Options"]
+__all__ = ["Artifact", "Backend", "Executable", "KernelReport", "Measured", "Options"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,19 @@ class KernelReport:
     nodes: list[Node]
     outputs: list[Tensor]
     stopped: str
+    # How many branches and loops of the graph lie around it.
+    depth: int = 0
+
+
+class Measured(NamedTuple):
+    """What a run finds out, for a graph with host operators."""
+
+    # The free dimensions that data has decided, and fresh bytes for each output whose shape has one.
+    sizes: dict[str, int]
+    outputs: list[np.ndarray]
+    # If the run was timed: the seconds that each kernel took, and how often it ran.
+    seconds: list[float]
+    calls: list[int]
 
 
 class Executable(abc.ABC):
@@ -57,6 +70,13 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def profile(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> list[float]:
         """Run once, and give the seconds that each kernel took."""
+
+    def run_measuring(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...], timed: bool) -> Measured:
+        """`run`, for a backend that takes host operators.
+
+        An output whose size data decides is given empty.
+        """
+        raise NotImplementedError
 
     def run_on_device(
         self,
@@ -105,6 +125,10 @@ class Backend(abc.ABC):
     def refusal(self, node: Node) -> str | None:
         """Why this backend does not take a node, or None if it does. Host operators are never offered."""
         return None
+
+    def takes_host_operator(self, node: Node) -> bool:
+        """Whether, as the first backend, it runs a host operator itself, with all of its subgraphs."""
+        return False
 
     def preparing(self) -> contextlib.AbstractContextManager[None]:
         """Entered before the model is read, if it has to be compiled. Slow tools can start meanwhile."""

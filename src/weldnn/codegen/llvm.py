@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -362,6 +362,18 @@ class LlvmWriter(Writer):
         self.line(f"br i1 {condition.text}, label %{label}, label %{label}_end{weights}\n{label}:")
         yield
         self.line(f"br label %{label}_end\n{label}_end:")
+
+    def switch(self, value: Expr, cases: Mapping[int, Callable[[], None]]) -> None:
+        """Emit each case, to be run if `value` is its key."""
+        label = f"b{next(self._numbers)}"
+        targets = " ".join(f"i64 {key}, label %{label}_{key}" for key in cases)
+        self.line(f"switch {typed(self(value))}, label %{label}_end [{targets}]")
+        for key, emit in cases.items():
+            self.line(f"{label}_{key}:")
+            with self.scope():
+                emit()
+            self.line(f"br label %{label}_end")
+        self.line(f"{label}_end:")
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[list[Value]]:

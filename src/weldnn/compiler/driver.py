@@ -12,13 +12,15 @@ from weldnn import limits, passes, settings
 from weldnn.backends.base import Artifact, Backend, KernelReport
 from weldnn.compiler.journal import Journal
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import BOOL, DType, Expr, as_expr
-from weldnn.graph import Graph, Tensor
+from weldnn.expr import DType, Expr
+from weldnn.graph import Graph, HostOperator, Tensor
+from weldnn.graph.symbols import node_symbols, symbols_in
 from weldnn.module import records
 from weldnn.module.artifact import LazyBlob
+from weldnn.ops.control import ControlFlow
 from weldnn.passes import is_quantized
 from weldnn.plan.placement import HOST, Part, Placement, place, segment_graph
-from weldnn.plan.symbols import formulas_of, node_symbols, symbols_in
+from weldnn.plan.symbols import Conditions, formulas_of
 
 
 class Compiler:
@@ -35,16 +37,21 @@ class Compiler:
         blobs[name := str(len(blobs))] = LazyBlob(array.nbytes, lambda: [array])
         return records.Constant(name, array.dtype, array.shape)
 
-    def program(self, graph: Graph, outer: Collection[Expr] = (), depth: int = 0) -> records.Program:
-        """Compile a graph, which this changes. `outer` has the free dimensions of the graphs around it."""
-        placement = self._prepare(graph, depth)
+    def program(self, graph: Graph) -> records.Program:
+        """Compile a graph, which this changes."""
+        self._optimize(graph, depth=0)
+        return self._program(graph, outer=())
+
+    def _program(self, graph: Graph, outer: Collection[Expr]) -> records.Program:
+        """`outer` has the free dimensions of the graphs around it."""
+        placement = place(graph, self._backends)
         inputs, outputs = list(graph.inputs.values()), list(graph.outputs.values())
         slots = {tensor: slot for slot, tensor in enumerate(inputs)}
         known = {*outer, *_plain_symbols(inputs)}
         if not known.issuperset(symbols_in([tensor.shape for tensor in inputs])):
             raise NeedsStaticShapes("an input has a size that is computed from free dimensions")
-        waiting = _assumptions(graph)
-        conditions = _take_conditions(waiting, known)
+        waiting = Conditions.of(graph)
+        conditions = _encoded(waiting.take(known))
 
         def numbered(tensors: Sequence[Tensor]) -> list[int]:
             return [slots.setdefault(tensor, len(slots)) for tensor in tensors]
@@ -56,17 +63,34 @@ class Compiler:
                 (node,) = part.nodes
                 kernel = KernelReport("numpy", part.nodes, node.outputs, "it runs on the host")
                 report = self._journal.report(part, [kernel], placement)
-                operator = self._field(node.op, known, depth)
+                operator = self._field(node.op, known)
                 known.update(_plain_symbols(node.outputs))
                 common = numbered(node.inputs), numbered(node.outputs), [], _types(node.outputs), report
-                steps.append(records.HostCall(*common, operator, _take_conditions(waiting, known)))
+                steps.append(records.HostCall(*common, operator, _encoded(waiting.take(known))))
             else:
                 taken, given = _border(part, outputs)
                 # A program of one segment can then be called without any shuffling of arrays.
                 taken = inputs if len(placement.parts) == 1 else taken
-                report, symbols = self._segment(part, taken, given, known, placement, graph.assumptions)
+                measured = {size: t for size, t in graph.measured.items() if t.producer in part.nodes}
+                segment = segment_graph(part.nodes, taken, given, measured)
+                # It checks by itself what it assumes of the sizes that it measures.
+                segment.assumptions = waiting.take(known.union(measured))
+                self._journal.equate(list(segment.inputs.values()), taken)
+                report, symbols = self._segment(part, segment, known, placement, graph.assumptions)
+                self._journal.equate(given, list(segment.outputs.values()))
+                known.update(measured)
                 common = numbered(taken), numbered(given), [], _types(given), report
-                steps.append(records.Segment(*common, len(self.artifacts) - 1, symbols))
+                measured_outputs = [at for at, t in enumerate(given) if measured.keys() & symbols_in(t.shape)]
+                steps.append(
+                    records.Segment(
+                        *common,
+                        len(self.artifacts) - 1,
+                        symbols,
+                        has_host_operators=any(isinstance(node.op, HostOperator) for node in part.nodes),
+                        gives_sizes=bool(measured_outputs or (measured and len(placement.parts) > 1)),
+                        measured_outputs=measured_outputs,
+                    )
+                )
         results = numbered(outputs)
         last_use = {slot: step for step in steps for slot in step.inputs + step.outputs}
         for slot in last_use.keys() - set(results):
@@ -76,7 +100,7 @@ class Compiler:
             list(graph.inputs), list(graph.outputs), _types(inputs), conditions, constants, steps, results
         )
 
-    def _prepare(self, graph: Graph, depth: int) -> Placement:
+    def _optimize(self, graph: Graph, depth: int) -> None:
         if depth > limits.SUBGRAPH_DEPTH:
             raise UnsupportedModelError(
                 f"subgraphs are nested deeper than the limit of {limits.SUBGRAPH_DEPTH}"
@@ -94,7 +118,9 @@ class Compiler:
                 is_subgraph=depth > 0,
             )
         self._dump("optimized", graph)
-        return place(graph, self._backends)
+        for node in graph.nodes():
+            for subgraph in node.op.subgraphs if isinstance(node.op, ControlFlow) else ():
+                self._optimize(subgraph, depth + 1)
 
     def _dump(self, stage: str, graph: Graph) -> None:
         if settings.dump_folder():
@@ -103,40 +129,36 @@ class Compiler:
     def _segment(
         self,
         part: Part,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
+        graph: Graph,
         known: set[Expr],
         placement: Placement,
         assumptions: Mapping[Expr, str],
     ) -> tuple[records.Report, list[str]]:
-        """Add the artifact of one backend's part, and give its report and its free dimensions."""
-        symbols = symbols_in([[tensor.shape for tensor in inputs], node_symbols(part.nodes)])
-        if not known.issuperset(symbols):
+        """Add the artifact of one backend's part. Gives its report, and the free dimensions it takes."""
+        shapes = [tensor.shape for tensor in graph.inputs.values()]
+        used = symbols_in([shapes, node_symbols(part.nodes), list(graph.assumptions)])
+        symbols = [size for size in used if size in known]
+        if len(symbols) < len(used) and not any(isinstance(node.op, HostOperator) for node in part.nodes):
             raise NeedsStaticShapes("a free dimension belongs to no input")
-        graph = segment_graph(part.nodes, inputs, outputs)
-        graph.assumptions = {
-            test: text for test, text in assumptions.items() if {*symbols_in(test)} <= {*symbols}
-        }
-        self._journal.equate(list(graph.inputs.values()), inputs)
+        graph.assumptions |= Conditions(assumptions).take(set(symbols))
         artifact, kernels = self._backends[part.backend].compile(graph, symbols)
         report = self._journal.report(part, kernels, placement)
-        self._journal.equate(outputs, list(graph.outputs.values()))
         self.artifacts.append(artifact)
         return report, [size.data.name for size in symbols]
 
-    def _field(self, value: Any, known: set[Expr], depth: int) -> Any:
+    def _field(self, value: Any, known: set[Expr]) -> Any:
         """The record of a host operator, or of one of its fields."""
         if isinstance(value, Graph):
-            return self.program(value, known, depth + 1)
+            return self._program(value, known)
         if isinstance(value, tuple | list):
-            return records.Sequence([self._field(part, known, depth) for part in value])
+            return records.Sequence([self._field(part, known) for part in value])
         if isinstance(value, np.ndarray):
             return self.constant(value)
         if isinstance(value, DType):
             return records.ElementType(value.numpy)
         if dataclasses.is_dataclass(value):
             names = (field.name for field in dataclasses.fields(value))
-            fields = {name: self._field(getattr(value, name), known, depth) for name in names}
+            fields = {name: self._field(getattr(value, name), known) for name in names}
             return records.Instance(type(value).__module__, type(value).__name__, fields)
         if isinstance(value, Expr):
             return int(value)
@@ -171,19 +193,5 @@ def _border(part: Part, outputs: Sequence[Tensor]) -> tuple[list[Tensor], list[T
     return list(dict.fromkeys(taken)), list(dict.fromkeys(given))
 
 
-def _assumptions(graph: Graph) -> list[tuple[Expr, str, set[Expr]]]:
-    """Each condition with its message and its symbols, the limit on tensors of free size among them."""
-    tensors = (*graph.inputs.values(), *(tensor for node in graph.nodes() for tensor in node.outputs))
-    too_large = f"a tensor would be over the limit of {limits.TENSOR_ELEMENTS} elements"
-    sizes = dict.fromkeys(tensor.type.size for tensor in tensors)
-    conditions = graph.assumptions | {
-        as_expr(size <= limits.TENSOR_ELEMENTS, BOOL): too_large for size in sizes
-    }
-    return [(test, text, set(symbols_in(test))) for test, text in conditions.items() if not test.is_constant]
-
-
-def _take_conditions(conditions: list[tuple[Expr, str, set[Expr]]], known: set[Expr]) -> records.Conditions:
-    """Remove and encode the conditions that the sizes known by now decide."""
-    decided = {test: message for test, message, symbols in conditions if symbols <= known}
-    conditions[:] = [condition for condition in conditions if condition[0] not in decided]
-    return records.Conditions(formulas_of(list(decided)), list(decided.values()))
+def _encoded(messages: Mapping[Expr, str]) -> records.Conditions:
+    return records.Conditions(formulas_of(list(messages)), list(messages.values()))

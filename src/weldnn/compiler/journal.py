@@ -45,6 +45,7 @@ class Journal:
                     outputs=tuple(str(tensor.type) for tensor in kernel.outputs),
                     sources=tuple(sorted(self._sources(read))),
                     stopped=kernel.stopped,
+                    depth=kernel.depth,
                 )
             )
             self._writers.update(dict.fromkeys(kernel.outputs, number))

@@ -9,11 +9,16 @@ An instruction is a row of 64-bit words: `opcode, length, result, operands...`. 
 
 A plan starts with its setup, which depends only on the free dimensions and the thread count. Later runs at
 the same sizes skip that.
+
+Most buffers lie in one workspace. One whose size data decides, or that a loop carries, has a "block": two
+registers in a row, with the address and the capacity of memory that Python allocates when asked.
 """
 
 import msgspec
 
 HEADER_WORDS, OPERAND_WORDS = 3, 2
+# Sizes from data can be absurd. If their product wrapped around, it could pass the test against the limit.
+LARGEST_NUMBER = 2**61
 
 
 class Opcode:
@@ -27,7 +32,20 @@ class Opcode:
         STOP,
         # Decide how threads share a kernel. The operands are the fields of its `Workload`.
         SPLIT,
-        # Arithmetic on two operands, as `formulas` defines it.
+        # Return the status `result`, for good, if the operand is zero.
+        CHECK,
+        # Stop with `Status.PAUSED`, if the last pause was long ago.
+        POLL,
+        # See that the block `result` has more bytes than the operand. It keeps its content.
+        RESERVE,
+        # Exchange the block `result` with the one whose number is the operand.
+        SWAP,
+        # Operands: the address to write, the address to read, and a count of bytes.
+        COPY,
+        # The int64, or the byte, at an address.
+        LOAD,
+        LOAD_BYTE,
+        # Arithmetic on two operands, as `formulas` defines it. Sums and products stop at `LARGEST_NUMBER`.
         ADD,
         MULTIPLY,
         FLOOR_DIVIDE,
@@ -39,7 +57,7 @@ class Opcode:
         AND,
         OR,
         XOR,
-    ) = range(15)
+    ) = range(22)
 
 
 class Register:
@@ -48,6 +66,7 @@ class Register:
     (
         ZERO,
         # Set by the runtime: addresses, and the most threads that a kernel may use.
+        REGISTERS,
         CODE,
         INSTRUCTIONS,
         POOL,
@@ -71,12 +90,28 @@ class Register:
         BAD_INDEX,
         # How many workers a run wants the pool to have.
         WORKERS,
+        # The block that must grow and the bytes that it needs, then the most that any block has needed.
+        BLOCK,
+        BLOCK_BYTES,
+        MOST_BLOCK_BYTES,
+        # The clock at the last pause.
+        PAUSED_AT,
         ARGUMENTS,
-    ) = range(17)
+    ) = range(22)
 
 
 class Status:
-    DONE, BAD_INDEX, NEEDS_WORKSPACE, NEEDS_WORKERS = range(4)
+    """`FAILED` + n stands for the plan's failure number n."""
+
+    DONE, BAD_INDEX, NEEDS_WORKSPACE, NEEDS_WORKERS, NEEDS_BLOCK, PAUSED, FAILED = range(7)
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """What to say when a check fails: with the sizes of these symbols, or with an operand for its "{}"."""
+
+    message: str
+    symbols: tuple[str, ...] = ()
+    value: tuple[int, int] = (0, 0)
 
 
 class NativePlan(msgspec.Struct):
@@ -87,3 +122,8 @@ class NativePlan(msgspec.Struct):
     kernels: int
     # The register that gets the address of each blob of constants.
     constants: dict[str, int]
+    failures: list[Failure]
+    # The register of each free dimension, those that data decides among them.
+    symbols: dict[str, int]
+    # For each output whose size data decides: its block, and the register with its bytes.
+    measured_outputs: list[tuple[int, int]]

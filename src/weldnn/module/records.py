@@ -58,6 +58,8 @@ class KernelRecord(msgspec.Struct):
     outputs: tuple[str, ...]
     sources: tuple[int, ...]
     stopped: str
+    # The branches and loops around it, within its segment.
+    depth: int
 
 
 class Refusal(msgspec.Struct, frozen=True):
@@ -94,6 +96,10 @@ class Step(msgspec.Struct, tag=True):
 class Segment(Step):
     artifact: int
     symbols: list[str]
+    has_host_operators: bool
+    # Whether anything outside needs the sizes that it measures, and the outputs whose shapes have them.
+    gives_sizes: bool
+    measured_outputs: list[int]
 
 
 class HostCall(Step):

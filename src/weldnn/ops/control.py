@@ -11,20 +11,27 @@ import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InputError, NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import BOOL, INT8, Dim, Expr, as_expr, symbol, walk
+from weldnn.expr import BOOL, INT8, INT64, Dim, Expr, as_expr, maximum, symbol, walk
 from weldnn.graph import Graph, HostOperator, Tensor, TensorType, known_sizes, require, same_size
+from weldnn.runtime import interruption
 
 # Runs a compiled subgraph on an array for each input.
 Call: TypeAlias = Callable[[Any, Sequence[np.ndarray]], list[np.ndarray]]
 
+# Exporters write this many trips, or more, for a loop that only its condition ends.
+UNCOUNTED_TRIPS = 2**31 - 1
+SIZE_OUT_OF_RANGE = "the data gives the size {}, which is out of range"
+CHANGING_ROWS = "a loop collects results whose shape changes from trip to trip"
+TOO_MANY_ROWS = f"a loop collects more than the limit of {limits.TENSOR_ELEMENTS} elements"
+
 _serials = itertools.count()
-_trips: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("trips")
+_trips: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("trips", default=None)
 
 
 def new_size_name() -> str:
@@ -42,6 +49,12 @@ class DataSized(HostOperator):
 
     size_name: str = field(default_factory=new_size_name, kw_only=True, repr=False)
 
+    def owns(self, size: Dim) -> TypeGuard[Expr]:
+        """Whether this is one of the free dimensions that this operator decides."""
+        return (
+            isinstance(size, Expr) and size.op == "symbol" and size.data.name.split(".")[0] == self.size_name
+        )
+
 
 @dataclass(frozen=True)
 class Measure(DataSized):
@@ -57,7 +70,7 @@ class Measure(DataSized):
     def run(self, source: np.ndarray) -> Sequence[np.ndarray]:
         value = int(source.flat[self.position])
         if not -self.offset <= value <= limits.TENSOR_ELEMENTS - self.offset:
-            raise InputError(f"the data gives the size {value}, which is out of range")
+            raise InputError(SIZE_OUT_OF_RANGE.format(value))
         return [np.empty((0, value + self.offset), np.int8)]
 
 
@@ -76,6 +89,10 @@ def sizes_from_data(graph: Graph, source: Tensor, minimum: int = 0) -> list[Dim]
 
 class ControlFlow(DataSized):
     """A host operator with subgraphs. The runtime calls `drive` in place of `run`."""
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [value for value in vars(self).values() if isinstance(value, Graph)]
 
     def drive(self, call: Call, *inputs: Any, **unused: Any) -> Sequence[np.ndarray]:
         raise NotImplementedError
@@ -120,7 +137,7 @@ class If(ControlFlow):
 
 @dataclass(frozen=True)
 class Loop(ControlFlow):
-    """Inputs: the most trips (an integer), a condition, `carried` values, then operands that stay the same.
+    """Inputs: the most trips (an int64), a condition, `carried` values, then operands that stay the same.
 
     The body takes the trip's number (int64, rank 0), the condition, the carried values and the operands.
     It gives the next condition, the carried values, then any more. The results are the last carried values,
@@ -130,9 +147,16 @@ class Loop(ControlFlow):
     body: Graph = field(repr=False)
     carried: int
 
+    @property
+    def may_end_early(self) -> bool:
+        """Whether the body's condition is anything but true."""
+        condition = next(iter(self.body.outputs.values()))
+        is_true = condition.value is not None and condition.value.all()
+        return not is_true and condition is not list(self.body.inputs.values())[1]
+
     def infer(self, trips: Tensor, condition: Tensor, *operands: Tensor) -> tuple[TensorType, ...]:
-        message = f"the trip count is {trips.type}, wanted one integer"
-        require(trips.dtype.is_integer and trips.type.size == 1, message)
+        message = f"the trip count is {trips.type}, wanted one int64"
+        require(trips.dtype is INT64 and trips.type.size == 1, message)
         counter = Graph().constant(np.int64(0))
         local = _pass_to(self.body, (counter, condition, *operands))
         results = list(self.body.outputs.values())
@@ -140,9 +164,13 @@ class Loop(ControlFlow):
         require(len(results) > self.carried, message)
         _check_condition(condition)
         _check_condition(results[0])
-        types = _carried_types(self.body, 2, results[1 : 1 + self.carried])
+        types = _carried_types(self.body, results[1 : 1 + self.carried])
         stacked = results[1 + self.carried :]
-        types += [TensorType((data_size(self.size_name), *each.shape), each.dtype) for each in stacked]
+        length, known = data_size(self.size_name), known_sizes(trips)
+        is_sure = condition.value is not None and condition.value.all() and not self.may_end_early
+        if known and is_sure and (known[0] >= UNCOUNTED_TRIPS) != 1:
+            length = maximum(known[0], 0)
+        types += [TensorType((length, *each.shape), each.dtype) for each in stacked]
         return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
 
     def drive(
@@ -150,7 +178,7 @@ class Loop(ControlFlow):
     ) -> Sequence[np.ndarray]:
         values, fixed = operands[: self.carried], operands[self.carried :]
         rows: list[Sequence[np.ndarray]] = []
-        with _trip_counter() as count_trip:
+        with _trip_counter(trips.item() >= UNCOUNTED_TRIPS) as count_trip:
             for trip in range(trips.item()):
                 if not condition.item():
                     break
@@ -163,42 +191,18 @@ class Loop(ControlFlow):
         return [*values, *map(np.stack, zip(*rows))]
 
 
-@dataclass(frozen=True)
-class While(ControlFlow):
-    """Replaces its inputs with what `body` makes of them, for as long as `test` of them is true."""
-
-    test: Graph = field(repr=False)
-    body: Graph = field(repr=False)
-
-    def infer(self, *values: Tensor) -> tuple[TensorType, ...]:
-        local = _pass_to(self.test, values) | _pass_to(self.body, values)
-        require(len(self.test.outputs) == 1, f"the test gives {len(self.test.outputs)} results, wanted 1")
-        _check_condition(*self.test.outputs.values())
-        results = list(self.body.outputs.values())
-        require(len(results) == len(values), f"the body gives {len(results)} results, wanted {len(values)}")
-        types = _carried_types(self.body, 0, results)
-        return tuple(self._result_type(place, [kind], local) for place, kind in enumerate(types))
-
-    def drive(self, call: Call, *values: np.ndarray) -> Sequence[np.ndarray]:
-        with _trip_counter() as count_trip:
-            while call(self.test, values)[0].item():
-                count_trip()
-                values = tuple(call(self.body, values))
-        return values
-
-
 def settle_body(
-    types: Sequence[TensorType], build: Callable[[list[TensorType]], Graph], first_result: int = 0
+    types: Sequence[TensorType], build: Callable[[list[TensorType]], Graph]
 ) -> tuple[Graph, list[TensorType]]:
     """A loop's body, and the types that it carries: sizes that change from trip to trip become free.
 
-    `build` makes the body for carried values of the given types; they are its outputs from `first_result` on.
+    `build` makes the body for carried values of the given types; they follow the condition among its outputs.
     """
     types, freed = list(types), set()
     while True:
         body = build(types)
         before = list(types)
-        for place, (kind, result) in enumerate(zip(before, _output_types(body)[first_result:])):
+        for place, (kind, result) in enumerate(zip(before, _output_types(body)[1:])):
             shape = list(kind.shape)
             for axis, (size, after) in enumerate(zip(kind.shape, result.shape)):
                 if size != after and (place, axis) not in freed:
@@ -209,14 +213,19 @@ def settle_body(
             return body, types
 
 
+def endless_message() -> str:
+    return f"a loop has not ended after {limits.LOOP_TRIPS} trips, which is the limit"
+
+
 @contextlib.contextmanager
-def _trip_counter() -> Iterator[Callable[[], None]]:
+def _trip_counter(is_limited: bool) -> Iterator[Callable[[], None]]:
     """A function to call before each trip. Nested loops share one count, or they would multiply the limit."""
-    trips = _trips.get(None) or itertools.count(1)
+    trips = _trips.get() or (itertools.count(1) if is_limited else None)
 
     def count() -> None:
-        if next(trips) > limits.LOOP_TRIPS:
-            raise InputError(f"a loop has not ended after {limits.LOOP_TRIPS} trips, which is the limit")
+        interruption.check()
+        if trips and is_limited and next(trips) > limits.LOOP_TRIPS:
+            raise InputError(endless_message())
 
     token = _trips.set(trips)
     try:
@@ -229,9 +238,9 @@ def _add_row(rows: list[Sequence[np.ndarray]], row: Sequence[np.ndarray]) -> Non
     rows.append(row)
     for part, first in zip(row, rows[0]):
         if part.shape != first.shape:
-            raise InputError("a loop collects results whose shape changes from trip to trip")
+            raise InputError(CHANGING_ROWS)
         if len(rows) * part.size > limits.TENSOR_ELEMENTS:
-            raise InputError(f"a loop collects more than the limit of {limits.TENSOR_ELEMENTS} elements")
+            raise InputError(TOO_MANY_ROWS)
 
 
 def _output_types(graph: Graph) -> list[TensorType]:
@@ -264,8 +273,8 @@ def _pass_to(subgraph: Graph, operands: Sequence[Tensor]) -> set[Expr]:
     return local
 
 
-def _carried_types(body: Graph, first_input: int, results: Sequence[Tensor]) -> list[TensorType]:
-    types = [tensor.type for tensor in body.inputs.values()][first_input : first_input + len(results)]
+def _carried_types(body: Graph, results: Sequence[Tensor]) -> list[TensorType]:
+    types = [tensor.type for tensor in body.inputs.values()][2 : 2 + len(results)]
     require(len(types) == len(results), f"the body takes {len(types)} carried values, wanted {len(results)}")
     for kind, result in zip(types, results):
         require(kind.dtype is result.dtype, f"a loop carries {kind}, but its body gives {result.type}")

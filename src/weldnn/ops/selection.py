@@ -33,8 +33,7 @@ class TopK(DataSized):
     def infer(self, source: Tensor, count: Tensor) -> tuple[TensorType, ...]:
         require(0 <= self.axis < source.rank, f"axis is {self.axis}, wanted 0 to {source.rank - 1}")
         size, length = _count(count, self.size_name), source.shape[self.axis]
-        if known_sizes(count):
-            require(size <= length, f"the count is {size}, wanted at most {length}")
+        require(size <= length, f"top-k is asked for more than its {length} elements")
         shape = replaced(source.shape, self.axis, size)
         return TensorType(shape, source.dtype), TensorType(shape, self.index_dtype)
 

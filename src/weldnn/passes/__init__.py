@@ -15,6 +15,7 @@ from weldnn import settings
 from weldnn.errors import WeldError
 from weldnn.expr import INT8, UINT8
 from weldnn.graph import Graph
+from weldnn.ops.control import Loop
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
@@ -68,6 +69,10 @@ def _needed_passes(
 ) -> Iterator[tuple[str, Callable[[Graph], None]]]:
     """The passes in order. Each test sees the graph as the passes before have left it."""
     has = partial(has_operator, graph)
+    if has(Loop):
+        from weldnn.passes.simplify.loops import hoist
+
+        yield "loops", hoist
     # A space-to-batch starts with a reshape and a transpose.
     if has(Convolution) and has(Transpose, lambda node: isinstance(node.inputs[0].op, Reshape)):
         from weldnn.passes.simplify.dilation import restore_dilation

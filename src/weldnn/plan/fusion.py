@@ -10,7 +10,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from weldnn.expr import Dim
-from weldnn.graph import Graph, Node, Operator, Pattern, Tensor, dense_strides, replaced, typical
+from weldnn.graph import (
+    Graph,
+    HostOperator,
+    Node,
+    Operator,
+    Pattern,
+    Tensor,
+    dense_strides,
+    replaced,
+    typical,
+)
+from weldnn.graph.symbols import node_symbols
+from weldnn.ops.control import ControlFlow
 from weldnn.ops.movement import Broadcast, Concat, Resampling, Reshape, Slice, Tile, Transpose
 from weldnn.plan.groups import Accessors, Group
 from weldnn.plan.memory import Buffer, Role, View
@@ -42,6 +54,11 @@ def fuse(
 def _pattern(node: Node) -> Pattern:
     is_fusable = isinstance(node.op, Operator) and not isinstance(node.op, Concat)
     return getattr(node.op, "pattern") if is_fusable else Pattern.REDUCTION  # noqa: B009
+
+
+def _enters_subgraph(tensor: Tensor) -> bool:
+    """A subgraph is compiled by itself, so its inputs and outputs must be whole buffers."""
+    return any(isinstance(user.op, ControlFlow) for user in tensor.consumers)
 
 
 def _is_broadcast(source: Tensor, result: Tensor) -> bool:
@@ -118,6 +135,7 @@ class _Fuser:
     def run(self) -> list[Group]:
         for node in _fusing_order(self.graph):
             latest = max((self.ready.get(tensor, -1) for tensor in node.inputs), default=-1)
+            latest = max(latest, self._measured_after(node))
             if latest >= 0 and self._joins(node, latest):
                 self.groups[latest].epilogue.append(node)
                 self.group_of[node.output] = self.groups[latest]
@@ -134,7 +152,15 @@ class _Fuser:
         for group in self.groups:
             self._finish(group)
         self._place()
-        return _with_splits_joined([group for group in self.groups if self._has_work(group)])
+        groups = [group for group in self.groups if self._has_work(group)]
+        # A later cut may have a size that is not measured yet.
+        return groups if self.graph.measured else _with_splits_joined(groups)
+
+    def _measured_after(self, node: Node) -> int:
+        """The number of the last group that measures one of the node's sizes."""
+        measured = self.graph.measured
+        sizes = node_symbols([node]) if measured else ()
+        return max((self.ready.get(measured[size], -1) for size in sizes if size in measured), default=-1)
 
     def _joins(self, node: Node, latest: int) -> bool:
         group, pattern = self.groups[latest], _pattern(node)
@@ -153,13 +179,13 @@ class _Fuser:
             _pattern(user) is not Pattern.ELEMENTWISE for user in node.output.consumers
         ):
             return node.output in self.results or any(
-                isinstance(user.op, Concat) for user in node.output.consumers
+                isinstance(user.op, Concat | ControlFlow) for user in node.output.consumers
             )
         return not any(_is_broadcast(tensor, node.output) for tensor in inside)
 
     def _inlines(self, node: Node) -> _Inlined | None:
         pattern, tensor = _pattern(node), node.outputs[0]
-        if pattern is Pattern.REDUCTION or tensor in self.results:
+        if pattern is Pattern.REDUCTION or tensor in self.results or _enters_subgraph(tensor):
             return None
         moves_last_axis = isinstance(node.op, Transpose) and node.op.permutation[-1:] != (tensor.rank - 1,)
         # Each of a resize's several reads would be a gather.
@@ -194,7 +220,8 @@ class _Fuser:
             node for node in group.epilogue if _only_widens(node) and node.output not in self.results
         ]:
             if not any(
-                user in group.epilogue or isinstance(user.op, Concat) for user in node.output.consumers
+                user in group.epilogue or isinstance(user.op, Concat | ControlFlow)
+                for user in node.output.consumers
             ):
                 group.epilogue.remove(node)
                 del self.group_of[node.output]
@@ -224,6 +251,8 @@ class _Fuser:
     def _place(self) -> None:
         """Give each stored tensor its view, last first, so that a concat has its place before its parts."""
         views: dict[Tensor, View] = {}
+        # For each concat's buffer, the number of the group after which its size is known.
+        measured_after: dict[Buffer, int] = {}
         arguments = {tensor: slot for slot, tensor in enumerate(self.graph.inputs.values())} | self.results
         for tensor, slot in arguments.items():
             buffer = Buffer(tensor.dtype, tensor.type.size, Role.ARGUMENT, slot)
@@ -237,17 +266,28 @@ class _Fuser:
             if isinstance(op := group.anchor.op, Concat):
                 whole, corner = views[group.anchor.output], (0,) * group.anchor.output.rank
                 start: Dim = 0
+                measured = measured_after[whole.buffer] = max(
+                    measured_after.get(whole.buffer, -1), self._measured_after(group.anchor)
+                )
                 for part in group.anchor.inputs:
                     view = View(whole.buffer, whole.offset(replaced(corner, op.axis, start)), whole.strides)
-                    if part in self.group_of and part not in views:
+                    if part not in views and self._can_be_view(part, measured):
                         views[part] = view
                     elif part.type.size != 0:
                         group.copies.append((part, view))
                     start += part.shape[op.axis]
         self.accessors.views |= views
 
+    def _can_be_view(self, part: Tensor, measured_after: int) -> bool:
+        """Whether the producer of a concat's part can write it in place."""
+        if part not in self.group_of or _enters_subgraph(part) or isinstance(part.op, HostOperator):
+            return False
+        return self.ready[part] > measured_after
+
     @staticmethod
     def _has_work(group: Group) -> bool:
         if isinstance(group.anchor.op, Concat):
             return bool(group.copies)
-        return any(tensor.type.size != 0 for tensor in group.outputs)
+        return isinstance(group.anchor.op, HostOperator) or any(
+            tensor.type.size != 0 for tensor in group.outputs
+        )

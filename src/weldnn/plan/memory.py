@@ -48,7 +48,7 @@ class View:
         return as_expr(sum(terms, self.start))
 
 
-def _plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
+def plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
     """Lists of buffers whose lives do not overlap, given the buffers that each kernel touches, in order."""
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     slots: list[_Slot] = []
@@ -73,10 +73,11 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[d
     """The byte offset of each buffer and the total. Only the slots' sizes depend on free dimensions."""
     offsets: dict[Buffer, Dim] = {}
     total: Dim = 0
-    for slot in _plan_slots(uses):
+    for slot in plan_slots(uses):
         offsets |= dict.fromkeys(slot, total)
         sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
-        total = as_dim(total + round_up(functools.reduce(maximum, sizes), alignment))
+        # In a branch that is not taken, a size may come out negative.
+        total = as_dim(total + round_up(functools.reduce(maximum, sizes, as_expr(0)), alignment))
     return offsets, total
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from weldnn.errors import UnsupportedModelError
+from weldnn.expr import Expr
 from weldnn.graph import Graph, HostOperator, Node, Tensor, typical
-from weldnn.plan.symbols import node_symbols
+from weldnn.graph.symbols import node_symbols
 from weldnn.plan.work import byte_count, multiply_accumulates
 
 HOST = "host"
@@ -27,6 +28,8 @@ class Candidate(Protocol):
     copies: bool
 
     def refusal(self, node: Node) -> str | None: ...
+
+    def takes_host_operator(self, node: Node) -> bool: ...
 
 
 @dataclass
@@ -51,7 +54,8 @@ def place(graph: Graph, backends: Mapping[str, Candidate]) -> Placement:
     owners: dict[Node, str] = {}
     for node in nodes:
         if isinstance(node.op, HostOperator):
-            owners[node] = HOST
+            first = next(iter(backends))
+            owners[node] = first if backends[first].takes_host_operator(node) else HOST
             continue
         for name, backend in backends.items():
             reason = backend.refusal(node)
@@ -89,7 +93,8 @@ def _dissolve_islands(
                 for other in names[rank + 1 :]
                 if other in beside and (backends[name].copies or backends[other].copies)
             ]
-            if not heirs or _pays_for_copies(island, outputs):
+            has_host_operator = any(isinstance(node.op, HostOperator) for node in island)
+            if not heirs or has_host_operator or _pays_for_copies(island, outputs):
                 continue
             for heir in heirs:
                 if not any(backends[heir].refusal(node) for node in island):
@@ -160,7 +165,12 @@ def _cut(graph: Graph, nodes: Sequence[Node], owners: Mapping[Node, str]) -> lis
     return parts
 
 
-def segment_graph(nodes: Sequence[Node], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Graph:
+def segment_graph(
+    nodes: Sequence[Node],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    measured: Mapping[Expr, Tensor],
+) -> Graph:
     """The nodes as a graph of their own. Each of its outputs is a different result of one of them."""
     graph = Graph()
     copies = {tensor: Tensor(tensor.type, tensor.name) for tensor in inputs}
@@ -173,5 +183,6 @@ def segment_graph(nodes: Sequence[Node], inputs: Sequence[Tensor], outputs: Sequ
         copy.outputs = [Tensor(tensor.type, tensor.name, producer=copy) for tensor in node.outputs]
         copies.update(zip(node.outputs, copy.outputs))
     graph.outputs = {f"output{place}": copies[tensor] for place, tensor in enumerate(outputs)}
+    graph.measured = {size: copies[tensor] for size, tensor in measured.items()}
     graph.prune()
     return graph

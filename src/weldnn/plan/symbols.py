@@ -1,47 +1,39 @@
-"""The free dimensions that nodes use, and copies of graphs with or without them."""
+"""Conditions and formulas on free dimensions, and copies of graphs without them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from weldnn import limits
 from weldnn.errors import NeedsStaticShapes
-from weldnn.expr import INDEX, Dim, DType, Expr, as_dim, as_expr, constant, transform, walk
-from weldnn.graph import Graph, Node, Tensor, require
+from weldnn.expr import BOOL, INDEX, Dim, Expr, as_dim, as_expr, constant, transform, walk
+from weldnn.graph import Graph, Tensor, require
+from weldnn.graph.symbols import symbols_in
 from weldnn.module.formulas import FUNCTIONS, Formulas, Term
 
 
-def symbols_in(value: Any) -> list[Expr]:
-    """The symbols in a size, a shape, an operator, a subgraph or a list of these, each once."""
-    return [part for part in walk(*_expressions(value)) if part.op == "symbol"]
+class Conditions:
+    """Conditions on free dimensions, each with its message, that wait until their sizes are known."""
 
+    def __init__(self, messages: Mapping[Expr, str]) -> None:
+        self._waiting = [(test, text, set(symbols_in(test))) for test, text in messages.items()]
 
-def node_symbols(nodes: Iterable[Node]) -> list[Expr]:
-    return symbols_in(
-        [(node.op, [tensor.shape for tensor in (*node.inputs, *node.outputs)]) for node in nodes]
-    )
+    @staticmethod
+    def of(graph: Graph) -> Conditions:
+        """The graph's assumptions, and the limit on each tensor of free size."""
+        tensors = (*graph.inputs.values(), *(tensor for node in graph.nodes() for tensor in node.outputs))
+        too_large = f"a tensor would be over the limit of {limits.TENSOR_ELEMENTS} elements"
+        sizes = dict.fromkeys(tensor.type.size for tensor in tensors)
+        fits = {as_expr(size <= limits.TENSOR_ELEMENTS, BOOL): too_large for size in sizes}
+        return Conditions({test: text for test, text in (graph.assumptions | fits).items() if test.args})
 
-
-def node_types(node: Node) -> set[DType]:
-    """The types of a node's tensors, and those of the size arithmetic in its operator."""
-    return {each.dtype for each in (*node.inputs, *node.outputs)} | {
-        part.dtype for part in walk(*_expressions(node.op))
-    }
-
-
-def _expressions(value: Any) -> Iterator[Expr]:
-    if isinstance(value, Expr):
-        yield value
-    elif isinstance(value, tuple | list):
-        for part in value:
-            if not isinstance(part, int | float):
-                yield from _expressions(part)
-    elif isinstance(value, Graph):
-        yield from node_symbols(value.nodes())
-        yield from _expressions([*value.assumptions, *(tensor.shape for tensor in value.inputs.values())])
-    elif dataclasses.is_dataclass(value):
-        yield from _expressions([getattr(value, field.name) for field in dataclasses.fields(value)])
+    def take(self, known: set[Expr]) -> dict[Expr, str]:
+        """Remove and give those that these free dimensions decide."""
+        decided = {test: message for test, message, symbols in self._waiting if symbols <= known}
+        self._waiting = [condition for condition in self._waiting if condition[0] not in decided]
+        return decided
 
 
 def pinned_copy(graph: Graph, sizes: Mapping[Expr, int]) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import time
 import weakref
@@ -15,8 +16,9 @@ from weldnn.module import records
 from weldnn.runtime import interruption
 from weldnn.runtime.shapes import Conditions, Sizes, Types
 
-# For each step that ran: the step, the sizes that it ran at, and the seconds that each of its kernels took.
-Trace: TypeAlias = list[tuple["Step", Sizes, list[float]]]
+# For each step that ran: the step, the sizes that it ran at, and for each of its kernels the seconds that it
+# took and its calls.
+Trace: TypeAlias = list[tuple["Step", Sizes, list[float], list[int]]]
 
 
 class Step:
@@ -35,7 +37,8 @@ class Segment(Step):
         self, record: records.Segment, module: records.Module, backends: Mapping[str, Backend]
     ) -> None:
         super().__init__(record)
-        self.symbols = record.symbols
+        self.symbols, self.gives_sizes = record.symbols, record.gives_sizes
+        self._has_host_operators, self._measured_outputs = record.has_host_operators, record.measured_outputs
         self.executable = backends[record.report.backend].load(module.artifacts[record.artifact])
         # Every run holds its segment, so code is never freed under a thread that is still in it.
         weakref.finalize(self, self.executable.close).atexit = False
@@ -44,11 +47,30 @@ class Segment(Step):
         return tuple([sizes[name] for name in self.symbols])
 
     def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+        if self.gives_sizes or (self._has_host_operators and trace is not None):
+            return self._run_measuring(arrays, sizes, trace)
         results = self.output_types.allocate(sizes)
         if trace is None:
             self.executable.run((*arrays, *results), self.arguments(sizes))
         else:
-            trace.append((self, sizes, self.executable.profile((*arrays, *results), self.arguments(sizes))))
+            seconds = self.executable.profile((*arrays, *results), self.arguments(sizes))
+            trace.append((self, sizes, seconds, [1] * len(seconds)))
+        return results
+
+    def _run_measuring(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+        types = self.output_types
+        # Sizes that are not measured yet count as 0.
+        shapes = list(types.shapes(collections.defaultdict(int, sizes)))
+        for place in self._measured_outputs:
+            shapes[place] = (0,)
+        results = list(map(np.empty, shapes, types.dtypes))
+        found = self.executable.run_measuring((*arrays, *results), self.arguments(sizes), trace is not None)
+        sizes.update(found.sizes)
+        shapes = types.shapes(sizes)
+        for place, content in zip(self._measured_outputs, found.outputs):
+            results[place] = content.view(types.dtypes[place]).reshape(shapes[place])
+        if trace is not None:
+            trace.append((self, sizes, found.seconds, found.calls))
         return results
 
 
@@ -95,7 +117,7 @@ class HostCall(Step):
             results += self.output_types.allocate(sizes)[len(results) :]
         self._conditions.check(sizes)
         if trace is not None and not self.subprograms:
-            trace.append((self, sizes, [time.perf_counter() - start]))
+            trace.append((self, sizes, [time.perf_counter() - start], [1]))
         return results
 
 
@@ -124,7 +146,7 @@ class Program:
         # The one step, if the program's inputs and outputs are exactly that segment's.
         self.lone_segment: Segment | None = None
         if len(self.steps) == 1 and isinstance(step := self.steps[0], Segment) and step.outputs == slots:
-            self.lone_segment = step
+            self.lone_segment = None if step.gives_sizes else step
 
     def bind(self, shapes: Sequence[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
         """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""

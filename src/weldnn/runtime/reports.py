@@ -14,7 +14,7 @@ import msgspec
 from weldnn.errors import printable
 from weldnn.module.records import Refusal
 from weldnn.runtime.executor import Program, Step, Trace
-from weldnn.runtime.shapes import Numbers, Sizes
+from weldnn.runtime.shapes import Sizes
 
 _SHOWN_NAMES = 4
 
@@ -141,8 +141,13 @@ def few(names: Sequence[str]) -> str:
 
 
 def _work(step: Step, sizes: Sizes) -> Sequence[int | None]:
+    """Each kernel's multiply-accumulates and bytes in turn, or None where a size is not known."""
     work = step.report.work
-    return Numbers(work)(sizes) if sizes.keys() >= set(work.symbols) else [None] * len(work.results)
+    values = work.evaluate([sizes.get(name, 0) for name in work.symbols])
+    is_open = [name not in sizes for name in work.symbols]
+    for term in work.terms:
+        is_open.append(any(is_open[place] for place in term.arguments))
+    return [None if is_open[place] else value for place, value in zip(work.results, values)]
 
 
 def _kernels(program: Program | None, sizes: Sizes) -> dict[Step, list[Kernel]]:
@@ -151,12 +156,11 @@ def _kernels(program: Program | None, sizes: Sizes) -> dict[Step, list[Kernel]]:
         work = _work(step, sizes)
         found[step] = [
             Kernel(
-                **msgspec.structs.asdict(record),
+                **msgspec.structs.asdict(msgspec.structs.replace(record, depth=depth + record.depth)),
                 backend=step.report.backend,
                 multiply_accumulates=products,
                 bytes=traffic,
                 segment=segment,
-                depth=depth,
             )
             for record, products, traffic in zip(step.report.kernels, work[::2], work[1::2])
         ]
@@ -180,16 +184,22 @@ def profile_of(program: Program | None, traces: Sequence[Trace]) -> Profile:
     kernels = _kernels(program, {})
     samples: dict[int, list[float]] = collections.defaultdict(lambda: [0.0] * len(traces))
     for run, trace in enumerate(traces):
-        for step, _, seconds in trace:
+        for step, _, seconds, _ in trace:
             for kernel, time in zip(kernels[step], seconds, strict=True):
                 samples[kernel.number][run] += time
-    calls: dict[Step, list[Sequence[Any]]] = collections.defaultdict(list)
-    for step, sizes, _ in traces[-1]:
-        calls[step].append(_work(step, sizes))
-    timed = []
-    for step, works in calls.items():
-        totals = [sum(column) for column in zip(*works)]
-        for kernel, products, traffic in zip(kernels[step], totals[::2], totals[1::2]):
-            summed = dataclasses.replace(kernel, multiply_accumulates=products, bytes=traffic)
-            timed.append(KernelTime(summed, statistics.median(samples[kernel.number]), len(works)))
+    # For each kernel that ran: its calls, its multiply-accumulates and its bytes.
+    sums: dict[Kernel, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for step, sizes, _, calls in traces[-1]:
+        work = [value or 0 for value in _work(step, sizes)]
+        for kernel, count, products, traffic in zip(kernels[step], calls, work[::2], work[1::2]):
+            if count:
+                sums[kernel].update(calls=count, products=count * products, bytes=count * traffic)
+    timed = [
+        KernelTime(
+            dataclasses.replace(kernel, multiply_accumulates=summed["products"], bytes=summed["bytes"]),
+            statistics.median(samples[kernel.number]),
+            summed["calls"],
+        )
+        for kernel, summed in sums.items()
+    ]
     return Profile(tuple(sorted(timed, key=lambda item: item.kernel.number)))

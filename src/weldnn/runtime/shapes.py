@@ -36,8 +36,8 @@ class Conditions:
 
     def check(self, sizes: Sizes) -> None:
         if self._messages and not all(results := self._tests(sizes)):
-            known = ", ".join(f"{name!r} = {sizes[name]}" for name in self._tests.symbols)
-            raise ShapeMismatch(f"{self._messages[results.index(False)]}, where {known}")
+            known = {name: sizes[name] for name in self._tests.symbols}
+            raise ShapeMismatch.where(self._messages[results.index(False)], known)
 
 
 class Types:

@@ -127,7 +127,7 @@ def _check_kernels(model: Model, inputs: Any) -> tuple[KernelCheck, ...]:
     trace = model.trace(inputs)
     plan = model.plan
     worst: dict[int, KernelCheck] = {}
-    for step, _, _ in trace:
+    for step, *_ in trace:
         executable = getattr(step, "executable", None)
         if isinstance(executable, _CheckedExecutable):
             for stored, (error, tolerance) in zip(step.report.kernels, executable.errors):

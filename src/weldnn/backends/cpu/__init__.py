@@ -14,7 +14,7 @@ from weldnn.runtime import platform
 
 if TYPE_CHECKING:
     from weldnn.expr import Expr
-    from weldnn.graph import Graph
+    from weldnn.graph import Graph, Node
 
 
 class CpuBackend(Backend):
@@ -32,6 +32,11 @@ class CpuBackend(Backend):
     @property
     def identity(self) -> str:
         return repr(self.processor)
+
+    def takes_host_operator(self, node: Node) -> bool:
+        from weldnn.backends.cpu.schedules.measuring import is_native
+
+        return is_native(node)
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:

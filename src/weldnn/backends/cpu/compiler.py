@@ -2,92 +2,78 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from weldnn.backends.base import Artifact, KernelReport
-from weldnn.backends.cpu.assembler import Assembler, Instruction, Operand, number
-from weldnn.backends.cpu.constants import ConstantPool, is_constant
 from weldnn.backends.cpu.isa import instruction_set
 from weldnn.backends.cpu.library.loading import add_library, keep_library
 from weldnn.backends.cpu.library.structs import StructView, as_pointer
 from weldnn.backends.cpu.link import link
+from weldnn.backends.cpu.planner import Planner
 from weldnn.backends.cpu.processor import Processor
 from weldnn.backends.cpu.schedules import choose_kernels
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
+from weldnn.backends.cpu.steps import Nested, Scope, Step, WrittenKernel
 from weldnn.backends.cpu.writer import BAD_INDEX_FLAG, KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
 from weldnn.compiler import progress
 from weldnn.compiler.builds import Builds, new_builds
-from weldnn.expr import INDEX, UINT8, Dim, Expr, as_expr, constant, maximum
+from weldnn.expr import INDEX, UINT8, Dim, Expr, as_expr, constant
 from weldnn.expr.node import short_lived
-from weldnn.graph import Graph, round_up
-from weldnn.module.artifact import ALIGNMENT, SLACK
-from weldnn.module.bytecode import NativePlan, Opcode, Register, Status
+from weldnn.graph import Graph
+from weldnn.module.bytecode import Register
+from weldnn.ops.control import ControlFlow, Loop
 from weldnn.plan.denormals import nodes_needing_denormals
-from weldnn.plan.memory import Buffer, Role, plan_arena
-
-# Two cache lines, so that no two threads' scratch memory shares a pair that is fetched together.
-_SCRATCH_ALIGNMENT = 128
-
-
-class _WrittenKernel(NamedTuple):
-    """`parameters` are the free dimensions and the storages that it takes.
-
-    `build` is its number in `Builds`.
-    """
-
-    scheduled: ScheduledKernel
-    parameters: tuple[Any, ...]
-    build: int
-
-    def buffers(self, role: Role) -> list[Buffer]:
-        return [each for each in self.parameters if isinstance(each, Buffer) and each.role is role]
+from weldnn.plan.groups import Group
+from weldnn.plan.memory import Buffer, Role
 
 
 class CpuCompiler:
     def __init__(self, graph: Graph, symbols: Sequence[Expr], processor: Processor) -> None:
-        self._graph, self._isa = graph, instruction_set(processor)
-        self._arguments = len(graph.inputs) + len(graph.outputs)
-        self._plan = Assembler(self._arguments, symbols)
-        self._constants = ConstantPool()
-        self._constant_registers: dict[str, int] = {}
-        self._addresses: dict[Buffer, Operand] = {}
+        self._graph, self._symbols, self._isa = graph, symbols, instruction_set(processor)
+        self._reports: list[KernelReport] = []
         # For one thread, once `compile` has run.
         self.workspace_bytes: Dim = 0
 
     def compile(self) -> tuple[Artifact, list[KernelReport]]:
         with new_builds() as builds:
             library = add_library(builds)
-            scheduled = choose_kernels(self._graph, self._isa)
-            needing = nodes_needing_denormals(self._graph)
-            kernels = [
-                self._write(kernel, builds, keeps_denormals=not needing.isdisjoint(kernel.nodes))
-                for kernel in progress.track(scheduled, "Writing kernels", len(scheduled))
-            ]
+            scope = self._scope(self._graph, builds, depth=0)
             objects = builds.objects()
         keep_library(None if library is None else objects[library])
-        used = list(dict.fromkeys(kernel.build for kernel in kernels))
+        used = list(dict.fromkeys(kernel.build for kernel in scope.kernels()))
         code, symbols = link([objects[build] for build in used])
         offsets = {build: exported["kernel"] for build, exported in zip(used, symbols)}
-        self._plan_memory(kernels)
-        for place, kernel in enumerate(kernels):
-            self._launch(place, kernel, offsets[kernel.build])
-        plan = NativePlan(self._plan.registers, self._arguments, len(kernels), self._constant_registers)
-        blobs = {
-            "code": memoryview(code),
-            "instructions": self._plan.encode().data,
-            **self._constants.blobs(),
-        }
-        return Artifact(msgspec.to_builtins(plan), blobs), [_report(kernel) for kernel in scheduled]
+        planner = Planner(scope, self._symbols, offsets)
+        self.workspace_bytes = planner.memory.workspace_bytes
+        blobs = {"code": memoryview(code), "instructions": planner.plan.encode().data}
+        description = msgspec.to_builtins(planner.description(len(self._reports)))
+        return Artifact(description, blobs | planner.constants.blobs()), self._reports
+
+    def _scope(self, graph: Graph, builds: Builds, depth: int) -> Scope:
+        scheduled, needing = choose_kernels(graph, self._isa), nodes_needing_denormals(graph)
+        steps: list[Step] = []
+        for item in scheduled if depth else progress.track(scheduled, "Writing kernels", len(scheduled)):
+            if isinstance(item, Group):
+                self._reports.append(KernelReport("control flow", item.nodes, item.outputs, "", depth))
+                steps.append(
+                    Nested(item, [self._scope(each, builds, depth + 1) for each in _subgraphs(item)])
+                )
+                continue
+            parameters, source = self._write(item, keeps_denormals=not needing.isdisjoint(item.nodes))
+            steps.append(WrittenKernel(item, parameters, builds.add(source), len(self._reports)))
+            last = item.groups[-1]
+            self._reports.append(KernelReport(item.schedule, item.nodes, last.outputs, last.stopped, depth))
+        return Scope(graph, steps)
 
     @short_lived()
-    def _write(self, kernel: ScheduledKernel, builds: Builds, keeps_denormals: bool) -> _WrittenKernel:
-        """`kernel(registers, operands, scratch, first row, row stop, first column, column stop)`.
+    def _write(self, kernel: ScheduledKernel, keeps_denormals: bool) -> tuple[tuple[Any, ...], str]:
+        """The operands and the IR of `kernel(registers, operands, scratch, *bounds of rows and columns)`.
 
         Its text holds no address or offset, so equal layers give equal kernels in any model.
         """
@@ -118,60 +104,15 @@ class CpuCompiler:
             emit(writer, *bounds)
         parameters = writer.define_captured(find)
         writer.finish("kernel", exported=True)
-        return _WrittenKernel(kernel, parameters, builds.add(str(module)))
-
-    def _plan_memory(self, kernels: Sequence[_WrittenKernel]) -> None:
-        """The workspace holds the arena, then each thread's scratch memory."""
-        plan = self._plan
-        offsets, arena = plan_arena([kernel.buffers(Role.ARENA) for kernel in kernels])
-        sizes = dict.fromkeys(as_expr(self._place_scratch(kernel)) for kernel in kernels)
-        scratch_start = round_up(arena + SLACK, _SCRATCH_ALIGNMENT)
-        scratch_bytes = round_up(functools.reduce(maximum, sizes, constant(0)) + SLACK, _SCRATCH_ALIGNMENT)
-        self.workspace_bytes = scratch_start + scratch_bytes
-        each = plan.compute(Opcode.ADD, plan.size(scratch_bytes), number(0), result=Register.SCRATCH_BYTES)
-        all_scratch = plan.multiply(each, Operand(Register.THREADS))
-        plan.compute(Opcode.ADD, plan.size(scratch_start), all_scratch, result=Register.WORKSPACE_BYTES)
-        plan.ask_python(Status.NEEDS_WORKSPACE)
-        workspace = Operand(Register.WORKSPACE)
-        plan.compute(Opcode.ADD, workspace, plan.size(scratch_start), result=Register.SCRATCH)
-        slots = {offset: plan.add(workspace, plan.size(offset)) for offset in dict.fromkeys(offsets.values())}
-        self._addresses |= {buffer: slots[offset] for buffer, offset in offsets.items()}
-
-    def _place_scratch(self, kernel: _WrittenKernel) -> Dim:
-        total: Dim = 0
-        for buffer in kernel.buffers(Role.SCRATCH):
-            self._addresses[buffer] = self._plan.size(total)
-            total += round_up(buffer.size * buffer.dtype.size, ALIGNMENT)
-        return total
-
-    def _launch(self, place: int, kernel: _WrittenKernel, offset: int) -> None:
-        plan, workload = self._plan, kernel.scheduled.workload
-        split = (
-            plan.compute(Opcode.SPLIT, *map(plan.size, workload)) if workload.is_ever_shared else number(0)
-        )
-        operands = [
-            Operand(Register.CODE, offset),
-            split,
-            plan.size(workload.rows),
-            plan.size(workload.columns),
-        ]
-        plan.body.append(
-            Instruction(Opcode.LAUNCH, place, [*operands, *map(self._operand, kernel.parameters)])
-        )
-
-    def _operand(self, parameter: Any) -> Operand:
-        if isinstance(parameter, Expr):
-            return self._plan.size(parameter)
-        if is_constant(parameter):
-            blob, offset = self._constants.place(parameter)
-            if blob not in self._constant_registers:
-                self._constant_registers[blob] = self._plan.new_register()
-            return Operand(self._constant_registers[blob], offset)
-        if parameter.role is Role.ARGUMENT:
-            return Operand(Register.ARGUMENTS + parameter.slot)
-        return self._addresses[parameter]
+        return parameters, str(module)
 
 
-def _report(kernel: ScheduledKernel) -> KernelReport:
-    last = kernel.groups[-1]
-    return KernelReport(kernel.schedule, kernel.nodes, last.outputs, last.stopped)
+def _subgraphs(group: Group) -> list[Graph]:
+    """The body of a counted loop goes without its condition, which it would only copy in every trip."""
+    op = group.anchor.op
+    assert isinstance(op, ControlFlow)
+    if not isinstance(op, Loop) or op.may_end_early:
+        return op.subgraphs
+    body = copy.copy(op.body)
+    body.outputs = dict(list(body.outputs.items())[1:])
+    return [body]

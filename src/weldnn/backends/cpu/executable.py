@@ -8,11 +8,12 @@ import time
 import msgspec
 import numpy as np
 
-from weldnn.backends.base import Artifact, Executable
+from weldnn.backends.base import Artifact, Executable, Measured
 from weldnn.backends.cpu.library.loading import load_library
-from weldnn.errors import DeviceError, InputError
+from weldnn.errors import DeviceError, InputError, ShapeMismatch
+from weldnn.module.artifact import ALIGNMENT, SLACK
 from weldnn.module.bytecode import NativePlan, Register, Status
-from weldnn.runtime import platform
+from weldnn.runtime import interruption, platform
 from weldnn.runtime.pool import MOST_THREADS, shared_pool
 
 # A workspace with more unused bytes than this, and three times as many as it uses, is made smaller.
@@ -23,14 +24,30 @@ _CACHE_LINE_WORDS = 8
 class _Workspace:
     """The registers and the memory of one run at a time."""
 
-    __slots__ = ("address", "memory", "registers", "sizes")
+    __slots__ = ("address", "blocks", "has_large_block", "memory", "registers", "sizes")
 
     def __init__(self, initial: np.ndarray) -> None:
         # A spare line on each side keeps other data out of the lines that every thread reads.
         self.registers = np.pad(initial, _CACHE_LINE_WORDS)[_CACHE_LINE_WORDS:-_CACHE_LINE_WORDS]
         self.address = ctypes.c_void_p(platform.address_of(self.registers))
+        self.registers[Register.REGISTERS] = self.address.value
         self.memory = memoryview(b"")
         self.sizes: tuple[int, ...] | None = None
+        # By address, since loops swap them.
+        self.blocks: dict[int, np.ndarray] = {}
+        self.has_large_block = False
+
+    def grow_block(self) -> None:
+        """By half more than is needed, so that a block that grows in every trip is seldom copied."""
+        block, needed = self.registers[[Register.BLOCK, Register.BLOCK_BYTES]].tolist()
+        capacity = needed + needed // 2 + ALIGNMENT
+        memory = np.empty(capacity + ALIGNMENT + SLACK, np.uint8)
+        memory = memory[-platform.address_of(memory) % ALIGNMENT :][:capacity]
+        old = self.blocks.pop(int(self.registers[block]), memory[:0])
+        memory[: len(old)] = old
+        self.blocks[platform.address_of(memory)] = memory
+        self.registers[block : block + 2] = platform.address_of(memory), capacity
+        self.has_large_block |= capacity > _SPARE_BYTES
 
 
 class CpuExecutable(Executable):
@@ -66,7 +83,8 @@ class CpuExecutable(Executable):
             self._restart(workspace, sizes)
         while status := self._call(workspace.address, arrays):
             self._answer(workspace, status)
-        self._idle.append(workspace)
+        if not workspace.has_large_block or self._is_worth_keeping(workspace):
+            self._idle.append(workspace)
 
     def _restart(self, workspace: _Workspace, sizes: tuple[int, ...]) -> None:
         first = Register.ARGUMENTS + self._plan.arguments
@@ -80,22 +98,47 @@ class CpuExecutable(Executable):
             self._fit_memory(workspace)
         elif status == Status.NEEDS_WORKERS:
             self._pool.start_workers(int(workspace.registers[Register.WORKERS]))
-        else:
+        elif status == Status.BAD_INDEX or workspace.registers[Register.BAD_INDEX]:
             raise InputError("an index in the data is out of range")
+        elif status == Status.NEEDS_BLOCK:
+            workspace.grow_block()
+        elif status == Status.PAUSED:
+            interruption.check()
+        else:
+            failure = self._plan.failures[status - Status.FAILED]
+            if not failure.symbols:
+                register, number = failure.value
+                raise InputError(failure.message.format(int(workspace.registers[register]) + number))
+            sizes = self._sizes(workspace)
+            raise ShapeMismatch.where(failure.message, {name: sizes[name] for name in failure.symbols})
+
+    def _sizes(self, workspace: _Workspace) -> dict[str, int]:
+        values = workspace.registers.tolist()
+        return {name: values[register] for name, register in self._plan.symbols.items()}
+
+    def _is_wasted(self, held: int, needed: int) -> bool | None:
+        """Whether to give memory back. It is None where there is too much, but not yet for long enough."""
+        is_wasteful = held - needed > max(_SPARE_BYTES, 3 * needed)
+        self._small_requests = self._small_requests + 1 if is_wasteful else 0
+        if self._small_requests < self._patience:
+            return None if is_wasteful else False
+        # Where large requests keep coming back, fresh pages for each would slow them down.
+        self._patience, self._small_requests = 4 * self._patience, 0
+        self._idle.clear()
+        return True
+
+    def _is_worth_keeping(self, workspace: _Workspace) -> bool:
+        needed = int(workspace.registers[Register.MOST_BLOCK_BYTES])
+        workspace.registers[Register.MOST_BLOCK_BYTES] = 0
+        return not self._is_wasted(max(map(len, workspace.blocks.values())), needed)
 
     def _fit_memory(self, workspace: _Workspace) -> None:
         needed = int(workspace.registers[Register.WORKSPACE_BYTES])
-        spare = len(workspace.memory) - needed
-        is_wasteful = spare > max(_SPARE_BYTES, 3 * needed)
-        self._small_requests = self._small_requests + 1 if is_wasteful else 0
-        if self._small_requests >= self._patience:
-            # Where large requests keep coming back, fresh pages for each would slow them down.
-            self._patience, self._small_requests = 4 * self._patience, 0
-            self._idle.clear()
-        elif spare >= 0:
-            if is_wasteful:
-                # The next run must come here again, to be counted.
-                workspace.sizes = None
+        is_wasted = self._is_wasted(len(workspace.memory), needed)
+        if is_wasted is None:
+            # The next run must come here again, to be counted.
+            workspace.sizes = None
+        if not is_wasted and needed <= len(workspace.memory):
             return
         workspace.memory = memoryview(b"")
         try:
@@ -106,16 +149,32 @@ class CpuExecutable(Executable):
         workspace.registers[Register.WORKSPACE] = platform.address_of(workspace.memory)
 
     def profile(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> list[float]:
-        self.run(arrays, sizes)
-        workspace = self._idle.pop() if self._idle else _Workspace(self._initial)
-        self._restart(workspace, sizes)
+        return self.run_measuring(arrays, sizes, timed=True).seconds
+
+    def run_measuring(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...], timed: bool) -> Measured:
+        if timed:
+            self.run(arrays, sizes)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._initial)
+        if workspace.sizes != sizes:
+            self._restart(workspace, sizes)
         # For each kernel, its clock ticks and its calls.
-        counts = np.zeros((self._plan.kernels, 2), np.int64)
-        workspace.registers[Register.PROFILE] = platform.address_of(counts)
+        counts = np.zeros((self._plan.kernels if timed else 0, 2), np.int64)
+        workspace.registers[Register.PROFILE] = platform.address_of(counts) if timed else 0
         start, first_tick = time.perf_counter(), self._clock()
         while status := self._call(workspace.address, arrays):
             self._answer(workspace, status)
         tick_seconds = (time.perf_counter() - start) / max(self._clock() - first_tick, 1)
         workspace.registers[Register.PROFILE] = 0
-        self._idle.append(workspace)
-        return [ticks * tick_seconds for ticks, _ in counts.tolist()]
+        outputs = [
+            workspace.blocks[int(workspace.registers[block])][: workspace.registers[size]].copy()
+            for block, size in self._plan.measured_outputs
+        ]
+        found = Measured(
+            self._sizes(workspace), outputs, (counts[:, 0] * tick_seconds).tolist(), counts[:, 1].tolist()
+        )
+        if not workspace.has_large_block or self._is_worth_keeping(workspace):
+            self._idle.append(workspace)
+        return found

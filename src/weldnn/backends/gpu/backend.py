@@ -51,7 +51,7 @@ class GpuBackend(Backend):
         return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
 
     def refusal(self, node: Node) -> str | None:
-        from weldnn.plan.symbols import node_types
+        from weldnn.graph.symbols import node_types
 
         lacking = sorted({"float64", "uint64"} & {dtype.name for dtype in node_types(node)})
         return f"GPU kernels have no {' or '.join(lacking)}" if lacking else None

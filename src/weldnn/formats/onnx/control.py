@@ -13,6 +13,7 @@ from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
 from weldnn.ops.indexing import gather
+from weldnn.ops.loops import add_loop
 from weldnn.ops.movement import reverse_axis, stack
 
 if TYPE_CHECKING:
@@ -91,8 +92,8 @@ def _add_loop(
     def build(types: list[TensorType]) -> Graph:
         return _subgraph(node, body, [TensorType((), INT64), condition.type, *types], captured)
 
-    graph, _ = control.settle_body([tensor.type for tensor in carried], build, first_result=1)
-    return node.graph.add_all(control.Loop(graph, len(carried)), *inputs, *_runtime_values(captured))
+    graph, _ = control.settle_body([tensor.type for tensor in carried], build)
+    return add_loop(node.graph, graph, len(carried), *inputs, *_runtime_values(captured))
 
 
 @converts("Loop")
@@ -146,8 +147,7 @@ def scan(node: OnnxNode) -> list[Tensor]:
     trips = node.as_scalar(node.graph.literal(lengths[:1]))
     results = _add_loop(node, proto, body, [trips, node.graph.constant(True), *inputs[:states]], captured)
     for place, (axis, backwards) in enumerate(_scan_layouts(node, "output", len(results) - states), states):
-        # A loop may end early, so the length of its result is a free size. A scan makes every trip.
-        stacked = node.reshape(results[place], (lengths[0], *results[place].shape[1:]))
+        stacked = results[place]
         order = list(range(1, stacked.rank))
         order.insert(normal_axis(axis, stacked.rank), 0)
         results[place] = node.transpose(reverse_axis(node.graph, stacked, 0) if backwards else stacked, order)

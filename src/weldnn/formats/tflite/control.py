@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
-from weldnn.expr import BOOL
+from weldnn.expr import BOOL, INT64
 from weldnn.formats.tflite.operation import Operation, Value, converts
 from weldnn.formats.tflite.scope import TfliteScope
 from weldnn.formats.tflite.sharing import MAY_USE_VARIABLES
 from weldnn.formats.tflite.tensors import tensor_type
 from weldnn.formats.tflite.variables import Handle, TrackedVariables
 from weldnn.graph import Graph, Tensor, TensorType, require
-from weldnn.ops.control import If, While, settle_body
+from weldnn.ops.control import UNCOUNTED_TRIPS, If, settle_body
 from weldnn.ops.elementwise import Where
+from weldnn.ops.loops import add_loop
+from weldnn.ops.movement import reshape
 
 # Driving a loop from the host costs far more than one step of a recurrent layer, but each unrolled trip adds
 # to the time that compiling takes. The limit on operators is for the whole model.
@@ -92,11 +94,12 @@ class _SubgraphBoundary:
         self._handles = list(variables)
         self.inputs = _tensors(operands, fixed) + list(variables.values())
 
-    def build(
-        self, number: int, types: Sequence[TensorType], dropped: set[int], is_condition: bool = False
-    ) -> Graph:
-        """A subgraph as a graph of its own, without its results at the positions `dropped`."""
+    def build(self, types: Sequence[TensorType], number: int, test: int | None = None) -> Graph:
+        """A subgraph as a graph of its own. With a `test`, it is the body of a `Loop`, and ends with that."""
         graph = Graph()
+        if test is not None:
+            graph.input("trip", (), INT64)
+            graph.input("condition", (), BOOL)
         inputs = iter([graph.input(str(at), kind.shape, kind.dtype) for at, kind in enumerate(types)])
         arguments = [
             _copied_into(graph, operand) if at in self._fixed else next(inputs)
@@ -104,12 +107,17 @@ class _SubgraphBoundary:
         ]
         variables = TrackedVariables(graph, is_main=False)
         variables.current.update(zip(self._handles, inputs))
-        results = _tensors(self._scope.nested(number, graph, variables).call(arguments), dropped)
+        values = self._scope.nested(number, graph, variables).call(arguments)
+        results = _tensors(values, set() if test is None else self._fixed)
+        if test is not None:
+            require(
+                len(values) == len(arguments),
+                f"the body gives {len(values)} results, wanted {len(arguments)}",
+            )
+            results.insert(0, _condition(self._scope.nested(test, graph, variables), values))
         if len(variables.current) > len(self._handles):
             raise UnsupportedModelError("a variable that is first set inside a branch or a loop")
-        if not is_condition:
-            results += variables.current.values()
-        graph.outputs = {str(at): result for at, result in enumerate(results)}
+        graph.outputs = {str(at): result for at, result in enumerate([*results, *variables.current.values()])}
         return graph
 
     def results(self, outputs: list[Tensor]) -> list[Tensor]:
@@ -117,6 +125,13 @@ class _SubgraphBoundary:
         count = len(outputs) - len(self._handles)
         self._scope.variables.current.update(zip(self._handles, outputs[count:]))
         return outputs[:count]
+
+
+def _condition(test: TfliteScope, operands: list[Value]) -> Tensor:
+    results = _tensors(test.call(operands), set())
+    require(len(results) == 1, f"the test gives {len(results)} results, wanted 1")
+    require(results[0].type.size == 1, f"the condition is {results[0].type}, wanted one bool")
+    return reshape(test.graph, results[0], ())
 
 
 def _is_known(value: Value) -> bool:
@@ -146,7 +161,7 @@ def _if(operation: Operation) -> Sequence[Value]:
     fixed = {at for at, operand in enumerate(operands) if _is_known(operand)}
     boundary = _SubgraphBoundary(operation.scope, operands, fixed, branches)
     types = [tensor.type for tensor in boundary.inputs]
-    op = If(*(boundary.build(branch, types, set()) for branch in branches))
+    op = If(*(boundary.build(types, branch) for branch in branches))
     return boundary.results(operation.graph.add_all(op, condition, *boundary.inputs))
 
 
@@ -189,9 +204,10 @@ def _while(operation: Operation) -> Sequence[Value]:
         for at, (operand, before, after) in enumerate(zip(operands, record.inputs, record.outputs))
         if before == after and _is_known(operand)
     }
+    graph, first = operation.graph, _condition(operation.scope.nested(test), operands)
     boundary = _SubgraphBoundary(operation.scope, operands, fixed, (test, body))
     types = [tensor.type for tensor in boundary.inputs]
-    body_graph, types = settle_body(types, lambda carried: boundary.build(body, carried, fixed))
-    op = While(boundary.build(test, types, set(), is_condition=True), body_graph)
-    results = iter(boundary.results(operation.graph.add_all(op, *boundary.inputs)))
+    body_graph, _ = settle_body(types, lambda carried: boundary.build(carried, body, test))
+    trips = graph.constant(UNCOUNTED_TRIPS, INT64)
+    results = iter(boundary.results(add_loop(graph, body_graph, len(types), trips, first, *boundary.inputs)))
     return [operand if at in fixed else next(results) for at, operand in enumerate(operands)]

@@ -10,14 +10,30 @@ from weldnn.backends.cpu.library.pool import PoolWriter, call_kernel, emit_split
 from weldnn.backends.cpu.library.structs import StructView, as_pointer
 from weldnn.backends.cpu.processor import baseline_processor
 from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER, Function, LlvmModule
-from weldnn.expr import BOOL, INDEX, INT32, Expr, cast, constant, equal, maximum, minimum, select
-from weldnn.module.bytecode import HEADER_WORDS, OPERAND_WORDS, Opcode, Register, Status
+from weldnn.expr import (
+    BOOL,
+    INDEX,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    Expr,
+    cast,
+    clamp,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    select,
+)
+from weldnn.module.bytecode import HEADER_WORDS, LARGEST_NUMBER, OPERAND_WORDS, Opcode, Register, Status
 from weldnn.runtime.pool import MOST_THREADS, Header, Station
 
 _ARITHMETIC: dict[int, Callable[[Expr, Expr], Expr]] = {
-    Opcode.ADD: lambda a, b: a + b,
-    Opcode.MULTIPLY: lambda a, b: a * b,
+    Opcode.FLOOR_DIVIDE: lambda a, b: a // b,
+    Opcode.MODULO: lambda a, b: select(equal(b, 0), 0, a - a // b * b),
     Opcode.MINIMUM: minimum,
     Opcode.MAXIMUM: maximum,
     Opcode.LESS: lambda a, b: cast(a < b, INDEX),
@@ -29,6 +45,9 @@ _ARITHMETIC: dict[int, Callable[[Expr, Expr], Expr]] = {
 # Of a launch: the kernel's address, its split, and the rows and columns of its grid.
 _LAUNCH_OPERANDS = 4
 _RUNNING, _NO_STATION_YET = -1, -2
+# A few milliseconds: x86's clock ticks at some gigahertz, and Arm's at 24 to 1000 megahertz.
+_TICKS_BETWEEN_PAUSES = {"x86_64": 2**23, "aarch64": 2**18}
+_COPIED_BYTES = 32
 
 
 @functools.cache
@@ -77,10 +96,7 @@ class _Interpreter:
             opcode, length, result = map(instruction.number, range(HEADER_WORDS))
             operands = instruction.part(HEADER_WORDS)
             writer.assign(self.next, place + length)
-            with writer.when(equal(opcode, Opcode.LAUNCH)):
-                self._launch(place, result, operands)
-            with writer.when(~equal(opcode, Opcode.LAUNCH)):
-                self._other(opcode, result, operands)
+            self._execute(place, opcode, result, operands)
             again.append(writer(equal(writer.value_of(self.status), _RUNNING)))
         registers.set(Register.NEXT, writer.get(self.next))
         if self.pool:
@@ -93,25 +109,79 @@ class _Interpreter:
             "interpret", result=writer(cast(select(is_bad, Status.BAD_INDEX, status), INT32))
         )
 
-    def _other(self, opcode: Expr, result: Expr, operands: StructView) -> None:
+    def _execute(self, place: Expr, opcode: Expr, result: Expr, operands: StructView) -> None:
         writer, registers = self.writer, self.registers
         first, second = operands.operand(0, registers), operands.operand(1, registers)
-        with writer.when(equal(opcode, Opcode.JUMP_IF_ZERO) & equal(first, 0)):
-            writer.assign(self.next, result)
-        with writer.when(equal(opcode, Opcode.STOP)):
+
+        def if_zero(local: Value) -> None:
+            with writer.when(equal(first, 0)):
+                writer.assign(local, result)
+
+        def stop() -> None:
             writer.assign(self.next, result)
             writer.assign(self.status, first)
-        if self.pool:
-            with writer.when(equal(opcode, Opcode.SPLIT)):
-                fields = (operands.operand(place, registers, (0, 2**62)) for place in range(5))
-                registers.set(result, emit_split(writer, self.threads, *fields))
-        with writer.when(equal(opcode, Opcode.FLOOR_DIVIDE) | equal(opcode, Opcode.MODULO)):
-            quotient = first // second
-            remainder = select(equal(second, 0), 0, first - quotient * second)
-            registers.set(result, select(equal(opcode, Opcode.MODULO), remainder, quotient))
-        for code, formula in _ARITHMETIC.items():
-            with writer.when(equal(opcode, code)):
-                registers.set(result, formula(first, second))
+
+        def split() -> None:
+            fields = (operands.operand(place, registers) for place in range(5))
+            sizes = (writer.opaque(maximum(field, 0)) for field in fields)
+            registers.set(result, emit_split(writer, self.threads, *sizes))
+
+        def load(dtype: DType) -> None:
+            registers.set(result, writer.convert(writer.read(as_pointer(writer, first), dtype), INDEX))
+
+        def saturating(name: str, *more: Value) -> None:
+            exact = writer.intrinsic(f"{name}.sat.i64", INDEX, 1, writer(first), writer(second), *more)
+            registers.set(result, clamp(writer.bind(exact), -LARGEST_NUMBER, LARGEST_NUMBER))
+
+        def arithmetic(formula: Callable[[Expr, Expr], Expr]) -> None:
+            registers.set(result, formula(first, second))
+
+        cases: dict[int, Callable[[], None]] = {
+            Opcode.LAUNCH: lambda: self._launch(place, result, operands),
+            Opcode.JUMP_IF_ZERO: lambda: if_zero(self.next),
+            Opcode.CHECK: lambda: if_zero(self.status),
+            Opcode.STOP: stop,
+            Opcode.POLL: self._poll,
+            Opcode.RESERVE: lambda: self._reserve(result, first),
+            Opcode.SWAP: lambda: self._swap(result, first),
+            Opcode.COPY: lambda: self._copy(first, second, operands.operand(2, registers, (0, 2**62))),
+            Opcode.LOAD: lambda: load(INT64),
+            Opcode.LOAD_BYTE: lambda: load(UINT8),
+            Opcode.ADD: lambda: saturating("sadd"),
+            Opcode.MULTIPLY: lambda: saturating("smul.fix", writer.literal(0, INT32)),
+        }
+        cases |= {code: functools.partial(arithmetic, formula) for code, formula in _ARITHMETIC.items()}
+        writer.switch(opcode, cases | {Opcode.SPLIT: split} if self.pool else cases)
+
+    def _poll(self) -> None:
+        writer, registers, now = self.writer, self.registers, self._clock()
+        elapsed = now - registers.number(Register.PAUSED_AT)
+        # The clock may go back when a thread moves to another core.
+        with writer.when((elapsed > _TICKS_BETWEEN_PAUSES[writer.isa.processor.machine]) | (elapsed < 0)):
+            registers.set(Register.PAUSED_AT, now)
+            writer.assign(self.status, constant(Status.PAUSED))
+
+    def _reserve(self, block: Expr, size: Expr) -> None:
+        writer, registers = self.writer, self.registers
+        registers.set(Register.MOST_BLOCK_BYTES, maximum(registers.number(Register.MOST_BLOCK_BYTES), size))
+        with writer.when(size >= registers.number(block + 1)):
+            registers.set(Register.BLOCK, block)
+            registers.set(Register.BLOCK_BYTES, size)
+            writer.assign(self.status, constant(Status.NEEDS_BLOCK))
+
+    def _swap(self, block: Expr, other: Expr) -> None:
+        for word in range(2):
+            values = [self.registers.number(each + word) for each in (block, other)]
+            for each, value in zip((other, block), values):
+                self.registers.set(each + word, value)
+
+    def _copy(self, target: Expr, source: Expr, size: Expr) -> None:
+        writer, whole = self.writer, size // _COPIED_BYTES * _COPIED_BYTES
+        for start, stop, step in ((constant(0), whole, _COPIED_BYTES), (whole, size, 1)):
+            with writer.loop(stop, start, step) as at:
+                writer.write(
+                    as_pointer(writer, target + at), writer.read(as_pointer(writer, source + at), UINT8, step)
+                )
 
     def _launch(self, place: Expr, number: Expr, operands: StructView) -> None:
         writer, registers = self.writer, self.registers
@@ -136,7 +206,9 @@ class _Interpreter:
         with writer.when(is_alone & (rows > 0) & (columns > 0)):
             call_kernel(writer, kernel, registers, own, 0, (0, rows, 0, columns))
         with writer.when(is_profiled):
-            self._add_to_profile(number, self._clock(), 1)
+            self._add_to_profile(
+                number, self._clock(), cast(equal(writer.value_of(self.status), _RUNNING), INDEX)
+            )
 
     def _join_pool(self, pool: PoolWriter, place: Expr) -> None:
         """Take a station. If the pool lacks workers, stop, so that Python can start them and call again."""

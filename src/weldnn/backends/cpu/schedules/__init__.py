@@ -14,8 +14,10 @@ from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.workload import Workload
-from weldnn.graph import Graph, Node, Tensor
+from weldnn.graph import Graph, HostOperator, Node, Tensor
+from weldnn.ops.control import ControlFlow
 from weldnn.plan.fusion import fuse
+from weldnn.plan.groups import Group
 from weldnn.plan.schedule import Choice, Schedule, rank
 
 _LONGEST_CHAIN = 5
@@ -59,8 +61,9 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
     return _is_tuned(node) and tensor not in node.inputs[2:]
 
 
-def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel]:
-    kernels: list[ScheduledKernel] = []
+def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | Group]:
+    """The kernels in order, and among them the groups of the branches and the loops."""
+    kernels: list[ScheduledKernel | Group] = []
     chain: list[Layer] = []
     groups = collections.deque(fuse(graph, _reads_once))
     while groups:
@@ -74,9 +77,15 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel]:
             chain.append(tuned)
         elif is_fused:
             kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa))
+        elif isinstance(group.anchor.op, ControlFlow):
+            kernels.append(group)
+        elif isinstance(group.anchor.op, HostOperator):
+            from weldnn.backends.cpu.schedules import measuring
+
+            kernels += measuring.kernels(group)
         else:
             kernels.append(generic_kernel(group, isa))
-    return kernels + _cheapest_partition(chain)
+    return [*kernels, *_cheapest_cut(chain)]
 
 
 def _cheapest_partition(chain: Chain) -> list[ScheduledKernel]:

@@ -10,6 +10,7 @@ from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Expr
 from weldnn.graph import Node
 from weldnn.plan.groups import Group
+from weldnn.plan.memory import Buffer
 
 # A start and a stop.
 Span = tuple[Expr, Expr]
@@ -22,6 +23,8 @@ class ScheduledKernel(NamedTuple):
     groups: list[Group]
     workload: Workload
     emit: Callable[[KernelWriter, Span, Span], None]
+    # A free dimension that this kernel decides, and the int64 where it leaves the size.
+    measures: tuple[Expr, Buffer] | None = None
 
     @property
     def nodes(self) -> list[Node]:
