@@ -85,7 +85,7 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | 
             kernels += measuring.kernels(group)
         else:
             kernels.append(generic_kernel(group, isa))
-    return [*kernels, *_cheapest_cut(chain)]
+    return [*kernels, *_cheapest_partition(chain)]
 
 
 def _cheapest_partition(chain: Chain) -> list[ScheduledKernel]:
