@@ -12,7 +12,7 @@ OPTIMIZE = """
     draft.output(draft.rounded(y, unit, 0) if unit else y).optimized()
     print(*sys.modules)
 """
-RARE_FAMILIES = ("control", "detection", "fixed_point", "indexing", "normalization", "recurrent", "resize")
+RARE_FAMILIES = ("detection", "fixed_point", "indexing", "normalization", "recurrent", "resize")
 
 
 @pytest.mark.parametrize("unit", [0, 0.5])

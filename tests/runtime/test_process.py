@@ -377,7 +377,7 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(wide_model):
 def test_an_exception_from_a_signal_handler_passes_through_a_compile(tmp_path):
     (tmp_path / "deep").write_bytes(layer_chain(3000))
     code = """
-        import signal, sys, weldnn
+        import signal, sys, weldnn.runtime.loading
         for delay, kind in ((0.05, TimeoutError), (0.2, ValueError), (0.4, KeyError), (0.6, RuntimeError)):
             def handler(*_):
                 raise kind("from the handler")
