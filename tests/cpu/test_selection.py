@@ -10,7 +10,7 @@ from weldnn.ops.selection import NonMaxSuppression, NonZero, PaddedNonMaxSuppres
 from weldnn.runtime.loading import compile_graph
 
 seeded = given(st.randoms(use_true_random=True))
-TYPES = ["float32", "float16", "int8", "uint8", "int32", "uint32", "int64", "bool"]
+TYPES = ["float64", "uint64", "float32", "float16", "int8", "uint8", "int32", "uint32", "int64", "bool"]
 
 
 def agree(random, op, *arrays, tolerance=0):

@@ -107,11 +107,11 @@ class Status:
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """What to say when a check fails: with the sizes of these symbols, or with an operand for its "{}"."""
+    """What to say when a check fails: with the sizes of these symbols, or with a register's value for its "{}"."""
 
     message: str
     symbols: tuple[str, ...] = ()
-    value: tuple[int, int] = (0, 0)
+    value: int = Register.ZERO
 
 
 class NativePlan(msgspec.Struct):

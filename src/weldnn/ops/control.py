@@ -11,7 +11,7 @@ import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -26,7 +26,6 @@ Call: TypeAlias = Callable[[Any, Sequence[np.ndarray]], list[np.ndarray]]
 
 # Exporters write this many trips, or more, for a loop that only its condition ends.
 UNCOUNTED_TRIPS = 2**31 - 1
-SIZE_OUT_OF_RANGE = "the data gives the size {}, which is out of range"
 CHANGING_ROWS = "a loop collects results whose shape changes from trip to trip"
 TOO_MANY_ROWS = f"a loop collects more than the limit of {limits.TENSOR_ELEMENTS} elements"
 
@@ -48,6 +47,8 @@ class DataSized(HostOperator):
     """Base of the operators with an output size that data decides. `size_name` names that free dimension."""
 
     size_name: str = field(default_factory=new_size_name, kw_only=True, repr=False)
+    # What to say of a size that is negative or over the limit.
+    bad_size: ClassVar[str] = "the data gives the size {}, which is out of range"
 
     def owns(self, size: Dim) -> TypeGuard[Expr]:
         """Whether this is one of the free dimensions that this operator decides."""
@@ -70,7 +71,7 @@ class Measure(DataSized):
     def run(self, source: np.ndarray) -> Sequence[np.ndarray]:
         value = int(source.flat[self.position])
         if not -self.offset <= value <= limits.TENSOR_ELEMENTS - self.offset:
-            raise InputError(SIZE_OUT_OF_RANGE.format(value))
+            raise InputError(self.bad_size.format(value))
         return [np.empty((0, value + self.offset), np.int8)]
 
 

@@ -250,6 +250,8 @@ def range_length(start: float, limit: float, step: float) -> int | None:
 class MeasureRange(DataSized):
     """Inputs: a start, a limit and a step. Gives an empty tensor whose second size is `range_length`."""
 
+    bad_size = "a range is too long, or has a step of 0"
+
     def infer(self, *bounds: Tensor) -> TensorType:
         return TensorType((0, data_size(self.size_name)), INT8)
 
@@ -257,7 +259,7 @@ class MeasureRange(DataSized):
         start, limit, step = (bound.item() for bound in bounds)
         length = range_length(start, limit, step)
         if length is None:
-            raise InputError(f"the range from {start} to {limit} in steps of {step} is too long")
+            raise InputError(self.bad_size)
         return [np.empty((0, length), np.int8)]
 
 

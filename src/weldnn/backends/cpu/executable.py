@@ -107,8 +107,7 @@ class CpuExecutable(Executable):
         else:
             failure = self._plan.failures[status - Status.FAILED]
             if not failure.symbols:
-                register, number = failure.value
-                raise InputError(failure.message.format(int(workspace.registers[register]) + number))
+                raise InputError(failure.message.format(workspace.registers[failure.value]))
             sizes = self._sizes(workspace)
             raise ShapeMismatch.where(failure.message, {name: sizes[name] for name in failure.symbols})
 

@@ -165,16 +165,12 @@ class _ScopePlanner:
         plan.emit(Opcode.LAUNCH, kernel.report, *operands)
         if is_measured:
             self._memory.use_scratch(None)
-        if kernel.scheduled.measures:
-            symbol, buffer = kernel.scheduled.measures
-            size = plan.read(Opcode.LOAD, self._address(buffer))
-            within = (
-                plan.compute(Opcode.LESS, *pair) for pair in ((number(-1), size), (size, number(2**31)))
-            )
-            offset = getattr(kernel.scheduled.groups[0].anchor.op, "offset", 0)
-            failure = Failure(control.SIZE_OUT_OF_RANGE, value=size.plus(-offset))
-            plan.check(plan.compute(Opcode.AND, *within), failure)
-            self._define({symbol: size})
+        if measured := kernel.scheduled.measures:
+            value = plan.read(Opcode.LOAD, self._address(measured.buffer))
+            bounds = (number(-1 - measured.offset), value), (value, number(2**31 - measured.offset))
+            is_within = plan.compute(Opcode.AND, *(plan.compute(Opcode.LESS, *pair) for pair in bounds))
+            plan.check(is_within, Failure(measured.bad_size, value=value.register))
+            self._define({measured.symbol: value.plus(measured.offset)})
 
     def _enter(self, scope: Scope, homes: Sequence[Home], local: Sequence[Expr], trips: int | None) -> None:
         conditions = Conditions.of(scope.graph)

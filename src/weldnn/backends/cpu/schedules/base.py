@@ -16,6 +16,15 @@ from weldnn.plan.memory import Buffer
 Span = tuple[Expr, Expr]
 
 
+class Measurement(NamedTuple):
+    """A kernel leaves an int64 in `buffer`. That plus `offset` is the size of a free dimension."""
+
+    symbol: Expr
+    buffer: Buffer
+    offset: int
+    bad_size: str
+
+
 class ScheduledKernel(NamedTuple):
     """`emit(writer, rows, columns)` writes the code for a rectangle of the workload's grid."""
 
@@ -23,8 +32,7 @@ class ScheduledKernel(NamedTuple):
     groups: list[Group]
     workload: Workload
     emit: Callable[[KernelWriter, Span, Span], None]
-    # A free dimension that this kernel decides, and the int64 where it leaves the size.
-    measures: tuple[Expr, Buffer] | None = None
+    measures: Measurement | None = None
 
     @property
     def nodes(self) -> list[Node]:

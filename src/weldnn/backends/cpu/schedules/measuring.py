@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from weldnn import limits
 from weldnn.backends.cpu.schedules import selection
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.scanning import each_hit, element, measuring_kernel
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import BOOL, INT32, INT64, Expr, cast, constant, equal, maximum, reduce, select
+from weldnn.expr import BOOL, FLOAT64, INT32, INT64, Expr, cast, constant, equal, maximum, reduce, select
 from weldnn.graph import HostOperator, Node, unflatten
 from weldnn.ops.control import ControlFlow, Measure
 from weldnn.ops.indexing import MeasureRange
@@ -24,24 +25,27 @@ def is_native(node: Node) -> bool:
     if isinstance(node.op, ControlFlow):
         inner = (each for subgraph in node.op.subgraphs for each in subgraph.nodes())
         return all(is_native(each) for each in inner if isinstance(each.op, HostOperator))
-    if isinstance(node.op, MeasureRange):
-        return node.inputs[0].dtype.is_integer
-    return type(node.op) in (Measure, NonZero, TopK, NonMaxSuppression, PaddedNonMaxSuppression)
+    return type(node.op) in (Measure, MeasureRange, NonZero, TopK, NonMaxSuppression, PaddedNonMaxSuppression)
 
 
 def kernels(group: Group) -> Iterator[ScheduledKernel]:
     """For a native host operator without subgraphs."""
     match op := group.anchor.op:
         case Measure():
-            yield measuring_kernel(group, cast(element(group, 0, op.position), INT64) + op.offset)
+            yield measuring_kernel(group, element(group, 0, op.position), op.offset)
         case MeasureRange():
-            start, limit, step = (cast(element(group, place), INT64) for place in range(3))
-            # A size of -1 is refused.
-            yield measuring_kernel(group, select(equal(step, 0), -1, maximum(-((start - limit) // step), 0)))
+            yield measuring_kernel(group, _range_length(*(element(group, place) for place in range(3))))
         case NonZero():
             yield from _non_zero(group)
         case _:
             yield from selection.top_k(group) if isinstance(op, TopK) else selection.suppression(group)
+
+
+def _range_length(*bounds: Expr) -> Expr:
+    """What `ops.indexing.range_length` gives, and -1, which is refused, in place of None."""
+    start, limit, step = (cast(bound, FLOAT64 if bound.dtype.is_float else INT64) for bound in bounds)
+    length = maximum(-((start - limit) // step), 0)
+    return select(~equal(step, 0) & (length <= limits.TENSOR_ELEMENTS), cast(length, INT64), -1)
 
 
 def _non_zero(group: Group) -> Iterator[ScheduledKernel]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from weldnn.backends.cpu.schedules.base import ScheduledKernel
+from weldnn.backends.cpu.schedules.base import Measurement, ScheduledKernel
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import INT64, Dim, Expr, cast, constant, lane
 from weldnn.graph import unflatten
-from weldnn.ops.control import data_size
+from weldnn.ops.control import DataSized, data_size
 from weldnn.plan.groups import Group
 from weldnn.plan.memory import Buffer
 
@@ -20,15 +20,17 @@ def element(group: Group, place: int, offset: Dim = 0) -> Expr:
     return group.accessors.operand(tensor)[unflatten(offset, tensor.shape)]
 
 
-def measuring_kernel(group: Group, size: Expr) -> ScheduledKernel:
-    """Makes `size` the value of the anchor's free dimension."""
+def measuring_kernel(group: Group, size: Expr, offset: int = 0) -> ScheduledKernel:
+    """Makes `size` + `offset` the value of the anchor's free dimension."""
     result = Buffer(INT64, 1)
 
     def emit(writer: KernelWriter, *grid: object) -> None:
         writer.store(result, constant(0), cast(size, INT64))
 
-    symbol = data_size(group.anchor.op.size_name)  # type: ignore[attr-defined]
-    return ScheduledKernel("measure", [group], Workload(1, 1, 0), emit, (symbol, result))
+    op = group.anchor.op
+    assert isinstance(op, DataSized)
+    measurement = Measurement(data_size(op.size_name), result, offset, op.bad_size)
+    return ScheduledKernel("measure", [group], Workload(1, 1, 0), emit, measurement)
 
 
 def each_hit(
