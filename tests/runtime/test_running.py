@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import pickle
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -123,6 +124,22 @@ def test_out_may_overlap_an_input(model):
     assert_close(rows[1:], dense_result(X, WEIGHTS))
 
 
+def test_out_is_written_in_place_whatever_the_shapes_and_segments(backend):
+    text = """g (float[n, 1000] x, float[n, 1000] z) => (float[n, 1000] y, float[n, 1000] w, int64[?, ?] k) {
+        y = Neg(x) w = Add(x, z) total = ReduceSum(x) k = NonZero(total) }"""
+    model, memory = weldnn.load(onnx_bytes(text), [backend]), np.ones((3, 300, 1000), np.float32)
+    for rows in (300, 200, 200):
+        x, z, y = memory[:, :rows]
+        x[:], z[:] = 1, 2
+        tracemalloc.start()
+        results = model.run({"x": x, "z": z}, out={"y": y, "w": z})
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert results["y"] is y and (y == -1).all() and (z == 3).all()
+        # Only the output that overlaps an input needs an array of its own.
+        assert backend != "cpu" or peak < 1.5 * y.nbytes
+
+
 def test_wrong_out_is_refused(model):
     for out, message in [
         ({"z": X.copy()}, "no output 'z'"),
@@ -202,7 +219,11 @@ def test_state_is_kept_until_reset_and_a_failed_run_or_a_profile_leaves_it(backe
     earlier = model.state
     for _ in range(2):
         model.state = earlier
-        assert model.run(x)["y"].tolist() == [12, 24]
+        assert [model.run(x)["y"].tolist() for _ in range(5)][::4] == [[12, 24], [16, 32]]
+    later = model.state
+    assert [model.run(x)["y"][0] for _ in range(4)] == [17, 18, 19, 20]
+    model.state = later
+    assert model.run(x)["y"].tolist() == [17, 34]
     model.reset()
     assert model.run(x)["y"].tolist() == [11, 22]
 

@@ -24,7 +24,7 @@ LARGEST_NUMBER = 2**61
 class Opcode:
     (
         # Operands: the kernel's address, its split, the rows and the columns of its grid, then the kernel's
-        # own. `result` is the kernel's number, for the profile.
+        # own. For the profile, `result` is twice the kernel's number, plus 1 if this counts as a call.
         LAUNCH,
         # Go on at the word `result` if the operand is zero.
         JUMP_IF_ZERO,
@@ -107,7 +107,7 @@ class Status:
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """What to say when a check fails: with the sizes of these symbols, or with a register's value for its "{}"."""
+    """What to say when a check fails: with these symbols' sizes, or with a register's value for "{}"."""
 
     message: str
     symbols: tuple[str, ...] = ()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
@@ -83,8 +85,10 @@ def check_shape(
 
 def check_targets(targets: Mapping[str, Any], results: Mapping[str, np.ndarray]) -> None:
     """Whether the arrays of `out=` can hold these results."""
-    for place, (name, target) in enumerate(targets.items()):
+    for name, target in targets.items():
         result = results[name]
+        if result is target:
+            continue
         if not isinstance(target, np.ndarray) or not target.flags.writeable:
             raise InputError(f"out[{name!r}] is not a writeable NumPy array")
         if target.shape != result.shape or target.dtype.name != result.dtype.name:
@@ -92,9 +96,38 @@ def check_targets(targets: Mapping[str, Any], results: Mapping[str, np.ndarray])
                 f"out[{name!r}] is {target.dtype.name}{list(target.shape)},"
                 f" wanted {result.dtype}{list(result.shape)}"
             )
-        for other in list(targets)[:place]:
-            if np.shares_memory(target, targets[other]):
-                raise InputError(f"out[{name!r}] overlaps out[{other!r}]")
+    names = [name for name, target in targets.items() if results[name] is not target]
+    for name, other in itertools.combinations(names, 2):
+        if np.shares_memory(targets[name], targets[other]):
+            raise InputError(f"out[{other!r}] overlaps out[{name!r}]")
+
+
+def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
+    """The places of the arrays whose span of memory meets another's."""
+    owners = [array if array.base is None else array.base for array in arrays]
+    # Views of different arrays that own their memory cannot overlap, and looking at addresses is slow.
+    is_plain = [type(owner) is np.ndarray and owner.flags.owndata for owner in owners]
+    if all(is_plain) and len(set(map(id, owners))) == len(owners):
+        return set()
+    spans = sorted((*byte_bounds(array), place) for place, array in enumerate(arrays) if array.size)
+    found: set[int] = set()
+    furthest = 0, -1
+    for start, stop, place in spans:
+        if start < furthest[0]:
+            found.update((place, furthest[1]))
+        furthest = max(furthest, (stop, place))
+    return found
+
+
+def direct_targets(targets: Mapping[str, Any], inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Those arrays of `out=` that kernels can write themselves, if they have the right type and shape."""
+    named = {name: target for name, target in targets.items() if isinstance(target, np.ndarray)}
+    unsafe = overlapping([*named.values(), *inputs])
+    return {
+        name: target
+        for place, (name, target) in enumerate(named.items())
+        if place not in unsafe and type(target) is np.ndarray and target.flags.carray
+    }
 
 
 def as_real_pairs(array: np.ndarray) -> np.ndarray:

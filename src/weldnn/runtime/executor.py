@@ -19,6 +19,8 @@ from weldnn.runtime.shapes import Conditions, Sizes, Types
 # For each step that ran: the step, the sizes that it ran at, and for each of its kernels the seconds that it
 # took and its calls.
 Trace: TypeAlias = list[tuple["Step", Sizes, list[float], list[int]]]
+# Arrays for the values of some slots, to be used where they have the right type and shape.
+Targets: TypeAlias = Mapping[int, np.ndarray]
 
 
 class Step:
@@ -28,7 +30,9 @@ class Step:
         self.report = record.report
         self.subprograms: list[Program] = []
 
-    def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+    def run(
+        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+    ) -> list[np.ndarray]:
         raise NotImplementedError
 
 
@@ -46,10 +50,12 @@ class Segment(Step):
     def arguments(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple([sizes[name] for name in self.symbols])
 
-    def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+    def run(
+        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+    ) -> list[np.ndarray]:
         if self.gives_sizes or (self._has_host_operators and trace is not None):
-            return self._run_measuring(arrays, sizes, trace)
-        results = self.output_types.allocate(sizes)
+            return self._run_measuring(arrays, sizes, trace, targets)
+        results = self._allocate(self.output_types.shapes(sizes), targets)
         if trace is None:
             self.executable.run((*arrays, *results), self.arguments(sizes))
         else:
@@ -57,13 +63,23 @@ class Segment(Step):
             trace.append((self, sizes, seconds, [1] * len(seconds)))
         return results
 
-    def _run_measuring(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+    def _allocate(self, shapes: Sequence[tuple[int, ...]], targets: Targets) -> list[np.ndarray]:
+        results = []
+        for slot, shape, dtype in zip(self.outputs, shapes, self.output_types.dtypes):
+            target = targets.get(slot)
+            fits = target is not None and target.shape == shape and target.dtype == dtype
+            results.append(targets[slot] if fits else np.empty(shape, dtype))
+        return results
+
+    def _run_measuring(
+        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+    ) -> list[np.ndarray]:
         types = self.output_types
         # Sizes that are not measured yet count as 0.
         shapes = list(types.shapes(collections.defaultdict(int, sizes)))
         for place in self._measured_outputs:
             shapes[place] = (0,)
-        results = list(map(np.empty, shapes, types.dtypes))
+        results = self._allocate(shapes, targets)
         found = self.executable.run_measuring((*arrays, *results), self.arguments(sizes), trace is not None)
         sizes.update(found.sizes)
         shapes = types.shapes(sizes)
@@ -101,7 +117,9 @@ class HostCall(Step):
                 return getattr(importlib.import_module(field.module), field.name)(**fields)
         return field
 
-    def run(self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None) -> list[np.ndarray]:
+    def run(
+        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+    ) -> list[np.ndarray]:
         start = time.perf_counter()
         if self.subprograms:
             found = self._op.drive(lambda program, operands: program.call(operands, sizes, trace), *arrays)
@@ -156,14 +174,23 @@ class Program:
         return sizes
 
     def call(self, arrays: Sequence[np.ndarray], outer: Sizes, trace: Trace | None) -> list[np.ndarray]:
-        return self.run(arrays, self.bind([array.shape for array in arrays], outer), trace)
+        return self.run(arrays, self.bind([array.shape for array in arrays], outer), trace, {})
 
-    def run(self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None = None) -> list[np.ndarray]:
-        """Fresh outputs, from plain arrays of the right types and what `bind` made of their shapes."""
+    def run(
+        self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None, out: Mapping[str, np.ndarray]
+    ) -> list[np.ndarray]:
+        """The outputs, from plain arrays of the right types and what `bind` made of their shapes.
+
+        Each is fresh, or is the array of its name in `out`.
+        """
+        named = zip(self.output_names, self._outputs)
+        targets = {slot: out[name] for name, (slot, is_fresh) in named if is_fresh and name in out}
         values = self._constants | dict(enumerate(arrays))
         for step in self.steps:
             interruption.check()
-            values.update(zip(step.outputs, step.run([values[slot] for slot in step.inputs], sizes, trace)))
+            values.update(
+                zip(step.outputs, step.run([values[slot] for slot in step.inputs], sizes, trace, targets))
+            )
             for slot in step.spent:
                 del values[slot]
         return [values[slot] if is_fresh else values[slot].copy() for slot, is_fresh in self._outputs]

@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from numpy import empty, may_share_memory, ndarray
+from numpy import empty, ndarray
 
-from weldnn.runtime.arrays import PLAIN, is_on_device
+from weldnn.runtime.arrays import PLAIN, is_on_device, overlapping
 from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import Execute, KeptState
 from weldnn.runtime.variants import Variant
 
 
 class FastPath:
-    __slots__ = ("_arguments", "_execute", "_inputs", "_outputs", "_segment")
+    __slots__ = ("_arguments", "_execute", "_inputs", "_output_names", "_outputs", "_segment")
 
     def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
         program = variant.program
@@ -31,6 +31,7 @@ class FastPath:
                 (program.output_names, segment.output_types),
             )
         )
+        self._output_names = set(program.output_names[visible])
         self._arguments = segment.arguments(sizes)
         self._execute: Execute = segment.executable.run
         if variant.states:
@@ -57,11 +58,11 @@ class FastPath:
             for name, dtype, shape in self._outputs:
                 results[name] = array = empty(shape, dtype)
                 arrays += (array,)
-        elif type(out) is not dict or len(out) != len(self._outputs):
+        elif type(out) is not dict or not out.keys() <= self._output_names:
             return None
         else:
             for name, dtype, shape in self._outputs:
-                results[name] = array = out.get(name)  # type: ignore[assignment]
+                results[name] = array = out[name] if name in out else empty(shape, dtype)
                 if (
                     type(array) is not ndarray
                     or array.dtype != dtype
@@ -69,12 +70,9 @@ class FastPath:
                     or not array.flags.carray
                 ):
                     return None
-                for other in arrays:
-                    # Two arrays that own their memory cannot overlap.
-                    is_view = array.base is not None or other.base is not None
-                    if array is other or (is_view and may_share_memory(array, other)):
-                        return None
                 arrays += (array,)
+            if max(overlapping(arrays), default=-1) >= len(self._inputs):
+                return None
         self._execute(arrays, self._arguments)
         return results
 

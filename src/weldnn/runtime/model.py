@@ -79,7 +79,7 @@ class Model:
     @property
     def state(self) -> Snapshot:
         """An opaque record of what the next run carries over. Assign it later to go back to this point."""
-        return self._state.snapshot
+        return self._state.snapshot()
 
     @state.setter
     def state(self, snapshot: Snapshot) -> None:
@@ -166,8 +166,9 @@ class Model:
         except MemoryError as error:
             raise DeviceError(f"out of memory: {error}") from None
         for name, target in targets.items():
-            target[...] = results[name]
-            results[name] = target
+            if results[name] is not target:
+                target[...] = results[name]
+                results[name] = target
         return results
 
     def _execute(
@@ -190,7 +191,9 @@ class Model:
         with state.lock if hidden else contextlib.nullcontext():
             ordered += state.values(variant.states) if hidden else ()
             sizes = program.bind([array.shape for array in ordered])
-            found = program.run(ordered, sizes, trace)
+            found = program.run(
+                ordered, sizes, trace, arrays.direct_targets(targets, ordered) if targets else {}
+            )
             values = dict(zip(program.output_names, found))
             results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
             arrays.check_targets(targets, results)

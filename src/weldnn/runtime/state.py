@@ -27,43 +27,52 @@ class Variable(NamedTuple):
 
 # The variables of the program that ran last, their values in its order, and all values from before it ran.
 # Another run of the same program, which is the usual case, then needs no look-up by key.
-Snapshot = tuple[Sequence[Variable], Sequence[np.ndarray], Mapping[Key, np.ndarray]]
+Snapshot = tuple[Sequence[Variable], tuple[np.ndarray, ...], Mapping[Key, np.ndarray]]
 
 
 class KeptState:
     """The values of variables, shared by all the programs that have their keys.
 
-    Runs that use it hold `lock`, and so take turns. They replace the snapshot and never change it.
+    Runs that use it hold `lock`, and so take turns. A snapshot that has been handed out never changes.
     """
 
     def __init__(self) -> None:
         self.lock = platform.Lock()
-        self.snapshot: Snapshot = ((), (), {})
+        # Unlike a `snapshot()`, this is overwritten by the second run from now.
+        self.current: Snapshot = ((), (), {})
+        # Whether nobody else has the latest values, and arrays like them that the next run may overwrite.
+        self._is_private = False
+        self._spare: tuple[np.ndarray, ...] = ()
+
+    def snapshot(self) -> Snapshot:
+        with self.lock:
+            self._is_private = False
+            return self.current
 
     def restore(self, snapshot: Snapshot) -> None:
         with self.lock:
-            self.snapshot = snapshot
+            self.current, self._is_private, self._spare = snapshot, False, ()
 
     def by_key(self) -> dict[Key, np.ndarray]:
-        variables, values, earlier = self.snapshot
-        return {**earlier, **{variable.key: value for variable, value in zip(variables, values)}}
+        return _by_key(self.snapshot())
 
     def assign(self, values: Mapping[Key, np.ndarray]) -> None:
         """Variables that are not among these go back to their initial values."""
         self.restore(((), (), values))
 
-    def values(self, variables: Sequence[Variable]) -> Sequence[np.ndarray]:
+    def values(self, variables: Sequence[Variable]) -> tuple[np.ndarray, ...]:
         """What a run of the program with these variables starts from."""
-        latest, values, _ = self.snapshot
+        latest, values, _ = self.current
         if variables is latest:
             return values
-        kept = self.by_key()
-        return [_fitting(variable, kept.get(variable.key, variable.initial)) for variable in variables]
+        kept = _by_key(self.current)
+        return tuple(_fitting(each, kept.get(each.key, each.initial)) for each in variables)
 
     def keep(self, variables: Sequence[Variable], values: Sequence[np.ndarray]) -> None:
         """Take in the results of a run."""
-        latest, _, earlier = self.snapshot
-        self.snapshot = variables, values, earlier if variables is latest else self.by_key()
+        latest, _, earlier = self.current
+        self.current = variables, tuple(values), earlier if variables is latest else _by_key(self.current)
+        self._is_private, self._spare = False, ()
 
     def hidden_in(self, execute: Execute, variables: Sequence[Variable], inputs: int) -> Execute:
         """`execute` as it would be without the state's arrays, for a model with this many visible inputs."""
@@ -71,12 +80,25 @@ class KeptState:
         dtypes = [variable.initial.dtype for variable in variables]
 
         def run(arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
-            after = [*map(np.empty, shapes, dtypes)]
             with self.lock:
-                execute((*arrays[:inputs], *self.values(variables), *arrays[inputs:], *after), sizes)
-                self.keep(variables, after)
+                latest, before, earlier = self.current
+                if self._is_private and latest is variables:
+                    # Two sets of arrays take turns, so a run that fails leaves the state as it was.
+                    after = self._spare or tuple(map(np.empty, shapes, dtypes))
+                    execute(arrays[:inputs] + before + arrays[inputs:] + after, sizes)
+                    self.current, self._spare = (variables, after, earlier), before
+                else:
+                    after = tuple(map(np.empty, shapes, dtypes))
+                    execute(arrays[:inputs] + self.values(variables) + arrays[inputs:] + after, sizes)
+                    self.keep(variables, after)
+                    self._is_private = True
 
         return run
+
+
+def _by_key(snapshot: Snapshot) -> dict[Key, np.ndarray]:
+    variables, values, earlier = snapshot
+    return {**earlier, **{variable.key: value for variable, value in zip(variables, values)}}
 
 
 def seeded(seed: int | None) -> dict[Key, np.ndarray]:

@@ -16,8 +16,8 @@ from weldnn.backends.cpu.link import link
 from weldnn.backends.cpu.planner import Planner
 from weldnn.backends.cpu.processor import Processor
 from weldnn.backends.cpu.schedules import choose_kernels
-from weldnn.backends.cpu.schedules.base import ScheduledKernel
-from weldnn.backends.cpu.steps import Nested, Scope, Step, WrittenKernel
+from weldnn.backends.cpu.schedules.base import Repeated, ScheduledKernel
+from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, kernels_in
 from weldnn.backends.cpu.writer import BAD_INDEX_FLAG, KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
@@ -46,7 +46,7 @@ class CpuCompiler:
             scope = self._scope(self._graph, builds, depth=0)
             objects = builds.objects()
         keep_library(None if library is None else objects[library])
-        used = list(dict.fromkeys(kernel.build for kernel in scope.kernels()))
+        used = list(dict.fromkeys(kernel.build for kernel in kernels_in(scope.steps)))
         code, symbols = link([objects[build] for build in used])
         offsets = {build: exported["kernel"] for build, exported in zip(used, symbols)}
         planner = Planner(scope, self._symbols, offsets)
@@ -58,6 +58,13 @@ class CpuCompiler:
     def _scope(self, graph: Graph, builds: Builds, depth: int) -> Scope:
         scheduled, needing = choose_kernels(graph, self._isa), nodes_needing_denormals(graph)
         steps: list[Step] = []
+
+        def written(item: ScheduledKernel | Repeated, is_first: bool) -> Step:
+            if isinstance(item, Repeated):
+                return Counted(item.counter, item.trips, [written(each, False) for each in item.body])
+            parameters, source = self._write(item, keeps_denormals=not needing.isdisjoint(item.nodes))
+            return WrittenKernel(item, parameters, builds.add(source), len(self._reports) - 1, is_first)
+
         for item in scheduled if depth else progress.track(scheduled, "Writing kernels", len(scheduled)):
             if isinstance(item, Group):
                 self._reports.append(KernelReport("control flow", item.nodes, item.outputs, "", depth))
@@ -65,10 +72,12 @@ class CpuCompiler:
                     Nested(item, [self._scope(each, builds, depth + 1) for each in _subgraphs(item)])
                 )
                 continue
-            parameters, source = self._write(item, keeps_denormals=not needing.isdisjoint(item.nodes))
-            steps.append(WrittenKernel(item, parameters, builds.add(source), len(self._reports)))
             last = item.groups[-1]
             self._reports.append(KernelReport(item.schedule, item.nodes, last.outputs, last.stopped, depth))
+            steps += [
+                written(item, is_first=True),
+                *(written(each, is_first=False) for each in item.followers),
+            ]
         return Scope(graph, steps)
 
     @short_lived()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from weldnn.backends.cpu.assembler import Assembler, Operand, number
-from weldnn.backends.cpu.steps import Scope, WrittenKernel
+from weldnn.backends.cpu.steps import Nested, Scope, Step, WrittenKernel, kernels_in
 from weldnn.expr import Dim, Expr, as_expr, constant, maximum
 from weldnn.graph import round_up
 from weldnn.graph.symbols import symbols_in
@@ -31,16 +31,16 @@ def new_block(plan: Assembler) -> Home:
     return Home(Operand(block), functools.partial(plan.emit, Opcode.RESERVE, block))
 
 
-def _uses(scope: Scope) -> Iterator[list[Buffer]]:
+def _uses(steps: Sequence[Step]) -> Iterator[list[Buffer]]:
     """The buffers that must be alive at each step."""
-    for step in scope.steps:
-        if isinstance(step, WrittenKernel):
-            yield step.buffers(Role.ARENA)
+    for step in steps:
+        if not isinstance(step, Nested):
+            yield [buffer for kernel in kernels_in([step]) for buffer in kernel.buffers(Role.ARENA)]
             continue
         node, views = step.group.anchor, step.group.accessors.views
         buffers = [views[tensor].buffer for tensor in (*node.inputs, *node.outputs) if tensor in views]
         around = [buffer for buffer in buffers if buffer.role is Role.ARENA]
-        yield from (around, *(uses for inner in step.scopes for uses in _uses(inner)), around)
+        yield from (around, *_uses(step.steps), around)
 
 
 class Memory:
@@ -48,9 +48,9 @@ class Memory:
 
     def __init__(self, plan: Assembler, scope: Scope, symbols: Sequence[Expr]) -> None:
         self._plan, self._symbols = plan, set(symbols)
-        uses = list(_uses(scope))
+        uses = list(_uses(scope.steps))
         offsets, arena = plan_arena([[each for each in step if self.is_fixed(each.size)] for step in uses])
-        sizes = dict.fromkeys(as_expr(scratch_layout(kernel)[1]) for kernel in scope.kernels())
+        sizes = dict.fromkeys(as_expr(scratch_layout(kernel)[1]) for kernel in kernels_in(scope.steps))
         scratch_bytes = _padded(functools.reduce(maximum, filter(self.is_fixed, sizes), constant(0)))
         # For one thread.
         self.workspace_bytes = _padded(arena) + scratch_bytes

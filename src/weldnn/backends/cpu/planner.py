@@ -21,7 +21,7 @@ from weldnn import limits
 from weldnn.backends.cpu.assembler import Assembler, Label, Operand, number
 from weldnn.backends.cpu.constants import ConstantPool, Packed, is_constant
 from weldnn.backends.cpu.homes import Home, Memory, new_block, scratch_layout
-from weldnn.backends.cpu.steps import Nested, Scope, WrittenKernel
+from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, kernels_in
 from weldnn.expr import Dim, Expr
 from weldnn.graph import Shape, Tensor, known_sizes
 from weldnn.graph.symbols import symbols_in
@@ -107,17 +107,37 @@ class _ScopePlanner:
 
     def emit(self) -> None:
         self._define({})
-        for step in self._scope.steps:
-            if isinstance(step, WrittenKernel):
-                self._launch(step)
-            elif isinstance(step.group.anchor.op, control.If):
-                self._branch(step)
-            else:
-                self._loop(step)
+        self._emit_steps(self._scope.steps)
         graph = self._scope.graph
         for slot, tensor in enumerate(graph.outputs.values(), len(graph.inputs)):
             # No kernel writes an output without elements.
             self._address(Buffer(tensor.dtype, tensor.type.size, Role.ARGUMENT, slot))
+
+    def _emit_steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, WrittenKernel):
+                self._launch(step)
+            elif isinstance(step, Counted):
+                self._count(step)
+            elif isinstance(step.group.anchor.op, control.If):
+                self._branch(step)
+            else:
+                self._loop(step)
+
+    def _count(self, step: Counted) -> None:
+        plan, head, end = self._plan, Label(), Label()
+        for kernel in kernels_in(step.steps):
+            # Later kernels find these written, even if the loop makes no trip.
+            for buffer in (*kernel.buffers(Role.ARENA), *kernel.buffers(Role.ARGUMENT)):
+                self._address(buffer)
+        plan.define({step.counter: number(0)})
+        plan.place(head)
+        plan.jump(end, unless=plan.compute(Opcode.LESS, plan.size(step.counter), plan.size(step.trips)))
+        self._emit_steps(step.steps)
+        plan.define({step.counter: plan.size(step.counter).plus(1)})
+        plan.emit(Opcode.POLL, 0)
+        plan.jump(head)
+        plan.place(end)
 
     def _define(self, sizes: Mapping[Expr, Operand]) -> None:
         self._plan.define(sizes)
@@ -162,7 +182,7 @@ class _ScopePlanner:
         operands = [code, split, *map(plan.size, workload[:2]), *map(operand, kernel.parameters)]
         if is_measured := not self._memory.is_fixed(scratch_bytes):
             self._memory.use_scratch(scratch_bytes)
-        plan.emit(Opcode.LAUNCH, kernel.report, *operands)
+        plan.emit(Opcode.LAUNCH, 2 * kernel.report + (1 if kernel.counts_as_call else 0), *operands)
         if is_measured:
             self._memory.use_scratch(None)
         if measured := kernel.scheduled.measures:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
+from weldnn.expr import Dim, Expr
 from weldnn.graph import Graph
 from weldnn.plan.groups import Group
 from weldnn.plan.memory import Buffer, Role
@@ -18,6 +19,8 @@ class WrittenKernel(NamedTuple):
     # Its numbers in `Builds` and among the reports.
     build: int
     report: int
+    # False for the later kernels of one report, whose time counts but whose calls do not.
+    counts_as_call: bool = True
 
     def buffers(self, role: Role) -> list[Buffer]:
         return [each for each in self.parameters if isinstance(each, Buffer) and each.role is role]
@@ -27,13 +30,6 @@ class Scope(NamedTuple):
     graph: Graph
     steps: list[Step]
 
-    def kernels(self) -> Iterator[WrittenKernel]:
-        for step in self.steps:
-            if isinstance(step, WrittenKernel):
-                yield step
-            else:
-                yield from (kernel for scope in step.scopes for kernel in scope.kernels())
-
 
 class Nested(NamedTuple):
     """A branch or a loop, with a scope for each of its subgraphs."""
@@ -41,5 +37,22 @@ class Nested(NamedTuple):
     group: Group
     scopes: list[Scope]
 
+    @property
+    def steps(self) -> list[Step]:
+        return [step for scope in self.scopes for step in scope.steps]
 
-Step: TypeAlias = "WrittenKernel | Nested"
+
+class Counted(NamedTuple):
+    """Steps that run for each value of a counter."""
+
+    counter: Expr
+    trips: Dim
+    steps: list[Step]
+
+
+Step: TypeAlias = "WrittenKernel | Nested | Counted"
+
+
+def kernels_in(steps: Sequence[Step]) -> Iterator[WrittenKernel]:
+    for step in steps:
+        yield from [step] if isinstance(step, WrittenKernel) else kernels_in(step.steps)

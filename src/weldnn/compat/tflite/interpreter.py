@@ -154,7 +154,7 @@ class Interpreter:
         if variables.allocated.get(0) is not self._shapes:
             # A signature runner has used the same subgraph, perhaps with other shapes.
             variables.allocate(0, self._shapes)
-        latest = self._feed.copy(), variables.state.snapshot
+        latest, self._latest = (self._feed.copy(), variables.state.current), None
         try:
             self._results = model.run(self._feed)
         except weldnn.WeldError as error:

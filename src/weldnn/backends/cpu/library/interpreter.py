@@ -189,7 +189,7 @@ class _Interpreter:
         kernel, own = as_pointer(writer, address), operands.address(_LAUNCH_OPERANDS * OPERAND_WORDS)
         is_profiled = ~equal(registers.number(Register.PROFILE), 0)
         with writer.when(is_profiled):
-            self._add_to_profile(number, -self._clock(), 0)
+            self._add_to_profile(number // 2, -self._clock(), 0)
         is_alone = constant(True, BOOL)
         if self.pool:
             with writer.when(~equal(split, 0) & equal(writer.value_of(self.station), _NO_STATION_YET)):
@@ -206,9 +206,8 @@ class _Interpreter:
         with writer.when(is_alone & (rows > 0) & (columns > 0)):
             call_kernel(writer, kernel, registers, own, 0, (0, rows, 0, columns))
         with writer.when(is_profiled):
-            self._add_to_profile(
-                number, self._clock(), cast(equal(writer.value_of(self.status), _RUNNING), INDEX)
-            )
+            has_run = equal(writer.value_of(self.status), _RUNNING)
+            self._add_to_profile(number // 2, self._clock(), select(has_run, number % 2, 0))
 
     def _join_pool(self, pool: PoolWriter, place: Expr) -> None:
         """Take a station. If the pool lacks workers, stop, so that Python can start them and call again."""

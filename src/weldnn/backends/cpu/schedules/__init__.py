@@ -14,7 +14,7 @@ from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.workload import Workload
-from weldnn.graph import Graph, HostOperator, Node, Tensor
+from weldnn.graph import Graph, HostOperator, Node, Procedure, Tensor
 from weldnn.ops.control import ControlFlow
 from weldnn.plan.fusion import fuse
 from weldnn.plan.groups import Group
@@ -83,6 +83,10 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | 
             from weldnn.backends.cpu.schedules import measuring
 
             kernels += measuring.kernels(group)
+        elif isinstance(group.anchor.op, Procedure):
+            from weldnn.backends.cpu.schedules import procedures
+
+            kernels += filter(None, [procedures.schedule(group, groups, isa)])
         else:
             kernels.append(generic_kernel(group, isa))
     return [*kernels, *_cheapest_partition(chain)]

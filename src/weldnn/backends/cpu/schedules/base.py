@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import Expr
+from weldnn.expr import Dim, Expr
 from weldnn.graph import Node
 from weldnn.plan.groups import Group
 from weldnn.plan.memory import Buffer
@@ -33,7 +33,17 @@ class ScheduledKernel(NamedTuple):
     workload: Workload
     emit: Callable[[KernelWriter, Span, Span], None]
     measures: Measurement | None = None
+    # Further kernels that belong to the same groups.
+    followers: Sequence[ScheduledKernel | Repeated] = ()
 
     @property
     def nodes(self) -> list[Node]:
         return [node for group in self.groups for node in group.nodes]
+
+
+class Repeated(NamedTuple):
+    """Kernels that the plan launches for each value of a counter, which they take as a free dimension."""
+
+    counter: Expr
+    trips: Dim
+    body: Sequence[ScheduledKernel | Repeated]

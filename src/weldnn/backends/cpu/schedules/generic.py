@@ -43,7 +43,7 @@ from weldnn.expr import (
     variable,
     walk,
 )
-from weldnn.graph import Procedure, ceil_divide, typical, unflatten
+from weldnn.graph import ceil_divide, typical, unflatten
 from weldnn.plan.groups import Group, Nest, Serial, Store, Work
 from weldnn.plan.memory import Buffer, Role
 
@@ -52,12 +52,8 @@ _SHORT_AXIS = 4
 
 
 def generic_kernel(group: Group, isa: InstructionSet) -> ScheduledKernel:
-    loops = _plan(group.work(), isa)
-    # The parts of a procedure depend on each other, so one thread runs them all.
-    is_serial = isinstance(group.anchor.op, Procedure)
-    rows = (
-        1 if is_serial else as_dim(functools.reduce(maximum, [as_expr(loop.shared_trips) for loop in loops]))
-    )
+    loops = plan_loops(group.work(), isa)
+    rows = as_dim(functools.reduce(maximum, [as_expr(loop.shared_trips) for loop in loops]))
 
     def emit(writer: KernelWriter, span: Span, _: Span) -> None:
         for loop in loops:
@@ -76,24 +72,24 @@ def generic_kernel(group: Group, isa: InstructionSet) -> ScheduledKernel:
 
 
 def emit_nest(writer: KernelWriter, nest: Nest) -> None:
-    for loop in _plan([nest], writer.isa):
+    for loop in plan_loops([nest], writer.isa):
         loop.emit(writer)
 
 
-def _plan(work: Sequence[Work], isa: InstructionSet) -> list[_Loops | _SerialLoop]:
-    loops: list[_Loops | _SerialLoop] = []
+def plan_loops(work: Sequence[Work], isa: InstructionSet) -> list[Loops | SerialLoop]:
+    loops: list[Loops | SerialLoop] = []
     for part in work:
         if isinstance(part, Serial):
-            loops.append(_SerialLoop(part, isa))
+            loops.append(SerialLoop(part, isa))
             continue
         axes, roots = merge_axes(part.axes, [root for store in part.stores for root in store[1:]])
         stores = [Store(store.buffer, *roots[2 * at : 2 * at + 2]) for at, store in enumerate(part.stores)]
-        plain = _Loops(axes, stores, isa)
+        plain = Loops(axes, stores, isa)
         loops += _transposing(axes, stores, isa, plain.cost) or [plain]
     return loops
 
 
-def _transposing(axes: list[Expr], stores: list[Store], isa: InstructionSet, cost: float) -> list[_Loops]:
+def _transposing(axes: list[Expr], stores: list[Store], isa: InstructionSet, cost: float) -> list[Loops]:
     """Where loads run along one axis and stores along another, loops over small tiles, if those cost less."""
     values = [store.value for store in stores]
     if (
@@ -114,15 +110,15 @@ def _transposing(axes: list[Expr], stores: list[Store], isa: InstructionSet, cos
     tiled = [store for at in range(TRANSPOSED) for store in _moved(stores, {last: tile * TRANSPOSED + at})]
     others = [*(axis for axis in others if axis is not along), along]
     left_over = _moved(stores, {last: extent_of(tile) * TRANSPOSED + rest})
-    return [_Loops([*others, tile], tiled, isa, along), _Loops([rest, *others], left_over, isa, along)]
+    return [Loops([*others, tile], tiled, isa, along), Loops([rest, *others], left_over, isa, along)]
 
 
-class _SerialLoop:
+class SerialLoop:
     cycles, shared_trips = 0, 1
 
     def __init__(self, work: Serial, isa: InstructionSet) -> None:
         self.counter = work.counter
-        self.body = _plan(work.work, isa)
+        self.body = plan_loops(work.work, isa)
 
     def emit(self, writer: KernelWriter, span: Span | None = None) -> None:
         with writer.loop_over(self.counter):
@@ -153,7 +149,7 @@ def _is_short(axis: Expr, reductions: list[Expr]) -> bool:
     return size <= (WIDEST_PATTERN if reductions else _SHORT_AXIS)
 
 
-class _Loops:
+class Loops:
     """One nest of loops. Given `along`, the axis for the lanes, the loops stay in the order of `axes`."""
 
     def __init__(
@@ -179,7 +175,7 @@ class _Loops:
         self.lanes, self.vectors = isa.lanes, 1
         if self.vector_axis is not None and along is None:
             self._widen(self.vector_axis, nodes, bool(reductions))
-        self.row_first: _Loops | None = None
+        self.row_first: Loops | None = None
         if reductions and not is_unrolled and self.axes and self.axes[-1] is self.vector_axis:
             self._keep_row(self.axes[-1], reductions, nodes, isa)
 
@@ -197,7 +193,7 @@ class _Loops:
             kept = {term: load(row, position), own: load(row, axis)}
             values = [transform(store.value, lambda node: kept.get(node, node)) for store in self.stores]
             self.stores = [store._replace(value=value) for store, value in zip(self.stores, values)]
-            self.row_first = _Loops([axis], [Store(row, axis, own)], isa)
+            self.row_first = Loops([axis], [Store(row, axis, own)], isa)
 
     def _widen(self, axis: Expr, nodes: list[Expr], reduces: bool) -> None:
         """Fill registers with narrow data, and give sums enough independent work to hide their latency."""
