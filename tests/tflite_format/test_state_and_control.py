@@ -181,8 +181,15 @@ def test_loops(backend, trips):
     cases.run(backend)
 
 
-def test_a_counted_loop_that_fills_a_list_is_unrolled():
-    """As Keras writes a recurrent layer: each trip rebuilds the list of results around its new row."""
+@pytest.mark.parametrize(
+    ("form", "trips"), [("slices", 3), ("slices", 9), ("update", 9), ("update", 7), ("late", 9)]
+)
+def test_a_counted_loop_that_fills_a_list(form, trips):
+    """As Keras writes a recurrent layer: each trip rebuilds the list of results around its new row.
+
+    It is unrolled if it is short. Otherwise the list is a stacked result, if the trips fill it in order.
+    """
+    length = 3 if trips == 3 else 9
 
     def step(body, counter, rows, weights, state, results):
         row = body.add("GATHER", [rows, counter])
@@ -193,21 +200,37 @@ def test_a_counted_loop_that_fills_a_list_is_unrolled():
             body.add("PACK", [at, np.int32(0)], INT32, values_count=2)
             for at in (counter, body.add("ADD", [counter, np.int32(1)]))
         )
-        before = body.add("SLICE", [results, np.int32([0, 0]), body.add("ADD", [here, np.int32([0, -1])])])
+        if form != "slices":
+            start = here if form == "update" else following
+            return rows, weights, state, body.add("DYNAMIC_UPDATE_SLICE", [results, state, start])
+        sizes = body.add("PACK", [counter, np.int32(-1)], INT32, values_count=2)
+        before = body.add("SLICE", [results, np.int32([0, 0]), sizes])
         after = body.add("SLICE", [results, following, np.int32([-1, -1])])
         return rows, weights, state, body.add("CONCATENATION", [before, state, after], axis=0)
 
     cases = Cases()
-    operands = [cases.data((5, 4)), cases.values((4, 4)), cases.data((1, 4)), np.zeros((5, 4), np.float32)]
-    kinds = [Type(shape=shape) for shape in ((5, 4), (4, 4), (1, 4), (5, 4))]
-    cases.compare(counted_loop(cases, np.int32(5), operands, kinds, step)[-1])
+    operands = [cases.data((length, 4)), cases.values((4, 4)), cases.data((1, 4)), cases.data((length, 4))]
+    kinds = [Type(shape=shape) for shape in ((length, 4), (4, 4), (1, 4), (length, 4))]
+    cases.compare(counted_loop(cases, np.int32(trips), operands, kinds, step)[-1])
     model = weldnn.load(cases.to_bytes())
-    assert [kernel.schedule for kernel in model.plan] == ["matmul"] * 5
-    (rows, state), expected = cases.arrays, []
-    for row in rows:
-        expected.append(state := np.tanh(state @ operands[1].T + row))
-    (actual,) = model.run({info.name: array for info, array in zip(model.inputs, cases.arrays)}).values()
-    np.testing.assert_allclose(actual, np.concatenate(expected), atol=1e-5)
+    inside = [output for kernel in model.plan if kernel.depth for output in kernel.outputs]
+    assert bool(inside) == (trips > 3) and not any("size#" in output for output in inside)
+    assert ("float32[9, 4]" in inside) == (form == "late" or trips == 7)
+    (rows, state, expected), given = (array.copy() for array in cases.arrays), cases.arrays
+    for trip in range(trips):
+        state = np.tanh(state @ operands[1].T + rows[trip])
+        expected[min(trip + (form == "late"), length - 1)] = state
+    (actual,) = model.run({info.name: array for info, array in zip(model.inputs, given)}).values()
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_a_loop_whose_counter_is_an_axis_is_unrolled():
+    def step(body, counter, x):
+        return [body.add("CUMSUM", [x, body.add("FLOOR_MOD", [counter, np.int32(2)])])]
+
+    cases = Cases()
+    cases.compare(*counted_loop(cases, np.int32(7), [cases.data((2, 3))], [Type(shape=(2, 3))], step))
+    assert not any(kernel.depth for kernel in cases.run("cpu").plan)
 
 
 @pytest.mark.parametrize("trips", [3, 140])

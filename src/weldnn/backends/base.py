@@ -107,6 +107,8 @@ class Backend(abc.ABC):
     cached = True
     # Whether an artifact depends on `options.threads`, so that another count must compile again.
     compiles_for_threads = True
+    # Whether it takes loops as host operators, so that the readers need not unroll them.
+    runs_loops = False
 
     def __init__(self, options: Options, variant: str = "") -> None:
         self.options = options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Mapping
 
@@ -44,7 +45,9 @@ def build_module(
     """A module that is ready to load. It is kept in the cache under `entry_name`, if it has one."""
     logger(__name__).info("compiling for %s with shapes %s", ", ".join(backends), dict(shapes))
     with as_weld_errors():
-        module = _compile(source, options, backends, request_for(options, shapes, values))
+        keeps_loops = next(iter(backends.values())).runs_loops
+        request = dataclasses.replace(request_for(options, shapes, values), keeps_loops=keeps_loops)
+        module = _compile(source, options, backends, request)
         is_large = (
             sum(blob.nbytes for each in module.artifacts for blob in each.blobs.values()) > _COLLECTED_BYTES
         )

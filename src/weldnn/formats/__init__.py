@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from weldnn.errors import NotAModelError, UnsupportedModelError
@@ -21,6 +22,8 @@ _FOREIGN_STARTS = {
     b"<": "a web page or XML",
     b"{": "JSON text",
 }
+
+_LOOPS = frozenset(("WHILE", "Loop", "Scan"))
 
 
 def format_of(data: ModelBytes) -> str:
@@ -45,6 +48,16 @@ def format_of(data: ModelBytes) -> str:
 
 
 def read_model(data: ModelBytes, request: ReadRequest) -> ModelFile:
+    try:
+        return _read(data, request)
+    except UnsupportedModelError:
+        if not request.keeps_loops or _LOOPS.isdisjoint(describe_model(data, request).operator_counts):
+            raise
+    # A body may need its counter as a constant, for an axis, say.
+    return _read(data, dataclasses.replace(request, keeps_loops=False))
+
+
+def _read(data: ModelBytes, request: ReadRequest) -> ModelFile:
     if format_of(data) == "tflite":
         from weldnn.formats.tflite.reader import read_tflite
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # The content of a file. Readers only take its length and slices of it, so it need not be in memory.
 ModelBytes: TypeAlias = "bytes | memoryview | FileBytes"
+# Where loops are kept, one of at most this many trips is unrolled all the same.
+SHORT_LOOP_TRIPS = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class ReadRequest:
     extra_outputs: tuple[str | int, ...] = ()
     # Those of the file's own outputs that are wanted, or None for all.
     outputs: tuple[str, ...] | None = None
+    # Whether the backend runs loops itself, so that only the shortest are worth the compile time of
+    # unrolling.
+    keeps_loops: bool = False
 
     def chosen_outputs(self, names: Collection[str]) -> list[str]:
         """The wanted ones among the names of the file's outputs, in the order in which to give them."""

@@ -48,8 +48,8 @@ class Copier:
         with self.graph.adding_for(*node.origins):
             self.tensors.update(zip(node.outputs, self.graph.add_all(node.op, *inputs)))
 
-    def finish(self, outputs: Iterable[Tensor], source: Graph) -> None:
-        """Give the graph these outputs of `source`, and what measures their sizes."""
-        for tensor in source.measured.values():
+    def finish(self, outputs: Iterable[Tensor], measured: Iterable[Tensor]) -> None:
+        """Give the graph these outputs, after the tensors that measure sizes."""
+        for tensor in measured:
             self(tensor)
         self.graph.outputs = {f"output {place}": self(tensor) for place, tensor in enumerate(outputs)}

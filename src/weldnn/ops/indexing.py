@@ -10,7 +10,7 @@ import numpy as np
 
 from weldnn import expr, limits
 from weldnn.errors import InputError
-from weldnn.expr import INDEX, INT8, INT64, Dim, DType, Expr, cast, checked, element_count, select
+from weldnn.expr import INDEX, INT8, INT32, INT64, Dim, DType, Expr, cast, checked, element_count, select
 from weldnn.graph import (
     Assign,
     Graph,
@@ -155,6 +155,29 @@ class GatherElements(_Gathering):
     def compute(self, index: Index, source: Operand, indices: Operand) -> Expr:
         chosen = _position(indices[index], source.shape[self.axis], self.from_end)
         return source[replaced(index, self.axis, chosen)]
+
+
+class UpdateSlice(Operator):
+    """Inputs: data, an update, and its start on each axis, which moves back as far as the update needs."""
+
+    pattern = Pattern.SAMPLING
+
+    def infer(self, source: Tensor, update: Tensor, *starts: Tensor) -> TensorType:
+        message = f"the update is {update.type}, wanted one that fits in {source.type}"
+        require(source.rank == update.rank == len(starts) and source.dtype is update.dtype, message)
+        for size, count, start in zip(source.shape, update.shape, starts):
+            require(count <= size, message)
+            require(start.dtype.is_integer and start.type.size == 1, f"a start is {start.type}")
+        return source.type
+
+    def compute(self, index: Index, source: Operand, update: Operand, *starts: Operand) -> Expr:
+        places, is_inside = [], []
+        for position, size, count, start in zip(index, source.shape, update.shape, starts):
+            given = cast(expr.clamp(cast(start[[0] * len(start.shape)], INT64), 0, INT32.high), INDEX)
+            place = position if size == count else position - expr.minimum(given, size - count)
+            places.append(place)
+            is_inside += [place >= 0, place < count]
+        return expr.guard(expr.all_of(is_inside), update[places], source[index])
 
 
 @dataclass(frozen=True, kw_only=True)

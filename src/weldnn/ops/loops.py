@@ -14,9 +14,11 @@ from weldnn.expr import BOOL, INDEX, INT32, INT64, Dim, Expr, as_dim, cast, is_d
 from weldnn.expr.arithmetic import binary
 from weldnn.graph import Graph, Literal, Tensor, known_sizes, require
 from weldnn.graph.copying import Copier, is_known
-from weldnn.ops.control import Loop
+from weldnn.graph.symbols import node_symbols, symbols_in
+from weldnn.ops.control import Loop, Measure
 from weldnn.ops.elementwise import Cast, Elementwise, apply, as_type
 from weldnn.ops.movement import Reshape, reshape
+from weldnn.ops.row_lists import Row, written_row
 
 # Counters that an exporter compares as floats are exact up to this.
 _EXACT_IN_FLOAT = 2**24
@@ -33,12 +35,20 @@ def add_loop(
     goes_on, *results = body.outputs.values()
     moving = [place for place in range(carried) if results[place] is not inputs[place]]
     fixed = {inputs[place]: operand for place, operand in enumerate(operands) if place not in moving}
-    count = _count(graph, goes_on, counters(graph, body, carried, operands), fixed)
+    known = counters(graph, body, carried, operands)
+    count = _count(graph, goes_on, known, fixed)
     if count is not None:
         trips, condition = _counted(graph, trips, condition, count)
+    rows: dict[int, Row] = {}
+    if (count or goes_on is going) and condition.value is not None and condition.value.all():
+        rows = _rows(body, {place: operands[place] for place in moving}, known_sizes(trips), known)
+        moving = [place for place in moving if place not in rows]
+    needless = {size for row in rows.values() for size in row.sizes}
 
     simpler = Graph()
-    simpler.assumptions.update(body.assumptions)
+    simpler.assumptions |= {
+        test: text for test, text in body.assumptions.items() if needless.isdisjoint(symbols_in(test))
+    }
     passed = [inputs[place] for place in moving] + [
         own for own, outer in fixed.items() if not is_known(outer)
     ]
@@ -46,11 +56,40 @@ def add_loop(
     # A body runs only while its condition is true.
     copy.tensors[going] = reshape(simpler, simpler.constant(True), going.shape)
     copy.tensors |= {own: copy(outer) for own, outer in fixed.items() if is_known(outer)}
-    kept = [goes_on if count is None else going, *(results[place] for place in moving), *results[carried:]]
-    copy.finish(kept, body)
+    kept = [going if count else goes_on, *(results[place] for place in moving), *results[carried:]]
+    measured = [tensor for size, tensor in body.measured.items() if size not in needless]
+    copy.finish([*kept, *(row.value for row in rows.values())], measured)
     given = [operands[inputs.index(tensor)] for tensor in passed]
-    found = iter(graph.add_all(Loop(simpler, len(moving)), trips, condition, *given))
-    return [*(next(found) if place in moving else operands[place] for place in range(carried)), *found]
+    found = graph.add_all(Loop(simpler, len(moving)), trips, condition, *given)
+    stacked, lists = found[len(moving) : len(kept) - 1], found[len(kept) - 1 :]
+    last = dict(zip(moving, found)) | {
+        at: reshape(graph, t, operands[at].shape) for at, t in zip(rows, lists)
+    }
+    return [*(last.get(place, operands[place]) for place in range(carried)), *stacked]
+
+
+def _rows(
+    body: Graph, firsts: Mapping[int, Tensor], trips: list[Dim] | None, known: Mapping[Tensor, Counter]
+) -> dict[int, Row]:
+    """For each carried value that the loop fills wholly, by its place: what a trip writes into it."""
+    inputs, results = list(body.inputs.values())[2:], list(body.outputs.values())[1:]
+    nodes = body.prune()
+
+    def trips_ahead(tensor: Tensor) -> int | None:
+        counter = as_counter(tensor, known)
+        if counter is None or counter.start.value is None or counter.step != 1:
+            return None
+        return counter.offset + int(counter.start.value.item())
+
+    rows = {}
+    for place, first in firsts.items():
+        if trips and first.shape[:1] == (trips[0],):
+            row = written_row(body, inputs[place], results[place], trips[0], trips_ahead)
+            own = {results[place].producer, *inputs[place].consumers}
+            others = [node for node in nodes if node not in own and not isinstance(node.op, Measure)]
+            if row and not set(row.sizes).intersection(node_symbols(others)).difference(first.shape):
+                rows[place] = row._replace(sizes=[size for size in row.sizes if size not in first.shape])
+    return rows
 
 
 class Counter(NamedTuple):

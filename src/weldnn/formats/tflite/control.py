@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import BOOL, INT64
+from weldnn.formats.request import SHORT_LOOP_TRIPS
 from weldnn.formats.tflite.operation import Operation, Value, converts
 from weldnn.formats.tflite.scope import TfliteScope
 from weldnn.formats.tflite.sharing import MAY_USE_VARIABLES
@@ -176,7 +177,7 @@ def _unrolled(scope: TfliteScope, test: int, body: int, operands: list[Value]) -
         inner.local_variables = local_variables[subgraph]
         return inner.call(arguments)
 
-    for _ in range(_MOST_UNROLLED_TRIPS + 1):
+    for _ in range((SHORT_LOOP_TRIPS if scope.model.keeps_loops else _MOST_UNROLLED_TRIPS) + 1):
         conditions = _tensors(call(test, operands), set())
         if len(conditions) != 1 or conditions[0].value is None or conditions[0].type.size != 1:
             break

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from weldnn.expr import INT64, Dim, as_dim, as_expr, clamp, maximum, select
+from weldnn.expr import Dim, as_dim, as_expr, clamp, maximum, select
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, known_sizes, normal_axis, require
-from weldnn.ops.elementwise import Cast, Where, apply, clip
-from weldnn.ops.indexing import Gather, Range, counting
+from weldnn.ops.indexing import Gather, Range, UpdateSlice
 from weldnn.ops.movement import (
     Broadcast,
     Concat,
@@ -151,26 +150,9 @@ def _starts(operation: Operation, position: int) -> list[Tensor]:
 
 @converts("DYNAMIC_UPDATE_SLICE")
 def _dynamic_update_slice(operation: Operation) -> Tensor:
-    """The start is clamped so that the update fits inside the operand."""
-    graph, source, update = operation.graph, operation.stored(0), operation.stored(1)
-    require(source.rank == update.rank, f"the update is {update.type}, wanted the rank of {source.type}")
-
-    def clamped(value: Tensor, high: Dim) -> Tensor:
-        value = apply(graph, "minimum", graph.add(Cast(INT64), value), graph.literal([high]))
-        return clip(graph, value, 0, np.inf)
-
-    inside = graph.constant(True)
-    for axis, start in enumerate(_starts(operation, 2)):
-        size, count = source.shape[axis], update.shape[axis]
-        require(count <= size, f"the update is {update.type}, wanted one that fits in {source.type}")
-        if count != size:
-            places = apply(graph, "subtract", counting(graph, size), clamped(start, size - count))
-            nearest = clamped(places, count - 1)
-            update = graph.add(Gather(axis), update, nearest)
-            covered = apply(graph, "equal", places, nearest)
-            covered = reshape(graph, covered, (size, *(1,) * (source.rank - 1 - axis)))
-            inside = apply(graph, "and", inside, covered)
-    return graph.add(Where(), inside, update, source)
+    return operation.graph.add(
+        UpdateSlice(), operation.stored(0), operation.stored(1), *_starts(operation, 2)
+    )
 
 
 def _from_front(position: Dim, size: Dim) -> Dim:

@@ -79,7 +79,7 @@ def _explained(
 
 def _build(file: TfliteFile, entry: EntryPoint, request: ReadRequest) -> Graph:
     graph = Graph()
-    model = TfliteModel(file, VariableSharing(file))
+    model = TfliteModel(file, VariableSharing(file), keeps_loops=request.keeps_loops)
     model.note_missing(file.unread)
     scope = TfliteScope(model, entry.subgraph, graph, TrackedVariables(graph))
     for name, number in entry.inputs.items():

@@ -29,6 +29,7 @@ class TfliteModel:
     # What the model needs and weldnn lacks. Reading goes on past these, to report them all at once.
     missing: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
+    keeps_loops: bool = False
 
     def note_missing(self, names: Iterable[str]) -> None:
         self.missing.update(dict.fromkeys(names))

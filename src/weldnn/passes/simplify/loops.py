@@ -70,7 +70,7 @@ class _Hoisting:
                     index = reshape(body, copy(gather.inputs[1]), ())
                     given = body.add(Gather(0, from_end=gather.output.op.from_end), given, index)
             copy.tensors[tensor] = given
-        copy.finish(self._body.outputs.values(), self._body)
+        copy.finish(self._body.outputs.values(), self._body.measured.values())
         loop = dataclasses.replace(self._loop, body=body)
         for old, new in zip(self._node.outputs, self._graph.add_all(loop, *self._node.inputs, *operands)):
             self._graph.replace(old, new)
