@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from applications import page_tensor
+from programs import page_tensor
 from suite import add_models_option, model_path
 
 import weldnn

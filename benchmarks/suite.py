@@ -18,7 +18,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from applications import page_tensor
+from programs import page_tensor
 
 from weldnn import WeldError
 from weldnn.formats.request import ReadRequest
