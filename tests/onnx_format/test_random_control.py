@@ -77,7 +77,10 @@ class Program:
             counter = b.Add(counter, 1)
             if ending != "count":
                 condition = b.Less(counter, trips) if ending == "counter" else self.test(b, inner)
-            return [condition, counter, self.pick(inner), self.pick(inner), self.summary(b, inner)]
+            rows = [self.summary(b, inner), b.Gather(table, b.Unsqueeze(trip, [0]))][
+                : self.random.choice([1, 2])
+            ]
+            return [condition, counter, self.pick(inner), self.pick(inner), b.Concat(*rows, axis=0)]
 
         matrix = (np.float32, [None, WIDTH])
         body = subgraph(build, (np.int64, []), (bool, []), (np.int64, []), matrix, matrix)

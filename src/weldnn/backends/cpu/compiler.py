@@ -18,7 +18,7 @@ from weldnn.backends.cpu.processor import Processor
 from weldnn.backends.cpu.schedules import choose_kernels
 from weldnn.backends.cpu.schedules.base import Repeated, ScheduledKernel
 from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, kernels_in
-from weldnn.backends.cpu.writer import BAD_INDEX_FLAG, KernelWriter
+from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER
 from weldnn.compiler import progress
@@ -26,7 +26,6 @@ from weldnn.compiler.builds import Builds, new_builds
 from weldnn.expr import INDEX, UINT8, Dim, Expr, as_expr, constant
 from weldnn.expr.node import short_lived
 from weldnn.graph import Graph
-from weldnn.module.bytecode import Register
 from weldnn.ops.control import ControlFlow, Loop
 from weldnn.plan.denormals import nodes_needing_denormals
 from weldnn.plan.groups import Group
@@ -100,8 +99,6 @@ class CpuCompiler:
 
         def find(place: int, parameter: Any) -> Value:
             registers, operands = (StructView(writer, pointer) for pointer in writer.arguments[:2])
-            if parameter is BAD_INDEX_FLAG:
-                return registers.address(Register.BAD_INDEX)
             value = operands.operand(place, registers)
             if isinstance(parameter, Buffer) and parameter.role is Role.SCRATCH:
                 return writer.advance(writer.arguments[2], writer(value), UINT8)

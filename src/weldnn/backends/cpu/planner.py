@@ -22,6 +22,7 @@ from weldnn.backends.cpu.assembler import Assembler, Label, Operand, number
 from weldnn.backends.cpu.constants import ConstantPool, Packed, is_constant
 from weldnn.backends.cpu.homes import Home, Memory, new_block, scratch_layout
 from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, kernels_in
+from weldnn.backends.cpu.writer import BAD_INDEX_FLAG
 from weldnn.expr import Dim, Expr
 from weldnn.graph import Shape, Tensor, known_sizes
 from weldnn.graph.symbols import symbols_in
@@ -156,6 +157,8 @@ class _ScopePlanner:
         return home
 
     def _address(self, buffer: Buffer) -> Operand:
+        if buffer is BAD_INDEX_FLAG:
+            return _address_of(Register.BAD_INDEX)
         address, make_room = self._home(buffer)
         if make_room:
             make_room(self._plan.size(buffer.size * buffer.dtype.size))

@@ -51,6 +51,7 @@ def compile_standalone(graph: Graph, processor: Processor, name: str) -> bytes:
     with writer.loop(plan.registers) as register:
         registers.set(register, 0)
     registers.set(Register.THREADS, 1)
+    registers.set(Register.REGISTERS, workspace)
     registers.set(Register.WORKSPACE, registers.address(register_bytes // 8))
     for blob_name, place_in_plan in (
         {"code": Register.CODE, "instructions": Register.INSTRUCTIONS} | plan.constants
