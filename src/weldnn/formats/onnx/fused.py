@@ -3,14 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Callable
 
-from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32
-from weldnn.formats.onnx import matmul, quantized, recurrent
+from weldnn.formats.onnx import convolution, elementwise, matmul, quantized, recurrent, withdrawn
 from weldnn.formats.onnx.node import OnnxNode, converts
+from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require
 from weldnn.ops.normalization import layer_norm
 from weldnn.ops.quantization import Dequantize
+
+# For each: the elementwise function, and how many parameters the node gives it.
+_CONVOLUTION_ACTIVATIONS = {
+    "Relu": ("clip", 0),
+    "Clip": ("clip", 2),
+    "HardSigmoid": ("hard_sigmoid", 2),
+    "HardSwish": ("hard_swish", 0),
+    "LeakyRelu": ("leaky_relu", 1),
+    "Sigmoid": ("sigmoid", 0),
+    "Silu": ("silu", 0),
+    "Tanh": ("tanh", 0),
+}
+_GEMM_ACTIVATIONS: dict[str, Callable[[OnnxNode], Tensor]] = {
+    **dict.fromkeys(elementwise.ACTIVATIONS, elementwise.activation),
+    **dict.fromkeys(("Sigmoid", "Softplus", "Softsign", "Tanh"), elementwise.function),
+    "Relu": elementwise.relu,
+    "Selu": elementwise.selu,
+    "ScaledTanh": withdrawn.scaled_tanh,
+    "ParametricSoftplus": withdrawn.parametric_softplus,
+}
 
 
 def _add_optional(node: OnnxNode, source: Tensor, position: int) -> Tensor:
@@ -39,24 +61,61 @@ def quick_gelu(node: OnnxNode) -> Tensor:
     return node.cast(node.apply("multiply", source, gate), node[0].dtype)
 
 
-@converts("com.microsoft.SkipLayerNormalization")
+@converts("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_layer_norm(node: OnnxNode) -> list[Tensor | None]:
-    summed = node.apply("add", _add_optional(node, node[0], 4), node.widened(node[1]))
-    epsilon = node.number("epsilon", 1e-12)
-    result = layer_norm(node.graph, summed, node[2], node.optional(3), epsilon, (summed.rank - 1,))
+    # The simplified form is an RMS norm, and has no input for a shift after it.
+    centres = node.kind == "com.microsoft.SkipLayerNormalization"
+    summed = node.apply("add", _add_optional(node, node[0], 4 if centres else 3), node.widened(node[1]))
+    shift, epsilon = node.optional(3) if centres else None, node.number("epsilon", 1e-12)
+    result = layer_norm(node.graph, summed, node[2], shift, epsilon, (summed.rank - 1,), centres)
     # Outputs 1 and 2 are statistics for training.
     return [node.cast(result, node[0].dtype), None, None, node.cast(summed, node[0].dtype)]
 
 
-@converts("com.microsoft.FusedMatMul")
+@converts("com.microsoft.FusedConv")
+def fused_convolution(node: OnnxNode) -> Tensor:
+    result = _add_optional(node, convolution.convolution(node), 3)
+    if node.text("activation"):
+        function, count = _CONVOLUTION_ACTIVATIONS[node.choice("activation", *_CONVOLUTION_ACTIVATIONS)]
+        parameters = tuple(node.attribute("activation_params", AttributeProto.FLOATS, ()))
+        require(len(parameters) == count, f"the activation has {len(parameters)} parameters, wanted {count}")
+        is_relu = node.text("activation") == "Relu"
+        result = node.apply(function, result, parameters=(0.0, math.inf) if is_relu else parameters)
+    return node.cast(result, node[0].dtype)
+
+
+@converts("com.microsoft.FusedGemm")
+def fused_gemm(node: OnnxNode) -> Tensor:
+    """The activation is an operator of its own, whose attributes have gained a prefix."""
+    result, prefix = matmul.gemm(node), "activation_"
+    if not node.text("activation"):
+        return result
+    kind = node.choice("activation", *_GEMM_ACTIVATIONS)
+    own = {
+        name.removeprefix(prefix): value for name, value in node.attributes.items() if name.startswith(prefix)
+    }
+    activation = OnnxNode(node.scope, kind, [result], own, node.outputs)
+    result = _GEMM_ACTIVATIONS[kind](activation)
+    node.read.update(prefix + name for name in own if name in activation.read)
+    return result
+
+
+def _matmul_operand(node: OnnxNode, position: int, letter: str) -> Tensor:
+    matrices = node[position]
+    if node.flag(f"transBatch{letter}"):
+        # The rows come before the batch axes.
+        require(matrices.rank >= 3, f"{matrices.type} has no batch axes to transpose")
+        matrices = node.transpose(matrices, (*range(1, matrices.rank - 1), 0, matrices.rank - 1))
+    return matmul.transposed_if(node, f"trans{letter}", matrices)
+
+
+@converts("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(node: OnnxNode) -> Tensor:
-    if node.flag("transBatchA") or node.flag("transBatchB"):
-        raise UnsupportedModelError("transposed batch axes")
-    left, right = (matmul.transposed_if(node, name, node[at]) for at, name in enumerate(("transA", "transB")))
+    left, right = _matmul_operand(node, 0, "A"), _matmul_operand(node, 1, "B")
     return matmul.scaled_matmul(node, left, right, node.number("alpha", 1.0))
 
 
-def _scaled(node: OnnxNode, product: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
+def dequantized_product(node: OnnxNode, product: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
     if node[0].rank == 1 and right_scale.rank > 1:
         # The product of a vector has no axis for the rows.
         right_scale = node.reshape(right_scale, (*right_scale.shape[:-2], right_scale.shape[-1]))
@@ -68,7 +127,7 @@ def _scaled(node: OnnxNode, product: Tensor, left_scale: Tensor, right_scale: Te
 @converts("com.microsoft.MatMulIntegerToFloat")
 def scaled_integer_matmul(node: OnnxNode) -> Tensor:
     product = quantized.integer_matmul(node, node[0], node[1], node.optional(4), node.optional(5))
-    result = _scaled(node, product, node.widened(node[2]), node.widened(node[3]))
+    result = dequantized_product(node, product, node.widened(node[2]), node.widened(node[3]))
     return node.cast(_add_optional(node, result, 6), node[2].dtype)
 
 
@@ -76,7 +135,7 @@ def scaled_integer_matmul(node: OnnxNode) -> Tensor:
 def dynamic_matmul(node: OnnxNode) -> Tensor:
     rows, scale, zero_point = quantized.dynamic_quantize(node)
     product = quantized.integer_matmul(node, rows, node[1], zero_point, node.optional(3))
-    return _add_optional(node, _scaled(node, product, scale, node[2]), 4)
+    return _add_optional(node, dequantized_product(node, product, scale, node[2]), 4)
 
 
 @converts("com.microsoft.DynamicQuantizeLSTM")

@@ -150,12 +150,19 @@ def dynamic_quantize(node: OnnxNode) -> list[Tensor]:
     return [node.add(Quantize(), source, scale, zero_point), scale, zero_point]
 
 
-@converts("QLinearConv")
+@converts("QLinearConv", "com.microsoft.QLinearConv")
 def quantized_convolution(node: OnnxNode) -> Tensor:
-    result = convolution.convolve(
-        node, _dequantized(node, 0, 1), _dequantized(node, 3), _dequantized_bias(node, 8, 1, 4)
-    )
-    return _quantized(node, result, 6, node[0].dtype, 1)
+    is_last = node.flag("channels_last")
+    source = node.channels_first(_dequantized(node, 0, -1)) if is_last else _dequantized(node, 0, 1)
+    result = convolution.convolve(node, source, _dequantized(node, 3), _dequantized_bias(node, 8, 1, 4))
+    result = _quantized(node, result, 6, node[0].dtype, 1)
+    return node.channels_last(result) if is_last else result
+
+
+@converts("com.microsoft.NhwcMaxPool")
+def quantized_max_pool(node: OnnxNode) -> Tensor:
+    source, layer = convolution.pool_over(node, node[0], "maximum")
+    return node.add(layer, source)
 
 
 @converts("QLinearMatMul")
@@ -210,6 +217,12 @@ def quantized_leaky_relu(node: OnnxNode) -> Tensor:
 def quantized_softmax(node: OnnxNode) -> Tensor:
     result = softmax_from(node, _dequantized(node, 0), node.integer("axis", -1), node.integer("opset"))
     return _quantized(node, result, 3, node[0].dtype)
+
+
+@converts("com.microsoft.QLinearWhere")
+def quantized_where(node: OnnxNode) -> Tensor:
+    result = node.add(Where(), node[0], _dequantized(node, 1), _dequantized(node, 4))
+    return _quantized(node, result, 7, node[1].dtype)
 
 
 @converts("com.microsoft.QLinearConcat")

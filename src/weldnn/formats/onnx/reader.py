@@ -42,7 +42,7 @@ _ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 _FAMILIES = (
     *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
     *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
-    *("random", "patches", "withdrawn"),
+    *("transformer", "random", "patches", "withdrawn"),
 )
 _RANDOM_OPERATORS = {
     "Bernoulli",

@@ -28,6 +28,7 @@ _HARMLESS: dict[str, dict[str | int, str]] = {
     "QuantizeLinear": {"saturate": _FLOAT8_ONLY},
     "Resize": {1: "the region applies only to tf_crop_and_resize"},
     "TopK": {"sorted": "it allows any order, and a sorted one is among those"},
+    "com.microsoft.NhwcMaxPool": _PADS,
     "com.microsoft.QLinearAveragePool": _PADS,
 }
 # The valid values of these attributes. The standard's function bodies would accept any other in silence.
