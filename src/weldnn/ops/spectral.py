@@ -131,7 +131,10 @@ def _inner_length(length: int) -> int:
 
 
 def _roots(frequencies: np.ndarray, samples: int, length: int, turn: complex) -> np.ndarray:
-    return np.exp(2 * np.pi * turn / length * (np.outer(frequencies, np.arange(samples)) % length))
+    steps = np.outer(frequencies, np.arange(samples)) % length
+    roots = np.exp(2 * np.pi * turn / length * steps)
+    # Exact at quarter turns, or a real signal's middle frequency would have an imaginary part of either sign.
+    return np.where(4 * steps % length, roots, roots.round())
 
 
 def _real_form(weights: np.ndarray, parts: int) -> np.ndarray:

@@ -166,7 +166,12 @@ def is_infinite(node: OnnxNode) -> Tensor:
 
 @converts("Where")
 def where(node: OnnxNode) -> Tensor:
-    return node.add(Where(), *node.inputs)
+    result = node.add(Where(), *node.inputs)
+    if spectra := node.scope.model.spectra:
+        from weldnn.formats.onnx.phases import as_true_phase
+
+        return as_true_phase(node.graph, result, spectra)
+    return result
 
 
 def _converted(node: OnnxNode, position: int, dtype: DType) -> Tensor:

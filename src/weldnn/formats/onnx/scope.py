@@ -70,6 +70,8 @@ class OnnxModel:
     node_count: int = 0
     # The outputs of the node that is being converted, after those of each call, branch or loop around it.
     path: tuple[list[str], ...] = ()
+    # The results of Fourier transforms.
+    spectra: set[Tensor] = field(default_factory=set)
 
     def local_function(self, node: NodeProto) -> FunctionProto | None:
         return self.functions.get((domain_of(node), node.op_type, node.overload))

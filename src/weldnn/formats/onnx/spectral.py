@@ -24,7 +24,9 @@ def fourier_transform(node: OnnxNode) -> Tensor:
         length = 2 * int(signal.shape[axis]) - 2 if length is None else length
         return spectral.inverse_real_fourier_transform(node.graph, signal, axis, length)
     length = int(signal.shape[axis]) if length is None else length
-    return spectral.fourier_transform(node.graph, signal, axis, length, inverse, one_sided)
+    spectrum = spectral.fourier_transform(node.graph, signal, axis, length, inverse, one_sided)
+    node.scope.model.spectra.add(spectrum)
+    return spectrum
 
 
 @converts("STFT")
@@ -43,6 +45,7 @@ def short_time_fourier_transform(node: OnnxNode) -> Tensor:
     spectrum = spectral.fourier_transform(
         node.graph, frames, 2, length, one_sided=node.flag("onesided", True)
     )
+    node.scope.model.spectra.add(spectrum)
     return node.cast(spectrum, node[0].dtype)
 
 
