@@ -29,9 +29,9 @@ TEMPLATE = """\
 <!-- Written by docs/generate_operators.py. Change that, not this page. -->
 
 Every operator here runs on every backend, as generated code. Only top-k, the general forms of non-maximum
-suppression, non-zero and the decisions of branches and loops run on the host. Tensors have up to {rank} axes.
-A model that needs anything else gets one `UnsupportedModelError` that lists all it lacks, and
-`weldnn inspect MODEL` counts the operators of a file.
+suppression, non-zero, unique and the decisions of branches and loops run on the host.
+Tensors have up to {rank} axes. A model that needs anything else gets one `UnsupportedModelError` that lists
+all it lacks, and `weldnn inspect MODEL` counts the operators of a file.
 
 ## TFLite
 

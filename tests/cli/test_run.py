@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx_format.sketch import Sketch
 from PIL import Image
 from tflite_writer import ModelWriter, Type
 
@@ -137,3 +138,11 @@ def test_a_quantised_model_takes_an_image(weldnn, photo):
         "outputs"
     ].values()
     np.testing.assert_allclose(output["values"][0][1][1], [1, -0.2, -1], atol=1e-6)
+
+
+def test_a_seed_makes_random_numbers_repeatable(weldnn, tmp_path):
+    sketch = Sketch()
+    (tmp_path / "noise.onnx").write_bytes(sketch.output(sketch.RandomNormal(shape=[9])).data())
+    first, again, other = (weldnn.json("run", "noise.onnx", "--seed", seed)["outputs"] for seed in (1, 1, 2))
+    assert first == again != other
+    assert weldnn.json("check", "noise.onnx")["agrees"]

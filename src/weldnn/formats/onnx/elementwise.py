@@ -166,7 +166,7 @@ def is_infinite(node: OnnxNode) -> Tensor:
 
 @converts("Where")
 def where(node: OnnxNode) -> Tensor:
-    result = node.add(Where(), *node.inputs)
+    result = node.add(Where(), node[0], node[1], node[2])
     if spectra := node.scope.model.spectra:
         from weldnn.formats.onnx.phases import as_true_phase
 

@@ -22,7 +22,6 @@ _CONVOLUTION_ACTIVATIONS = {
     "HardSwish": ("hard_swish", 0),
     "LeakyRelu": ("leaky_relu", 1),
     "Sigmoid": ("sigmoid", 0),
-    "Silu": ("silu", 0),
     "Tanh": ("tanh", 0),
 }
 _GEMM_ACTIVATIONS: dict[str, Callable[[OnnxNode], Tensor]] = {
