@@ -3,6 +3,7 @@
 import contextlib
 import errno
 from collections.abc import Iterator
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -38,7 +39,7 @@ class DeviceError(WeldError):
 
 
 class ShapeMismatch(InputError):
-    """The sizes break an assumption of the compiled code. Code for these very shapes may still do."""
+    """The sizes break a condition of the compiled code."""
 
     @staticmethod
     def where(message: str, sizes: dict[str, int]) -> "ShapeMismatch":
@@ -48,14 +49,21 @@ class ShapeMismatch(InputError):
 
 
 class NeedsStaticShapes(UnsupportedModelError):
-    """Compilation depends on a free dimension's size, so the runtime compiles for each shape it meets."""
+    """Compilation needs the values of free dimensions, so the runtime compiles for each that it meets.
+
+    `sizes` are the expressions that must be known. Without any, all free dimensions are pinned.
+    """
+
+    def __init__(self, message: str, *sizes: Any) -> None:
+        super().__init__(message)
+        self.sizes = sizes
 
 
 class NeedsInputValue(UnsupportedModelError):
-    """An input's value decides a shape or a branch, so the runtime compiles for each value it meets."""
+    """An input's value decides the form of the graph, so the runtime compiles for each value it meets."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(f"the value of input {name!r} decides a shape or a branch")
+        super().__init__(f"the value of input {name!r} decides the form of the graph")
         self.name = name
 
 

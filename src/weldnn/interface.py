@@ -41,8 +41,6 @@ class TensorInfo:
     shape_signature: tuple[int, ...] | None = field(default=None, repr=False)
     # The axes on which a run may bring another size than `shape` declares.
     resizable_axes: tuple[int, ...] = field(default=(), repr=False)
-    # Whether the file declares fixed sizes that only stand in for free ones, so the model may not fit them.
-    has_placeholder_shape: bool = field(default=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "dtype": np.dtype(self.dtype).name}

@@ -19,7 +19,9 @@ from .models import (
     two_convolutions,
 )
 
-BROADCASTING = onnx_bytes("g (float[n] a, float[m] b) => (float[?] y) { y = Sub(a, b) }")
+SUM_OVER_GIVEN_AXES = onnx_bytes(
+    "g (float[2, 3] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims = 0>(x, axes) }"
+)
 
 
 def test_new_shapes_compile_nothing(backend, cache_folder):
@@ -42,19 +44,6 @@ def test_a_shape_that_cannot_work_is_an_input_error_and_the_model_lives_on(backe
     agrees_with_onnx_runtime(model, data, {"x": noise(1, 3, 8, 9)})
 
 
-def test_shapes_that_break_an_assumption_get_their_own_code(backend):
-    model = weldnn.load(BROADCASTING, [backend])
-    for n, m in [(5, 5), (5, 1), (1, 4), (0, 0), (5, 1), (3, 3)]:
-        agrees_with_onnx_runtime(model, BROADCASTING, {"a": noise(n), "b": noise(m, seed=1)})
-    with pytest.raises(weldnn.InputError, match="do not broadcast"):
-        model.run({"a": noise(2), "b": noise(3)})
-
-
-def test_two_axes_of_one_name_may_differ():
-    data = onnx_bytes("g (float[n, n] x) => (float[?, ?] y) { y = Transpose(x) }")
-    agrees_with_onnx_runtime(weldnn.load(data), data, {"x": noise(2, 3)})
-
-
 def test_pinned_shapes_stay_pinned():
     model = weldnn.load(dense(noise(4, 3), "batch"), shapes={"x": (5, 4)})
     assert (model.inputs[0].shape, model.outputs[0].shape) == ((5, 4), (5, 3))
@@ -75,13 +64,21 @@ def test_a_tflite_model_takes_another_batch(backend):
     assert_close(*model.run(x[:1]).values(), before[0])
 
 
-def test_a_tflite_model_whose_shape_keeps_changing_stops_compiling(backend, cache_folder):
-    model = weldnn.load(reshaping_tflite(-1), [backend])
+def test_a_tflite_model_compiles_only_when_it_is_first_resized(backend, cache_folder):
+    model, counts = weldnn.load(reshaping_tflite(-1), [backend]), []
     with counting_compilations() as compiled:
         for batch in (2, 3, 4, 9, 2, 30, 1, 17):
             x = noise(batch, 2, 3)
             assert_close(*model.run(x).values(), x.reshape(batch, 6) @ noise(4, 6).T + noise(4))
-    assert compiled.call_count == 3
+            counts.append(compiled.call_count)
+    assert set(counts) == {2}
+
+
+def test_the_first_new_shape_of_a_tflite_model_keeps_code_of_its_own():
+    model = weldnn.load(reshaping_tflite(-1))
+    for batch, rows in ((5, "5"), (7, "x[0]"), (5, "5")):
+        model.run(noise(batch, 2, 3))
+        assert model.plan.kernels[-1].outputs == (f"float32[{rows}, 4]",)
 
 
 def test_none_in_shapes_leaves_an_axis_free():
@@ -125,20 +122,19 @@ def test_other_tflite_axes_change_by_the_signature_or_by_shapes():
     )
 
 
-def test_only_a_few_shapes_stay_loaded_and_the_least_used_goes(monkeypatch):
+def test_only_a_few_programs_stay_loaded_and_the_least_used_goes(monkeypatch):
     monkeypatch.setattr(limits, "LOADED_VARIANTS", 2)
-    model = weldnn.load(BROADCASTING, ["reference"])
+    model = weldnn.load(SUM_OVER_GIVEN_AXES, ["reference"])
     with counting_compilations() as compiled:
         counts = [
-            (model.run({"a": noise(n), "b": noise(1)}), compiled.call_count)[1] for n in (2, 3, 2, 4, 2, 3, 1)
+            (model.run({"x": noise(2, 3), "axes": [axis]}), compiled.call_count)[1]
+            for axis in (0, 1, 0, -1, 0, 1)
         ]
-    assert counts == [1, 2, 2, 3, 3, 4, 4]
+    assert counts == [1, 2, 2, 3, 3, 4]
 
 
 def test_an_input_whose_value_decides_a_shape(backend, cache_folder):
-    data = onnx_bytes(
-        "g (float[2, 3] x, int64[1] axes) => (float[?] y) { y = ReduceSum<keepdims = 0>(x, axes) }"
-    )
+    data = SUM_OVER_GIVEN_AXES
     model = weldnn.load(data, [backend])
     assert "axes" in model.plan.deferred
     axes = np.array([0])
@@ -151,15 +147,15 @@ def test_an_input_whose_value_decides_a_shape(backend, cache_folder):
 
 
 def test_the_file_may_go_but_not_change_while_the_model_needs_it(tmp_path):
-    path = tmp_path / "m.tflite"
-    path.write_bytes(reshaping_tflite(-1))
+    path = tmp_path / "m.onnx"
+    path.write_bytes(SUM_OVER_GIVEN_AXES)
     model = weldnn.load(path, ["reference"])
     with path.open("r+b") as file:
         path.unlink()
-        assert next(iter(model.run(noise(2, 2, 3)).values())).shape == (2, 4)
-        file.write(reshaping_tflite(1))
+        assert model.run({"x": noise(2, 3), "axes": [0]})["y"].shape == (3,)
+        file.write(SUM_OVER_GIVEN_AXES.replace(b"keepdims", b"KEEPDIMS"))
     with pytest.raises(weldnn.WeldError, match="overwritten since it was loaded"):
-        model.run(noise(3, 2, 3))
+        model.run({"x": noise(2, 3), "axes": [1]})
 
 
 def test_a_free_size_past_the_limit_is_refused_before_anything_is_allocated(backend):

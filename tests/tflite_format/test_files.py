@@ -104,20 +104,20 @@ def test_free_sizes_that_do_not_work_as_declared(backend):
 
 
 @pytest.mark.parametrize(
-    ("shape", "signature", "axes", "is_placeholder"),
+    ("shape", "signature", "axes"),
     [
-        ((4,), None, (), False),
-        ((1,), [-1], (0,), True),
-        ((1, 4), None, (0,), False),
-        ((1, 3, 1), [1, 3, -1], (0, 2), True),
+        ((4,), None, ()),
+        ((1,), [-1], (0,)),
+        ((1, 4), None, (0,)),
+        ((1, 3, 1), [1, 3, -1], (0, 2)),
     ],
 )
-def test_which_sizes_may_change(shape, signature, axes, is_placeholder):
+def test_which_sizes_may_change(shape, signature, axes):
     model = ModelWriter()
     model.output(model.add("NEG", [model.input(shape, shape_signature=signature)]))
     interface = describe_tflite(model.to_bytes())
     (info,) = interface.inputs
-    assert (info.resizable_axes, info.has_placeholder_shape) == (axes, is_placeholder)
+    assert info.resizable_axes == axes
     assert interface.any_shape_may_be_pinned
 
 

@@ -11,16 +11,12 @@ import numpy as np
 
 from weldnn.backends.base import Backend
 from weldnn.compiler.driver import Compiler
-from weldnn.errors import (
-    InputError,
-    NeedsInputValue,
-    NeedsStaticShapes,
-    UnsupportedModelError,
-    as_weld_errors,
-)
+from weldnn.compiler.specialization import Deferred, guards_of, pinned_sizes, specialize
+from weldnn.errors import InputError, UnsupportedModelError, as_weld_errors
 from weldnn.expr.node import forget
-from weldnn.formats.request import ReadRequest
+from weldnn.formats.request import ModelFile, ReadRequest
 from weldnn.graph import Graph, typical_for
+from weldnn.graph.cases import Case
 from weldnn.interface import Interface
 from weldnn.log import logger
 from weldnn.module import cache, records
@@ -38,16 +34,19 @@ def build_module(
     source: Source,
     options: LoadOptions,
     backends: Mapping[str, Backend],
-    shapes: Shapes,
-    values: Mapping[str, np.ndarray],
+    request: ReadRequest,
+    hints: Mapping[str, np.ndarray] | None,
     entry_name: str | None,
 ) -> records.Module:
-    """A module that is ready to load. It is kept in the cache under `entry_name`, if it has one."""
-    logger(__name__).info("compiling for %s with shapes %s", ", ".join(backends), dict(shapes))
+    """A module that is ready to load. It is kept in the cache under `entry_name`, if it has one.
+
+    `hints` are the inputs of the run that needs it, which decide its case.
+    """
+    logger(__name__).info("compiling for %s with shapes %s", ", ".join(backends), dict(request.shapes))
     with as_weld_errors():
         keeps_loops = next(iter(backends.values())).runs_loops
-        request = dataclasses.replace(request_for(options, shapes, values), keeps_loops=keeps_loops)
-        module = _compile(source, options, backends, request)
+        request = dataclasses.replace(request, keeps_loops=keeps_loops)
+        module = _compile(source, options, backends, request, Case(hints))
         is_large = (
             sum(blob.nbytes for each in module.artifacts for blob in each.blobs.values()) > _COLLECTED_BYTES
         )
@@ -80,15 +79,14 @@ def check_file(source: Source, options: LoadOptions) -> None:
 
 
 def _compile(
-    source: Source, options: LoadOptions, backends: Mapping[str, Backend], request: ReadRequest
+    source: Source, options: LoadOptions, backends: Mapping[str, Backend], request: ReadRequest, case: Case
 ) -> records.Module:
     if options.shapes:
         check_pinned_shapes(source.describe(request_for(options, {}, {})), options.pinned_shapes())
-    compiler, external = Compiler(backends), {}
-    try:
-        file = source.read(request)
+
+    def compile_file(file: ModelFile) -> records.Module:
+        compiler, graph = Compiler(backends), file.graph
         external = {location: source.external_digest(location) for location in file.external_files}
-        graph = file.graph
         _put_states_last(graph)
         variables = [
             records.Variable(
@@ -97,14 +95,26 @@ def _compile(
             for state in graph.states
         ]
         with typical_for([tensor.shape for tensor in graph.inputs.values()]):
-            program = compiler.program(graph)
+            program = compiler.program(graph, case.sizes)
         return records.Module(
-            file.interface, options.tune, external, program, None, variables, compiler.artifacts
+            file.interface,
+            options.tune,
+            external,
+            program,
+            variables,
+            compiler.artifacts,
+            guards_of(case),
+            deferred=pinned_sizes(case),
         )
-    except (NeedsStaticShapes, NeedsInputValue) as error:
-        logger(__name__).info("compiling must wait for the inputs: %s", error)
-        deferral = records.Deferral(str(error), getattr(error, "name", None))
-    return records.Module(source.describe(request), options.tune, external, deferral=deferral)
+
+    try:
+        return specialize(source, request, case, compile_file)
+    except Deferred as reason:
+        logger(__name__).info("compiling must wait for the inputs, since %s", reason)
+        interface = source.describe(request)
+        return records.Module(
+            interface, options.tune, {}, needed_value=reason.needed_value, deferred=str(reason)
+        )
 
 
 def _put_states_last(graph: Graph) -> None:

@@ -37,10 +37,10 @@ class Compiler:
         blobs[name := str(len(blobs))] = LazyBlob(array.nbytes, lambda: [array])
         return records.Constant(name, array.dtype, array.shape)
 
-    def program(self, graph: Graph) -> records.Program:
-        """Compile a graph, which this changes."""
+    def program(self, graph: Graph, given: Collection[Expr] = ()) -> records.Program:
+        """Compile a graph, which this changes. `given` has free dimensions that the caller will supply."""
         self._optimize(graph, depth=0)
-        return self._program(graph, outer=())
+        return self._program(graph, given)
 
     def _program(self, graph: Graph, outer: Collection[Expr]) -> records.Program:
         """`outer` has the free dimensions of the graphs around it."""

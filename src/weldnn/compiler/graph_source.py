@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from weldnn.errors import InputError
-from weldnn.expr import Expr
+from weldnn.expr import Dim, Expr
 from weldnn.formats.request import ModelFile, ReadRequest
-from weldnn.graph import Graph, Tensor
+from weldnn.graph import Graph, Tensor, cases, require
 from weldnn.interface import Interface, QuantizationInfo, TensorInfo
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.sources import Source
@@ -27,14 +27,20 @@ class GraphSource(Source):
         self._interface = interface or Interface("network", inputs, outputs)
 
     def read(self, request: ReadRequest) -> ModelFile:
-        sizes: dict[Expr, int] = {}
+        sizes: dict[Expr, Dim] = {}
         for name, shape in request.shapes.items():
             for size, given in zip(self._graph.inputs[name].shape, shape):
                 if isinstance(size, Expr) and given is not None and sizes.setdefault(size, given) != given:
                     raise InputError(
                         f"dimension {str(size)!r} is {given} in {name!r}, but {sizes[size]} elsewhere"
                     )
-        graph, interface = pinned_copy(self._graph, sizes), self.describe(request)
+        free: dict[Expr, Dim] = {}
+        for name, tensor in self._graph.inputs.items():
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, Expr) and size.op == "symbol" and size not in sizes:
+                    own = cases.input_size(name, axis, tensor.rank, size.data.name)
+                    require(free.setdefault(size, own) == own, f"the axes named {str(size)!r} differ in size")
+        graph, interface = pinned_copy(self._graph, sizes | free), self.describe(request)
         kept = [*(info.name for info in interface.outputs), *(state.output for state in graph.states)]
         graph.outputs = {name: graph.outputs[name] for name in kept}
         return ModelFile(graph, interface)

@@ -14,6 +14,7 @@ from weldnn.expr.node import (  # noqa: I001
     placeholder,
     positions,
     symbol,
+    symbols_of,
     variable,
     walk,
 )
@@ -148,6 +149,7 @@ __all__ = [
     "sqrt",
     "substitute",
     "symbol",
+    "symbols_of",
     "table",
     "tanh",
     "transform",

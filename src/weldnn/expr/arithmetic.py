@@ -74,8 +74,8 @@ def apply(op: str, dtype: DType, *args: Expr, bounds: tuple[Any, Any] | None = N
 
 
 def _as_dimension(value: Expr) -> Expr | None:
-    if value.op == "cast" and value.dtype in (INT32, INT64) and value.args[0].dtype is INDEX:
-        return value.args[0] if is_dimension(value.args[0]) else None
+    if value.op == "cast" and value.dtype in (INT32, INT64) and value.args[0].dtype in (INDEX, BOOL):
+        return cast(value.args[0], INDEX) if is_dimension(value.args[0]) else None
     return constant(value.low) if value.is_constant and value.dtype in (INT32, INT64) else None
 
 
@@ -185,6 +185,11 @@ def _choose(op: str, condition: Expr | bool, chosen: Scalar, otherwise: Scalar) 
     chosen, otherwise = _pair(chosen, otherwise)
     if condition.is_constant or (chosen is otherwise and op == "select"):
         return chosen if condition.low else otherwise
+    if chosen.dtype in (INT32, INT64) and is_dimension(condition):
+        # As in `_combined`. Indices have 32 bits on some devices.
+        sizes = [size for size in map(_as_dimension, (chosen, otherwise)) if size is not None]
+        if len(sizes) == 2 and not any(size.is_constant and abs(size.low) > INT32.high for size in sizes):
+            return cast(_choose(op, condition, *sizes), chosen.dtype)
     bounds = (
         None if chosen.dtype.is_float else (min(chosen.low, otherwise.low), max(chosen.high, otherwise.high))
     )

@@ -125,7 +125,7 @@ class Expr:
 
     def __index__(self) -> int:
         if self.op != "constant":
-            raise NeedsStaticShapes(f"the value of {self} must be known to compile")
+            raise NeedsStaticShapes(f"the value of {self} must be known to compile", self)
         return int(self.low)
 
     def __repr__(self) -> str:
@@ -326,6 +326,11 @@ def walk(*roots: Expr, usual: bool = False) -> Iterator[Expr]:
             seen.add(node)
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.usual_args if usual else node.args))
+
+
+def symbols_of(*sizes: Dim) -> list[Expr]:
+    """The free dimensions that these depend on, each once."""
+    return [part for part in walk(*(size for size in sizes if isinstance(size, Expr))) if part.op == "symbol"]
 
 
 def is_dimension(value: Expr) -> bool:

@@ -163,7 +163,8 @@ def is_below(value: Expr, limit: Expr) -> bool:
 
 def _largest(atom: Expr) -> Expr:
     extent = atom.data.extent if atom.op == "variable" else atom.args[1] if atom.op == "modulo" else None
-    return atom if extent is None or extent.low < 1 else combine(-1, [(extent, 1)])
+    # Where an extent is less than 1, its loop does not run.
+    return atom if extent is None else combine(-1, [(extent, 1)])
 
 
 def _whole_part(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -198,13 +199,22 @@ def _coarse_part(value: Expr, size: int) -> tuple[Expr, int, Expr] | None:
     return None
 
 
+def _is_a_count(divisor: Expr) -> bool:
+    """A size that may be 0 counts as positive: an empty axis has no position to divide."""
+    return divisor.low >= 0 and divisor.high > 0
+
+
 def floor_divide(value: Expr, divisor: Expr) -> Expr:
     if divisor == 1:
         return value
-    if divisor.low < 1 and not (divisor.low == 0 and divisor.high > 0):
+    if not _is_a_count(divisor):
         if divisor.high < 0:
             return floor_divide(combine(0, [(value, -1)]), combine(0, [(divisor, -1)]))
-        return constant(0) if divisor == 0 else make("floor_divide", INDEX, (value, divisor))
+        if divisor == 0:
+            return constant(0)
+        # The size after a window, such as n - 2, may be negative for all that its range tells.
+        quotient, rest = _whole_part(value, divisor)
+        return quotient if rest == 0 else make("floor_divide", INDEX, (value, divisor))
     quotient, rest = _whole_part(value, divisor)
     return combine(0, [(quotient, 1), (_divide_rest(rest, divisor), 1)])
 
@@ -232,7 +242,7 @@ def _divide_rest(rest: Expr, divisor: Expr) -> Expr:
 def modulo(value: Expr, divisor: Expr) -> Expr:
     if divisor == 1:
         return constant(0)
-    if divisor.low < 1:
+    if not _is_a_count(divisor):
         return combine(0, [(value, 1), (multiply(floor_divide(value, divisor), divisor), -1)])
     rest = _whole_part(value, divisor)[1]
     if not divisor.is_constant:

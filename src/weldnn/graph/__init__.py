@@ -1,5 +1,6 @@
 """Tensor types, the operator interface, and the graph."""
 
+from weldnn.graph.cases import can_decide, decide
 from weldnn.graph.graph import Graph, State, known_sizes
 from weldnn.graph.operator import (
     Assign,
@@ -51,7 +52,9 @@ __all__ = [
     "Tensor",
     "TensorType",
     "broadcast_shapes",
+    "can_decide",
     "ceil_divide",
+    "decide",
     "dense_strides",
     "flatten",
     "known_sizes",

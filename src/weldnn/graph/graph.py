@@ -11,7 +11,8 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InputError, InvalidModelError
-from weldnn.expr import INDEX, INT64, Dim, DType, Expr, as_dim, as_expr, cast, walk
+from weldnn.expr import INDEX, INT64, Dim, DType, Expr, as_dim, as_expr, cast, is_dimension, walk
+from weldnn.graph.cases import is_reading, note_sizes
 from weldnn.graph.evaluation import evaluate_literal, evaluate_node
 from weldnn.graph.operator import BaseOperator, HostOperator, Literal
 from weldnn.graph.shapes import Shape, collecting, require
@@ -89,10 +90,14 @@ class Graph:
     def add_all(self, op: BaseOperator, *inputs: Tensor) -> list[Tensor]:
         stop_if_cancelled()
         with collecting(self.assumptions):
+            has_free_sizes = any(isinstance(size, Expr) for tensor in inputs for size in tensor.shape)
+            if has_free_sizes and len(inputs) > 1 and is_reading():
+                inputs = tuple(op.fitted_inputs(self, inputs))
             types = op.infer(*inputs)
         node = Node(op, list(inputs), [], self.origins)
         types = types if isinstance(types, tuple) else (types,)
         node.outputs = [Tensor(kind, producer=node) for kind in types]
+        note_sizes(size for kind in types for size in kind.shape)
         if inputs and op.folds_when_added and (folded := self.folded(node)):
             # A node and its outputs form a reference cycle, which must not keep the old constants alive.
             node.inputs = []
@@ -236,9 +241,10 @@ class Graph:
 
 
 def known_sizes(tensor: Tensor) -> list[Dim] | None:
-    """The elements of an integer tensor, if constants and free dimensions decide them."""
+    """The elements of an integer tensor, if they are integer arithmetic on constants and free dimensions."""
     if tensor.value is not None:
         return [int(value) for value in tensor.value.flat]
     if isinstance(tensor.op, Literal):
-        return [as_dim(cast(value, INDEX)) for value in tensor.op.values]
+        sizes = [cast(value, INDEX) for value in tensor.op.values]
+        return list(map(as_dim, sizes)) if all(map(is_dimension, sizes)) else None
     return None

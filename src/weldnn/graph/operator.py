@@ -76,6 +76,10 @@ class BaseOperator:
         """Check the inputs, which are `Tensor`s, with `require`, and give the type of each output."""
         raise NotImplementedError
 
+    def fitted_inputs(self, graph: Any, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """An operator that broadcasts gives `broadcasting.fitted` of a reader's inputs, before `infer`."""
+        return inputs
+
     def numpy_view(self, *arrays: Any, **unused: Any) -> Any:
         """The result for constant inputs as a NumPy view, or None. Constant folding then copies nothing."""
         return None

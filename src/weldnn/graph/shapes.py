@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from weldnn.errors import InvalidModelError
 from weldnn.expr import BOOL, Dim, Expr, as_dim, as_expr, constant, element_count, equal, walk
+from weldnn.graph.cases import note_condition
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 Index: TypeAlias = "tuple[Expr, ...]"
@@ -35,6 +36,7 @@ def require(condition: Expr | bool, message: str) -> None:
         raise InvalidModelError(message)
     if not condition.is_constant:
         _assumptions.get({}).setdefault(condition, message)
+        note_condition(condition)
 
 
 def same_size(left: Dim, right: Dim, message: str) -> Dim:
@@ -52,7 +54,7 @@ def same_shape(shape: Shape, wanted: Shape, message: str) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's rule. A free size is assumed not to be the 1 that broadcasts."""
+    """NumPy's rule. Free sizes must be equal: `ops/broadcasting.py` deals with those that may be 1."""
     rank = max(map(len, shapes))
     result: list[Dim] = [1] * rank
     for shape in shapes:

@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from weldnn.expr import DType, Expr, walk
+from weldnn.expr import DType, Expr, symbols_of, walk
 from weldnn.graph.graph import Graph
 from weldnn.graph.tensor import Node
 
 
 def symbols_in(value: Any) -> list[Expr]:
     """The symbols in a size, a shape, an operator, a subgraph or a list of these, each once."""
-    return [part for part in walk(*_expressions(value)) if part.op == "symbol"]
+    return symbols_of(*_expressions(value))
 
 
 def node_symbols(nodes: Iterable[Node]) -> list[Expr]:

@@ -31,7 +31,7 @@ class TensorType:
             if isinstance(size, int):
                 volume *= max(size, 1)
             elif not is_dimension(size):
-                raise NeedsStaticShapes(f"size {size} is not integer arithmetic on free dimensions")
+                raise NeedsStaticShapes(f"size {size} is not integer arithmetic on free dimensions", size)
             # Formatting the message is slow, so it is done only for a size that may be negative.
             if (size if isinstance(size, int) else size.low) < 0:
                 require(size >= 0, f"shape {list(shape)} has a negative size")

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from weldnn.expr import Dim, Expr, constant, transform
-from weldnn.graph.shapes import Shape
 
 _BATCH, _IMAGE_SIDE, _OTHER_SIZE = 1, 384, 128
 _guesses: contextvars.ContextVar[dict[Expr, int]] = contextvars.ContextVar("guesses")
 
 
+def typical_size(axis: int, rank: int) -> int:
+    """For a free axis of an input. The first is taken for a batch, and a 4-D input for an image."""
+    return _BATCH if axis == 0 and rank > 1 else _IMAGE_SIDE if rank == 4 else _OTHER_SIZE
+
+
 @contextlib.contextmanager
-def typical_for(input_shapes: Iterable[Shape]) -> Iterator[None]:
-    """Inside, `typical` takes a free first axis of these inputs for a batch, and a 4-D input for an image."""
+def typical_for(input_shapes: Iterable[Sequence[Dim]]) -> Iterator[None]:
+    """Inside, `typical` gives the free axes of these inputs their `typical_size`."""
     guesses = {
-        size: _BATCH if axis == 0 else _IMAGE_SIDE
+        size: typical_size(axis, len(shape))
         for shape in input_shapes
         for axis, size in enumerate(shape)
-        if isinstance(size, Expr) and len(shape) > 1 and (axis == 0 or len(shape) == 4)
+        if isinstance(size, Expr) and typical_size(axis, len(shape)) != _OTHER_SIZE
     }
     token = _guesses.set(guesses | _guesses.get({}))
     try:

@@ -13,6 +13,7 @@ import numpy as np
 from weldnn.interface import Interface, numpy_type
 from weldnn.module.artifact import Artifact
 from weldnn.module.formulas import Formulas
+from weldnn.module.guards import Guards
 
 
 class Constant(msgspec.Struct, tag=True):
@@ -146,22 +147,20 @@ class Variable(msgspec.Struct):
     initial: Constant
 
 
-class Deferral(msgspec.Struct):
-    """Why there is no program yet: it needs the value of this input or, without one, the inputs' shapes."""
-
-    reason: str
-    needed_value: str | None
-
-
 class Module(msgspec.Struct):
+    """Without a program, it waits for the inputs of a run, and perhaps for the value of `needed_value`."""
+
     interface: Interface
     # The tuning level, and the digest of each file of external data, that it was compiled with.
     tune: str
     external: dict[str, str | None]
     program: Program | None = None
-    deferral: Deferral | None = None
     variables: list[Variable] = []
     artifacts: list[Artifact] = []
+    guards: Guards = msgspec.field(default_factory=Guards)
+    needed_value: str | None = None
+    # Why runs compile, if they do: there is no program yet, or it has sizes compiled in.
+    deferred: str = ""
 
     def array(self, constant: Constant) -> np.ndarray:
         array = np.frombuffer(self.artifacts[0].blobs[constant.blob], constant.dtype).reshape(constant.shape)

@@ -75,17 +75,12 @@ class Measure(DataSized):
         return [np.empty((0, value + self.offset), np.int8)]
 
 
-def sizes_from_data(graph: Graph, source: Tensor, minimum: int = 0) -> list[Dim]:
-    """The elements of an integer tensor as sizes: known ones as they are, the rest as new free dimensions.
-
-    A value below `minimum` (such as -1, where that means "the rest") is an `InputError` at run time.
-    """
+def sizes_from_data(graph: Graph, source: Tensor) -> list[Dim]:
+    """The elements of an integer tensor as sizes: known ones as they are, the rest as free dimensions."""
     known = known_sizes(source)
     if known is not None:
         return known
-    count = int(source.type.size)
-    require(count <= 2 * limits.RANK, f"a tensor of {count} elements is used as a shape")
-    return [graph.add(Measure(position, -minimum), source).shape[1] + minimum for position in range(count)]
+    return [graph.add(Measure(position), source).shape[1] for position in range(int(source.type.size))]
 
 
 class ControlFlow(DataSized):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ from weldnn.graph import (
     broadcast_shapes,
     require,
 )
+from weldnn.ops.broadcasting import fitted
 from weldnn.ops.magnitudes import root_of_squares
 
 _KINDS: dict[str, Callable[[DType], bool]] = {
@@ -260,6 +261,9 @@ class Pointwise(Operator):
 
     def formula(self, *values: Expr) -> Expr:
         raise NotImplementedError
+
+    def fitted_inputs(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return fitted(graph, inputs)
 
     def infer(self, *inputs: Tensor) -> TensorType:
         dtype = self.result_type(*(tensor.dtype for tensor in inputs))

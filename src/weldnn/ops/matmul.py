@@ -9,6 +9,7 @@ import numpy as np
 
 from weldnn.expr import INT32, INT64, Dim, DType, Expr, cast, reduce, table
 from weldnn.graph import (
+    Graph,
     HostOperator,
     Index,
     Operand,
@@ -19,6 +20,7 @@ from weldnn.graph import (
     require,
     same_size,
 )
+from weldnn.ops.broadcasting import fitted
 
 
 def sum_type(
@@ -62,6 +64,9 @@ class MatMul(Operator):
 
     input_zero_point: int = 0
     weight_zero_points: tuple[int, ...] = (0,)
+
+    def fitted_inputs(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [*fitted(graph, inputs[:2], own_axes=2), *inputs[2:]]
 
     def infer(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> TensorType:
         message = f"cannot multiply {list(left.shape)} by {list(right.shape)}"

@@ -10,17 +10,22 @@ from typing import Any
 import numpy as np
 
 from weldnn.expr import (
+    INDEX,
     Dim,
     Expr,
     absolute,
     all_of,
     as_dim,
+    as_expr,
+    cast,
     clamp,
     element_count,
+    equal,
     guard,
     maximum,
     positions,
     select,
+    symbols_of,
 )
 from weldnn.graph import (
     Assign,
@@ -33,6 +38,8 @@ from weldnn.graph import (
     Tensor,
     TensorType,
     broadcast_shapes,
+    can_decide,
+    decide,
     normal_axis,
     replaced,
     require,
@@ -244,6 +251,33 @@ def reshape(graph: Graph, source: Tensor, shape: Shape) -> Tensor:
         require(shape.count(-1) == 1 and known != 0, f"cannot reshape {list(source.shape)} to {list(shape)}")
         shape = replaced(shape, axis, as_dim(source.type.size // known))
     return source if shape == source.shape else graph.add(Reshape(shape), source)
+
+
+def is_derived_from(source: Tensor, size: Dim) -> bool:
+    """Whether a size from data is arithmetic on those of `source`, as the count of detections may be.
+
+    A reshape takes such a size at its word. To allow for a -1 or a 0 with another meaning would hide all its
+    sizes from the layers that follow.
+    """
+    return {*symbols_of(size)} <= {*symbols_of(*source.shape)}
+
+
+def resolved_shape(source: Tensor, shape: Shape) -> Shape:
+    """A shape for `reshape`, from one whose free sizes may turn out to be -1."""
+    sizes = [-1 if can_decide(size) and decide(equal(size, -1), usual=False) else size for size in shape]
+    open_sizes = {
+        axis: size
+        for axis, size in enumerate(sizes)
+        if isinstance(size, Expr) and size.low < 0 and not (can_decide(size) or is_derived_from(source, size))
+    }
+    rests = sizes.count(-1) + sum(cast(size < 0, INDEX) for size in open_sizes.values())
+    require(rests <= 1, f"cannot reshape {list(source.shape)} to a shape with more than one -1")
+    given = element_count(
+        tuple(absolute(as_expr(size)) if at in open_sizes else size for at, size in enumerate(sizes))
+    )
+    for axis, size in open_sizes.items():
+        sizes[axis] = maximum(size if -1 in sizes else select(size < 0, source.type.size // given, size), 0)
+    return tuple(map(as_dim, sizes))
 
 
 def transpose(graph: Graph, source: Tensor, permutation: tuple[int, ...]) -> Tensor:

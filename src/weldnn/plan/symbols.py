@@ -8,7 +8,7 @@ from typing import Any
 
 from weldnn import limits
 from weldnn.errors import NeedsStaticShapes
-from weldnn.expr import BOOL, INDEX, Dim, Expr, as_dim, as_expr, constant, transform, walk
+from weldnn.expr import BOOL, INDEX, Dim, Expr, as_dim, as_expr, transform, walk
 from weldnn.graph import Graph, Tensor, require
 from weldnn.graph.symbols import symbols_in
 from weldnn.module.formulas import FUNCTIONS, Formulas, Term
@@ -36,13 +36,13 @@ class Conditions:
         return decided
 
 
-def pinned_copy(graph: Graph, sizes: Mapping[Expr, int]) -> Graph:
-    """A copy that shares only the arrays of constants, in which these symbols have become numbers."""
+def pinned_copy(graph: Graph, sizes: Mapping[Expr, Dim]) -> Graph:
+    """A copy that shares only the arrays of constants, in which these symbols have become other sizes."""
 
     def pin(value: Any) -> Any:
         if isinstance(value, Graph):
             return pinned_copy(value, sizes)
-        return transform(value, lambda part: constant(sizes[part]) if part in sizes else part)
+        return transform(value, lambda part: as_expr(sizes.get(part, part)))
 
     copy = Graph()
     copy.states = list(graph.states)
@@ -99,6 +99,6 @@ def formulas_of(values: Sequence[Dim], symbols: Sequence[Expr] | None = None) ->
         elif node.op in FUNCTIONS:
             terms.append(Term(node.op, arguments))
         else:
-            raise NeedsStaticShapes(f"{node} is not integer arithmetic on free dimensions")
+            raise NeedsStaticShapes(f"{node} is not integer arithmetic on free dimensions", node)
         places[node] = len(places)
     return Formulas([symbol.data.name for symbol in symbols], terms, [places[root] for root in roots])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from weldnn.expr import Dim, element_count
+from weldnn.expr import Dim, Expr, all_of, element_count
 from weldnn.graph import Node, Procedure, Tensor
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
@@ -26,6 +26,11 @@ def multiply_accumulates(node: Node) -> Dim:
                 return 0
             return element_count(node.inputs[0].shape[:-1]) * sum(t.type.size for t in node.inputs[1:3])
     return 0
+
+
+def has_elements(tensors: Iterable[Tensor]) -> Expr:
+    """Whether any of these is not empty."""
+    return ~all_of(~all_of(size > 0 for size in tensor.shape) for tensor in tensors)
 
 
 def byte_count(tensors: Iterable[Tensor]) -> Dim:

@@ -13,7 +13,7 @@ from numpy import empty, ndarray
 from weldnn.runtime.arrays import PLAIN, is_on_device, overlapping
 from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import Execute, KeptState
-from weldnn.runtime.variants import Variant
+from weldnn.runtime.variants import Arrays, Variant
 
 
 class FastPath:
@@ -109,13 +109,13 @@ class OneToOneFastPath(FastPath):
 
 
 class ValueFastPath(FastPath):
-    """For a program that was compiled for the values of some inputs."""
+    """For a program that was compiled for the values of some inputs, or that takes sizes from them."""
 
     __slots__ = ("_values",)
 
-    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
+    def __init__(self, variant: Variant, sizes: Sizes, state: KeptState, given: Arrays) -> None:
         super().__init__(variant, sizes, state)
-        self._values = [(name, array.tobytes()) for name, array in variant.values.items()]
+        self._values = [(name, given[name].tobytes()) for name in variant.inputs_read]
 
     def run(self, inputs: Any, out: Any) -> dict[str, ndarray] | None:
         for name, value in self._values:
@@ -125,12 +125,12 @@ class ValueFastPath(FastPath):
         return super().run(inputs, out)
 
 
-def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState) -> FastPath | None:
+def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState, given: Arrays) -> FastPath | None:
     program = variant.program
-    if program is None or program.lone_segment is None or not variant.values.keys() <= {*program.input_names}:
+    if program is None or program.lone_segment is None or not variant.inputs_read <= {*program.input_names}:
         return None
-    if variant.values:
-        return ValueFastPath(variant, sizes, state)
+    if variant.inputs_read:
+        return ValueFastPath(variant, sizes, state, given)
     is_one_to_one = len(program.input_names) == len(program.output_names) == 1 + len(variant.states)
     return (OneToOneFastPath if is_one_to_one else FastPath)(variant, sizes, state)
 

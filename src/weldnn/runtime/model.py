@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from weldnn.errors import DeviceError, InputError, ShapeMismatch, WeldError
+from weldnn.errors import DeviceError, InputError, WeldError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import arrays
 from weldnn.runtime.executor import Program, Trace
@@ -90,8 +90,7 @@ class Model:
         """The kernels, and who runs them. Where there is code for several shapes, that of the latest run."""
         from weldnn.runtime.reports import plan_of
 
-        waiting = self._open().general.reason
-        return plan_of(*self._latest, self.devices, self._unavailable, waiting)
+        return plan_of(*self._latest, self.devices, self._unavailable, self._open().deferred)
 
     def profile(self, inputs: Any = None, runs: int = 10) -> Profile:
         """The median time of each kernel over several runs. The model's state stays as it was."""
@@ -174,23 +173,13 @@ class Model:
     def _execute(
         self, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
     ) -> dict[str, np.ndarray]:
-        for variant in self._open().candidates(given):
-            try:
-                return self._execute_variant(variant, given, targets, trace)
-            except ShapeMismatch as error:
-                reason = str(error)
-        raise InputError(reason)
-
-    def _execute_variant(
-        self, variant: Variant, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
-    ) -> dict[str, np.ndarray]:
+        variant, sizes = self._open().select(given)
         program = variant.program
         assert program is not None
         hidden, state = len(variant.states), self._state
         ordered = [arrays.as_real_pairs(given[name]) for name in program.input_names[: -hidden or None]]
         with state.lock if hidden else contextlib.nullcontext():
             ordered += state.values(variant.states) if hidden else ()
-            sizes = program.bind([array.shape for array in ordered])
             found = program.run(
                 ordered, sizes, trace, arrays.direct_targets(targets, ordered) if targets else {}
             )
@@ -199,28 +188,35 @@ class Model:
             arrays.check_targets(targets, results)
             if hidden and trace is None:
                 state.keep(variant.states, found[-hidden:])
-        self._remember(variant, sizes)
+        self._remember(variant, sizes, given)
         return results
 
-    def _remember(self, variant: Variant, sizes: Sizes) -> None:
+    def _remember(self, variant: Variant, sizes: Sizes, given: Mapping[str, np.ndarray]) -> None:
         """Get ready for another run like this one."""
-        self._fast_path = fast_path_into(variant, sizes, self._state) if self._is_real else None
+        self._fast_path = fast_path_into(variant, sizes, self._state, given) if self._is_real else None
         self._latest = variant.program, sizes
         if self._variants is None:
             # Another thread closed the model during this run.
             self.close()
 
     def _run_on_device(self, named: Mapping[str, Any], targets: Mapping[str, Any]) -> dict[str, Any]:
-        variant = self._open().general
+        variants = self._open()
+        variant, sizes = variants.general, Sizes()
+        if variant.program and not variant.inputs_read and len(named) == len(self.inputs):
+            variant, sizes = variants.select(named)
         program = variant.program
-        if program is None or program.lone_segment is None or variant.states or len(named) > len(self.inputs):
+        if (
+            program is None
+            or program.lone_segment is None
+            or variant.states
+            or variant.inputs_read
+            or len(named) > len(self.inputs)
+        ):
             raise InputError(
                 "tensors on a device need a model that runs wholly on that device; see model.plan"
             )
         tensors = [named[name] for name in program.input_names]
-        fast_path = DeviceFastPath(
-            variant, program.bind([tuple(tensor.shape) for tensor in tensors]), self._state
-        )
+        fast_path = DeviceFastPath(variant, sizes, self._state)
         results = fast_path.call(tensors, targets)
         self._fast_path = fast_path
         if self._variants is None:

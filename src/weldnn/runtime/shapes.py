@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from weldnn.errors import ShapeMismatch
-from weldnn.module import records
+from weldnn.module import guards, records
 from weldnn.module.formulas import Formulas
 
 # The size of each free dimension, by name.
 Sizes: TypeAlias = dict[str, int]
+# The bindings of free dimensions that a run's inputs do not fit, and the outcome of each other guard.
+Findings: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
 _REMEMBERED_SIZES = 64
 
@@ -38,6 +40,28 @@ class Conditions:
         if self._messages and not all(results := self._tests(sizes)):
             known = {name: sizes[name] for name in self._tests.symbols}
             raise ShapeMismatch.where(self._messages[results.index(False)], known)
+
+
+class Guards:
+    def __init__(self, record: guards.Guards) -> None:
+        self._bindings = [
+            (each.probe.read, each.symbol, each.minimum, each.probe.largest) for each in record.bindings
+        ]
+        self._constants, self._tests = record.constants, Numbers(record.tests)
+        # What `test` finds for inputs that belong to the program's case.
+        self.expected: Findings = (), tuple(record.expected)
+
+    def test(self, arrays: Mapping[str, Any]) -> tuple[Sizes, Findings]:
+        sizes: Sizes = {}
+        misfits = []
+        for place, (read, symbol, minimum, largest) in enumerate(self._bindings):
+            size = read(arrays)
+            if sizes.setdefault(symbol, size) != size or not minimum <= size <= largest:
+                misfits.append(place)
+        return sizes, (
+            tuple(misfits),
+            (*[probe.read(arrays) for probe in self._constants], *self._tests(sizes)),
+        )
 
 
 class Types:

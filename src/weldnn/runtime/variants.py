@@ -1,12 +1,14 @@
 """Finds the compiled form of a model for given inputs: in memory, in the disk cache, or by compiling it.
 
-Most models have one, whose free dimensions are run-time arguments. Others get one for each shape or value.
+Most models have one program, whose free dimensions are run-time arguments. It serves one case, and has guards
+that tell whether a run belongs to that. What the guards find for any other run is the key of the next program
+to try, which is compiled for that run's case. So the programs form a tree, which each process walks alike.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -21,29 +23,38 @@ from weldnn.runtime import platform
 from weldnn.runtime.background import call_in_background
 from weldnn.runtime.executor import Program
 from weldnn.runtime.options import TUNING_LEVELS, LoadOptions, Shapes
+from weldnn.runtime.resizing import Resizes
+from weldnn.runtime.shapes import Findings, Guards, Sizes
 from weldnn.runtime.sources import Source
 from weldnn.runtime.state import Variable
 
 Arrays: TypeAlias = Mapping[str, np.ndarray]
-
-# A model with resizable axes gets code of its own for this many new shapes. Then those that change become
-# free.
-_RESIZES = 2
+# What the guards of each program on the way to a variant found.
+_Path: TypeAlias = tuple[Findings, ...]
 
 
 class Variant:
     """A loaded module: a program, or else what must be known before there can be one."""
 
     def __init__(self, module: Module, backends: Mapping[str, Backend], values: Arrays) -> None:
-        # The input values that it was compiled for.
-        self.values = values
         self.interface = module.interface
-        self.needed_value = module.deferral.needed_value if module.deferral else None
-        self.reason = module.deferral.reason if module.deferral else ""
+        # Graphs hold a complex number as two floats on a last axis.
+        self._inputs = [
+            (info.name, (2,) if info.dtype.kind == "c" else ()) for info in module.interface.inputs
+        ]
+        self.guards = Guards(module.guards)
+        # The inputs whose values it was compiled for, or takes sizes from.
+        self.inputs_read = {*values, *module.guards.inputs_read}
+        self.needed_value, self.deferred = module.needed_value, module.deferred
         self.program = Program(module.program, module, backends) if module.program else None
         self.states = [
             Variable(each.key, each.may_restart, module.array(each.initial)) for each in module.variables
         ]
+
+    def bind(self, arrays: Arrays, sizes: Sizes) -> Sizes:
+        """Check the inputs against all that the program requires, given the sizes that the guards found."""
+        assert self.program is not None
+        return self.program.bind([(*arrays[name].shape, *pair) for name, pair in self._inputs], sizes)
 
 
 class Variants:
@@ -55,85 +66,64 @@ class Variants:
         self._lock = platform.Lock()
         # The most recently used last.
         self._loaded: dict[object, Variant] = {}
-        self._deciding_inputs: tuple[str, ...] = ()
-        self._needs_shapes = False
-        self.general = self._obtain_general(source)
-        interface = self.general.interface
-        self._declared = {info.name: self._shapes.get(info.name, info.shape) for info in interface.inputs}
-        self._is_fixed = all(
+        self.general = general = self._obtain_general(source)
+        self.deferred = general.deferred
+        self._deciding_inputs: tuple[str, ...] = (general.needed_value,) if general.needed_value else ()
+        inputs = general.interface.inputs
+        self._declared = {info.name: self._shapes.get(info.name, info.shape) for info in inputs}
+        self._resizes = Resizes(inputs, self._shapes) if general.interface.any_shape_may_be_pinned else None
+        is_fixed = all(
             shape is not None and all(type(size) is int for size in shape)
             for shape in self._declared.values()
         )
-        # The inputs' shapes with None where they have been seen to change. It is empty if that is of no use.
-        self._pattern = {
-            name: shape or () for name, shape in self._declared.items() if interface.any_shape_may_be_pinned
-        }
-        if self.general.program is None:
-            may_change = any(info.has_placeholder_shape for info in interface.inputs)
-            self._learn_from(self.general, self._is_fixed and (bool(self._shapes) or not may_change))
-        elif self._is_fixed and source.address is None:
+        if general.program and is_fixed and source.address is None:
             # Nothing will read this graph again, so its original weights can go.
             self.source = None
 
-    def candidates(self, arrays: Arrays) -> Iterator[Variant]:
-        """Variants with a program that may take these inputs, each more specialised than the one before."""
-        if not self._needs_shapes:
-            yield self._select(arrays)
-            if self._needs_shapes or all(
-                arrays[name].shape == shape for name, shape in self._declared.items()
-            ):
-                return
-        if freed := self._with_freed_axes(arrays):
-            yield freed
-        yield self._select(arrays, pin_shapes=True)
-
-    def _with_freed_axes(self, arrays: Arrays) -> Variant | None:
-        shapes = {name: array.shape for name, array in arrays.items()}
-        if self._deciding_inputs or len(self._loaded) < _RESIZES or tuple(shapes.items()) in self._loaded:
-            return None
-        pattern = {
-            name: tuple(given if size == given else None for size, given in zip(shape, shapes[name]))
-            for name, shape in self._pattern.items()
-        }
+    def select(self, arrays: Arrays) -> tuple[Variant, Sizes]:
+        """The variant whose program takes these inputs, and the sizes of its free dimensions."""
+        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+        pattern, *ahead = self._resizes.patterns(shapes) if self._resizes else [self._shapes]
+        variant = self.general
         try:
-            variant = self._specialised(pattern, {}) if pattern else None
+            variant, sizes = self._walk(pattern, arrays)
+            for other in ahead:
+                with contextlib.suppress(WeldError):
+                    self._walk(other, arrays)
+            return variant, variant.bind(arrays, sizes)
         except InputError:
-            variant = None
-        is_usable = variant is not None and variant.program is not None
-        self._pattern = dict(pattern) if is_usable else {}
-        return variant if is_usable else None
+            if shapes in (pattern, self._declared) and not variant.inputs_read:
+                raise
+        # Reading the model for these very inputs nearly always ends in the error that says what is wrong.
+        variant, sizes = self._walk(shapes, arrays, sorted(variant.inputs_read))
+        return variant, variant.bind(arrays, sizes)
 
-    def _select(self, arrays: Arrays, pin_shapes: bool = False) -> Variant:
-        """The variant for these inputs, which has a program. `pin_shapes` asks for one made for them."""
+    def _walk(self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()) -> tuple[Variant, Sizes]:
+        """Walk the tree of programs for `shapes`, and the values of the `known` inputs, to one that fits."""
         optional = [info.name for info in self.general.interface.optional_inputs if info.name in arrays]
+        path: _Path = ()
         while True:
-            pin_shapes = pin_shapes or self._needs_shapes
-            values = {name: arrays[name] for name in (*self._deciding_inputs, *optional) if name in arrays}
-            if not pin_shapes and not values:
-                return self.general
-            shapes = {name: array.shape for name, array in arrays.items()} if pin_shapes else self._shapes
-            variant = self._specialised(shapes, values)
-            if variant.program is not None:
-                return variant
+            values = {name: arrays[name] for name in (*self._deciding_inputs, *optional, *known)}
+            is_general = shapes == self._shapes and not values and not path
+            variant = self.general if is_general else self._specialised(shapes, values, path, arrays)
             if variant.needed_value in values:
-                raise UnsupportedModelError(variant.reason)
-            self._learn_from(variant, pin_shapes or self._is_fixed)
+                raise UnsupportedModelError(variant.deferred)
+            if variant.needed_value is not None:
+                self._deciding_inputs = tuple(dict.fromkeys((*self._deciding_inputs, variant.needed_value)))
+                continue
+            sizes, findings = variant.guards.test(arrays)
+            if variant.program is not None and findings == variant.guards.expected:
+                return variant, sizes
+            path += (findings,)
 
-    def _learn_from(self, variant: Variant, shapes_are_known: bool) -> None:
-        if variant.needed_value is not None:
-            self._deciding_inputs = tuple(dict.fromkeys((*self._deciding_inputs, variant.needed_value)))
-        elif shapes_are_known:
-            raise UnsupportedModelError(f"a size that depends on data is needed to compile: {variant.reason}")
-        else:
-            self._needs_shapes = True
-
-    def _specialised(self, shapes: Shapes, values: Arrays) -> Variant:
-        key = (*shapes.items(), *_value_digests(values))
+    def _specialised(self, shapes: Shapes, values: Arrays, path: _Path, hints: Arrays) -> Variant:
+        key = (*shapes.items(), *_value_digests(values), path)
         # Looking up takes no lock, so that known shapes still run while another thread compiles.
         variant = self._loaded.get(key)
         if variant is None:
             with self._lock:
-                variant = self._loaded.get(key) or self._obtain_for_run(shapes, values)
+                variant = self._loaded.get(key) or self._obtain_for_run(shapes, values, path, hints)
+                self.deferred = variant.deferred or self.deferred
                 self._loaded[key] = variant
                 for oldest in list(self._loaded)[: -limits.LOADED_VARIANTS]:
                     self._loaded.pop(oldest, None)
@@ -142,7 +132,7 @@ class Variants:
 
     def _obtain_general(self, source: Source) -> Variant:
         try:
-            return self._obtain(self._shapes, {})
+            return self._obtain(self._shapes, {}, (), None)
         except InvalidModelError as error:
             if not self._shapes:
                 raise
@@ -152,34 +142,35 @@ class Variants:
             call_in_background(lambda: check_file(source, self._options))
             raise _refusal(self._shapes, {}, error) from None
 
-    def _obtain_for_run(self, shapes: Shapes, values: Arrays) -> Variant:
+    def _obtain_for_run(self, shapes: Shapes, values: Arrays, path: _Path, hints: Arrays) -> Variant:
         # If the model has compiled before, then it is these inputs that it cannot take.
         blamed = (InvalidModelError, UnsupportedModelError) if self.general.program else (InvalidModelError,)
         try:
-            return self._obtain(shapes, {name: array.copy() for name, array in values.items()})
+            return self._obtain(shapes, {name: array.copy() for name, array in values.items()}, path, hints)
         except blamed as error:
-            raise _refusal(shapes, values, error) from None
+            raise _refusal({name: array.shape for name, array in hints.items()}, values, error) from None
 
-    def _obtain(self, shapes: Shapes, values: Arrays) -> Variant:
-        return call_in_background(lambda: self._read_or_compile(shapes, values))
+    def _obtain(self, shapes: Shapes, values: Arrays, path: _Path, hints: Arrays | None) -> Variant:
+        return call_in_background(lambda: self._read_or_compile(shapes, values, path, hints))
 
-    def _read_or_compile(self, shapes: Shapes, values: Arrays) -> Variant:
+    def _read_or_compile(self, shapes: Shapes, values: Arrays, path: _Path, hints: Arrays | None) -> Variant:
         source = self.source
         if source is None:
             raise InputError("the network was built for other shapes")
-        name = self._entry_name(source, shapes, values)
+        name = self._entry_name(source, shapes, values, path)
         module = cache.read(name) if name else None
         if module is None or not self._is_current(source, module):
             with contextlib.ExitStack() as prepared:
                 for backend in self.backends.values():
                     prepared.enter_context(backend.preparing())
-                from weldnn.compiler.build import build_module
+                from weldnn.compiler.build import build_module, request_for
 
-                module = build_module(source, self._options, self.backends, shapes, values, name)
+                request = request_for(self._options, shapes, values)
+                module = build_module(source, self._options, self.backends, request, hints, name)
         with as_weld_errors():
             return Variant(module, self.backends, values)
 
-    def _entry_name(self, source: Source, shapes: Shapes, values: Arrays) -> str | None:
+    def _entry_name(self, source: Source, shapes: Shapes, values: Arrays, path: _Path) -> str | None:
         if source.digest is None or not all(backend.cached for backend in self.backends.values()):
             return None
         options = self._options
@@ -192,6 +183,7 @@ class Variants:
             [options.precision, options.rounding, options.signature, options.outputs, options.extra_outputs],
             sorted(shapes.items()),
             _value_digests(values),
+            path,
         )
 
     def _is_current(self, source: Source, module: Module) -> bool:

@@ -21,10 +21,10 @@ from weldnn.interface import Interface
 from weldnn.module.artifact import place_in_memory
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.arrays import as_real_pairs
+from weldnn.runtime.executor import Trace
 from weldnn.runtime.loading import load_source
-from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
-from weldnn.runtime.reports import Kernel
+from weldnn.runtime.reports import Kernel, Plan
 from weldnn.runtime.sources import ModelSource, Source, open_source
 from weldnn.tools.check_passes import PassCheck, check_passes
 from weldnn.tools.differences import FLOAT_TOLERANCES, distance
@@ -97,14 +97,16 @@ def check(model: ModelSource | Graph, inputs: Any = None, **options: Any) -> Che
         return _CheckedBackend(backend)
 
     with load_source(source, LoadOptions(**options), wrap) as loaded:
-        kernels = _check_kernels(loaded, inputs)
+        trace = loaded.trace(inputs)
+        kernels = _check_kernels(loaded.plan, trace)
         given = {name: as_real_pairs(array) for name, array in loaded.plain_inputs(inputs).items()}
     given |= {state.input: state.initial for state in source.graph.states}
     arrays = [given[name] for name in source.graph.inputs]
     first = backends[0]
-    return Check(
-        kernels, tuple(check_passes(source.graph, arrays, first.options.rounding, first.signed_activations))
-    )
+    # Some free dimensions are elements of the inputs, and cannot be read off their shapes.
+    sizes = trace[0][1] if trace else {}
+    passes = check_passes(source.graph, arrays, first.options.rounding, first.signed_activations, sizes)
+    return Check(kernels, tuple(passes))
 
 
 class _RecordingSource(Source):
@@ -123,9 +125,7 @@ class _RecordingSource(Source):
         return self._inner.describe(request)
 
 
-def _check_kernels(model: Model, inputs: Any) -> tuple[KernelCheck, ...]:
-    trace = model.trace(inputs)
-    plan = model.plan
+def _check_kernels(plan: Plan, trace: Trace) -> tuple[KernelCheck, ...]:
     worst: dict[int, KernelCheck] = {}
     for step, *_ in trace:
         executable = getattr(step, "executable", None)

@@ -38,17 +38,20 @@ def check_passes(
     rounding: str,
     signed_activations: bool,
     outer_sizes: Mapping[str, int] | None = None,
+    is_subgraph: bool = False,
 ) -> list[PassCheck]:
     """One finding for each pass over the graph, then those for each subgraph that ran."""
     graph = pinned_copy(graph, {})
     comparison = _OutputTracker(GraphEvaluator(graph, inputs, outer_sizes or {}))
     subgraphs = list(comparison.evaluator.subgraphs.values())
     names = run_passes(
-        graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=outer_sizes is not None
+        graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=is_subgraph
     )
     findings = [comparison.after(name) for name in names]
     for inner in subgraphs:
-        findings += check_passes(inner.graph, inner.inputs, rounding, signed_activations, inner.outer_sizes)
+        findings += check_passes(
+            inner.graph, inner.inputs, rounding, signed_activations, inner.outer_sizes, True
+        )
     return findings
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,13 @@ from weldnn import formats, limits
 from weldnn.compat.errors import ArgumentError, RunError
 from weldnn.interface import Interface, Signature
 from weldnn.runtime.loading import load_source
-from weldnn.runtime.options import LoadOptions
+from weldnn.runtime.options import LoadOptions, Shapes
+from weldnn.runtime.resizing import Resizes
 from weldnn.runtime.sources import open_source
 from weldnn.runtime.state import KeptState
 
 if TYPE_CHECKING:
     from weldnn.formats.tflite.description import TensorDetails
-
-# An axis gets code of its own for this many sizes. After that it is left free.
-_MOST_PINNED_SIZES = 2
 
 
 class CompiledModels:
@@ -36,17 +34,28 @@ class CompiledModels:
         self._state = state
         self._options = vars(LoadOptions(**options))
         self._loaded: dict[object, weldnn.Model] = {}
-        self._sizes_seen: dict[object, set[int]] = collections.defaultdict(set)
+        self._resizes: dict[str | None, Resizes] = {}
 
     def get(
         self, signature: str | None, shapes: Mapping[str, tuple[int, ...]], extras: tuple[int, ...] = ()
     ) -> weldnn.Model:
         """`shapes` has only the inputs that differ from the file's."""
-        requested = {name: self._with_free_axes((signature, name), shape) for name, shape in shapes.items()}
-        key = (signature, *sorted(requested.items()), extras)
+        if not shapes:
+            return self._load(signature, {}, extras)
+        if signature not in self._resizes:
+            self._resizes[signature] = Resizes(self.interface(signature).inputs, {})
+        pattern, *ahead = self._resizes[signature].patterns(shapes)
+        model = self._load(signature, pattern, extras)
+        for other in ahead:
+            with contextlib.suppress(RunError):
+                self._load(signature, other, extras)
+        return model
+
+    def _load(self, signature: str | None, shapes: Shapes, extras: tuple[int, ...]) -> weldnn.Model:
+        key = (signature, *sorted(shapes.items()), extras)
         model = self._loaded.pop(key, None)
         if model is None:
-            chosen: dict[str, Any] = {"signature": signature, "shapes": requested, "extra_outputs": extras}
+            chosen: dict[str, Any] = {"signature": signature, "shapes": shapes, "extra_outputs": extras}
             try:
                 model = load_source(self._source, LoadOptions(**self._options | chosen), state=self._state)
             except weldnn.WeldError as error:
@@ -55,14 +64,6 @@ class CompiledModels:
                 del self._loaded[oldest]
         self._loaded[key] = model
         return model
-
-    def _with_free_axes(self, tensor: object, shape: tuple[int, ...]) -> tuple[int | None, ...]:
-        """An axis that keeps changing is left free, so that new sizes stop costing a compilation each."""
-        seen = [self._sizes_seen[tensor, len(shape), axis] for axis in range(len(shape))]
-        for sizes, size in zip(seen, shape):
-            if len(sizes) <= _MOST_PINNED_SIZES:
-                sizes.add(size)
-        return tuple(size if len(sizes) <= _MOST_PINNED_SIZES else None for sizes, size in zip(seen, shape))
 
     def interface(self, signature: str | None) -> Interface:
         """From the compiled model if there can be one, since a warm start then parses nothing."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
+from weldnn.errors import UnsupportedModelError
 from weldnn.expr import INT64
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.scope import GENERATOR, OnnxScope, is_runtime_value
 from weldnn.formats.onnx.standard import AttributeProto
-from weldnn.graph import Graph, Literal, Tensor, TensorType, normal_axis, require, same_size
+from weldnn.graph import Graph, Tensor, TensorType, normal_axis, require, same_size
 from weldnn.ops import control
 from weldnn.ops.indexing import gather
 from weldnn.ops.loops import add_loop
@@ -47,12 +47,12 @@ def _runtime_values(captured: Mapping[str, Any]) -> list[Tensor]:
 def branch(node: OnnxNode) -> list[Tensor]:
     condition = node.as_scalar(node[0])
     branches = [node.attribute(name, AttributeProto.GRAPH) for name in ("then_branch", "else_branch")]
-    if condition.value is not None:
-        return node.scope.inline(branches[0 if condition.value else 1], [])
-    if isinstance(condition.op, Literal):
-        # Exporters guard with these what is only valid for some shapes, such as a squeeze.
-        raise NeedsStaticShapes("a branch depends on free dimensions")
-    node.scope.shape_inputs.ask_for(condition)
+    # Exporters guard with a test of sizes what is only valid for some, such as a squeeze.
+    if (is_true := node.scope.shape_inputs.truth(condition)) is not None:
+        if condition.value is None:
+            # The other branch is read only when a run takes it, which is too late to refuse the model.
+            node.scope.check_operators(branches[1 if is_true else 0])
+        return node.scope.inline(branches[0 if is_true else 1], [])
     captured = node.scope.captured(*branches)
     chosen, otherwise = (_subgraph(node, _inlining(proto), [], captured) for proto in branches)
     return node.graph.add_all(control.If(chosen, otherwise), condition, *_runtime_values(captured))

@@ -10,7 +10,8 @@ from weldnn.expr import Dim, element_count
 from weldnn.formats.onnx.matmul import multiply_matrices
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_size
-from weldnn.ops.movement import Broadcast, drop_axes, slice_axis
+from weldnn.ops.broadcasting import expand, fitted_shapes
+from weldnn.ops.movement import drop_axes, slice_axis
 from weldnn.ops.reduction import Reduce
 
 # A tensor with a label for each axis: a letter, or a number for the axes that "..." stands for.
@@ -62,7 +63,7 @@ def _contracted(node: OnnxNode, left: _Term, right: _Term, needed: set[str]) -> 
     sizes: dict[str, Dim] = {}
     for tensor, labels in (left, right):
         for label, size in zip(labels, tensor.shape):
-            (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
+            (sizes[label],) = broadcast_shapes(*fitted_shapes(node.graph, [(sizes.get(label, 1),), (size,)]))
     shared = [label for label in left[1] if label in right[1]]
     batch = [label for label in shared if label in needed]
     inner = [label for label in shared if label not in needed]
@@ -71,7 +72,7 @@ def _contracted(node: OnnxNode, left: _Term, right: _Term, needed: set[str]) -> 
     def matrices(term: _Term, *groups: Sequence[str]) -> Tensor:
         tensor, labels = term
         shape = tuple(sizes[label] if label in inner else size for label, size in zip(labels, tensor.shape))
-        tensor = tensor if shape == tensor.shape else node.add(Broadcast(shape), tensor)
+        tensor = tensor if shape == tensor.shape else expand(node.graph, tensor, shape)
         return _arranged(node, (tensor, labels), *([label] for label in batch), *groups)
 
     operands = matrices(left, rows, inner), matrices(right, inner, columns)

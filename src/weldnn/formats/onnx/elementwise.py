@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
-from weldnn.expr import BOOL, FLOAT32, DType, float_type
+from weldnn.expr import BOOL, FLOAT32, Dim, DType, as_expr, float_type
 from weldnn.formats.onnx.node import OnnxNode, Value, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.formats.shape_inputs import known_value
-from weldnn.graph import Tensor
+from weldnn.graph import Literal, Tensor, can_decide, decide, known_sizes
 from weldnn.ops import powers
 from weldnn.ops.elementwise import BitCast, Where
 from weldnn.ops.movement import Broadcast
@@ -27,7 +27,6 @@ _FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "BitwiseNot": "not",
     "BitwiseOr": "or",
     "BitwiseXor": "xor",
-    "Div": "divide",
     "GreaterOrEqual": "greater_equal",
     "HardSwish": "hard_swish",
     "IsNaN": "is_nan",
@@ -48,6 +47,23 @@ ACTIVATIONS = {
 @converts(*_FUNCTIONS)
 def function(node: OnnxNode) -> Tensor:
     return node.apply(_FUNCTIONS[node.kind], *node.inputs)
+
+
+@converts("Div")
+def divide(node: OnnxNode) -> Tensor:
+    """Integers round towards zero. For sizes that is to round down, which later sizes can simplify."""
+    operands = node.inputs
+    if any(isinstance(operand.op, Literal) for operand in operands) and operands[0].dtype.is_integer:
+        known = [known_sizes(operand) for operand in operands]
+        if None not in known and all(_is_never_negative(size) for sizes in known for size in sizes or ()):
+            return node.apply("floor_divide", *operands)
+    return node.apply("divide", *operands)
+
+
+def _is_never_negative(size: Dim) -> bool:
+    size = as_expr(size)
+    # One such as n - 3 is negative only for sizes that are too small for the model.
+    return size.low >= 0 or (size.high > -size.low and can_decide(size) and decide(size >= 0, usual=True))
 
 
 @converts(*ACTIVATIONS)

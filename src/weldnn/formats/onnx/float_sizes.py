@@ -10,8 +10,9 @@ from weldnn.expr.arithmetic import binary
 from weldnn.graph import Graph, Literal, Tensor
 
 # Float arithmetic on sizes has few steps, and constants like 0.25. Anything else is left as it is.
-_MOST_STEPS = 12
+_MOST_STEPS = 16
 _LARGEST_DENOMINATOR = 64
+_LARGEST_NUMBER = 2**40
 
 
 def as_integer_arithmetic(graph: Graph, tensor: Tensor) -> Tensor:
@@ -36,10 +37,15 @@ def _fraction(value: Expr, depth: int) -> tuple[Expr, int] | None:
     if not value.dtype.is_float or value.dtype.size < 4 or not depth:
         return None
     if value.is_constant:
-        numerator, denominator = value.low.as_integer_ratio() if abs(value.low) < 2**40 else (0, 0)
+        numerator, denominator = value.low.as_integer_ratio() if abs(value.low) < _LARGEST_NUMBER else (0, 0)
         return (constant(numerator), denominator) if 0 < denominator <= _LARGEST_DENOMINATOR else None
     if value.op == "cast":
         return None if value.args[0].dtype.is_float else (cast(value.args[0], INDEX), 1)
+    if value.op in ("minimum", "maximum") and value.args[1].is_constant:
+        # A clip without a bound on one side has the largest float there.
+        bound = value.args[1].low
+        if (bound if value.op == "minimum" else -bound) >= _LARGEST_NUMBER:
+            return _fraction(value.args[0], depth)
     parts = [part for part in (_fraction(arg, depth - 1) for arg in value.args) if part]
     if len(parts) != len(value.args):
         return None

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from weldnn.expr import BOOL, INT64, Dim, as_dim, as_expr, integer_type, maximum, walk
+from weldnn.expr import BOOL, INT64, Dim, as_dim, integer_type, maximum
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
@@ -66,12 +66,9 @@ def _float_range_length(node: OnnxNode, *bounds: Tensor) -> Dim:
         require(length is not None, f"the range with start, limit and step {values} is too long")
         return length or 0
     trips = node.apply("ceil", node.apply("divide", node.apply("subtract", limit, start), step))
-    node.scope.shape_inputs.ask_for(trips)
     # If the limit is a free size, the length may be integer arithmetic on it. Else the host measures it.
     sizes = known_sizes(node.cast(node.apply("maximum", trips, 0.0), INT64))
-    if sizes and not any(part.dtype.is_float for part in walk(as_expr(sizes[0]))):
-        return sizes[0]
-    return node.add(indexing.MeasureRange(), *bounds).shape[1]
+    return sizes[0] if sizes else node.add(indexing.MeasureRange(), *bounds).shape[1]
 
 
 @converts("Range")

@@ -11,8 +11,8 @@ from typing import Any
 import onnx
 from onnx import defs
 
-from weldnn.errors import InvalidModelError
-from weldnn.expr import BFLOAT16, INT64, float_type
+from weldnn.errors import InvalidModelError, NeedsStaticShapes
+from weldnn.expr import BFLOAT16, INT64, float_type, symbols_of
 from weldnn.formats.onnx.fields import attribute_value
 from weldnn.formats.onnx.node import OnnxNode
 from weldnn.formats.onnx.standard import ModelProto, OperatorSchema
@@ -113,6 +113,9 @@ def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.Function
     function = ModelProto().functions.add()
     function.ParseFromString(encoded)
     if not function.node:
+        # Some bodies are written for the sizes of their inputs.
+        if free := symbols_of(*(size for value in node.values if value is not None for size in value.shape)):
+            raise NeedsStaticShapes(f"{op_type} needs the sizes of its inputs", *free)
         raise InvalidModelError("the inputs and attributes do not fit each other")
     for default in _defaults(schema):
         function.attribute_proto.add().ParseFromString(default.SerializeToString())

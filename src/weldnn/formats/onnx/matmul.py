@@ -7,6 +7,7 @@ from collections.abc import Callable
 from weldnn.expr import UINT32, UINT64, integer_type
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, broadcast_shapes, require, same_shape
+from weldnn.ops.broadcasting import fitted
 from weldnn.ops.matmul import MatMul, ScaledIntegerSum
 
 
@@ -55,6 +56,7 @@ def scaled_matmul(
     terms = [multiply_matrices(node, node.cast(left, wide), node.cast(right, wide))]
     if addend:
         message = f"the addend {addend.type} does not fit {terms[0].type}"
+        addend = fitted(node.graph, [terms[0], addend])[1]
         same_shape(broadcast_shapes(terms[0].shape, addend.shape), terms[0].shape, message)
         terms.append(node.cast(addend, wide))
     if is_fractional:

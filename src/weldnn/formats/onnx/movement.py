@@ -6,12 +6,23 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import INT32, INT64, Dim, as_dim, clamp, element_count, maximum, select
+from weldnn.expr import INT32, INT64, Dim, as_dim, clamp, element_count, equal, maximum, select
 from weldnn.formats.onnx.node import OnnxNode, Value, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.tensors import supported_type
-from weldnn.graph import Shape, Tensor, ceil_divide, known_sizes, require, same_size
-from weldnn.ops.movement import Broadcast, Concat, Pad, Slice, Tile, drop_axes, split
+from weldnn.graph import Shape, Tensor, can_decide, ceil_divide, decide, known_sizes, require, same_size
+from weldnn.ops import broadcasting
+from weldnn.ops.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Slice,
+    Tile,
+    drop_axes,
+    is_derived_from,
+    resolved_shape,
+    split,
+)
 
 _CONSTANT_FORMS = {
     "value_float": (AttributeProto.FLOAT, np.float32),
@@ -61,11 +72,23 @@ def size(node: OnnxNode) -> Tensor:
 
 @converts("Reshape")
 def reshape(node: OnnxNode) -> Tensor:
-    source, sizes = node[0], node.sizes(node[1])
-    if not node.flag("allowzero") and 0 in sizes:
+    source, sizes = node[0], node.sizes(node[1], -1)
+    if not node.flag("allowzero"):
         require(0 not in sizes[source.rank :], f"cannot reshape {list(source.shape)} to {list(sizes)}")
-        sizes = tuple(source.shape[axis] if size == 0 else size for axis, size in enumerate(sizes))
-    return node.reshape(source, sizes)
+        sizes = (
+            *(_copied_if_zero(source, *pair) for pair in zip(sizes, source.shape)),
+            *sizes[source.rank :],
+        )
+    return node.reshape(source, resolved_shape(source, sizes))
+
+
+def _copied_if_zero(source: Tensor, size: Dim, old: Dim) -> Dim:
+    """A size of 0 stands for that of the source on the same axis."""
+    if size == old:
+        return size
+    if can_decide(size):
+        return old if decide(equal(size, 0), usual=False) else size
+    return size if is_derived_from(source, size) else as_dim(select(equal(size, 0), old, size))
 
 
 @converts("Flatten")
@@ -79,7 +102,9 @@ def flatten(node: OnnxNode) -> Tensor:
 def squeeze(node: OnnxNode) -> Tensor:
     sizes = node[0].shape
     # Without axes the rank depends on every size.
-    listed = node.integer_list("axes", 1) or [axis for axis, size in enumerate(sizes) if not size - 1]
+    listed = node.integer_list("axes", 1) or [
+        axis for axis, size in enumerate(sizes) if decide(equal(size, 1))
+    ]
     axes = distinct_axes(listed, len(sizes))
     for axis in axes:
         same_size(sizes[axis], 1, f"axis {axis} of {list(sizes)} cannot be squeezed")
@@ -199,8 +224,7 @@ def pad(node: OnnxNode) -> Tensor:
 
 @converts("Expand")
 def expand(node: OnnxNode) -> Tensor:
-    result = node.add(Broadcast(node.sizes(node[1])), node[0])
-    return node[0] if result.shape == node[0].shape else result
+    return broadcasting.expand(node.graph, node[0], node.sizes(node[1]))
 
 
 @converts("Tile")

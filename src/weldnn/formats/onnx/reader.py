@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from weldnn.errors import InputError, NeedsStaticShapes, NotAModelError, UnsupportedModelError
-from weldnn.expr import Dim, symbol
+from weldnn.errors import InputError, NotAModelError, UnsupportedModelError
+from weldnn.expr import Dim
 from weldnn.formats.families import import_families
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.node import CONVERTERS, Converter
@@ -30,7 +30,7 @@ from weldnn.formats.onnx.standard import ModelProto
 from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
 from weldnn.formats.onnx.wire import Skeleton
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
-from weldnn.graph import Graph, Tensor, require
+from weldnn.graph import Graph, Tensor, cases, require
 from weldnn.interface import Interface, TensorInfo
 
 if TYPE_CHECKING:
@@ -262,11 +262,13 @@ def _add_input(
     require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
     dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
     if shape is None:
-        raise NeedsStaticShapes(f"the rank of input {info.name!r} is free")
+        shape = (None,) * cases.input_rank(info.name)
 
     def size_of(axis: int, size: int | str | None) -> Dim:
-        if size is None or size in _ANONYMOUS_DIMENSIONS:
-            return symbol(f"{info.name}[{axis}]")
-        return pinned.get(size, symbol(size)) if isinstance(size, str) else size
+        if isinstance(size, int):
+            return size
+        if size and size in pinned:
+            return pinned[size]
+        return cases.input_size(info.name, axis, len(shape), None if size in _ANONYMOUS_DIMENSIONS else size)
 
     return graph.input(info.name, tuple(size_of(axis, size) for axis, size in enumerate(shape)), dtype)

@@ -178,6 +178,11 @@ class OnnxScope:
         inner.convert(proto.node)
         return inner.tensors([info.name for info in proto.output])
 
+    def check_operators(self, proto: GraphProto) -> None:
+        """Refuse a subgraph for what it lacks whatever its inputs are, without reading it."""
+        if features := [feature for node in proto.node for feature in self._missing_features(node)]:
+            raise Unsupported(features)
+
     def captured(self, *protos: GraphProto) -> dict[str, Value | Unsupported]:
         """The values of this scope that subgraphs use."""
         nodes = list(all_nodes(node for proto in protos for node in proto.node))

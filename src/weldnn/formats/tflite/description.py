@@ -83,7 +83,6 @@ def tensor_info(name: str, number: int, record: TensorRecord) -> TensorInfo:
         number,
         record.shape_signature,
         resizable_axes=tuple(sorted(free_axes | batch_axis)),
-        has_placeholder_shape=-1 in record.shape_signature,
     )
 
 

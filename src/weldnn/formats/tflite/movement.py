@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from weldnn.expr import Dim, as_dim, as_expr, clamp, maximum, select
-from weldnn.formats.tflite.operation import Operation, converts
+from weldnn.expr import Dim, as_dim, as_expr, clamp, equal, maximum, select
+from weldnn.formats.tflite.operation import LOWEST_OFFSET, Operation, converts
 from weldnn.formats.tflite.tensors import element_type
-from weldnn.graph import Shape, Tensor, broadcast_shapes, ceil_divide, known_sizes, normal_axis, require
+from weldnn.graph import (
+    Shape,
+    Tensor,
+    broadcast_shapes,
+    can_decide,
+    ceil_divide,
+    decide,
+    known_sizes,
+    normal_axis,
+    require,
+)
+from weldnn.ops.broadcasting import expand, fitted_shapes
 from weldnn.ops.indexing import Gather, Range, UpdateSlice
 from weldnn.ops.movement import (
     Broadcast,
@@ -18,6 +29,7 @@ from weldnn.ops.movement import (
     drop_axes,
     insert_axis,
     reshape,
+    resolved_shape,
     reverse_axis,
     split,
     stack,
@@ -45,7 +57,11 @@ def _reshape(operation: Operation) -> Tensor:
     # Converters write the shape both as an option and as an input. The input wins.
     shape = operation.option_integers("new_shape")
     if operation.has(1) and operation.stored(1).rank == 1:
-        return _reshaped(operation, operation.sizes(1))
+        return reshape(
+            operation.graph,
+            operation.stored(0),
+            resolved_shape(operation.stored(0), operation.sizes(1, minimum=-1) + _pair_axis(operation)),
+        )
     # Old converters wrote the shape of a scalar as [0].
     return _reshaped(operation, () if shape == (0,) else shape)
 
@@ -54,7 +70,7 @@ def _reshape(operation: Operation) -> Tensor:
 def _squeeze(operation: Operation) -> Tensor:
     shape = _shape(operation)
     axes = {normal_axis(axis, len(shape)) for axis in operation.option_integers("squeeze_dims")}
-    axes = axes or {axis for axis, size in enumerate(shape) if size == 1}
+    axes = axes or {axis for axis, size in enumerate(shape) if can_decide(size) and decide(equal(size, 1))}
     return drop_axes(operation.graph, operation.stored(0), axes)
 
 
@@ -170,8 +186,8 @@ def _span(size: Dim, begin: Dim | None, end: Dim | None, step: int) -> tuple[Dim
 
 @converts("STRIDED_SLICE", takes_complex=True)
 def _strided_slice(operation: Operation) -> Tensor:
-    shape, begins = _shape(operation), operation.sizes(1, signed=True)
-    ends, strides = operation.sizes(2, len(begins), signed=True), operation.integers(3, len(begins))
+    shape, begins = _shape(operation), operation.sizes(1, minimum=LOWEST_OFFSET)
+    ends, strides = operation.sizes(2, len(begins), LOWEST_OFFSET), operation.integers(3, len(begins))
     require(0 not in strides, f"strides are {list(strides)}, wanted no zero")
     whole_begin, whole_end, ellipsis, new, shrunk = (
         {entry for entry in range(len(begins)) if operation.option(name + "_mask") >> entry & 1}
@@ -241,12 +257,12 @@ def _tile(operation: Operation) -> Tensor:
 
 @converts("BROADCAST_TO", takes_complex=True)
 def _broadcast_to(operation: Operation) -> Tensor:
-    return operation.graph.add(Broadcast(operation.sizes(1) + _pair_axis(operation)), operation.stored(0))
+    return expand(operation.graph, operation.stored(0), operation.sizes(1) + _pair_axis(operation))
 
 
 @converts("BROADCAST_ARGS")
 def _broadcast_args(operation: Operation) -> Tensor:
-    shape = broadcast_shapes(operation.sizes(0), operation.sizes(1))
+    shape = broadcast_shapes(*fitted_shapes(operation.graph, [operation.sizes(0), operation.sizes(1)]))
     return operation.graph.literal(shape, element_type(operation.output()))
 
 

@@ -41,7 +41,7 @@ ACTIVATIONS = {
     "TANH": Elementwise("tanh"),
 }
 _MOST_CUSTOM_OPTIONS = 64
-_LOWEST_SIGNED_SIZE = -(2**30)
+LOWEST_OFFSET = -(2**30)
 # How to get a value of each type out of a FlexBuffers entry.
 _FLEXBUFFER_GETTERS: dict[type, Callable[[Any], Any]] = {
     bool: lambda entry: entry.AsBool,
@@ -153,19 +153,19 @@ class Operation:
         )
         return transpose(self.graph, tensor, permutation)
 
-    def sizes(self, position: int, count: int | None = None, signed: bool = False) -> tuple[Dim, ...]:
-        """The elements of an input that decides a shape. From data, only `signed` ones may be negative."""
+    def sizes(self, position: int, count: int | None = None, minimum: int = 0) -> tuple[Dim, ...]:
+        """The elements of an input that decides a shape. Those from data must be at least `minimum`."""
         tensor = self.stored(position)
         require(tensor.dtype.is_integer, f"input {position} has type {tensor.dtype}, wanted integers")
-        values = self.scope.model.shape_inputs.sizes(self.graph, tensor, _LOWEST_SIGNED_SIZE if signed else 0)
+        values = self.scope.model.shape_inputs.sizes(self.graph, tensor, minimum)
         require(count in (None, len(values)), f"input {position} has {len(values)} elements, wanted {count}")
         return values
 
     def integers(self, position: int, count: int | None = None) -> tuple[int, ...]:
         """The elements of an input that must be known while reading, such as a list of axes."""
         if self.stored(position).dtype.is_integer:
-            self.scope.model.shape_inputs.ask_for(self.stored(position), is_required=True)
-        return tuple(map(int, self.sizes(position, count, signed=True)))
+            self.scope.model.shape_inputs.ask_for(self.stored(position))
+        return tuple(map(int, self.sizes(position, count, LOWEST_OFFSET)))
 
     def integer(self, position: int) -> int:
         return self.integers(position, 1)[0]

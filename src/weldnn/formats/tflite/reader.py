@@ -7,8 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from weldnn.errors import InputError, InvalidModelError, NeedsStaticShapes, UnsupportedModelError, WeldError
-from weldnn.expr import symbol
+from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError
 from weldnn.formats.families import import_families
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
 from weldnn.formats.tflite.description import entry_point, interface_of
@@ -18,7 +17,7 @@ from weldnn.formats.tflite.scope import TfliteModel, TfliteScope
 from weldnn.formats.tflite.sharing import VariableSharing
 from weldnn.formats.tflite.tensors import ELEMENT_TYPES, tensor_type
 from weldnn.formats.tflite.variables import GENERATOR, RANDOM_OPERATORS, TrackedVariables
-from weldnn.graph import Graph
+from weldnn.graph import Graph, cases
 from weldnn.interface import TensorInfo
 
 # The most common first.
@@ -59,7 +58,7 @@ def read_tflite(data: ModelBytes, request: ReadRequest | None = None) -> ModelFi
 def _explained(
     error: InvalidModelError, file: TfliteFile, entry: EntryPoint, request: ReadRequest
 ) -> WeldError:
-    """An `InputError` if the pinned shapes explain the error, or a request for shapes if placeholders do."""
+    """An `InputError` if the pinned shapes explain the error. If placeholders do, compiling is put off."""
     tensors = file.subgraphs[entry.subgraph].tensors
     inputs = {name: tensors[number] for name, number in entry.inputs.items()}
     resized = [
@@ -70,7 +69,9 @@ def _explained(
     # Converters declare a free size as 1, which a convolution may not fit.
     free = [name for name, record in inputs.items() if -1 in record.shape_signature[1:]]
     if not resized:
-        return error if request.shapes.keys() >= set(free) else NeedsStaticShapes(str(error))
+        if not request.shapes.keys() >= set(free):
+            cases.wait_for_run("the sizes that the file declares for its inputs are only placeholders")
+        return error
     if not free:
         # This raises the file's own error if the declared shapes fail too.
         _build(file, entry, ReadRequest())
@@ -87,10 +88,11 @@ def _build(file: TfliteFile, entry: EntryPoint, request: ReadRequest) -> Graph:
         if record.type not in ELEMENT_TYPES:
             model.note_missing([f"element type {record.type}"])
             continue
-        shape = enumerate(request.shapes.get(name, record.shape))
-        kind = tensor_type(
-            record, tuple(symbol(f"{name}[{axis}]") if size is None else size for axis, size in shape)
+        shape = request.shapes.get(name, record.shape)
+        sizes = (
+            cases.input_size(name, axis, len(shape)) if n in (None, -1) else n for axis, n in enumerate(shape)
         )
+        kind = tensor_type(record, tuple(sizes))
         scope.values[number] = model.shape_inputs.add(graph.input(name, kind.shape, kind.dtype))
         if name in request.values:
             scope.values[number] = graph.constant(request.values[name], kind.dtype, name)

@@ -76,7 +76,7 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | 
         if tuned:
             chain.append(tuned)
         elif is_fused:
-            kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa))
+            kernels.append(attention_kernel([group, groups.popleft(), groups.popleft()], isa).unless_empty())
         elif isinstance(group.anchor.op, ControlFlow):
             kernels.append(group)
         elif isinstance(group.anchor.op, HostOperator):
@@ -102,4 +102,4 @@ def _cheapest_partition(chain: Chain) -> list[ScheduledKernel]:
             for choice in rank(chain[start:stop], SCHEDULES)[:1]
         ]
         best.append(min(options, key=lambda option: option[0]))
-    return [choice.schedule.emit(layers, choice.parameters) for layers, choice in best[-1][1]]
+    return [choice.schedule.emit(layers, choice.parameters).unless_empty() for layers, choice in best[-1][1]]

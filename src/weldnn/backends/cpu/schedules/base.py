@@ -11,6 +11,7 @@ from weldnn.expr import Dim, Expr
 from weldnn.graph import Node
 from weldnn.plan.groups import Group
 from weldnn.plan.memory import Buffer
+from weldnn.plan.work import has_elements
 
 # A start and a stop.
 Span = tuple[Expr, Expr]
@@ -39,6 +40,19 @@ class ScheduledKernel(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return [node for group in self.groups for node in group.nodes]
+
+    def unless_empty(self) -> ScheduledKernel:
+        """This kernel, doing nothing where its outputs are empty.
+
+        Tuned schedules take each axis to have a first and a last element, to which they move partial tiles.
+        """
+        has_work = has_elements(self.groups[-1].outputs)
+
+        def emit(writer: KernelWriter, rows: Span, columns: Span) -> None:
+            with writer.when(has_work):
+                self.emit(writer, rows, columns)
+
+        return self if has_work == 1 else self._replace(emit=emit)
 
 
 class Repeated(NamedTuple):

@@ -34,6 +34,7 @@ from weldnn.expr import (
     Dim,
     Expr,
     absolute,
+    all_of,
     cast,
     clamp,
     constant,
@@ -223,7 +224,9 @@ class Winograd:
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
         layer, size, span, depth, pitch = self.layer, self.size, self.span, self.depth, self.input_pitch
         _, height, width, _ = layer.source.shape
-        (above, _), (left, _) = layer.convolution.window.padding
+        (above, _), (left, _) = padding = layer.convolution.window.padding
+        # Wide padding gives results even for an empty image, which has no pixel to clamp to.
+        has_pixels = all_of((length > 0) | (sum(pair) < 3) for length, pair in zip((height, width), padding))
         with writer.loop(stop, top) as square:
             batch, down, across = map(writer.opaque, unflatten(square, self.grid))
             # The first pass transforms column `at` of the patch, and the second row `at` of that result.
@@ -232,7 +235,9 @@ class Winograd:
             for y in (down * size + row - above for row in range(span)):
                 inside = cast((y >= 0) & (y < height) & (x >= 0) & (x < width), FLOAT32)
                 index = batch, clamp(y, 0, height - 1), clamp(x, 0, width - 1), channel
-                column.append(layer.group.accessors.read(layer.source, index) * inside)
+                column.append(
+                    guard(has_pixels, layer.group.accessors.read(layer.source, index), 0.0) * inside
+                )
             column = _transform_input(size, column)
             _store_strided(writer, axes, self.temporary, at * depth + channel, span * depth, column)
             row = [load(self.temporary, (at * span + x) * depth + channel) for x in range(span)]
