@@ -23,9 +23,12 @@ class ByteRange:
         """As read-only uint8. All who read the range share one array, and the last of them frees it."""
         array = self._array() if self._array else None
         if array is None:
-            array = np.frombuffer(self._data[self._start : self._start + self.size], np.uint8)
+            array = self._load()
             self._array = weakref.ref(array)
         return array
+
+    def _load(self) -> np.ndarray:
+        return np.frombuffer(self._data[self._start : self._start + self.size], np.uint8)
 
 
 def transpose(graph: Graph, source: Tensor, permutation: tuple[int, ...]) -> Tensor:

@@ -111,7 +111,7 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
         random.keep_generator(graph, scope.names[GENERATOR])
     interface = _interface(model, request, operator_counts)
     outputs = tuple(_with_inferred_shape(info, graph.outputs[info.name]) for info in interface.outputs)
-    return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.files))
+    return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.external.paths))
 
 
 def _may_draw(model: ModelProto, operator_counts: Mapping[str, int]) -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 
 import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import DType
+from weldnn.formats.external import ExternalFiles
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.standard import SparseTensorProto, TensorProto
 from weldnn.formats.request import ReadRequest
@@ -69,9 +68,7 @@ class TensorStore:
     """Decodes the tensors of one model. `weights` are those of its `Skeleton`."""
 
     def __init__(self, request: ReadRequest, weights: Mapping[bytes, ByteRange]) -> None:
-        self._open_external, self._weights = request.open_external, weights
-        # The files of external data that have been read.
-        self.files: dict[str, None] = {}
+        self.external, self._weights = ExternalFiles(request.open_external), weights
 
     def array(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         shape = tuple(tensor.dims)
@@ -121,26 +118,12 @@ class TensorStore:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         where = f"the external data {location!r} of tensor {tensor.name!r}"
-        if self._open_external is None:
-            raise InvalidModelError(
-                f"{where} cannot be found for a model given as bytes: load it by its path"
-            )
-        require(isinstance(location, str) and "\0" not in location, f"{where} has no valid file name")
         valid = isinstance(offset, str) and offset.isdecimal() and len(offset) < 19
         require(valid, f"{where} has the offset {offset!r}")
         # A length of 0 stands for none.
         stated = entries.get("length", "0")
         require(stated in ("0", str(length)), f"{where} has the length {stated!r}, wanted {length}")
-        relative = PurePosixPath(os.path.normpath(location))
-        is_inside = not relative.is_absolute() and ".." not in relative.parts
-        require(is_inside, f"{where} lies outside the model's folder")
-        try:
-            data = self._open_external(str(relative))
-        except OSError as error:
-            raise InvalidModelError(f"{where} cannot be read: {error.strerror}") from None
-        require(int(offset) + length <= len(data), f"{where} is cut short")
-        self.files[str(relative)] = None
-        return ByteRange(data, int(offset), length).read()
+        return self.external.read(location, int(offset), length, where)
 
 
 def _listed_values(tensor: TensorProto) -> np.ndarray:
