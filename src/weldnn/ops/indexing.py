@@ -33,7 +33,7 @@ from weldnn.graph import (
 )
 from weldnn.ops.control import DataSized, data_size
 from weldnn.ops.elementwise import FUNCTIONS, Cast, Elementwise, Where, apply
-from weldnn.ops.movement import Selector, copy_step, insert_axis, reshape, slice_axis
+from weldnn.ops.movement import Selector, copy_step, insert_axis, reshape, slice_axis, transpose
 
 
 def _position(index: Expr, size: Dim, from_end: bool) -> Expr:
@@ -337,3 +337,19 @@ def one_hot(
         behind = apply(graph, "subtract", classes, graph.literal([depth]))
         chosen = apply(graph, "or", chosen, apply(graph, "equal", column, behind))
     return graph.add(Where(), chosen, reshape(graph, on, ()), reshape(graph, off, ()))
+
+
+def reverse_sequences(
+    graph: Graph, source: Tensor, lengths: Tensor, batch_axis: int, time_axis: int
+) -> Tensor:
+    """Each sequence of a batch with its first `lengths` steps reversed, and the rest as they are."""
+    others = [axis for axis in range(source.rank) if axis not in (batch_axis, time_axis)]
+    message = f"the axes are {batch_axis} and {time_axis}, wanted two of the {source.rank} that the input has"
+    require(len(others) == source.rank - 2, message)
+    order = (batch_axis, time_axis, *others)
+    steps = counting(graph, source.shape[time_axis])
+    last = apply(graph, "subtract", reshape(graph, graph.add(Cast(INT64), lengths), (-1, 1)), 1)
+    mirrored = apply(graph, "subtract", last, steps)
+    places = graph.add(Where(), apply(graph, "less", mirrored, 0), steps, mirrored)
+    result = gather(graph, transpose(graph, source, order), places, 1, 1)
+    return transpose(graph, result, tuple(map(order.index, range(source.rank))))

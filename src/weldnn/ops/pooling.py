@@ -28,15 +28,19 @@ from weldnn.ops.movement import Selector
 from weldnn.ops.window import Window
 
 
+def _sum_type(dtype: DType) -> DType:
+    return dtype if dtype.is_float or dtype.size == 8 else INT32
+
+
 @dataclass(frozen=True)
 class Pool(Selector):
     """Input: data [N, *spatial, C]. Padding takes no part in any `kind`:
 
-    - maximum, of any type;
+    - maximum and minimum, of any type, and product, of numbers;
     - average, of floats: the sum over `divisor`, which counts the padding only if `count_padding`;
     - lp, of floats: the sum of |x| ** `power`, to the power 1 / `power`;
     - root_mean_square, of floats, which is what TFLite calls L2 pooling;
-    - sum. Integers add up in int32, each less `zero_point`, which is the start of a quantised average.
+    - sum. Integers add up in int32 or int64, each less `zero_point`, as the start of a quantised average.
 
     With `ceil`, a last window may hang over the end, as long as it starts before the padding there.
     """
@@ -54,7 +58,7 @@ class Pool(Selector):
         return f"{self.kind}_pool"
 
     def selects_from(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return inputs if self.kind == "maximum" else ()
+        return inputs if self.kind in ("maximum", "minimum") else ()
 
     @property
     def covering(self) -> Window:
@@ -69,7 +73,8 @@ class Pool(Selector):
         return dataclasses.replace(window, padding=padding)
 
     def infer(self, source: Tensor) -> TensorType:
-        kinds = ["maximum", "sum"] + (["average", "lp", "root_mean_square"] if source.dtype.is_float else [])
+        kinds = ["maximum", "minimum", "sum", "product"]
+        kinds += ["average", "lp", "root_mean_square"] if source.dtype.is_float else []
         message = f"the pooling is {self.kind!r}, wanted one of {', '.join(kinds)} on {source.dtype}"
         require(self.kind in kinds, message)
         rank = len(self.window.size) + 2
@@ -77,7 +82,7 @@ class Pool(Selector):
         require(self.power > 0, f"the power is {self.power}, wanted a positive number")
         for _, after in self.window.padding:
             require(after >= 0, f"padding is {list(self.window.padding)}, wanted no negative width")
-        dtype = INT32 if self.kind == "sum" and not source.dtype.is_float else source.dtype
+        dtype = _sum_type(source.dtype) if self.kind == "sum" else source.dtype
         extent = self.covering.output_shape(source.shape[1:-1])
         return TensorType((source.shape[0], *extent, source.shape[-1]), dtype)
 
@@ -117,10 +122,11 @@ class Pool(Selector):
             return total(term) / cast(self.divisor(index[1:-1], source.shape[1:-1]), real)
 
         match self.kind:
-            case "maximum":
-                return total(lambda value: value, "maximum")
+            case "maximum" | "minimum" | "product":
+                return total(lambda value: value, self.kind)
             case "sum":
-                return total(lambda x: x if x.dtype.is_float else cast(x, INT32) - self.zero_point)
+                dtype = _sum_type(source.dtype)
+                return total(lambda x: x if dtype.is_float else cast(x, dtype) - self.zero_point)
             case "average":
                 return mean(lambda value: value)
             case "root_mean_square":

@@ -11,7 +11,6 @@ from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, ceil_divide, known_sizes, require
 from weldnn.ops import indexing, selection
-from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import Broadcast, unstack
 
 # The function for each `reduction` of a scatter. A mean is a sum that is divided afterwards.
@@ -114,11 +113,7 @@ def eye_like(node: OnnxNode) -> Tensor:
 def reverse_sequence(node: OnnxNode) -> Tensor:
     source, batch, time = node[0], node.integer("batch_axis", 1), node.integer("time_axis", 0)
     require({batch, time} == {0, 1} and source.rank >= 2, f"the axes are {batch} and {time}, wanted 0 and 1")
-    order = (batch, time, *range(2, source.rank))
-    steps = indexing.counting(node.graph, source.shape[time])
-    mirrored = node.apply("subtract", node.apply("subtract", node.reshape(node[1], (-1, 1)), 1), steps)
-    places = node.add(Where(), node.apply("less", mirrored, 0), steps, mirrored)
-    return node.transpose(indexing.gather(node.graph, node.transpose(source, order), places, 1, 1), order)
+    return indexing.reverse_sequences(node.graph, source, node[1], batch, time)
 
 
 @converts("TopK")

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import Dim, as_dim, as_expr
+from weldnn.expr import INT32, Dim, as_dim, as_expr
 from weldnn.graph import Graph, Node, Tensor, ceil_divide
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
@@ -111,7 +111,7 @@ def _whole_image(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | N
         return None
     if isinstance(op, Pool):
         axes = tuple(range(1, source.rank - 1))
-        if op.kind == "sum" and source.dtype.is_integer:
+        if op.kind == "sum" and node.output.dtype is INT32:
             from weldnn.ops.integer import QuantizedSum
 
             return graph.add(QuantizedSum(axes, op.zero_point), source)
