@@ -19,4 +19,4 @@ def test_the_page_is_current():
 def test_every_tflite_operator_has_a_test():
     tests = "".join(path.read_text() for path in (Path(__file__).parent / "tflite_format").glob("test_*.py"))
     converters = runpy.run_path(str(GENERATOR))["TFLITE_CONVERTERS"]
-    assert set(converters) - set(re.findall(r'"(\w+)"', tests)) == set()
+    assert set(converters) - set(re.findall(r'"([\w.]+)"', tests)) == set()

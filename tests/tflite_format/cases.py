@@ -63,9 +63,15 @@ class Cases(ModelWriter):
         judge = litert(data, reference, delegate)
         model = weldnn.load(data, backends=[backend])
         for _ in range(runs):
-            actual = model.run({info.name: array for info, array in zip(model.inputs, self.arrays)})
-            self.assert_agreement(list(actual.values()), invoke(judge, self.arrays))
+            self.assert_agreement(self._outputs_of(model), invoke(judge, self.arrays))
         return model
+
+    def outputs(self, backend):
+        """weldnn's results alone, for a test that has another judge."""
+        return self._outputs_of(weldnn.load(self.to_bytes(), backends=[backend]))
+
+    def _outputs_of(self, model):
+        return list(model.run({info.name: array for info, array in zip(model.inputs, self.arrays)}).values())
 
     def assert_agreement(self, actual, expected):
         failures = []

@@ -175,3 +175,44 @@ def test_complex_numbers(backend):
     cases.check("CAST", [given], FLOAT)
     cases.check("CAST", [cases.data((3,))], complex64)
     cases.run(backend)
+
+
+def test_fake_quantization(backend):
+    cases = Cases()
+    x = cases.data((200,))
+    for low, high, bits in ((-1.3, 2.0, 8), (0.2, 1.0, 4), (-2.0, -0.5, 16)):
+        cases.check("FAKE_QUANT", [x], min=low, max=high, num_bits=bits)
+    cases.run(backend, reference=False)
+
+
+def test_bucketize(backend):
+    cases = Cases()
+    for x in (cases.given([[-5, -1, 0.5], [2, np.nan, np.inf]], FLOAT), cases.data((20,), INT64, -4, 4)):
+        cases.check("BUCKETIZE", [x], INT32, boundaries=[-1.0, 0.5, 0.5, 2.0])
+    cases.run(backend, reference=False)
+
+
+def test_bitcast(backend):
+    cases = Cases()
+    words = cases.values((3, 2))
+    for source, target in (
+        (words, np.int32),
+        (words, np.uint8),
+        (words, np.int64),
+        (words.astype(np.float16), np.int32),
+        (words.view(np.uint32), np.float32),
+        (words.view(np.int8).reshape(6, 4), np.float32),
+        (words.view(np.int16).reshape(6, 2), np.uint32),
+        (words.view(np.int64), np.int16),
+        (words.view(np.int8), np.uint8),
+    ):
+        cases.check("BITCAST", [cases.given(source)], Type(target), tolerance=0)
+    cases.run(backend, reference=False)
+
+
+def test_no_quantised_value_equals_a_quantised_infinity(backend):
+    """ai-edge-quantizer writes `isinf` and `logsumexp` so. LiteRT takes the constant for 0."""
+    cases = Cases()
+    x, infinity = cases.given([-128, -7, 0, 127], INT8), cases.constant(np.int8(0), np.inf)
+    cases.output(*(cases.add(name, [x, infinity], BOOL) for name in ("EQUAL", "NOT_EQUAL")))
+    assert [result.tolist() for result in cases.outputs(backend)] == [[False] * 4, [True] * 4]

@@ -34,8 +34,10 @@ def test_fields_are_litert_s():
             # Generated code leaves deprecated fields out. The slots of their neighbours show their place.
             continue
         adder = getattr(generated, f"{table}Add{stem}{'Type' * (field.type in schema.UNIONS)}")
-        if field.type in schema.UNIONS or field.type in schema.ENUMS:
-            kind, default = "Uint8" if field.type in schema.UNIONS else "Int8", 0
+        if field.type in schema.UNIONS:
+            kind, default = "Uint8", 0
+        elif field.type in schema.ENUMS:
+            kind, default = "Int8", schema.ENUMS[field.type].split().index(field.default)
         elif field.is_vector or field.type in ("string", "bytes") or field.default is None:
             kind, default = "UOffsetTRelative", 0
         else:
@@ -62,13 +64,14 @@ def test_litert_has_the_newest_versions():
     model = ModelWriter()
     model.output(model.input((1,)))
     for name, version in schema.NEWEST_VERSIONS.items():
-        model.model.operatorCodes.append(operator_code(name, version=version))
+        if name in schema.OPERATORS:
+            model.model.operatorCodes.append(operator_code(name, version=version))
     assert litert(model.to_bytes()).get_input_details()
 
 
 def test_harmless_fields_exist():
     for name in harmless._HARMLESS:
-        table, field = name.split(".")
+        table, field = name.rsplit(".", 1)
         assert table in load_converters() or field in fields_of(table)
 
 
@@ -137,10 +140,9 @@ BLOCKS = generated.BlockwiseQuantizationT(blockSize=32)
 # What the refusal says, the table that is changed, and its new fields.
 UNREAD = {
     "FullyConnectedOptions.quant_spec": ("FullyConnectedOptions", {"quantSpec": [1, 2]}),
-    "Tensor.external_buffer": ("Tensor", {"externalBuffer": 1}),
     "Tensor.variant_tensors": ("Tensor", {"variantTensors": [generated.VariantSubTypeT()]}),
     "Tensor.is_variable on an input": ("Tensor", {"isVariable": True}),
-    "Model.external_buffers": ("Model", {"externalBuffers": [generated.ExternalBufferT(1)]}),
+    # Only a constant may be quantised in blocks.
     "QuantizationParameters.details (BlockwiseQuantization)": (
         "QuantizationParameters",
         {"detailsType": 2, "details": BLOCKS},
@@ -204,7 +206,7 @@ def test_harmless_fields_and_stored_defaults_change_nothing():
 def test_an_entry_point_is_not_refused_for_another_one():
     cases, _ = every_table()
     other = cases.subgraph()
-    other.output(other.input((1,), external_buffer=1))
+    other.output(other.input((1,), is_variable=True))
     assert read_tflite(cases.to_bytes()).graph.outputs
 
 

@@ -168,7 +168,7 @@ def test_buffers_past_the_flatbuffer():
 
 def test_all_that_is_lacking_is_listed_in_one_line():
     model = ModelWriter()
-    x = model.add("UNIQUE", [model.input((4,))], [Type(shape=(4,)), INT32])[0]
+    x = model.add("HASHTABLE_LOOKUP", [model.input((4,))], [Type(shape=(4,)), INT32])[0]
     x = model.add("ADD", [x, x], fused_activation_function=5)
     inner = model.subgraph()
     inner.output(inner.add("Odd\nName", [inner.input((4,))]))
@@ -180,7 +180,7 @@ def test_all_that_is_lacking_is_listed_in_one_line():
     with pytest.raises(weldnn.UnsupportedModelError) as caught:
         weldnn.load(model.to_bytes())
     for lack in (
-        "UNIQUE",
+        "HASHTABLE_LOOKUP",
         "activation SIGN_BIT",
         r"'Odd\nName'",
         "complex128",

@@ -249,3 +249,12 @@ def test_pooling_in_three_dimensions(backend, kind):
         judged.check("RESHAPE", [pooled, [1, 3, 6, 3, 2]])
     actual = weldnn.load(ours.to_bytes(), backends=[backend]).run(values)
     ours.assert_agreement(list(actual.values()), run_litert(judged.to_bytes(), judged.arrays, reference=True))
+
+
+def test_batch_matmul_to_int32_sums_the_stored_values(backend):
+    cases = Cases()
+    left, weights = cases.data((2, 5, 40), INT8), cases.constant(cases.values((20, 40), INT8), 0.02)
+    cases.check("BATCH_MATMUL", [left, cases.data((2, 40, 7), INT8)], Type(np.int32))
+    cases.check("BATCH_MATMUL", [left, weights], Type(np.int32), adj_y=True)
+    cases.check("BATCH_MATMUL", [left, cases.data((5, 3), INT8)], Type(np.int32), adj_x=True)
+    cases.run(backend)

@@ -79,6 +79,53 @@ def test_simple_and_basic_recurrences(backend):
     cases.run(backend, runs=3)
 
 
+@pytest.mark.parametrize("form", ["float", "hybrid"])
+def test_bidirectional_layers(backend, form):
+    cases = Cases()
+    # With the batch first, LiteRT's RNN ignores the auxiliary input, and its LSTM misplaces merged states.
+    for time_major, merged in ((True, True), (False, False)):
+        shape = (3, 2, 5) if time_major else (2, 3, 5)
+        # With an auxiliary input and no weights for it, the backward layer reads that input.
+        x, auxiliary = cases.data(shape), cases.data(shape) if time_major else None
+        kinds, options = [FLOAT] * (1 if merged else 2), {"time_major": time_major, "merge_outputs": merged}
+        options |= {"fused_activation_function": TANH, "tolerance": 0.01 if form == "hybrid" else 1e-5}
+        forward, backward = (
+            lstm_inputs(cases, form, 2, coupled=merged, peepholes=merged)[0] for _ in range(2)
+        )
+        inputs = [x, *forward[:17], *backward[:17], *forward[17:19], *backward[17:19], auxiliary, *[None] * 8]
+        cases.check("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, kinds, cell_clip=0.9, **options)
+        if form == "float":
+            inputs = [x]
+            for units in (4, 3):
+                inputs += [cases.values(shape) / 3 for shape in ((units, 5), (units, units), (units,))]
+                inputs.append(cases.tensor((2, units), is_variable=True))
+            cases.check("BIDIRECTIONAL_SEQUENCE_RNN", [*inputs, auxiliary, None, None], kinds, **options)
+    cases.run(backend, reference=False, runs=2)
+
+
+def test_svdf(backend):
+    cases = Cases()
+
+    def weights(shape, dtype, scale):
+        return cases.constant(cases.values(shape, Type(dtype)), scale)
+
+    def check(inputs, kind=FLOAT, state=FLOAT, rank=2, **options):
+        inputs = [cases.data((2, 9), INT8 if kind.scale else FLOAT), *inputs]
+        cases.check(
+            "SVDF", [*inputs, cases.tensor((2, 24), state, is_variable=True)], kind, rank=rank, **options
+        )
+
+    check([cases.values((6, 9)), cases.values((6, 4)), cases.values((3,))], fused_activation_function=RELU)
+    check([cases.values((24, 9)), cases.values((24, 1)), None], rank=1)
+    for is_asymmetric in (False, True):
+        hybrid = [weights((6, 9), np.int8, 0.01), weights((6, 4), np.int8, 0.02), cases.values((3,))]
+        check(hybrid, asymmetric_quantize_inputs=is_asymmetric)
+    bias = cases.constant(cases.values((3,), INT32) * 10**5, 0.001 * 2e-5)
+    integer = [weights((6, 9), np.int8, 0.005), weights((6, 4), np.int16, 2e-5), bias]
+    check(integer, Type(np.int8, 0.03, -128), Type(np.int16, 0.001), fused_activation_function=RELU)
+    cases.run(backend, reference=False, runs=6)
+
+
 def test_quantised_basic_lstm(backend):
     cases, data, cell = Cases(), Type(np.uint8, 1 / 128, 128), Type(np.int16, 2**-11)
     weights = cases.constant(cases.values((16, 9), data), 0.004, 125)

@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
+
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32
+from weldnn.expr import FLOAT32, INT8, INT16, INT32, INT64
 from weldnn.formats.tflite.file import TensorRecord
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type, is_packed, value_range
 from weldnn.graph import Graph, Literal, Tensor, normal_axis, require
-from weldnn.ops.elementwise import FUNCTIONS, Elementwise, Where, apply, as_type, clip
-from weldnn.ops.movement import Broadcast, drop_axes, reshape, stack, unstack
+from weldnn.ops.elementwise import FUNCTIONS, BitCast, Elementwise, Where, apply, as_type, clip
+from weldnn.ops.movement import Broadcast, drop_axes, insert_axis, reshape, stack, unstack
 from weldnn.ops.reduction import ArgReduce, CumulativeSum, Reduce, Softmax, integer_mean
 
 # Operators whose elementwise function has the same name, and then the others.
 _SAME_NAMES = """
-    ADD ATAN2 CEIL COS ELU EQUAL EXP FLOOR GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG MAXIMUM
-    MINIMUM NOT_EQUAL PRELU ROUND RSQRT SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE
+    ADD ATAN2 CEIL COS ELU EXP FLOOR GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG MAXIMUM
+    MINIMUM PRELU ROUND RSQRT SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE
     """
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "ABS": "absolute",
@@ -32,10 +34,17 @@ _FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "MUL": "multiply",
     "NEG": "negative",
     "POW": "power",
+    "STABLEHLO_ADD": "add",
+    "STABLEHLO_AND": "and",
+    "STABLEHLO_MAXIMUM": "maximum",
+    "STABLEHLO_MINIMUM": "minimum",
+    "STABLEHLO_MULTIPLY": "multiply",
+    "STABLEHLO_SHIFT_LEFT": "shift_left",
     "SUB": "subtract",
 }
 _ELEMENTWISE = {name: Elementwise(function) for name, function in _FUNCTIONS.items()} | ACTIVATIONS
 _ELEMENTWISE["RELU_0_TO_1"] = Elementwise("clip", (0.0, 1.0))
+_INTEGERS = {dtype.bits: dtype for dtype in (INT8, INT16, INT32, INT64)}
 _REDUCTIONS = {
     "MEAN": "mean",
     "SUM": "sum",
@@ -52,6 +61,20 @@ def _elementwise(operation: Operation) -> Tensor:
     op = _ELEMENTWISE[operation.name]
     inputs = map(operation.real, range(FUNCTIONS[op.function].inputs))
     return operation.activated(operation.graph.add(op, *inputs))
+
+
+@converts("EQUAL", "NOT_EQUAL")
+def _equal(operation: Operation) -> Tensor:
+    def operand(position: int) -> Tensor:
+        # In a test for infinity, ai-edge-quantizer gives the constant an infinite scale, and loses its sign.
+        # No quantised value equals it either way.
+        if operation.input(position).data.size and operation.input(position).scales.tolist() == [math.inf]:
+            return operation.graph.add(
+                Broadcast(operation.stored(position).shape), operation.graph.constant(math.inf, FLOAT32)
+            )
+        return operation.real(position)
+
+    return apply(operation.graph, operation.name.lower(), operand(0), operand(1))
 
 
 @converts("FLOOR_DIV")
@@ -108,6 +131,52 @@ def _change_quantization(operation: Operation) -> Tensor:
     if source.value is not None and source.dtype.is_float:
         return operation.graph.constant(source.value, FLOAT32, source.name)
     return source
+
+
+@converts("FAKE_QUANT")
+def _fake_quantize(operation: Operation) -> Tensor:
+    """Rounds to one of 2 ** num_bits levels. The range is nudged so that zero is a level."""
+    graph, bits = operation.graph, operation.option("num_bits")
+    low, high = (np.float32(operation.option(field)) for field in ("min", "max"))
+    require(
+        1 < bits <= 16 and bool(-math.inf < low < high < math.inf),
+        f"cannot fit {low} to {high} in {bits} bits",
+    )
+    steps = 2**bits - 1
+    scale = (high - low) / np.float32(steps)
+    below_zero = float(np.clip(np.floor(-low / scale + 0.5), 0, steps))
+    level = clip(
+        graph, apply(graph, "divide", operation.real(0), float(scale)), -below_zero, steps - below_zero
+    )
+    return apply(graph, "multiply", apply(graph, "floor", apply(graph, "add", level, 0.5)), float(scale))
+
+
+@converts("BUCKETIZE")
+def _bucketize(operation: Operation) -> Tensor:
+    """How many boundaries each value is not below."""
+    graph, source = operation.graph, as_type(operation.graph, operation.stored(0), FLOAT32)
+    boundaries = graph.constant(operation.option("boundaries").reshape(-1, *(1,) * source.rank))
+    is_passed = apply(graph, "not", apply(graph, "less", source, boundaries))
+    return drop_axes(graph, graph.add(Reduce("sum", (0,)), as_type(graph, is_passed, INT32)), (0,))
+
+
+@converts("BITCAST")
+def _bitcast(operation: Operation) -> Tensor:
+    """The parts of the wider type lie along a last axis of the narrower one, lowest bits first."""
+    graph, source, dtype = operation.graph, operation.stored(0), element_type(operation.output())
+    if is_packed(operation.input(0)) or is_packed(operation.output()):
+        raise UnsupportedModelError(f"BITCAST from {operation.input(0).type} to {operation.output().type}")
+    narrow, wide = sorted((source.dtype.bits, dtype.bits))
+    shifts = graph.constant(range(0, wide, narrow), _INTEGERS[wide])
+    bits = as_type(graph, graph.add(BitCast(_INTEGERS[source.dtype.bits]), source), shifts.dtype)
+    if source.dtype.bits > narrow:
+        bits = apply(graph, "shift_right", insert_axis(graph, bits, bits.rank), shifts)
+    elif wide > narrow:
+        message = f"the input is {source.type}, wanted a last axis of {wide // narrow}"
+        require(source.shape[-1:] == shifts.shape, message)
+        parts = apply(graph, "shift_left", apply(graph, "and", bits, 2**narrow - 1), shifts)
+        bits = functools.reduce(functools.partial(apply, graph, "or"), unstack(graph, parts, -1))
+    return graph.add(BitCast(dtype), as_type(graph, bits, _INTEGERS[dtype.bits]))
 
 
 @converts("DENSIFY")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
+from weldnn.formats.external import ExternalFiles, ExternalRange
 from weldnn.formats.request import ModelBytes
 from weldnn.formats.tflite import schema
 from weldnn.formats.tflite.tables import Decoder, FlatTable, byte_range
@@ -33,6 +34,15 @@ class Sparsity(NamedTuple):
     levels: list[SparseLevel]
 
 
+class Blocks(NamedTuple):
+    """Blockwise quantisation: each `size` elements along the last axis share a scale and a zero point."""
+
+    # The numbers of the tensors that hold them. The zero points may be -1, for none.
+    scales: int
+    zero_points: int
+    size: int
+
+
 class TensorRecord(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -44,6 +54,7 @@ class TensorRecord(NamedTuple):
     scales: np.ndarray
     zero_points: np.ndarray
     quantized_axis: int
+    blocks: Blocks | None
     is_variable: bool
     sparsity: Sparsity | None
 
@@ -82,7 +93,7 @@ class EntryPoint(NamedTuple):
 class TfliteFile:
     """A whole .tflite file, but for the contents of its buffers, which are read on demand."""
 
-    def __init__(self, data: ModelBytes) -> None:
+    def __init__(self, data: ModelBytes, open_external: Callable[[str], ModelBytes] | None = None) -> None:
         if bytes(data[4:8]) != b"TFL3":
             raise InvalidModelError("this is not a TFLite file: it lacks the identifier TFL3")
         self._data = data
@@ -91,6 +102,11 @@ class TfliteFile:
             raise UnsupportedModelError(f"the schema version is {model['version']}, wanted 3")
         self.description = _text(model["description"])
         self._buffers = [self._contents(buffer, "data", "offset", "size") for buffer in model["buffers"]]
+        self.external = ExternalFiles(open_external)
+        locations = [_text(group["name"]) for group in model["external_buffer_groups"]]
+        self._external_buffers = {
+            buffer["id"]: self._external_buffer(buffer, locations) for buffer in model["external_buffers"]
+        }
         self._codes = [(_operator_name(code), code["version"]) for code in model["operator_codes"]]
         self.subgraphs = [self._subgraph(subgraph) for subgraph in model["subgraphs"]]
         _entry(self.subgraphs, 0, "subgraph")
@@ -114,10 +130,27 @@ class TfliteFile:
         start, count = table[offset], table[size]
         return table[inline] if table[inline].size or start <= 1 else byte_range(self._data, start, count)
 
+    def _external_buffer(self, buffer: FlatTable, locations: list[str]) -> ByteRange:
+        if (packing := _text(buffer["packing"])) not in ("", "unpacked"):
+            buffer.unknown.append(f"ExternalBuffer.packing {packing!r}")
+        location = _entry(locations, buffer["group"], "external buffer group")
+        return ExternalRange(self.external, location, buffer["offset"], buffer["length"])
+
+    def _tensor_data(self, tensor: FlatTable) -> ByteRange:
+        buffer, external = tensor["buffer"], tensor["external_buffer"]
+        if not external:
+            return _entry(self._buffers, buffer, "buffer") if buffer else ByteRange()
+        if external not in self._external_buffers:
+            raise InvalidModelError(f"the file is damaged: it lacks the external buffer {external}")
+        return self._external_buffers[external]
+
     def _subgraph(self, subgraph: FlatTable) -> Subgraph:
         if (count := len(subgraph["operators"])) > limits.NODES:
             raise UnsupportedModelError(f"the model has {count} operators; the limit is {limits.NODES}")
         tensors = [self._tensor(tensor) for tensor in subgraph["tensors"]]
+        for blocks in filter(None, (tensor.blocks for tensor in tensors)):
+            self._numbers(np.array([blocks.scales]), tensors)
+            self._numbers(np.array([blocks.zero_points]), tensors, optional=True)
         operators = [self._operator(operator, tensors) for operator in subgraph["operators"]]
         inputs, outputs = (self._numbers(subgraph[field], tensors) for field in ("inputs", "outputs"))
         unread = subgraph.unread(skipped="operators")
@@ -137,17 +170,18 @@ class TfliteFile:
         return numbers
 
     def _tensor(self, tensor: FlatTable) -> TensorRecord:
-        shape, buffer, sparsity = _integers(tensor["shape"]), tensor["buffer"], tensor["sparsity"]
+        shape, data, sparsity = _integers(tensor["shape"]), self._tensor_data(tensor), tensor["sparsity"]
         quantization = tensor["quantization"] or FlatTable("QuantizationParameters")
         return TensorRecord(
             name=_text(tensor["name"]),
             shape=shape,
             shape_signature=_integers(tensor["shape_signature"]) or shape,
             type=tensor["type"].removeprefix("TensorType ").lower(),
-            data=_entry(self._buffers, buffer, "buffer") if buffer else ByteRange(),
+            data=data,
             scales=quantization["scale"],
             zero_points=quantization["zero_point"],
             quantized_axis=quantization["quantized_dimension"],
+            blocks=_blocks(quantization) if data.size else None,
             is_variable=tensor["is_variable"],
             sparsity=self._sparsity(sparsity) if sparsity else None,
         )
@@ -198,6 +232,14 @@ def _operator_name(code: FlatTable) -> str:
     # An application's own operator need not do what the builtin one of that name does.
     name = _text(code["custom_code"])
     return f"{name} (custom)" if name in _BUILTIN else name
+
+
+def _blocks(quantization: FlatTable) -> Blocks | None:
+    """Details of any other kind stay unread, and so are refused."""
+    details = quantization.values.get("details")
+    if details is None or details.name != "BlockwiseQuantization":
+        return None
+    return Blocks(*(quantization["details"][field] for field in ("scales", "zero_points", "block_size")))
 
 
 def _level(level: FlatTable) -> SparseLevel:

@@ -26,9 +26,16 @@ _LISTING = """
     BatchMatMulOptions.asymmetric_quantize_inputs FullyConnectedOptions.asymmetric_quantize_inputs
     LSTMOptions.asymmetric_quantize_inputs RNNOptions.asymmetric_quantize_inputs
     SequenceRNNOptions.asymmetric_quantize_inputs
-    UnidirectionalSequenceLSTMOptions.asymmetric_quantize_inputs
+    UnidirectionalSequenceLSTMOptions.asymmetric_quantize_inputs SVDFOptions.asymmetric_quantize_inputs
+    BidirectionalSequenceLSTMOptions.asymmetric_quantize_inputs
+    BidirectionalSequenceRNNOptions.asymmetric_quantize_inputs
     # It asks for a check of the indices, and changes no result.
     SparseToDenseOptions.validate_indices
+    # It is a promise about the inputs, which a kernel may use to be faster.
+    StablehloGatherOptions.indices_are_sorted StablehloScatterOptions.indices_are_sorted
+    StablehloScatterOptions.unique_indices moe.renormalized_top_weights
+    # ai-edge-quantizer writes only ones there, and LiteRT does not apply them.
+    aeq.hadamard_rotation.random_binary_vector
     # It lets a delegate recognise a composite. The decomposition defines the result.
     StableHLOCompositeOptions.name StableHLOCompositeOptions.composite_attributes
     StableHLOCompositeOptions.version

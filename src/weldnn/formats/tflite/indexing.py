@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from weldnn.expr import BOOL, INT32
+import numpy as np
+
+from weldnn.errors import UnsupportedModelError
+from weldnn.expr import BOOL, FLOAT32, INT32, INT64, Dim
 from weldnn.formats.tflite.hybrid import stored_weights
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tensors import element_type
 from weldnn.graph import Tensor, require
-from weldnn.ops.elementwise import Cast, apply
-from weldnn.ops.indexing import Gather, GatherND, Range, ScatterND, gather, one_hot
-from weldnn.ops.movement import Broadcast, reshape
+from weldnn.ops.elementwise import Cast, Where, apply, clip
+from weldnn.ops.indexing import (
+    Gather,
+    GatherND,
+    Range,
+    ScatterND,
+    counting,
+    gather,
+    one_hot,
+    reverse_sequences,
+)
+from weldnn.ops.movement import Broadcast, Pad, insert_axis, reshape, slice_axis
 from weldnn.ops.quantization import Dequantize, quantization_constants
+from weldnn.ops.reduction import Reduce
 from weldnn.ops.selection import NonZero, PaddedNonMaxSuppression, TopK
 from weldnn.ops.spectral import real_fourier_transform
+
+_SEGMENT_FUNCTIONS = {"SUM": "add", "PROD": "multiply", "MAX": "maximum", "MIN": "minimum"}
 
 
 @converts("GATHER")
@@ -59,6 +74,55 @@ def _sparse_to_dense(operation: Operation) -> Tensor:
     return graph.add(ScatterND(), blank, indices, values)
 
 
+@converts("SEGMENT_SUM")
+def _segment_sum(operation: Operation) -> Tensor:
+    """The numbers of the segments are sorted, so the greatest says how many there are."""
+    graph, numbers = operation.graph, operation.stored(1)
+    count = clip(graph, apply(graph, "add", graph.add(Reduce("maximum", (0,)), numbers), 1), 0, np.inf)
+    return _reduce_segments(operation, numbers, *operation.scope.model.shape_inputs.sizes(graph, count, 0))
+
+
+@converts(*(f"UNSORTED_SEGMENT_{kind}" for kind in _SEGMENT_FUNCTIONS))
+def _unsorted_segments(operation: Operation) -> Tensor:
+    """Values with a negative number are left out: they go to a spare segment in front."""
+    graph, (count,) = operation.graph, operation.sizes(2, 1)
+    numbers = apply(graph, "add", clip(graph, graph.add(Cast(INT64), operation.stored(1)), -1, np.inf), 1)
+    return slice_axis(graph, _reduce_segments(operation, numbers, count + 1), 0, 1, count)
+
+
+def _reduce_segments(operation: Operation, numbers: Tensor, count: Dim) -> Tensor:
+    graph, source, kind = operation.graph, operation.real(0), operation.name.rpartition("_")[2]
+    if not (source.dtype is FLOAT32 or source.dtype.is_integer):
+        raise UnsupportedModelError(f"{operation.name} on {source.dtype}")
+    # The maximum of an empty segment is the lowest finite number.
+    bounds = np.finfo(np.float32) if source.dtype is FLOAT32 else np.iinfo(source.dtype.numpy)
+    empty = graph.constant({"SUM": 0, "PROD": 1, "MAX": bounds.min, "MIN": bounds.max}[kind], source.dtype)
+    blank = graph.add(Broadcast((count, *source.shape[numbers.rank :])), empty)
+    op = ScatterND(combine=_SEGMENT_FUNCTIONS[kind])
+    return graph.add(op, blank, insert_axis(graph, numbers, numbers.rank), source)
+
+
+@converts("REVERSE_SEQUENCE")
+def _reverse_sequence(operation: Operation) -> Tensor:
+    axes = operation.option("batch_dim"), operation.option("seq_dim")
+    return reverse_sequences(operation.graph, operation.stored(0), operation.stored(1), *axes)
+
+
+@converts("MATRIX_DIAG", "MATRIX_SET_DIAG")
+def _set_diagonal(operation: Operation) -> Tensor:
+    graph, has_matrices = operation.graph, operation.name == "MATRIX_SET_DIAG"
+    diagonal = operation.stored_like_output(1 if has_matrices else 0)
+    others = operation.stored_like_output(0) if has_matrices else operation.zero()
+    valid = diagonal.rank > 0 and (others.rank == diagonal.rank + 1 or not has_matrices)
+    require(valid, f"the diagonal is {diagonal.type}, wanted a vector for each matrix")
+    rows, columns = others.shape[-2:] if has_matrices else diagonal.shape[-1:] * 2
+    is_diagonal = apply(
+        graph, "equal", insert_axis(graph, counting(graph, rows), 1), counting(graph, columns)
+    )
+    diagonal = graph.add(Pad((*[(0, 0)] * (diagonal.rank - 1), (0, columns - diagonal.shape[-1]))), diagonal)
+    return graph.add(Where(), is_diagonal, insert_axis(graph, diagonal, diagonal.rank - 1), others)
+
+
 @converts("ONE_HOT")
 def _one_hot(operation: Operation) -> Tensor:
     (depth,), on, off = operation.sizes(1, 1), operation.stored(2), operation.stored(3)
@@ -81,6 +145,17 @@ def _top_k(operation: Operation) -> list[Tensor]:
     source, dtype = operation.stored(0), element_type(operation.output(1))
     require(dtype.is_integer, f"the indices have type {dtype}, wanted integers")
     return operation.graph.add_all(TopK(source.rank - 1, index_dtype=dtype), source, operation.stored(1))
+
+
+@converts("UNIQUE")
+def _unique(operation: Operation) -> list[Tensor]:
+    from weldnn.ops.unique import Unique
+
+    source = operation.stored(0)
+    require(source.rank == 1, f"the input has shape {list(source.shape)}, wanted a vector")
+    operation.check_option("idx_out_type", operation.output(1).type.upper())
+    values, _, places, _ = operation.graph.add_all(Unique(0, is_sorted=False), source)
+    return [values, operation.graph.add(Cast(element_type(operation.output(1))), places)]
 
 
 @converts("WHERE")

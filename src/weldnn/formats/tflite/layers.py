@@ -154,4 +154,11 @@ def _batch_matmul(operation: Operation) -> Tensor:
         require(rank >= 2, f"input {position} has rank {rank}, wanted 2 or more")
         return (*range(rank - 2), rank - 1, rank - 2) if operation.option(option) else tuple(range(rank))
 
+    if operation.output().type == "int32":
+        # The sums of the stored values as they are. LiteRT applies neither scales nor zero points.
+        left, right = (
+            operation.transposed(operation.stored(position), order(position, option))
+            for position, option in enumerate(("adj_x", "adj_y"))
+        )
+        return operation.graph.add(MatMul(), left, right)
     return _matmul(operation, operation.real(0, order(0, "adj_x")), order(1, "adj_y"))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
 from weldnn.expr import FLOAT32, Dim
 from weldnn.formats.tflite.file import OperatorRecord, TensorRecord
@@ -42,18 +40,21 @@ ACTIVATIONS = {
 }
 _MOST_CUSTOM_OPTIONS = 64
 LOWEST_OFFSET = -(2**30)
+_LONGEST_CUSTOM_LIST = 4096
 # How to get a value of each type out of a FlexBuffers entry.
 _FLEXBUFFER_GETTERS: dict[type, Callable[[Any], Any]] = {
     bool: lambda entry: entry.AsBool,
     int: lambda entry: entry.AsInt,
     float: lambda entry: entry.AsFloat,
     str: lambda entry: entry.AsString,
-    list: lambda entry: [element.AsInt for element in itertools.islice(_vector(entry), limits.RANK)],
+    list: lambda entry: _integer_list(entry),
 }
 
 
-def _vector(entry: Any) -> Any:
-    return entry.AsTypedVector if entry.IsTypedVector else entry.AsVector
+def _integer_list(entry: Any) -> list[int]:
+    vector = entry.AsTypedVector if entry.IsTypedVector else entry.AsVector
+    require(len(vector) <= _LONGEST_CUSTOM_LIST, f"an option has {len(vector)} entries")
+    return [element.AsInt for element in vector]
 
 
 def converts(*names: str, takes_complex: bool = False) -> Callable[[_Converter], _Converter]:
@@ -95,6 +96,11 @@ class Operation:
         require(self.has(position), f"input {position} is missing")
         self._unread.pop(position, None)
         return self.record.inputs[position]
+
+    def with_inputs(self, *positions: int) -> Operation:
+        """The operator as if it had only these inputs, for a converter that is made of other converters."""
+        inputs = tuple(self.number(position) if self.has(position) else -1 for position in positions)
+        return Operation(self.scope, self.record._replace(inputs=inputs))
 
     def input(self, position: int) -> TensorRecord:
         return self.scope.subgraph.tensors[self.number(position)]

@@ -31,6 +31,10 @@ _FAMILIES = (
     "recurrent",
     "control",
     "random",
+    "stablehlo",
+    "generative",
+    "mediapipe",
+    "audio",
 )
 
 
@@ -42,7 +46,7 @@ def load_converters(operators: Collection[str] | None = None) -> dict[str, Conve
 
 def read_tflite(data: ModelBytes, request: ReadRequest | None = None) -> ModelFile:
     request = request or ReadRequest()
-    file = TfliteFile(data)
+    file = TfliteFile(data, request.open_external)
     entry = entry_point(file, request)
     described = interface_of(file, entry)
     load_converters(described.operator_counts)
@@ -52,7 +56,9 @@ def read_tflite(data: ModelBytes, request: ReadRequest | None = None) -> ModelFi
         raise _explained(error, file, entry, request) from None
     inputs = tuple(_with_shape(info, graph.inputs[info.name].shape) for info in described.inputs)
     outputs = tuple(_with_shape(info, graph.outputs[info.name].shape) for info in described.outputs)
-    return ModelFile(graph, dataclasses.replace(described, inputs=inputs, outputs=outputs))
+    return ModelFile(
+        graph, dataclasses.replace(described, inputs=inputs, outputs=outputs), tuple(file.external.paths)
+    )
 
 
 def _explained(

@@ -8,18 +8,19 @@ import math
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import INT8, INT16, Dim, DType
-from weldnn.formats.tflite.file import TensorRecord
-from weldnn.formats.tflite.hybrid import fake_quantized_rows, float_weights
+from weldnn.expr import INT8, INT16, INT32, Dim, DType
+from weldnn.formats.tflite.hybrid import fake_quantized_rows, float_weights, layer_weights
 from weldnn.formats.tflite.operation import Operation, converts
-from weldnn.formats.tflite.tensors import quantization_of
+from weldnn.formats.tflite.tensors import element_type, quantization_of
 from weldnn.graph import Tensor, require
 from weldnn.interface import QuantizationInfo
-from weldnn.ops.elementwise import apply
+from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.integer_lstm import GateScales, IntegerLSTM, integer_lstm
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Concat, reshape, split, transpose
+from weldnn.ops.movement import Concat, insert_axis, reshape, slice_axis, split, transpose
+from weldnn.ops.quantization import dequantize, quantize
 from weldnn.ops.recurrent import LSTM, Activation, SimpleRecurrence, recurrent
+from weldnn.ops.reduction import Reduce
 
 # Positions among an LSTM's inputs, for the gates output, forget, cell (which has no peephole) and input.
 _INPUT_WEIGHTS, _RECURRENT_WEIGHTS = (4, 2, 3, 1), (8, 6, 7, 5)
@@ -27,6 +28,9 @@ _PEEPHOLES, _BIASES, _NORM_SCALES = (11, 10, -1, 9), (15, 13, 14, 12), (23, 21, 
 _PROJECTION, _PROJECTION_BIAS, _HIDDEN, _CELL = 16, 17, 18, 19
 # The same gates, and the hidden value, among the intermediate tensors.
 _GATE_SUMS, _UNPROJECTED = (3, 1, 2, 0), 4
+# A bidirectional layer's inputs: the weights and states of each direction, and the auxiliary input.
+_BIDIRECTIONAL_RNN = (1, 2, 3, 4), (5, 6, 7, 8), 9
+_BIDIRECTIONAL_LSTM = (*range(1, 18), 35, 36), (*range(18, 35), 37, 38), 39
 
 
 def _activation(operation: Operation) -> Activation:
@@ -79,10 +83,10 @@ def _update_state(operation: Operation, position: int, state: Tensor) -> None:
 
 
 @converts("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN")
-def _simple_recurrence(operation: Operation) -> Tensor:
+def _simple_recurrence(operation: Operation, reverse: bool = False) -> Tensor:
     source, weights = _sequence(operation), [float_weights(operation, position) for position in (1, 2, 3)]
     first = _state(operation, 4, source.shape[1], weights[1], 1)
-    layer = SimpleRecurrence(_activation(operation))
+    layer = SimpleRecurrence(_activation(operation), reverse=reverse)
     sequence, last = recurrent(operation.graph, layer, source, *weights, first_hidden=first)
     _update_state(operation, 4, last)
     return _like_input(operation, sequence)
@@ -91,9 +95,28 @@ def _simple_recurrence(operation: Operation) -> Tensor:
 @converts("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 def _lstm(operation: Operation) -> Tensor | list[Tensor]:
     # Converters list these for every LSTM, but only an integer one has a use for their scales.
-    intermediates = operation.intermediates()
-    if operation.option("kernel_type", "FULL") == "BASIC":
-        return _basic_lstm(operation)
+    operation.intermediates()
+    is_basic = operation.option("kernel_type", "FULL") == "BASIC"
+    return _basic_lstm(operation) if is_basic else _full_lstm(operation)
+
+
+@converts("BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM")
+def _bidirectional(operation: Operation) -> list[Tensor]:
+    """Two layers of the one-way kind. The backward one reads the auxiliary input, if there is one."""
+    is_lstm = operation.name.endswith("LSTM")
+    forward, backward, auxiliary = _BIDIRECTIONAL_LSTM if is_lstm else _BIDIRECTIONAL_RNN
+    layer = _full_lstm if is_lstm else _simple_recurrence
+    require(operation.stored(0).dtype.is_float, f"the input is {operation.stored(0).type}, wanted floats")
+    results = [
+        layer(operation.with_inputs(0, *forward)),
+        layer(operation.with_inputs(auxiliary if operation.has(auxiliary) else 0, *backward), reverse=True),
+    ]
+    if operation.option("merge_outputs"):
+        return [operation.graph.add(Concat(results[0].rank - 1), *results)]
+    return results
+
+
+def _full_lstm(operation: Operation, reverse: bool = False) -> Tensor:
     if operation.option("diagonal_recurrent_tensors", False):
         raise UnsupportedModelError("an LSTM with diagonal recurrent weights")
     graph, source = operation.graph, _sequence(operation)
@@ -126,6 +149,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
     if source.dtype.is_float:
         activation = _activation(operation)
         layer = LSTM(
+            reverse=reverse,
             coupled=gates == 3,
             cell_activation=activation,
             output_activation=activation,
@@ -134,7 +158,7 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
         )
         sequence, hidden, cell = recurrent(graph, layer, *arguments, **others)
     else:
-        integer_layer = _integer_layer(operation, intermediates, gates, *clips)
+        integer_layer = _integer_layer(operation, gates, *clips)
         sequence, hidden, cell = integer_lstm(
             graph, integer_layer, _input_quantization(operation, 0)[1], *arguments, **others
         )
@@ -143,9 +167,42 @@ def _lstm(operation: Operation) -> Tensor | list[Tensor]:
     return _like_input(operation, sequence)
 
 
+@converts("SVDF")
+def _svdf(operation: Operation) -> Tensor:
+    """Each filter projects the input, and weighs its last few results. A unit sums `rank` filters."""
+    graph, source, rank = operation.graph, operation.real(0), operation.option("rank")
+    is_integer = operation.stored(0).dtype.is_integer
+    by_time = operation.stored(2) if is_integer else float_weights(operation, 2)
+    valid = source.rank == by_time.rank == 2 and rank > 0 and by_time.shape[0] % rank == 0
+    require(valid, f"cannot apply filters {by_time.type} of rank {rank} to {source.type}")
+    if not is_integer and operation.stored(1).dtype.is_integer:
+        source = fake_quantized_rows(operation, source)
+    batch, (filters, memory) = source.shape[0], by_time.shape
+    newest = graph.add(MatMul(), source, layer_weights(operation, (1, 0)))
+    if is_integer:
+        (state_scale, _), (time_scale, _) = (_input_quantization(operation, position) for position in (4, 2))
+        newest = quantize(
+            graph, newest, QuantizationInfo((state_scale,), (0,)), element_type(operation.input(4))
+        )
+    require(operation.input(4).is_variable, "the state is not a variable tensor")
+    state = operation.scope.variable(operation.number(4), (batch, filters * memory))
+    older = slice_axis(graph, reshape(graph, state, (batch, filters, memory)), 2, 1, memory - 1)
+    history = graph.add(Concat(2), older, insert_axis(graph, newest, 2))
+    _update_state(operation, 4, reshape(graph, history, state.shape))
+    dtype = INT32 if is_integer else history.dtype
+    products = apply(graph, "multiply", as_type(graph, history, dtype), as_type(graph, by_time, dtype))
+    sums = graph.add(Reduce("sum", (2,)), reshape(graph, products, (batch, filters // rank, rank * memory)))
+    sums = reshape(graph, sums, sums.shape[:2])
+    if operation.has(3):
+        sums = apply(graph, "add", sums, operation.stored(3))
+    if is_integer:
+        sums = dequantize(graph, sums, QuantizationInfo((state_scale * time_scale,), (0,)))
+    return operation.activated(sums)
+
+
 def _per_tensor(quantization: QuantizationInfo | None, dtype: DType = INT8) -> tuple[float, int]:
     if quantization is None or len(quantization.scales) != 1:
-        raise UnsupportedModelError("an integer LSTM without one scale for each tensor")
+        raise UnsupportedModelError("an integer recurrent layer without one scale for each tensor")
     scale, zero_point = quantization.scales[0], quantization.zero_points[0]
     valid = 0 < scale < math.inf and dtype.low <= zero_point <= dtype.high
     require(valid, f"a tensor has the scale {scale} and the zero point {zero_point}")
@@ -158,12 +215,12 @@ def _input_quantization(operation: Operation, position: int) -> tuple[float, int
 
 def _integer_layer(
     operation: Operation,
-    intermediates: list[TensorRecord],
     gates: int,
     cell_clip: float,
     projection_clip: float,
 ) -> IntegerLSTM:
     _require_tanh(operation, "an integer LSTM")
+    intermediates = operation.intermediates()
     if operation.stored(0).dtype is not INT8 or len(intermediates) != 5:
         raise UnsupportedModelError("an integer LSTM that does not have int8 data and int16 gates")
 

@@ -38,16 +38,18 @@ OPERATORS = """
 
 # For operators that have a converter, the newest version that it was compared with, where that is not 1.
 _VERSIONS = """
-    ABS=5 ADD=6 ARG_MAX=3 ARG_MIN=3 AVERAGE_POOL_2D=3 BATCH_MATMUL=5 BATCH_TO_SPACE_ND=4 BROADCAST_TO=5
-    CAST=10 CONCATENATION=7 CONV_2D=8 COS=2 DEPTHWISE_CONV_2D=7 DEPTH_TO_SPACE=2 DEQUANTIZE=10 DIV=2
-    DYNAMIC_UPDATE_SLICE=6 EMBEDDING_LOOKUP=6 EQUAL=5 EXP=2 FILL=5 FLOOR_DIV=3 FLOOR_MOD=2 FULLY_CONNECTED=17
-    GATHER=8 GATHER_ND=6 GELU=3 GREATER=3 GREATER_EQUAL=3 L2_NORMALIZATION=2 LEAKY_RELU=2 LESS=3 LESS_EQUAL=2
-    LOG=2 LOGISTIC=3 LOG_SOFTMAX=2 LSTM=4 MAXIMUM=4 MAX_POOL_2D=3 MEAN=3 MINIMUM=4 MIRROR_PAD=3 MUL=8
-    NOT_EQUAL=4 PACK=5 PAD=6 PADV2=6 QUANTIZE=6 RANGE=2 REDUCE_MAX=3 REDUCE_MIN=3 REDUCE_PROD=2 RELU=3 RELU6=3
-    RESIZE_BILINEAR=4 RESIZE_NEAREST_NEIGHBOR=4 REVERSE_V2=4 RNN=3 RSQRT=3 SELECT=4 SELECT_V2=2 SIGN=2 SIN=2
-    SLICE=8 SOFTMAX=4 SPACE_TO_BATCH_ND=4 SPACE_TO_DEPTH=2 SPARSE_TO_DENSE=3 SPLIT=5 SPLIT_V=3 SQRT=2
-    SQUARED_DIFFERENCE=2 SQUEEZE=2 STRIDED_SLICE=8 SUB=5 SUM=2 TANH=3 TILE=3 TOPK_V2=3 TRANSPOSE=9
-    TRANSPOSE_CONV=5 UNIDIRECTIONAL_SEQUENCE_LSTM=4 UNIDIRECTIONAL_SEQUENCE_RNN=3 UNPACK=6 WHERE=2
+    ABS=5 ADD=6 ARG_MAX=3 ARG_MIN=3 AVERAGE_POOL_2D=3 BATCH_MATMUL=5 BATCH_TO_SPACE_ND=4
+    BIDIRECTIONAL_SEQUENCE_LSTM=3 BIDIRECTIONAL_SEQUENCE_RNN=3 BROADCAST_TO=5 CAST=10 CONCATENATION=7
+    CONV_2D=8 COS=2 DEPTHWISE_CONV_2D=7 DEPTH_TO_SPACE=2 DEQUANTIZE=10 DIV=2 DYNAMIC_UPDATE_SLICE=6
+    EMBEDDING_LOOKUP=6 EQUAL=5 EXP=2 FAKE_QUANT=2 FILL=5 FLOOR_DIV=3 FLOOR_MOD=2 FULLY_CONNECTED=17 GATHER=8
+    GATHER_ND=6 GELU=3 GREATER=3 GREATER_EQUAL=3 L2_NORMALIZATION=2 LEAKY_RELU=2 LESS=3 LESS_EQUAL=2 LOG=2
+    LOGISTIC=3 LOG_SOFTMAX=2 LSTM=4 Landmarks2TransformMatrix=2 MAXIMUM=4 MAX_POOL_2D=3 MEAN=3 MINIMUM=4
+    MIRROR_PAD=3 MUL=8 NOT_EQUAL=4 PACK=5 PAD=6 PADV2=6 QUANTIZE=6 RANGE=2 REDUCE_MAX=3 REDUCE_MIN=3
+    REDUCE_PROD=2 RELU=3 RELU6=3 RESIZE_BILINEAR=4 RESIZE_NEAREST_NEIGHBOR=4 REVERSE_V2=4 RNN=3 RSQRT=3
+    SELECT=4 SELECT_V2=2 SIGN=2 SIN=2 SLICE=8 SOFTMAX=4 SPACE_TO_BATCH_ND=4 SPACE_TO_DEPTH=2 SPARSE_TO_DENSE=3
+    SPLIT=5 SPLIT_V=3 SQRT=2 SQUARED_DIFFERENCE=2 SQUEEZE=2 STRIDED_SLICE=8 SUB=5 SUM=2 SVDF=4 TANH=3 TILE=3
+    TOPK_V2=3 TRANSPOSE=9 TRANSPOSE_CONV=5 TransformLandmarks=2 TransformTensorBilinear=2
+    UNIDIRECTIONAL_SEQUENCE_LSTM=4 UNIDIRECTIONAL_SEQUENCE_RNN=3 UNPACK=6 WHERE=2
     """
 NEWEST_VERSIONS = {name: int(number) for name, number in (entry.split("=") for entry in _VERSIONS.split())}
 
@@ -133,6 +135,9 @@ _STRUCTURE = {
         min:[float32] max:[float32] scale:[float32] zero_point:[int64] details:QuantizationDetails
         quantized_dimension:int32
         """,
+    "BlockwiseQuantization": "scales:int32 zero_points:int32 block_size:int32 block_shape:[int32]",
+    "ExternalBufferGroup": "name:string",
+    "ExternalBuffer": "id:uint32 group:uint32 offset:uint64 length:uint64 packing:string",
     "SparsityParameters": "traversal_order:[int32] block_map:[int32] dim_metadata:[DimensionMetadata]",
     "DimensionMetadata": """
         format:DimensionType dense_size:int32 array_segments:SparseIndexVector array_indices:SparseIndexVector
@@ -161,6 +166,15 @@ _OPTIONS = {
     "ArgMaxOptions": ("ARG_MAX", "output_type:TensorType"),
     "ArgMinOptions": ("ARG_MIN", "output_type:TensorType"),
     "BatchMatMulOptions": ("BATCH_MATMUL", f"adj_x:bool adj_y:bool {_ASYMMETRIC}"),
+    "BidirectionalSequenceLSTMOptions": (
+        "BIDIRECTIONAL_SEQUENCE_LSTM",
+        f"{_ACTIVATION} {_CLIPS} merge_outputs:bool time_major:bool=1 {_ASYMMETRIC}",
+    ),
+    "BidirectionalSequenceRNNOptions": (
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        f"time_major:bool {_ACTIVATION} merge_outputs:bool {_ASYMMETRIC}",
+    ),
+    "BucketizeOptions": ("BUCKETIZE", "boundaries:[float32]"),
     "CallOnceOptions": ("CALL_ONCE", "init_subgraph_index:int32"),
     "CastOptions": ("CAST", "in_data_type:TensorType out_data_type:TensorType"),
     "ConcatenationOptions": ("CONCATENATION", f"axis:int32 {_ACTIVATION}"),
@@ -177,6 +191,7 @@ _OPTIONS = {
         f"{_STRIDES} depth_multiplier:int32 {_ACTIVATION} {_DILATIONS}",
     ),
     "DivOptions": ("DIV", _ACTIVATION),
+    "FakeQuantOptions": ("FAKE_QUANT", "min:float32 max:float32 num_bits:int32 narrow_range:bool"),
     "FullyConnectedOptions": (
         "FULLY_CONNECTED",
         f"{_ACTIVATION} weights_format:FullyConnectedOptionsWeightsFormat keep_num_dims:bool {_ASYMMETRIC} "
@@ -209,6 +224,8 @@ _OPTIONS = {
         "new_height:int32 new_width:int32 align_corners:bool half_pixel_centers:bool",
     ),
     "ResizeNearestNeighborOptions": ("RESIZE_NEAREST_NEIGHBOR", "align_corners:bool half_pixel_centers:bool"),
+    "ReverseSequenceOptions": ("REVERSE_SEQUENCE", "seq_dim:int32 batch_dim:int32"),
+    "SVDFOptions": ("SVDF", f"rank:int32 {_ACTIVATION} {_ASYMMETRIC}"),
     "SequenceRNNOptions": ("UNIDIRECTIONAL_SEQUENCE_RNN", f"time_major:bool {_ACTIVATION} {_ASYMMETRIC}"),
     "ShapeOptions": ("SHAPE", "out_type:TensorType"),
     "SoftmaxOptions": ("SOFTMAX", "beta:float32"),
@@ -222,6 +239,26 @@ _OPTIONS = {
         "name:string decomposition_subgraph_index:int32 composite_attributes:[uint8] "
         "composite_attributes_format:CustomOptionsFormat version:int32",
     ),
+    "StablehloGatherOptions": (
+        "STABLEHLO_GATHER",
+        "offset_dims:[int64] collapsed_slice_dims:[int64] start_index_map:[int64] index_vector_dim:int64 "
+        "slice_sizes:[int64] indices_are_sorted:bool",
+    ),
+    "StablehloPadOptions": (
+        "STABLEHLO_PAD",
+        "edge_padding_low:[int64] edge_padding_high:[int64] interior_padding:[int64]",
+    ),
+    "StablehloReduceWindowOptions": (
+        "STABLEHLO_REDUCE_WINDOW",
+        "window_dimensions:[int64] window_strides:[int64] base_dilations:[int64] window_dilations:[int64] "
+        "padding:[int64] body_subgraph_index:int32",
+    ),
+    "StablehloScatterOptions": (
+        "STABLEHLO_SCATTER",
+        "indices_are_sorted:bool update_window_dims:[int64] inserted_window_dims:[int64] "
+        "scatter_dims_to_operand_dims:[int64] index_vector_dim:int64 unique_indices:bool "
+        "update_computation_subgraph_index:int32",
+    ),
     "StridedSliceOptions": (
         "STRIDED_SLICE",
         "begin_mask:int32 end_mask:int32 ellipsis_mask:int32 new_axis_mask:int32 shrink_axis_mask:int32 "
@@ -233,6 +270,7 @@ _OPTIONS = {
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
         f"{_ACTIVATION} {_CLIPS} time_major:bool {_ASYMMETRIC} diagonal_recurrent_tensors:bool",
     ),
+    "UniqueOptions": ("UNIQUE", "idx_out_type:TensorType=2"),
     "UnpackOptions": ("UNPACK", "num:int32 axis:int32"),
     "VarHandleOptions": ("VAR_HANDLE", "container:string shared_name:string"),
     "WhileOptions": ("WHILE", "cond_subgraph_index:int32 body_subgraph_index:int32"),

@@ -14,7 +14,13 @@ from weldnn.formats.tflite.file import OperatorRecord, TfliteFile
 from weldnn.formats.tflite.operation import CONVERTERS, TAKES_COMPLEX, Operation, Value
 from weldnn.formats.tflite.schema import NEWEST_VERSIONS
 from weldnn.formats.tflite.sharing import VariableSharing
-from weldnn.formats.tflite.tensors import ELEMENT_TYPES, constant_value, quantization_of, tensor_type
+from weldnn.formats.tflite.tensors import (
+    ELEMENT_TYPES,
+    constant_value,
+    dequantize_blocks,
+    quantization_of,
+    tensor_type,
+)
 from weldnn.formats.tflite.variables import GENERATOR, Handle, TrackedVariables, filled
 from weldnn.graph import Graph, Shape, Tensor, require
 
@@ -65,6 +71,8 @@ class TfliteScope:
             f"tensor {record.name!r} is used before anything computes it",
         )
         value = self.graph.constant(constant_value(record), name=record.name)
+        if record.blocks:
+            value = dequantize_blocks(self.graph, value, record.blocks, self.subgraph.tensors)
         # DEQUANTIZE replaces float16 weights by wider copies, so remembering them would hold them twice.
         if record.type != "float16":
             self.values[number] = value

@@ -72,7 +72,7 @@ def fields_of(table: str) -> dict[str, Field]:
         elif kind in _NUMBERS:
             default = np.array(int(number or 0), kind).item()
         else:
-            default = _ENUMS[kind][0] if kind in _ENUMS else _EMPTY.get(kind)
+            default = _ENUMS[kind][int(number or 0)] if kind in _ENUMS else _EMPTY.get(kind)
         fields[name] = Field(name, slot, kind, is_vector, default)
         slot += 2 if kind in _UNIONS else 1
     return fields

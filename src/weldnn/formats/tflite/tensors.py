@@ -9,9 +9,11 @@ import numpy as np
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, INT8, UINT8, DType, dtypes
-from weldnn.formats.tflite.file import Sparsity, TensorRecord
-from weldnn.graph import Shape, TensorType, require
+from weldnn.formats.tflite.file import Blocks, Sparsity, TensorRecord
+from weldnn.formats.weights import reshape
+from weldnn.graph import Graph, Shape, Tensor, TensorType, require
 from weldnn.interface import QuantizationInfo
+from weldnn.ops.quantization import Dequantize
 
 # Types that hold several values in a byte, lowest bits first: the type that they widen to, and their bits.
 _PACKED = {"int4": (INT8, 4), "uint4": (UINT8, 4), "int2": (INT8, 2)}
@@ -74,6 +76,22 @@ def constant_value(record: TensorRecord) -> np.ndarray:
     dense = np.zeros(shape, kind.dtype.numpy)
     dense[index] = _elements(record, len(index[0]))
     return dense
+
+
+def dequantize_blocks(graph: Graph, stored: Tensor, blocks: Blocks, records: list[TensorRecord]) -> Tensor:
+    """The real values of a constant that is quantised in blocks. `records` are its subgraph's tensors."""
+    valid = stored.rank > 0 and blocks.size > 0 and stored.shape[-1] % blocks.size == 0
+    require(valid, f"blocks of {blocks.size} do not divide the last axis of {stored.type}")
+    counts = (*stored.shape[:-1], stored.shape[-1] // blocks.size)
+
+    def by_block(number: int, dtype: DType) -> Tensor:
+        return reshape(graph, graph.constant(constant_value(records[number]), dtype), (*counts, 1))
+
+    dtype, has_zero_points = stored.dtype, blocks.zero_points != -1
+    zero_points = by_block(blocks.zero_points, dtype) if has_zero_points else graph.constant(0, dtype)
+    values = reshape(graph, stored, (*counts, blocks.size))
+    real = graph.add(Dequantize(), values, by_block(blocks.scales, FLOAT32), zero_points)
+    return reshape(graph, real, stored.shape)
 
 
 def _elements(record: TensorRecord, count: int) -> np.ndarray:
