@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tflite_writer import FLOAT, SAME, Type
+from tflite_writer import FLOAT, SAME, Type, run_litert
 
 import weldnn
 from tflite_format.cases import BOOL, INT32, INT64, Cases, type_name
@@ -55,6 +55,15 @@ def test_a_scatter_may_combine_by_a_builtin_operator(backend):
     (actual,) = cases.outputs(backend)
     np.add.at(source, indices[:, 0], updates)
     np.testing.assert_array_equal(actual, source)
+
+
+def test_a_scatter_of_free_sizes(backend):
+    cases = Cases()
+    scatter(cases, None, (4, 3), np.int32([[3], [7], [0]]), (3, 3), [1], [0], [0])
+    data, names = cases.to_bytes(), ("t0", "t1", "t2")
+    model = weldnn.load(data, backends=[backend], shapes=dict.fromkeys(names, (None, None)))
+    actual = model.run(dict(zip(names, cases.arrays)))
+    cases.assert_agreement(actual.values(), run_litert(data, cases.arrays))
 
 
 def test_gather(backend):

@@ -26,8 +26,9 @@ from weldnn.ops.movement import Selector, copy_step
 
 
 def _check(source: Tensor, starts: Tensor, axes: tuple[int, ...], shape: Shape) -> None:
-    valid = starts.dtype.is_integer and starts.shape[1:] == (len(axes),)
-    require(valid, f"the indices are {starts.type}, wanted rows of {len(axes)} integers")
+    message = f"the indices are {starts.type}, wanted rows of {len(axes)} integers"
+    require(starts.dtype.is_integer and starts.rank == 2, message)
+    same_size(starts.shape[1], len(axes), message)
     valid = len(set(axes) & set(range(source.rank))) == len(axes)
     require(valid, f"the indices are for the axes {list(axes)}, wanted distinct ones of {source.type}")
     message = f"a slice has shape {list(shape)}, wanted one that fits in {list(source.shape)}"

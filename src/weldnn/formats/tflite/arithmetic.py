@@ -173,7 +173,7 @@ def _bitcast(operation: Operation) -> Tensor:
         bits = apply(graph, "shift_right", insert_axis(graph, bits, bits.rank), shifts)
     elif wide > narrow:
         message = f"the input is {source.type}, wanted a last axis of {wide // narrow}"
-        require(source.shape[-1:] == shifts.shape, message)
+        require(source.rank > 0 and int(source.shape[-1]) == wide // narrow, message)
         parts = apply(graph, "shift_left", apply(graph, "and", bits, 2**narrow - 1), shifts)
         bits = functools.reduce(functools.partial(apply, graph, "or"), unstack(graph, parts, -1))
     return graph.add(BitCast(dtype), as_type(graph, bits, _INTEGERS[dtype.bits]))

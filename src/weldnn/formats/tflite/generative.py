@@ -9,7 +9,7 @@ import numpy as np
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, INT32
 from weldnn.formats.tflite.operation import Operation, converts
-from weldnn.graph import Tensor, require
+from weldnn.graph import Tensor, require, same_size
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.indexing import Gather, counting, one_hot
 from weldnn.ops.matmul import MatMul
@@ -34,8 +34,9 @@ def _hadamard_rotation(operation: Operation) -> Tensor:
     """Rotates each run of `hadamard_size` elements."""
     graph, source = operation.graph, operation.real(0)
     size = operation.custom_options(hadamard_size=int)["hadamard_size"]
-    valid = size > 0 and size.bit_count() == 1 and source.rank > 0 and source.shape[-1] % size == 0
-    require(valid, f"hadamard_size is {size}, wanted a power of two that divides the rows of {source.type}")
+    message = f"hadamard_size is {size}, wanted a power of two that divides the rows of {source.type}"
+    require(size > 0 and size.bit_count() == 1 and source.rank > 0, message)
+    same_size(source.shape[-1] % size, 0, message)
     result, done = source, 1
     while done < size:
         factor = min(size // done, _LARGEST_HADAMARD)
