@@ -76,10 +76,11 @@ def _longest_chain(schedules):
     return max(schedule.count(" + ") + 1 for schedule in schedules)
 
 
-def _three_by_three(case):
+def _three_by_three(case, dilation=1):
     x = _image(case, case.random.choice(_CHANNELS[3:]))
     padding = case.random.choice(["same", "valid", [[2, 0], [1, 3]], [[0, 1], [0, 2]]])
-    y = convolution(case, x, (3, 3), case.channels(x) if case.chance(0.3) else None, padding=padding)
+    channels, padding = case.channels(x) if case.chance(0.3) else None, padding if dilation == 1 else "same"
+    y = convolution(case, x, (3, 3), channels, padding=padding, dilation=dilation)
     case.output(binary(case, x, y) if x.shape == y.shape else y)
 
 
@@ -105,9 +106,9 @@ def _run_time_product(case):
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograd(size, has_free_sizes, seed):
     case = Case(f"winograd {size} {seed}", "float32", has_free_sizes)
-    _three_by_three(case)
-    _three_by_three(case)
-    assert case.force(in_squares(size))[1].count(f"winograd {size}x{size}") == 2
+    for dilation in (1, 1, case.random.choice([2, [2, 1], [1, 3], 5])):
+        _three_by_three(case, dilation)
+    assert case.force(in_squares(size))[1].count(f"winograd {size}x{size}") == 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

@@ -1,6 +1,7 @@
 """Winograd's F(2x2, 3x3) and F(4x4, 3x3) for float convolutions: fewer multiplications, but larger weights.
 
-A "square" is Winograd's tile of output pixels, since "tile" here means a register tile of squares.
+A "square" is Winograd's tile of output pixels, since "tile" here means a register tile of squares. With a
+dilation, a square's pixels lie that far apart, and squares interleave.
 
     for each block of squares:                                        # threads split these
         for each square: inputs[point] = B^T d B, for the patch d under it, which is two pixels wider
@@ -71,8 +72,8 @@ def refusal(node: Node) -> str | None:
     op = node.op
     if not isinstance(op, Convolution) or op.window.size != (3, 3):
         return "it is not a 3x3 convolution"
-    if not op.window.strides == op.window.dilations == (1, 1):
-        return "it has a stride or a dilation"
+    if op.window.strides != (1, 1):
+        return "it has a stride"
     if op.is_direct:
         return "the model may rely on its sums being exact"
     weights = node.inputs[1].value
@@ -156,7 +157,9 @@ class Winograd:
         isa, points = layer.isa, self.span**2
         batches, self.height, self.width, _ = layer.node.output.shape
         self.depth, self.channels = int(layer.depth), int(layer.channels)
-        self.grid = (batches, ceil_divide(self.height, size), ceil_divide(self.width, size))
+        self.steps = layer.convolution.window.dilations
+        sides = zip((self.height, self.width), self.steps)
+        self.grid = (batches, *(ceil_divide(side, size * step) * step for side, step in sides))
         self.squares = element_count(self.grid)
         self.tile = choose_tile(layer.microkernel, self.squares, self.channels, self.depth)
         self.panel_width = self.tile.vectors * isa.lanes
@@ -221,6 +224,12 @@ class Winograd:
                 writer.subroutine("winograd_product", self._emit_products, top, first, end, panel)
                 writer.subroutine("winograd_output", self._emit_outputs, top, start, stop, panel)
 
+    def _corner(self, writer: KernelWriter, square: Expr) -> tuple[Expr, Expr, Expr]:
+        """A square's image, and the row and the column of its first pixel."""
+        batch, *places = map(writer.opaque, unflatten(square, self.grid))
+        y, x = (place // step * step * self.size + place % step for place, step in zip(places, self.steps))
+        return batch, y, x
+
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
         layer, size, span, depth, pitch = self.layer, self.size, self.span, self.depth, self.input_pitch
         _, height, width, _ = layer.source.shape
@@ -228,11 +237,11 @@ class Winograd:
         # Wide padding gives results even for an empty image, which has no pixel to clamp to.
         has_pixels = all_of((length > 0) | (sum(pair) < 3) for length, pair in zip((height, width), padding))
         with writer.loop(stop, top) as square:
-            batch, down, across = map(writer.opaque, unflatten(square, self.grid))
+            batch, down, across = self._corner(writer, square)
             # The first pass transforms column `at` of the patch, and the second row `at` of that result.
             at, channel = axes = positions((span, depth))
-            x, column = across * size + at - left, []
-            for y in (down * size + row - above for row in range(span)):
+            x, column = across + at * self.steps[1] - left, []
+            for y in (down + row * self.steps[0] - above for row in range(span)):
                 inside = cast((y >= 0) & (y < height) & (x >= 0) & (x < width), FLOAT32)
                 index = batch, clamp(y, 0, height - 1), clamp(x, 0, width - 1), channel
                 column.append(
@@ -278,21 +287,26 @@ class Winograd:
         layer, size, span, pitch = self.layer, self.size, self.span, self.panel_width
         vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
         with writer.loop(stop, start) as square:
-            batch, down, across = map(writer.opaque, unflatten(square, self.grid))
+            batch, down, across = self._corner(writer, square)
             at, within = axes = positions((span, pitch))
             place = at * self.product_pitch + (square - top) * pitch + within
             column = [load(self.products, place + row * span * self.product_pitch) for row in range(span)]
             column = _transform_output(size, column)
             _store_strided(writer, axes, self.temporary, at * pitch + within, span * pitch, column)
-            extent = minimum(self.height - down * size, size), minimum(self.width - across * size, size)
+            rest = zip((self.height - down, self.width - across), self.steps)
+            extent = [clamp((length + step - 1) // step, 0, size) for length, step in rest]
             is_accurate = self._finish_transform(writer, panel, extent)
             with writer.when(~is_accurate):
                 writer.subroutine("winograd_direct", self._emit_directly, batch, down, across, panel)
-            pixels = Pixels(square, across * size, size, None if self.width % size == 0 else self.width)
+            pixels = Pixels(
+                square, constant(0), size, None if self.width % (size * self.steps[1]) == 0 else extent[1]
+            )
 
             def emit_row(row: Expr, _: Expr, channel: Expr, counts: list[Dim]) -> None:
                 def stores_at(x: Expr, channels: Expr, value: Expr) -> list[Store]:
-                    return layer.group.stores((batch, down * size + row, x, channels), value)
+                    return layer.group.stores(
+                        (batch, down + row * self.steps[0], across + x * self.steps[1], channels), value
+                    )
 
                 channels = channel + lane(writer.isa.lanes)
                 places = [(row * size + x) * pitch + channels - panel * pitch for x in range(size)]
@@ -302,7 +316,7 @@ class Winograd:
             with writer.loop(extent[0]) as row:
                 for_channels(writer, self.channels, 1, functools.partial(emit_row, row), vectors)
 
-    def _finish_transform(self, writer: KernelWriter, panel: Expr, extent: tuple[Expr, Expr]) -> Expr:
+    def _finish_transform(self, writer: KernelWriter, panel: Expr, extent: Sequence[Expr]) -> Expr:
         """Transform a square's rows into `outputs`. Gives whether the pixels within `extent` are accurate.
 
         The transforms spread a NaN, an infinity or a huge value over the square, and put noise into exact
@@ -342,7 +356,7 @@ class Winograd:
         layer, size, span, depth, isa = self.layer, self.size, self.span, self.depth, writer.isa
         source = layer.group.accessors.operand(layer.source)
         row, column, inner = axes = positions((span, span, depth))
-        position = down * size + row, across * size + column
+        position = down + row * self.steps[0], across + column * self.steps[1]
         pixel, inside = layer.convolution.window.source(position, (0, 0), source.shape[1:3])
         # A square at the border reaches further than any window does.
         inside &= (pixel[0] < source.shape[1]) & (pixel[1] < source.shape[2])
