@@ -1,0 +1,150 @@
+"""Weights of 2, 4 or 8 bits with a scale for each block, which stay packed beside float activations."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from weldnn import expr
+from weldnn.expr import FLOAT32, INT32, UINT8, Dim, Expr, cast, guard, reduce, select
+from weldnn.graph import Index, Operand, Operator, Pattern, Tensor, TensorType, require, same_shape, same_size
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """A matrix [N, depth] as three tensors: codes, scales and zero points.
+
+    The codes are uint8 [N, bytes]. Each row has `depth` unsigned numbers of `bits` bits, the first in the
+    lowest bits of a byte, and may have spare bytes at its end. The scales are floats [N, blocks], one for
+    each `block` weights of a row. The zero points are uint8 or floats, in that shape or as one for all.
+
+    A weight is (code - zero point) * scale. With a `codebook`, the code's entry there takes the code's place.
+    """
+
+    bits: int
+    block: int
+    depth: int
+    codebook: tuple[float, ...] = ()
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.depth / self.block)
+
+    def check(self, codes: Tensor, scales: Tensor, zero_points: Tensor) -> None:
+        require(self.bits in (2, 4, 8), f"the weights have {self.bits} bits, wanted 2, 4 or 8")
+        require(self.block > 0 < self.depth, f"a row has {self.depth} weights in blocks of {self.block}")
+        require(len(self.codebook) in (0, 2**self.bits), f"the codebook has {len(self.codebook)} entries")
+        message = f"the packed weights are {codes.type}, wanted rows of {self.depth} times {self.bits} bits"
+        require(codes.dtype is UINT8 and codes.rank == 2, message)
+        require(codes.shape[1] * 8 >= self.depth * self.bits, message)
+        shape = codes.shape[0], self.blocks
+        for name, tensor in (("scales", scales), ("zero points", zero_points)):
+            message = f"the {name} are {tensor.type}, wanted {list(shape)}"
+            require(
+                tensor.dtype.computed is FLOAT32 or (tensor is zero_points and tensor.dtype is UINT8), message
+            )
+            if tensor is scales or tensor.shape != ():
+                same_shape(tensor.shape, shape, message)
+
+    def weight(self, row: Expr, column: Expr, codes: Operand, scales: Operand, zero_points: Operand) -> Expr:
+        per_byte, block = 8 // self.bits, (row, column // self.block)
+        shift = cast(column % per_byte * self.bits, INT32)
+        code = cast(codes[row, column // per_byte], INT32) >> shift & 2**self.bits - 1
+        return (self.level(code) - cast(zero_points.broadcast(block), FLOAT32)) * scales[block]
+
+    def level(self, code: Expr) -> Expr:
+        """What an int32 code stands for, before its zero point and its scale."""
+        return (
+            expr.table(self.codebook, FLOAT32, cast(code, expr.INDEX))
+            if self.codebook
+            else cast(code, FLOAT32)
+        )
+
+    def unpack(self, codes: np.ndarray) -> np.ndarray:
+        """Rows of packed codes as one uint8 for each weight."""
+        fields = [codes >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
+        return np.stack(fields, axis=-1).reshape(len(codes), -1)[:, : self.depth]
+
+
+@dataclass(frozen=True)
+class BlockDequantize(Operator):
+    """Inputs: the three tensors of the `format`. Gives [N, depth], with the type of the scales.
+
+    A gather of its rows, as for an embedding, unpacks only those.
+    """
+
+    pattern = Pattern.MOVEMENT
+    folds_when_added = False
+    format: BlockFormat
+
+    def infer(self, codes: Tensor, scales: Tensor, zero_points: Tensor) -> TensorType:
+        self.format.check(codes, scales, zero_points)
+        return TensorType((codes.shape[0], self.format.depth), scales.dtype)
+
+    def compute(self, index: Index, *weights: Operand) -> Expr:
+        return self.format.weight(index[0], index[1], *weights)
+
+
+@dataclass(frozen=True)
+class WeightOnlyMatMul(Operator):
+    """Inputs: floats [..., depth], the three tensors of the `format`, and maybe a bias. Gives [..., N].
+
+    With an `activation_block`, each run of that many activations is first rounded to whole multiples of its
+    largest magnitude over 127, so that 8-bit dot products can take it.
+    """
+
+    is_inexact = True
+    format: BlockFormat
+    activation_block: int = 0
+
+    def infer(
+        self, source: Tensor, codes: Tensor, scales: Tensor, zero_points: Tensor, bias: Tensor | None = None
+    ) -> TensorType:
+        self.format.check(codes, scales, zero_points)
+        message = f"the input is {source.type}, wanted rows of {self.format.depth} floats"
+        require(source.rank > 0 and source.dtype.computed is FLOAT32, message)
+        same_size(source.shape[-1], self.format.depth, message)
+        if bias is not None:
+            is_valid = bias.shape == codes.shape[:1] and bias.dtype.computed is FLOAT32
+            require(is_valid, f"the bias is {bias.type}, wanted {codes.shape[0]} floats")
+        return TensorType((*source.shape[:-1], codes.shape[0]), source.dtype)
+
+    def compute(self, index: Index, source: Operand, *others: Operand) -> Expr:
+        *row, channel = index
+        weights, bias, size, depth = others[:3], others[3:], self.activation_block, self.format.depth
+
+        def activation(at: Dim) -> Expr:
+            return guard(at < depth, source[(*row, at)], 0.0)
+
+        def block_sum(block: Expr) -> Expr:
+            peak = reduce("maximum", (size,), lambda at: expr.absolute(activation(block * size + at)))
+
+            def product(at: Expr) -> Expr:
+                weight = self.format.weight(channel, expr.minimum(block * size + at, depth - 1), *weights)
+                return cast(steps_of(activation(block * size + at), peak), FLOAT32) * weight
+
+            return reduce("sum", (size,), product) * step_size(peak)
+
+        if size:
+            total = reduce("sum", (math.ceil(depth / size),), block_sum)
+        else:
+            total = reduce(
+                "sum", (depth,), lambda at: activation(at) * self.format.weight(channel, at, *weights)
+            )
+        return total + bias[0][channel] if bias else total
+
+
+def step_size(peak: Expr) -> Expr:
+    """The scale of a block of activations with this largest magnitude. It is NaN for an infinite one."""
+    return peak * (1 / 127) + (peak - peak)
+
+
+def steps_of(value: Expr, peak: Expr) -> Expr:
+    """An activation as an int32 from -127 to 127.
+
+    Where 127 / `peak` would overflow, the block counts as zero.
+    """
+    factor = select(peak > 1e-36, 127.0 / peak, 0.0)
+    return expr.round_to_integer(value * factor)
