@@ -110,7 +110,7 @@ class Graph:
             given = set(walk(*(as_expr(size) for tensor in inputs for size in tensor.shape)))
             for tensor in node.outputs:
                 for size in tensor.shape:
-                    if isinstance(size, Expr) and size.op == "symbol" and size not in given:
+                    if op.owns(size) and size not in given:
                         self.measured.setdefault(size, tensor)
         return list(node.outputs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeGuard
 
 from weldnn.expr import Dim, DType, Expr, as_expr, cast, constant, equal, load, select
 from weldnn.graph.shapes import Index, Shape, flatten
@@ -136,6 +136,10 @@ class HostOperator(BaseOperator):
     def run(self, *inputs: Any, **unused: Any) -> Sequence[Any]:
         """The output arrays, from one array for each input."""
         raise NotImplementedError
+
+    def owns(self, size: Dim) -> TypeGuard[Expr]:
+        """Whether this size of a result, which no input has, is a free dimension that this decides."""
+        return isinstance(size, Expr) and size.op == "symbol"
 
 
 @dataclass(frozen=True)

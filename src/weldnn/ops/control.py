@@ -51,10 +51,8 @@ class DataSized(HostOperator):
     bad_size: ClassVar[str] = "the data gives the size {}, which is out of range"
 
     def owns(self, size: Dim) -> TypeGuard[Expr]:
-        """Whether this is one of the free dimensions that this operator decides."""
-        return (
-            isinstance(size, Expr) and size.op == "symbol" and size.data.name.split(".")[0] == self.size_name
-        )
+        # A subgraph may also give sizes of the graph around it.
+        return super().owns(size) and size.data.name.split(".")[0] == self.size_name
 
 
 @dataclass(frozen=True)
