@@ -1,6 +1,7 @@
 """What a model looks like from outside. A warm start imports this, so it loads nothing of the compiler."""
 
 import dataclasses
+import enum
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,9 +42,31 @@ class TensorInfo:
     shape_signature: tuple[int, ...] | None = field(default=None, repr=False)
     # The axes on which a run may bring another size than `shape` declares.
     resizable_axes: tuple[int, ...] = field(default=(), repr=False)
+    # Whether it is a list of arrays, which `shape` and `dtype` then describe, and whether it may be None.
+    is_sequence: bool = field(default=False, repr=False)
+    is_optional: bool = field(default=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {**dataclasses.asdict(self), "dtype": np.dtype(self.dtype).name}
+
+
+class Content(enum.IntEnum):
+    """What a value that is made of parts turns out to be."""
+
+    NOTHING = -1
+    TENSOR = 0
+    SEQUENCE = 1
+
+
+def part_names(name: str) -> tuple[str, str, str]:
+    """The tensors that a program has in place of a sequence, of None, or of an output whose rank varies.
+
+    - The data: all the arrays' elements, in one vector.
+    - The shapes: a row of `limits.RANK` sizes for each array, with -1 after its last axis.
+    - The form. For an output it is its `Content`. An input has one only if it is not as the file declares it,
+      and the model is compiled for each: `Content.NOTHING`, or a vector of the ranks that the arrays have.
+    """
+    return f"{name} (data)", f"{name} (shapes)", f"{name} (form)"
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def _add_missing_weights(model):
             "NotImplemented",
             "99",
         ),
-        (lambda model: model.graph.input[0].type.sequence_type.SetInParent(), "NotImplemented", "sequence"),
+        (lambda model: model.graph.input[0].type.map_type.SetInParent(), "NotImplemented", "map"),
         (lambda model: setattr(model.opset_import[0], "version", 999), "NotImplemented", "opset 999"),
         (_nest_deeply, "NotImplemented", "nests deeper"),
         (lambda model: model.graph.ClearField("output"), "InvalidGraph", "no outputs"),

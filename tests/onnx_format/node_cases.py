@@ -72,6 +72,12 @@ def _array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
 
 
+def _spread(values):
+    """Each sequence as its length and its arrays. ONNX's runner misses a short one, and fails on rank 0."""
+    parts = ([np.array(len(value)), *value] if isinstance(value, list) else [value] for value in values)
+    return [array for part in parts for array in part]
+
+
 def verdict(case, backend):
     """("passed" | "refused" | "wrong", why), by the comparison and tolerances of ONNX's runner."""
     try:
@@ -82,7 +88,7 @@ def verdict(case, backend):
             if _RANDOM.fullmatch(case.name):
                 expected, outputs = ([*map(np.zeros_like, arrays)] for arrays in (expected, outputs))
             with np.errstate(all="ignore"):
-                Runner.assert_similar_outputs(expected, outputs, case.rtol, case.atol)
+                Runner.assert_similar_outputs(_spread(expected), _spread(outputs), case.rtol, case.atol)
     except weldnn.UnsupportedModelError as error:
         return "refused", str(error)
     except (AssertionError, weldnn.WeldError) as error:

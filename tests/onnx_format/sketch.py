@@ -12,6 +12,14 @@ import weldnn
 _serials = itertools.count()
 
 
+def value_type(dtype, shape, containers=""):
+    """`containers` is "sequence", "optional" or "optional sequence"."""
+    kind = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+    for container in reversed(containers.split()):
+        kind = getattr(helper, f"make_{container}_type_proto")(kind)
+    return kind
+
+
 class Sketch:
     """`sketch.Relu(x)` adds a node and gives its output's name. Inputs that are not names are stored."""
 
@@ -34,6 +42,13 @@ class Sketch:
         self.inputs.append(
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
         )
+        self.feeds[name] = value
+        return name
+
+    def given(self, value, *kind):
+        """An input of any `value_type`."""
+        name = f"input{next(_serials)}"
+        self.inputs.append(helper.make_value_info(name, value_type(*kind)))
         self.feeds[name] = value
         return name
 
@@ -83,15 +98,26 @@ class Sketch:
             for (name, actual), expected in zip(
                 model.run(given).items(), judge.run(None, given), strict=True
             ):
-                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
                 try:
-                    if steps and actual.dtype.kind in "iu":
-                        assert np.abs(actual.astype(int) - expected).max() <= steps
-                    else:
-                        assert_close(actual, expected, tolerance)
+                    assert_same(actual, expected, tolerance, steps)
                 except AssertionError as error:
                     raise AssertionError(f"output {self.outputs.index(name)} ({name}): {error}") from None
         return model
+
+
+def assert_same(actual, expected, tolerance=2e-5, steps=0):
+    """Of arrays, lists of them, or None."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, list):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair, tolerance, steps)
+    elif expected is not None:
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if steps and actual.dtype.kind in "iu":
+            assert np.abs(actual.astype(int) - expected).max() <= steps
+        else:
+            assert_close(actual, expected, tolerance)
 
 
 def session(model):

@@ -14,13 +14,9 @@ from weldnn.graph import HostOperator
 
 
 def subgraph(build, *types):
-    """`build(sketch, *inputs)` gives the outputs. Each of `types` is an element type and a shape."""
+    """`build(sketch, *inputs)` gives the outputs. Each of `types` has the arguments of `value_type`."""
     m = Sketch()
-    names = [m.input(dtype=dtype) for dtype, _ in types]
-    m.inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-        for name, (dtype, shape) in zip(names, types)
-    ]
+    names = [m.given(None, *kind) for kind in types]
     return m.output(*map(m.Identity, build(m, *names))).graph()
 
 
@@ -111,6 +107,19 @@ def test_scan(backend, free):
             m.array(3), m.input(3, "5"), m.input("5", 3), body=body, num_scan_inputs=2, outputs=2, **layouts
         )
     )
+    m.check(backend)
+
+
+@pytest.mark.parametrize("lengths", [None, [5, 2]])
+def test_the_batched_scan_of_opset_8(backend, lengths):
+    m = Sketch(opset=8, free=True)
+
+    def step(b, state, forwards, backwards):
+        return [b.Add(b.Mul(state, forwards), backwards), b.Neg(state)]
+
+    body = subgraph(step, *[(np.float32, [3])] * 3)
+    inputs = m.input("2", 3), m.input("2", "5", 3), m.input("2", "5", 3)
+    m.output(*m.Scan(lengths, *inputs, body=body, num_scan_inputs=2, directions=[0, 1], outputs=2))
     m.check(backend)
 
 

@@ -49,6 +49,8 @@ def bench(
         began = time.perf_counter()
         with loading.load() as model:
             first_load = time.perf_counter() - began
+            if any(info.is_sequence or info.is_optional for info in (*model.inputs, *model.outputs)):
+                raise InputError("bench needs a model whose inputs and outputs are no sequences or optionals")
             given = feeding.files(model.interface).read_or_invent()
             model.run(given)
             is_quantized = benchmark.is_quantized(model.plan)

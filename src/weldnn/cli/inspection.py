@@ -54,6 +54,11 @@ def _page(title: str, interface: Interface, plan: Plan) -> str:
     return draw_page(title, plan, [*facts, *notes])
 
 
+def _type(info: TensorInfo) -> str:
+    containers = ("optional " if info.is_optional else "") + ("sequence of " if info.is_sequence else "")
+    return containers + tensor_type(info.dtype, info.shape)
+
+
 def _description(interface: Interface) -> list[str | TextTable]:
     sides = {
         "input": interface.inputs,
@@ -61,9 +66,7 @@ def _description(interface: Interface) -> list[str | TextTable]:
         "output": interface.outputs,
     }
     tensors = [
-        [side, info.name, tensor_type(info.dtype, info.shape), _quantization(info)]
-        for side, infos in sides.items()
-        for info in infos
+        [side, info.name, _type(info), _quantization(info)] for side, infos in sides.items() for info in infos
     ]
     counts = sorted(interface.operator_counts.items(), key=lambda item: (-item[1], item[0]))
     facts = {

@@ -16,7 +16,7 @@ from weldnn.errors import InputError
 from weldnn.tools.formatting import tensor_type
 from weldnn.tools.inputs import InputFiles, files_below
 from weldnn.tools.labels import Labels
-from weldnn.tools.outputs import open_archive, summarize
+from weldnn.tools.outputs import named_arrays, open_archive, summarize
 
 # Outputs with more values than this are summarised.
 _MOST_LISTED = 12
@@ -53,10 +53,12 @@ def run(
 
         def run_once(files: InputFiles, prefix: str = "") -> dict[str, Any]:
             model.reset()
-            outputs = model.run(files.read())
+            outputs = named_arrays(model.run(files.read()))
             result: dict[str, Any] = {"outputs": {name: summarize(array) for name, array in outputs.items()}}
             if names:
-                result["top"] = names.best(outputs, model.outputs, top)
+                result["top"] = names.best(
+                    outputs, [info for info in model.outputs if info.name in outputs], top
+                )
             save({prefix + name: array for name, array in outputs.items()})
             return result
 

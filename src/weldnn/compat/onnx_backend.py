@@ -35,7 +35,7 @@ class BackendRep(base.BackendRep):
             if len(arrays) != len(names):
                 raise weldnn.InputError(f"the model takes {len(names)} inputs, but got {len(arrays)}")
             inputs = dict(zip(names, arrays))
-        outputs = self.model.run({name: np.asarray(array) for name, array in inputs.items()})
+        outputs = self.model.run(inputs)
         return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
 
 

@@ -70,15 +70,17 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
     return np.require(array, info.dtype, ("C", "A", "E"))
 
 
+def fits(shape: tuple[int | None, ...], wanted: Sequence[int | str | None]) -> bool:
+    """Only the numbers in `wanted` are fixed."""
+    return len(shape) == len(wanted) and all(
+        type(size) is not int or size == given for given, size in zip(shape, wanted)
+    )
+
+
 def check_shape(
     name: str, shape: tuple[int | None, ...], wanted: Sequence[int | str | None] | None, hint: str = ""
 ) -> None:
-    """Only the numbers in `wanted` are fixed."""
-    if wanted is None or shape == wanted:
-        return
-    if len(shape) != len(wanted) or any(
-        type(size) is int and size != given for given, size in zip(shape, wanted)
-    ):
+    if wanted is not None and shape != wanted and not fits(shape, wanted):
         shown = ", ".join("?" if size is None else repr(size) for size in wanted)
         raise InputError(f"input {name!r} has shape {list(shape)}, wanted [{shown}]{hint}")
 
@@ -89,6 +91,8 @@ def check_targets(targets: Mapping[str, Any], results: Mapping[str, np.ndarray])
         result = results[name]
         if result is target:
             continue
+        if not isinstance(result, np.ndarray):
+            raise InputError(f"output {name!r} is no array, so out cannot hold it")
         if not isinstance(target, np.ndarray) or not target.flags.writeable:
             raise InputError(f"out[{name!r}] is not a writeable NumPy array")
         if target.shape != result.shape or target.dtype.name != result.dtype.name:

@@ -71,7 +71,8 @@ def typical_seconds(model: Model) -> float:
         shape = [
             s if isinstance(s, int) else _FREE_SIZE if axis else 1 for axis, s in enumerate(info.shape or ())
         ]
-        inputs[info.name] = np.zeros(shape, info.dtype)
+        zeros = np.zeros(shape, info.dtype)
+        inputs[info.name] = [zeros] if info.is_sequence else zeros
     model.run(inputs)
     times: list[float] = []
     deadline = time.perf_counter() + _TIMING_SECONDS

@@ -129,6 +129,9 @@ def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState, given: Arra
     program = variant.program
     if program is None or program.lone_segment is None or not variant.inputs_read <= {*program.input_names}:
         return None
+    if any(info.name not in program.output_names for info in variant.interface.outputs):
+        # The output comes in parts, which must be put together.
+        return None
     if variant.inputs_read:
         return ValueFastPath(variant, sizes, state, given)
     is_one_to_one = len(program.input_names) == len(program.output_names) == 1 + len(variant.states)

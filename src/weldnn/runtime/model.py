@@ -11,7 +11,7 @@ import numpy as np
 
 from weldnn.errors import DeviceError, InputError, WeldError
 from weldnn.interface import Interface, TensorInfo
-from weldnn.runtime import arrays
+from weldnn.runtime import arrays, containers
 from weldnn.runtime.executor import Program, Trace
 from weldnn.runtime.fast_path import DeviceFastPath, FastPath, fast_path_into
 from weldnn.runtime.options import LoadOptions
@@ -50,7 +50,7 @@ class Model:
         self._options, self._reload = options, reload
         self._unavailable = dict(unavailable)
         self._inputs = {info.name: info for info in (*inputs, *interface.optional_inputs)}
-        self._required = [info.name for info in inputs]
+        self._required = [info.name for info in inputs if not info.is_optional]
         self._outputs = {info.name: info for info in interface.outputs}
         self._allowed_shapes = {
             name: info.shape if name in pinned else _with_free_axes(info)
@@ -63,11 +63,12 @@ class Model:
         self._fast_path: FastPath | None = None
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
-    def run(self, inputs: Any = None, out: Any = None) -> dict[str, np.ndarray]:
+    def run(self, inputs: Any = None, out: Any = None) -> dict[str, Any]:
         """The outputs by name, in the file's order.
 
         `inputs` is a dict of arrays by name; a lone input needs no name. The results are fresh arrays,
-        except for those that `out` supplies in the same way.
+        except for those that `out` supplies in the same way. An ONNX sequence is a list of arrays, and an
+        empty optional is None.
         """
         fast_path = self._fast_path
         return (fast_path is not None and fast_path.run(inputs, out)) or self._run(inputs, out)
@@ -147,9 +148,11 @@ class Model:
         return named
 
     def _plain_inputs(self, named: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        given = {}
+        given: dict[str, np.ndarray] = {}
         for name, info in self._inputs.items():
-            if name in named:
+            if info.is_sequence or (info.is_optional and named.get(name) is None):
+                given |= containers.input_parts(info, named.get(name))
+            elif name in named:
                 given[name] = arrays.plain_input(info, named[name])
                 arrays.check_shape(name, given[name].shape, self._allowed_shapes[name], self._hint)
         return given
@@ -184,7 +187,12 @@ class Model:
                 ordered, sizes, trace, arrays.direct_targets(targets, ordered) if targets else {}
             )
             values = dict(zip(program.output_names, found))
-            results = {name: arrays.as_declared(values[name], info) for name, info in self._outputs.items()}
+            results: dict[str, Any] = {
+                name: arrays.as_declared(values[name], info)
+                if name in values
+                else containers.output_from_parts(name, values)
+                for name, info in self._outputs.items()
+            }
             arrays.check_targets(targets, results)
             if hidden and trace is None:
                 state.keep(variant.states, found[-hidden:])
@@ -202,6 +210,11 @@ class Model:
     def _run_on_device(self, named: Mapping[str, Any], targets: Mapping[str, Any]) -> dict[str, Any]:
         variants = self._open()
         variant, sizes = variants.general, Sizes()
+        infos = (*self.inputs, *self.outputs)
+        if variant.program and any(
+            info.is_sequence or info.is_optional or info.shape is None for info in infos
+        ):
+            raise InputError("tensors on a device need a model with only tensors of known rank at both ends")
         if variant.program and not variant.inputs_read and len(named) == len(self.inputs):
             variant, sizes = variants.select(named)
         program = variant.program

@@ -17,6 +17,7 @@ import xxhash
 from weldnn import limits
 from weldnn.backends.base import Backend
 from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError, as_weld_errors
+from weldnn.interface import part_names
 from weldnn.module import cache
 from weldnn.module.records import Module
 from weldnn.runtime import platform
@@ -38,10 +39,10 @@ class Variant:
 
     def __init__(self, module: Module, backends: Mapping[str, Backend], values: Arrays) -> None:
         self.interface = module.interface
+        names = module.program.input_names[: -len(module.variables) or None] if module.program else []
         # Graphs hold a complex number as two floats on a last axis.
-        self._inputs = [
-            (info.name, (2,) if info.dtype.kind == "c" else ()) for info in module.interface.inputs
-        ]
+        pairs = {info.name for info in module.interface.inputs if info.dtype.kind == "c"}
+        self._inputs = [(name, (2,) if name in pairs else ()) for name in names]
         self.guards = Guards(module.guards)
         # The inputs whose values it was compiled for, or takes sizes from.
         self.inputs_read = {*values, *module.guards.inputs_read}
@@ -72,7 +73,12 @@ class Variants:
         inputs = general.interface.inputs
         self._declared = {info.name: self._shapes.get(info.name, info.shape) for info in inputs}
         self._resizes = Resizes(inputs, self._shapes) if general.interface.any_shape_may_be_pinned else None
-        is_fixed = all(
+        # The inputs that a run may leave out. The model is compiled for each value of those that it gives.
+        self._settings = [info.name for info in general.interface.optional_inputs]
+        self._settings += [
+            part_names(info.name)[-1] for info in inputs if info.is_sequence or info.is_optional
+        ]
+        is_fixed = not self._settings and all(
             shape is not None and all(type(size) is int for size in shape)
             for shape in self._declared.values()
         )
@@ -100,7 +106,7 @@ class Variants:
 
     def _walk(self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()) -> tuple[Variant, Sizes]:
         """Walk the tree of programs for `shapes`, and the values of the `known` inputs, to one that fits."""
-        optional = [info.name for info in self.general.interface.optional_inputs if info.name in arrays]
+        optional = [name for name in self._settings if name in arrays]
         path: _Path = ()
         while True:
             values = {name: arrays[name] for name in (*self._deciding_inputs, *optional, *known)}

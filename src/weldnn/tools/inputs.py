@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -51,14 +51,20 @@ class InputFiles:
             for target, array in self._read(name, file).items():
                 if target in arrays:
                     raise InputError(f"input {target!r} is given twice; to run many files, give their folder")
-                arrays[target] = array
+                arrays[target] = self._as_input(target, array)
         return arrays
 
     def read_or_invent(self) -> Arrays:
         """For timing and checking, where any values will do."""
         arrays, random = self.read(), np.random.default_rng(0)
         missing = [info for info in self.interface.inputs if info.name not in arrays]
-        return {info.name: invented_input(info, random) for info in missing} | arrays
+        return {
+            info.name: self._as_input(info.name, invented_input(info, random)) for info in missing
+        } | arrays
+
+    def _as_input(self, name: str, array: np.ndarray) -> Any:
+        """A sequence gets this one array."""
+        return [array] if name in self._infos and self._infos[name].is_sequence else array
 
     def _read(self, name: str | None, file: str) -> Arrays:
         path = Path(file)

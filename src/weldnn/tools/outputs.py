@@ -1,7 +1,7 @@
 """A run's outputs, summarised or saved."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,17 @@ def open_archive(path: Path | None) -> Iterator[Callable[[Arrays], None]]:
             yield save
         if archive.filelist:
             unfinished.replace(path)
+
+
+def named_arrays(outputs: Mapping[str, Any]) -> Arrays:
+    """Those of a sequence are named like "boxes[0]". An empty optional has none."""
+    arrays: Arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays |= {f"{name}[{place}]": array for place, array in enumerate(value)}
+        elif value is not None:
+            arrays[name] = value
+    return arrays
 
 
 def summarize(array: np.ndarray) -> dict[str, Any]:

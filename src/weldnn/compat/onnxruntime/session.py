@@ -20,6 +20,7 @@ from weldnn.compat.onnxruntime.options import RunOptions, SessionOptions, ignore
 from weldnn.compat.onnxruntime.providers import CUDA, Providers, backends_for, providers_of
 from weldnn.compat.onnxruntime.values import OrtValue, moved, type_name
 from weldnn.errors import WeldError
+from weldnn.interface import TensorInfo
 from weldnn.runtime import interruption
 from weldnn.runtime.model import Model
 
@@ -96,7 +97,7 @@ class InferenceSession:
         self._weldnn_is_direct = not cuda and not self._weldnn_profiler
         interface, sizes = models.interface, options.free_dimensions
         self._inputs_meta, self._outputs_meta, self._overridable_initializers = (
-            [NodeArg(info.name, type_name(info.dtype), shape_with(info, sizes)) for info in infos]
+            [_node_argument(info, sizes) for info in infos]
             for infos in (interface.inputs, interface.outputs, interface.optional_inputs)
         )
 
@@ -138,7 +139,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Another thread calls `callback` with the outputs, `user_data`, and the text of any error."""
-        if missing := [each.name for each in self._inputs_meta if each.name not in input_feed]:
+        infos = self._weldnn_models.interface.inputs
+        if missing := [info.name for info in infos if not info.is_optional and info.name not in input_feed]:
             raise errors.InvalidArgument(f"the inputs {missing} are missing")
 
         names, inputs = [*(output_names or ())], dict(input_feed)
@@ -233,6 +235,12 @@ class InferenceSession:
 
     # A run is never tried again on another provider, and no provider has options or graphs of its own.
     disable_fallback = enable_fallback = set_ep_dynamic_options = release_captured_graph = ignore
+
+
+def _node_argument(info: TensorInfo, sizes: Mapping[str, int]) -> NodeArg:
+    kind = f"seq({type_name(info.dtype)})" if info.is_sequence else type_name(info.dtype)
+    shape = [] if info.is_sequence else shape_with(info, sizes)
+    return NodeArg(info.name, f"optional({kind})" if info.is_optional else kind, shape)
 
 
 def _run_watched(

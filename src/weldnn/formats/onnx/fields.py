@@ -36,7 +36,9 @@ _READ = {
     "TensorProto": ("dims", "data_type", "raw_data", "data_location", "external_data", *_TYPED_DATA),
     "SparseTensorProto": ("dims", "values", "indices"),
     "ValueInfoProto": ("type",),
-    "TypeProto": ("tensor_type",),
+    "TypeProto": ("tensor_type", "sequence_type", "optional_type"),
+    "Optional": ("elem_type",),
+    "Sequence": ("elem_type",),
     "Tensor": ("elem_type", "shape"),
     "TensorShapeProto": ("dim",),
     "Dimension": ("dim_value", "dim_param"),
@@ -113,7 +115,18 @@ def check_tensor(tensor: TensorProto) -> None:
             raise UnsupportedModelError(f"the key {entry.key!r} of external data")
 
 
+def nested_types(info: Any) -> list[Any]:
+    """The type of an input or output, then that of what it holds if it is an optional, then if a sequence."""
+    types = [info.type]
+    for container in ("optional_type", "sequence_type"):
+        if types[-1].HasField(container):
+            types.append(getattr(types[-1], container).elem_type)
+    return types
+
+
 def check_input(info: Any) -> None:
-    tensor_type = info.type.tensor_type
-    for message in (info, info.type, tensor_type, tensor_type.shape, *tensor_type.shape.dim):
+    types = nested_types(info)
+    tensor_type = types[-1].tensor_type
+    containers = (getattr(each, each.WhichOneof("value")) for each in types[:-1])
+    for message in (info, *types, *containers, tensor_type, tensor_type.shape, *tensor_type.shape.dim):
         check(message)

@@ -22,8 +22,6 @@ VERSION = onnx.__version__
 # ONNX Runtime's own domain has had only one opset.
 NEWEST_OPSETS = {domain: newest for domain, (_, newest) in defs.C.schema_version_map().items()}
 NEWEST_OPSETS["com.microsoft"] = 1
-# Its body works on sequences.
-_NOT_INLINED = ("SequenceMap",)
 
 
 def _find(op_type: str, domain: str, opset: int) -> Any:
@@ -41,13 +39,13 @@ def schema_of(op_type: str, domain: str, opset: int) -> OperatorSchema | None:
         {default.name: attribute_value(default) for default in _defaults(schema)},
         schema.min_input,
         schema.max_input,
-        [sorted(map(_type_name, parameter.types)) for parameter in schema.inputs],
+        [sorted(set(map(_type_name, parameter.types))) for parameter in schema.inputs],
     )
 
 
 def has_body(op_type: str, domain: str, opset: int) -> bool:
     """Whether the standard defines the operator as a function that weldnn can inline."""
-    schema = None if op_type in _NOT_INLINED else _find(op_type, domain, opset)
+    schema = _find(op_type, domain, opset)
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
@@ -114,7 +112,8 @@ def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.Function
     function.ParseFromString(encoded)
     if not function.node:
         # Some bodies are written for the sizes of their inputs.
-        if free := symbols_of(*(size for value in node.values if value is not None for size in value.shape)):
+        tensors = (value for value in node.values if isinstance(value, Tensor))
+        if free := symbols_of(*(size for tensor in tensors for size in tensor.shape)):
             raise NeedsStaticShapes(f"{op_type} needs the sizes of its inputs", *free)
         raise InvalidModelError("the inputs and attributes do not fit each other")
     for default in _defaults(schema):
@@ -124,7 +123,8 @@ def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.Function
 
 def _type_name(text: str) -> str:
     """Our name for a type in a schema, such as float32 for "tensor(float)"."""
-    name = text.removeprefix("tensor(").removesuffix(")")
+    # The reader takes an optional that holds a tensor for that tensor.
+    name = text.removeprefix("optional(").removeprefix("tensor(").rstrip(")")
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 

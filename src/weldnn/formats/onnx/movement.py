@@ -99,8 +99,12 @@ def flatten(node: OnnxNode) -> Tensor:
 
 
 @converts("Squeeze")
-def squeeze(node: OnnxNode) -> Tensor:
+def squeeze(node: OnnxNode) -> Value:
     sizes = node[0].shape
+    if not node.integer_list("axes", 1) and not can_decide(*sizes):
+        from weldnn.formats.onnx.branches import squeezed
+
+        return squeezed(node.scope, node[0], node[0].rank)
     # Without axes the rank depends on every size.
     listed = node.integer_list("axes", 1) or [
         axis for axis, size in enumerate(sizes) if decide(equal(size, 1))

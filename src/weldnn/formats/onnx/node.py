@@ -14,6 +14,7 @@ from weldnn.formats.onnx.fields import attribute_value
 from weldnn.formats.onnx.float_sizes import as_integer_arithmetic
 from weldnn.formats.onnx.standard import AttributeProto, TensorProto
 from weldnn.formats.onnx.tensors import supported_type, type_code
+from weldnn.formats.onnx.values import Composite
 from weldnn.formats.weights import reshape, transpose
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from weldnn.formats.onnx.scope import OnnxScope
 
 # A constant of a type that weldnn lacks stays an array: a cast or a dequantisation can still take it.
-Value: TypeAlias = "Tensor | np.ndarray"
+Value: TypeAlias = "Tensor | np.ndarray | Composite"
 # None stands for an output that the converter cannot make, which matters only if the model uses it.
 Converter: TypeAlias = "Callable[[OnnxNode], Value | Sequence[Value | None]]"
 _Converter = TypeVar("_Converter", bound=Converter)
@@ -75,7 +76,14 @@ class OnnxNode:
         value = self.value(position)
         if isinstance(value, np.ndarray):
             return self.graph.constant(value, supported_type(value.dtype))
+        if isinstance(value, Composite):
+            raise InvalidModelError(f"input {position} is {value.description}, wanted a tensor")
         return value
+
+    def any_value(self, position: int) -> Tensor | Composite:
+        """An input that must be there, and may be a sequence or an optional."""
+        value = self.value(position)
+        return value if isinstance(value, Composite) else self[position]
 
     def __getitem__(self, position: int) -> Tensor:
         tensor = self.optional(position)

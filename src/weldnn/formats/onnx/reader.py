@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from weldnn.errors import InputError, NotAModelError, UnsupportedModelError
+from weldnn import limits
+from weldnn.errors import InputError, NeedsInputValue, NotAModelError, UnsupportedModelError
 from weldnn.expr import Dim
 from weldnn.formats.families import import_families
 from weldnn.formats.onnx import fields
@@ -28,10 +29,11 @@ from weldnn.formats.onnx.scope import (
 )
 from weldnn.formats.onnx.standard import ModelProto
 from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
+from weldnn.formats.onnx.values import Absent, AnyValue
 from weldnn.formats.onnx.wire import Skeleton
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
 from weldnn.graph import Graph, Tensor, cases, require
-from weldnn.interface import Interface, TensorInfo
+from weldnn.interface import Interface, TensorInfo, part_names
 
 if TYPE_CHECKING:
     import onnx
@@ -42,7 +44,7 @@ _ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 _FAMILIES = (
     *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
     *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
-    *("transformer", "random", "patches", "withdrawn"),
+    *("transformer", "random", "sequences", "patches", "withdrawn"),
 )
 _RANDOM_OPERATORS = {
     "Bernoulli",
@@ -102,15 +104,15 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
         if name not in scope.names:
             raise InputError(f"the model has no tensor named {name!r}")
     try:
-        graph.outputs = dict(zip(names, scope.tensors(names)))
+        results = dict(zip(names, scope.results(names)))
     except Unsupported as cause:
         if cause.request and not cause.features:
             raise cause.request from None
         raise _unsupported_model(cause.features) from None
+    interface = _interface(model, request, operator_counts)
+    outputs = tuple(_add_output(scope, info, results[info.name]) for info in interface.outputs)
     if GENERATOR in scope.names:
         random.keep_generator(graph, scope.names[GENERATOR])
-    interface = _interface(model, request, operator_counts)
-    outputs = tuple(_with_inferred_shape(info, graph.outputs[info.name]) for info in interface.outputs)
     return ModelFile(graph, dataclasses.replace(interface, outputs=outputs), tuple(store.external.paths))
 
 
@@ -168,9 +170,8 @@ def _needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> li
 
 
 def _declared_shape(info: onnx.ValueInfoProto) -> tuple[int | str | None, ...] | None:
-    if not info.type.tensor_type.HasField("shape"):
-        return None
-    return tuple(map(_declared_size, info.type.tensor_type.shape.dim))
+    tensor_type = fields.nested_types(info)[-1].tensor_type
+    return tuple(map(_declared_size, tensor_type.shape.dim)) if tensor_type.HasField("shape") else None
 
 
 def _declared_size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -181,11 +182,28 @@ def _declared_size(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
-    kind = info.type.WhichOneof("value")
+    types = fields.nested_types(info)
+    *containers, kind = (each.WhichOneof("value") for each in types)
     if kind not in ("tensor_type", None):
         raise UnsupportedModelError(f"values of {kind.replace('_', ' ')}")
-    code = info.type.tensor_type.elem_type
-    return TensorInfo(info.name, _declared_shape(info), numpy_type(code) if code else np.dtype(np.float32))
+    code = types[-1].tensor_type.elem_type
+    return TensorInfo(
+        info.name,
+        _declared_shape(info),
+        numpy_type(code) if code else np.dtype(np.float32),
+        is_sequence="sequence_type" in containers,
+        is_optional="optional_type" in containers,
+    )
+
+
+def _add_output(scope: OnnxScope, info: TensorInfo, value: AnyValue) -> TensorInfo:
+    if not isinstance(value, Tensor):
+        from weldnn.formats.onnx import containers
+
+        with scope.graph.adding_for(info.name):
+            return containers.add_output(scope, info, value)
+    scope.graph.outputs[info.name] = value
+    return _with_inferred_shape(info, value)
 
 
 def _with_inferred_shape(info: TensorInfo, tensor: Tensor) -> TensorInfo:
@@ -195,7 +213,7 @@ def _with_inferred_shape(info: TensorInfo, tensor: Tensor) -> TensorInfo:
         size if isinstance(size, int) else name if isinstance(name, str) else None
         for size, name in zip(tensor.shape, declared)
     )
-    return TensorInfo(info.name, shape, tensor.dtype.numpy)
+    return TensorInfo(info.name, shape, tensor.dtype.numpy, is_optional=info.is_optional)
 
 
 def _operator_counts(model: ModelProto) -> dict[str, int]:
@@ -247,7 +265,7 @@ def _add_inputs(scope: OnnxScope, proto: onnx.GraphProto, request: ReadRequest) 
     for info in proto.input:
         try:
             if info.name not in stored:
-                scope.names[info.name] = scope.shape_inputs.add(_add_input(scope.graph, info, shapes, pinned))
+                scope.names[info.name] = _add_input(scope, info, request.values, shapes, pinned)
                 if info.name in request.values:
                     scope.names[info.name] = scope.constant(request.values[info.name], info.name)
         except UnsupportedModelError as error:
@@ -255,12 +273,38 @@ def _add_inputs(scope: OnnxScope, proto: onnx.GraphProto, request: ReadRequest) 
 
 
 def _add_input(
-    graph: Graph, info: onnx.ValueInfoProto, shapes: Mapping[str, Any], pinned: Mapping[str, int]
-) -> Tensor:
+    scope: OnnxScope,
+    info: onnx.ValueInfoProto,
+    values: Mapping[str, np.ndarray],
+    shapes: Mapping[str, Any],
+    pinned: Mapping[str, int],
+) -> AnyValue:
     declared = _declared(info)
     fields.check_input(info)
     require(info.type.WhichOneof("value") is not None, f"input {info.name!r} has no type")
-    dtype, shape = supported_type(declared.dtype), shapes.get(info.name, declared.shape)
+    data_name, shapes_name, form_name = part_names(info.name)
+    form = values.get(form_name)
+    if form is not None and form.ndim == 0:
+        return Absent()
+    if not declared.is_sequence:
+        return scope.shape_inputs.add(_add_tensor(scope.graph, declared, shapes, pinned))
+    from weldnn.formats.onnx import containers
+
+    declared = dataclasses.replace(declared, shape=shapes.get(info.name, declared.shape))
+    if form is None and declared.shape is None:
+        raise NeedsInputValue(form_name)
+    parts = (
+        TensorInfo(data_name, (None,), declared.dtype),
+        TensorInfo(shapes_name, (None, limits.RANK), np.dtype(np.int64)),
+    )
+    data, table = (_add_tensor(scope.graph, part, shapes, pinned) for part in parts)
+    return containers.sequence_input(scope, declared, data, table, form)
+
+
+def _add_tensor(
+    graph: Graph, info: TensorInfo, shapes: Mapping[str, Any], pinned: Mapping[str, int]
+) -> Tensor:
+    dtype, shape = supported_type(info.dtype), shapes.get(info.name, info.shape)
     if shape is None:
         shape = (None,) * cases.input_rank(info.name)
 

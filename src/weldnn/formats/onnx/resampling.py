@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from weldnn.expr import Dim
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
+from weldnn.formats.onnx.values import Composite
 from weldnn.graph import Tensor, require
 from weldnn.ops import resize, sampling, spatial
 
@@ -27,7 +28,7 @@ def move_blocks(node: OnnxNode) -> Tensor:
 
 def _floats(node: OnnxNode, position: int) -> list[float]:
     value = node.value(position)
-    if value is None or 0 in value.shape:
+    if value is None or 0 in (node[position] if isinstance(value, Composite) else value).shape:
         return []
     return node.constant(position).astype(float).ravel().tolist()
 

@@ -20,14 +20,17 @@ from weldnn.formats.onnx import fields, opsets, unread
 from weldnn.formats.onnx.node import CONVERTERS, OnnxNode, Value
 from weldnn.formats.onnx.standard import AttributeProto, SparseTensorProto, TensorProto
 from weldnn.formats.onnx.tensors import TensorStore, element_type
+from weldnn.formats.onnx.values import Alternatives, AnyValue, Composite
 from weldnn.formats.shape_inputs import ShapeInputs
-from weldnn.graph import Graph, Literal, Tensor, require
+from weldnn.graph import Graph, Tensor, require
 
 if TYPE_CHECKING:
     from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 # The name of the random generator among a scope's values, if the model may draw. No file can spell it.
 GENERATOR: Any = ("random",)
+# Any other operator is converted once for each option of an input that has alternatives.
+_PASS_ON_ALTERNATIVES = ("Identity", "If", "Loop", "Optional")
 
 
 class Unsupported(UnsupportedModelError):
@@ -72,6 +75,10 @@ class OnnxModel:
     path: tuple[list[str], ...] = ()
     # The results of Fourier transforms.
     spectra: set[Tensor] = field(default_factory=set)
+
+    def count_nodes(self, count: int) -> None:
+        self.node_count += count
+        _check_count(self.node_count)
 
     def local_function(self, node: NodeProto) -> FunctionProto | None:
         return self.functions.get((domain_of(node), node.op_type, node.overload))
@@ -167,7 +174,7 @@ class OnnxScope:
         _check_depth(self.depth + 1)
         return dataclasses.replace(self, names=names, depth=self.depth + 1, **changes)
 
-    def inline(self, proto: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def inline(self, proto: GraphProto, inputs: Sequence[AnyValue]) -> list[AnyValue]:
         """Add a subgraph's nodes to this scope's graph, and give its outputs."""
         require(
             len(proto.input) == len(inputs), f"a subgraph takes {len(proto.input)} inputs, not {len(inputs)}"
@@ -176,33 +183,14 @@ class OnnxScope:
         names = stored_tensors(proto) | {info.name: tensor for info, tensor in zip(proto.input, inputs)}
         inner = self.nested(self.names.new_child(names))
         inner.convert(proto.node)
-        return inner.tensors([info.name for info in proto.output])
+        return inner.results([info.name for info in proto.output])
 
     def check_operators(self, proto: GraphProto) -> None:
         """Refuse a subgraph for what it lacks whatever its inputs are, without reading it."""
         if features := [feature for node in proto.node for feature in self._missing_features(node)]:
             raise Unsupported(features)
 
-    def captured(self, *protos: GraphProto) -> dict[str, Value | Unsupported]:
-        """The values of this scope that subgraphs use."""
-        nodes = list(all_nodes(node for proto in protos for node in proto.node))
-        inner = [*protos, *(attribute.g for node in nodes for attribute in node.attribute)]
-        used = [name for node in nodes for name in node.input]
-        used += [info.name for proto in inner for info in proto.output]
-        return {name: self.value(name) for name in (*filter(None, used), GENERATOR) if name in self.names}
-
-    def for_subgraph(self, graph: Graph, captured: Mapping[str, Value | Unsupported]) -> OnnxScope:
-        """A scope that builds a separate graph. Captured values that are not constant become its inputs."""
-        names = dict(captured)
-        for name, value in captured.items():
-            if is_runtime_value(value):
-                assert isinstance(value, Tensor)
-                names[name] = graph.input(f"outer {len(graph.inputs)}", value.shape, value.dtype)
-            elif isinstance(value, Tensor):
-                names[name] = graph.add(value.op) if value.producer else graph.constant(value.value)
-        return dataclasses.replace(self, graph=graph, names=ChainMap(names))
-
-    def tensors(self, names: Sequence[str]) -> list[Tensor]:
+    def results(self, names: Sequence[str]) -> list[AnyValue]:
         values: list[Any] = [self.value(name) for name in names]
         Unsupported.raise_any(
             Unsupported([f"element type {value.dtype.name}"]) if isinstance(value, np.ndarray) else value
@@ -211,8 +199,7 @@ class OnnxScope:
         return values
 
     def convert(self, nodes: Sequence[NodeProto]) -> None:
-        self.model.node_count += len(nodes) + 1
-        _check_count(self.model.node_count)
+        self.model.count_nodes(len(nodes) + 1)
         around = self.model.path
         for proto in nodes:
             kind, outputs = operator_name(proto), list(proto.output)
@@ -248,6 +235,8 @@ class OnnxScope:
         if local := self.model.local_function(proto):
             unread.check_local_call(node, local)
             return self._call(local, node, label)
+        if kind not in _PASS_ON_ALTERNATIVES and any(isinstance(value, Alternatives) for value in values):
+            return self._results_for_each_option(proto, node, label)
         operator = proto.op_type, domain_of(proto), self.opsets.get(domain_of(proto), 0)
         schema = opsets.schema_of(*operator)
         if schema:
@@ -260,7 +249,17 @@ class OnnxScope:
             return installed.as_declared(node, self._call(installed.body(wide, *operator), wide, label))
         results = CONVERTERS[kind](node)
         unread.check_converted(node, schema)
-        return [results] if isinstance(results, Tensor | np.ndarray) else results
+        return [results] if isinstance(results, Tensor | np.ndarray | Composite) else results
+
+    def _results_for_each_option(self, proto: NodeProto, node: OnnxNode, label: str) -> list[Any]:
+        from weldnn.formats.onnx.branches import for_each_option
+
+        def convert(scope: OnnxScope, *values: Value | None) -> list[Any]:
+            scope = dataclasses.replace(scope, names=scope.names.new_child(dict(zip(proto.input, values))))
+            results = scope._results(proto, node.kind, list(node.outputs), label)
+            return [result if name else None for name, result in zip(node.outputs, results)]
+
+        return for_each_option(self, convert, *node.values)
 
     def _attributes(self, proto: NodeProto) -> dict[str, AttributeProto]:
         attributes: dict[str, AttributeProto] = {}
@@ -326,8 +325,3 @@ class OnnxScope:
             all(result is not None for result in results), "the function gives an input that it did not get"
         )
         return results
-
-
-def is_runtime_value(value: Value | Unsupported) -> bool:
-    """Whether a subgraph must be handed this value at run time."""
-    return isinstance(value, Tensor) and value.value is None and not isinstance(value.op, Literal)
