@@ -42,6 +42,7 @@ all it lacks, and `weldnn inspect MODEL` counts the operators of a file.
 ### Types and quantisation
 
 Element types: {tflite_types}, and resources.
+Here and in ONNX, [float64 and uint64](numerics.md#float64-and-uint64) run on `cpu` and `reference`.
 
 | form | how it runs |
 |---|---|

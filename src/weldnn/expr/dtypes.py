@@ -92,8 +92,11 @@ BY_NAME = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT16, BFLOAT16, 
 
 
 def float_type(*dtypes: DType) -> DType:
-    """The type for float arithmetic on values of these types: float32, unless one of them is float64."""
-    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+    """The type for float arithmetic on values of these types: float32, unless one is float64 or uint64.
+
+    Other integers stay clear of float64, which would keep their nodes from a GPU.
+    """
+    return FLOAT64 if FLOAT64 in dtypes or UINT64 in dtypes else FLOAT32
 
 
 def integer_type(dtype: DType) -> DType:

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from weldnn import expr
-from weldnn.expr import FLOAT32, INDEX, INT32, Dim, Expr, all_of, cast, checked, clamp, element_count, select
+from weldnn.expr import INDEX, INT32, Dim, Expr, all_of, cast, checked, clamp, element_count, select
 from weldnn.graph import (
     Graph,
     Index,
@@ -209,14 +209,15 @@ def roi_pool(graph: Graph, source: Tensor, boxes: Tensor, bins: tuple[int, ...],
     same_size(boxes.shape[1], 5, message)
     require((source.shape[0] > 0) | (boxes.shape[0] <= 0), message)
     check_image(source)
-    corners = apply(graph, "multiply", as_type(graph, boxes, FLOAT32), scale)
+    real = expr.float_type(boxes.dtype)
+    corners = apply(graph, "multiply", as_type(graph, boxes, real), scale)
     edges, largest = list[Tensor](), list[Dim]()
     for axis, count in enumerate(bins):
         ends = [slice_axis(graph, corners, 1, column - axis, 1) for column in (2, 4)]
         inputs = (
             *ends,
-            counting(graph, count, FLOAT32),
-            as_type(graph, graph.literal([source.shape[1 + axis]]), FLOAT32),
+            counting(graph, count, real),
+            as_type(graph, graph.literal([source.shape[1 + axis]]), real),
         )
         start, end = (graph.add(_BinEdge(count, is_end), *inputs) for is_end in (False, True))
         # The padding gives an empty list of boxes a maximum.

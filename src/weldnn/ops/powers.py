@@ -68,7 +68,7 @@ def power(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:
         return apply(graph, "power", base, exponent)
     is_small = exponent.value is not None and np.all(np.abs(exponent.value.astype(float)) <= _LARGEST_EXACT)
     if base.dtype.is_float and (exponent.dtype.is_float or is_small):
-        real = float_type(base.dtype, exponent.dtype)
+        real = FLOAT64 if exponent.dtype is FLOAT64 else base.dtype.computed
         result = apply(graph, "power", as_type(graph, base, real), as_type(graph, exponent, real))
         return as_type(graph, result, base.dtype)
     return graph.add(MixedPower(), base, exponent)

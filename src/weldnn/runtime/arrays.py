@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,6 +60,10 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
     if type(value) in (list, tuple, bool, int, float) and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(info.dtype)
+        if info.dtype == np.uint64 and array.dtype.kind == "f":
+            # NumPy rounds a list to floats if it has integers on both sides of 2**63.
+            with contextlib.suppress(OverflowError, ValueError):
+                converted = np.array(value, info.dtype)
         if info.dtype.kind not in "biu" or np.array_equal(converted, array):
             array = converted
     if array.dtype.name != info.dtype.name:

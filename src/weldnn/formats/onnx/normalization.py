@@ -32,11 +32,11 @@ def batch_norm(node: OnnxNode) -> list[Tensor]:
     # Until opset 14, a node trains if it has outputs for the statistics.
     if node.flag("training_mode") if node.opset >= 14 else any(node.outputs[1:]):
         momentum, stored = node.number("momentum", 0.9), statistics
-        moments = _moments(node, source, (0, *range(2, source.rank)))
+        real = float_type(source.dtype, scale.dtype, stored[0].dtype)
+        moments = _moments(node, node.cast(source, real), (0, *range(2, source.rank)))
         statistics = [node.reshape(moment, (-1,)) for moment in moments]
         for old, new in zip(stored, statistics):
-            real = float_type(old.dtype, new.dtype)
-            share = node.apply("multiply", node.cast(new, real), 1 - momentum)
+            share = node.apply("multiply", new, 1 - momentum)
             running.append(
                 node.cast(node.apply("multiply_add", node.cast(old, real), momentum, share), old.dtype)
             )

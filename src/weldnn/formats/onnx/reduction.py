@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT64, INT64, UINT64, element_count, float_type
+from weldnn.expr import INT64, element_count, float_type
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.graph import Tensor, normal_axis, require
 from weldnn.ops.elementwise import Where
@@ -55,11 +55,6 @@ def _integer_norm(node: OnnxNode, source: Tensor, axes: tuple[int, ...], estimat
     return node.add(Where(), is_huge, node.cast(estimate, source.dtype), node.cast(root, source.dtype))
 
 
-def _as_float(node: OnnxNode, source: Tensor) -> Tensor:
-    """Other integers stay clear of float64, which would keep their nodes from a GPU."""
-    return node.cast(source, FLOAT64 if source.dtype is UINT64 else float_type(source.dtype))
-
-
 def _reduced_axes(node: OnnxNode) -> tuple[int, ...]:
     default = range(0 if node.flag("noop_with_empty_axes") else node[0].rank)
     listed = node.integer_list("axes", 1) or default
@@ -69,7 +64,7 @@ def _reduced_axes(node: OnnxNode) -> tuple[int, ...]:
 @converts("ReduceL2")
 def euclidean_norm(node: OnnxNode) -> Tensor:
     axes = _reduced_axes(node)
-    result = node.add(EuclideanNorm(axes), _as_float(node, node[0]))
+    result = node.add(EuclideanNorm(axes), node.cast(node[0], float_type(node[0].dtype)))
     if node[0].dtype.is_integer:
         result = _integer_norm(node, node[0], axes, result)
     return _apply_keepdims(node, node.cast(result, node[0].dtype), axes)
@@ -81,7 +76,9 @@ def reduce(node: OnnxNode) -> Tensor:
     axes = _reduced_axes(node)
     if before == "exp" and source.dtype.is_integer:
         return _apply_keepdims(node, node.add(IntegerLogSumExp(axes), source), axes)
-    result = _as_float(node, source) if after else node.widened(source) if before else source
+    result = (
+        node.cast(source, float_type(source.dtype)) if after else node.widened(source) if before else source
+    )
     shift = None
     if before == "exp":
         # Subtracting the maximum keeps the exponentials finite, unless the maximum itself is infinite.

@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from weldnn.expr import Dim
+from weldnn.expr import Dim, float_type
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.values import Composite
@@ -112,9 +112,8 @@ def grid_sample(node: OnnxNode) -> Tensor:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     layer = sampling.GridSample(mode, padding, node.flag("align_corners"))
-    source = (
-        node[0] if mode == "nearest" or node[0].dtype.is_float else node.cast(node[0], node[1].dtype.computed)
-    )
+    real = float_type(node[0].dtype, node[1].dtype)
+    source = node[0] if mode == "nearest" or node[0].dtype.is_float else node.cast(node[0], real)
     result = node.channels_first(node.add(layer, node.channels_last(source), node[1]))
     return node.cast(result, node[0].dtype)
 

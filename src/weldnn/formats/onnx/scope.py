@@ -16,6 +16,7 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, NeedsInputValue, NeedsStaticShapes, UnsupportedModelError
+from weldnn.expr import FLOAT32, FLOAT64, DType
 from weldnn.formats.onnx import fields, opsets, unread
 from weldnn.formats.onnx.node import CONVERTERS, OnnxNode, Value
 from weldnn.formats.onnx.standard import AttributeProto, SparseTensorProto, TensorProto
@@ -23,6 +24,7 @@ from weldnn.formats.onnx.tensors import TensorStore, element_type
 from weldnn.formats.onnx.values import Alternatives, AnyValue, Composite
 from weldnn.formats.shape_inputs import ShapeInputs
 from weldnn.graph import Graph, Tensor, require
+from weldnn.ops.elementwise import as_type
 
 if TYPE_CHECKING:
     from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
@@ -152,6 +154,8 @@ class OnnxScope:
     call_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     origin: str | None = None
     depth: int = 0
+    # Inside a standard function of float64 data. Its body may compute scales and the like in float32.
+    widens_floats: bool = False
 
     def value(self, name: str) -> Value | Unsupported:
         owner = next((names for names in self.names.maps if name in names), None)
@@ -231,6 +235,8 @@ class OnnxScope:
         if any(isinstance(value, Unsupported) for value in values) or self._missing_feature(proto):
             Unsupported.raise_any([*values, Unsupported(self._missing_features(proto))])
         fields.check(proto)
+        if self.widens_floats:
+            values = [as_type(self.graph, v, FLOAT64) if _has_type(v, FLOAT32) else v for v in values]
         node = OnnxNode(self, kind, values, self._attributes(proto), outputs)
         if local := self.model.local_function(proto):
             unread.check_local_call(node, local)
@@ -246,7 +252,8 @@ class OnnxScope:
 
             unread.check_standard_call(node, schema)
             wide = installed.with_types_for_body(node)
-            return installed.as_declared(node, self._call(installed.body(wide, *operator), wide, label))
+            caller = dataclasses.replace(self, widens_floats=_has_type(wide.value(0), FLOAT64))
+            return installed.as_declared(node, caller._call(installed.body(wide, *operator), wide, label))
         results = CONVERTERS[kind](node)
         unread.check_converted(node, schema)
         return [results] if isinstance(results, Tensor | np.ndarray | Composite) else results
@@ -325,3 +332,7 @@ class OnnxScope:
             all(result is not None for result in results), "the function gives an input that it did not get"
         )
         return results
+
+
+def _has_type(value: Value | None, dtype: DType) -> bool:
+    return isinstance(value, Tensor) and value.dtype is dtype

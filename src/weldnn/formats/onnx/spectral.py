@@ -1,4 +1,4 @@
-"""Fourier transforms and mel filters."""
+"""Fourier transforms, their windows, and mel filters."""
 
 from __future__ import annotations
 
@@ -8,10 +8,19 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import UnsupportedModelError
+from weldnn.expr import float_type
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph import Tensor, normal_axis, require, same_size
 from weldnn.ops import spectral
+from weldnn.ops.indexing import counting
+
+# Each window is a sum of cosines. These are their weights, from that of the constant term on.
+_WINDOWS = {
+    "HannWindow": (0.5, -0.5),
+    "HammingWindow": (25 / 46, -21 / 46),
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+}
 
 
 @converts("DFT")
@@ -47,6 +56,24 @@ def short_time_fourier_transform(node: OnnxNode) -> Tensor:
     )
     node.scope.model.spectra.add(spectrum)
     return node.cast(spectrum, node[0].dtype)
+
+
+@converts(*_WINDOWS)
+def cosine_window(node: OnnxNode) -> Tensor:
+    """The standard's functions for these hold pi as a float32, which would not do for a float64 window."""
+    dtype = element_type(node.integer("output_datatype", 1))
+    real, (offset, *weights) = float_type(dtype), _WINDOWS[node.kind]
+    if node.kind == "HammingWindow" and node.opset >= 29:
+        offset, weights = node.number("alpha", 0.54), [-node.number("beta", 0.46)]
+    period = node.apply(
+        "subtract", node.cast(node.as_scalar(node[0]), real), 0 if node.flag("periodic", True) else 1
+    )
+    turns = node.apply("divide", counting(node.graph, node.size(node[0]), real), period)
+    total = node.graph.constant(offset, real)
+    for multiple, weight in enumerate(weights, 1):
+        cosine = node.apply("cos", node.apply("multiply", turns, 2 * math.pi * multiple))
+        total = node.apply("multiply_add", cosine, weight, total)
+    return node.cast(total, dtype)
 
 
 @converts("MelWeightMatrix")
