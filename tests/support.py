@@ -17,6 +17,8 @@ from weldnn.errors import DeviceError
 BACKENDS = ("reference", "cpu", "opencl")
 # The backends, and the lower instruction sets that this processor also runs.
 TARGETS = (*BACKENDS, "cpu-generic", *["cpu-avx2"] * (platform.machine() == "x86_64"))
+# Those that have float64 and uint64.
+WIDE_TARGETS = tuple(target for target in TARGETS if target != "opencl")
 # The relative error past which a quantised model fails, however far its judge is from itself.
 QUANTIZED_CAP = 0.05
 

@@ -111,8 +111,8 @@ def test_exact_values_and_bounds(target):
     results = run_formulas(target, cases | {"gelu": (FUNCTIONS["gelu"].formula, negative)})
     assert np.abs(results["sin"]).max() == np.abs(results["cos"]).max() == 1
     assert np.all(results["cosh"] == 1) and np.all(results["exp"] == 1)
-    _assert_same_bits(results["tan"], zeros)
-    _assert_same_bits(results["sinh"], zeros)
+    assert_same_bits(results["tan"], zeros)
+    assert_same_bits(results["sinh"], zeros)
     assert not results["gelu"].any()
 
 
@@ -122,7 +122,7 @@ def test_the_logarithm_of_a_denormal_is_finite(target):
     np.testing.assert_allclose(actual, np.log(tiny.astype(np.float64)), rtol=1e-6)
 
 
-def _assert_same_bits(actual, expected):
+def assert_same_bits(actual, expected):
     """Any NaN will do for a NaN."""
     is_number, bits = ~np.isnan(expected), f"u{expected.itemsize}"
     np.testing.assert_array_equal(np.isnan(actual), ~is_number)
@@ -145,5 +145,5 @@ def test_every_16_bit_float_and_every_tie_between_two(target, dtype):
             "narrowed": (lambda x: cast(x, DType.of(dtype)), floats),
         },
     )
-    _assert_same_bits(results["widened"], wide)
-    _assert_same_bits(results["narrowed"], floats.astype(dtype))
+    assert_same_bits(results["widened"], wide)
+    assert_same_bits(results["narrowed"], floats.astype(dtype))

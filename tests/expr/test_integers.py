@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import seeds
+from support import WIDE_TARGETS, seeds
 
 from expr.running import run_formulas
 from weldnn import expr
@@ -16,7 +16,9 @@ from weldnn.expr import DType
 from weldnn.expr.evaluate import Evaluator
 from weldnn.ops.elementwise import FUNCTIONS
 
-DTYPES = [np.dtype(name) for name in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")]
+DTYPES = [
+    np.dtype(name) for name in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+]
 _BINARY = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 _BINARY += [operator.and_, operator.or_, operator.xor]
 
@@ -36,7 +38,7 @@ def _cast(value, dtype):
     return expr.cast(value, DType.of(dtype)) if isinstance(value, expr.Expr) else value.astype(dtype)
 
 
-def random_chain(seed, left, right):
+def random_chain(seed, left, right, dtypes=DTYPES):
     """The same random steps on two expressions or on two arrays. Gives each step's result."""
     choices, values = random.Random(seed), [left, right]
     is_array = isinstance(left, np.ndarray)
@@ -49,7 +51,7 @@ def random_chain(seed, left, right):
         )
         match choices.randrange(10):
             case 0 | 1:
-                result = _cast(first, choices.choice(DTYPES))
+                result = _cast(first, choices.choice(dtypes))
             case 2:
                 result = choices.choice([library.minimum, library.maximum])(first, second)
             case 3:
@@ -80,15 +82,17 @@ def test_simplifying_keeps_values_and_ranges_through_wrap_around(dtype, seed):
     assert random_chain(seed, *constants) == [int(wanted[point]) for wanted in expected]
 
 
-def _checksum(seed, left, right):
-    steps = [_cast(value, np.int64) for value in random_chain(seed, left, right)]
+def _checksum(seed, dtypes, left, right):
+    steps = [_cast(value, np.int64) for value in random_chain(seed, left, right, dtypes)]
     return functools.reduce(lambda total, value: total * 31 + value, steps)
 
 
 @pytest.mark.parametrize("seed", seeds(1))
 def test_random_chains_on_every_target(target, seed):
+    dtypes = DTYPES if target in WIDE_TARGETS else DTYPES[:-1]
     cases = {
-        dtype.name: (functools.partial(_checksum, f"{dtype} {seed}"), *edge_pairs(dtype)) for dtype in DTYPES
+        dtype.name: (functools.partial(_checksum, f"{dtype} {seed}", dtypes), *edge_pairs(dtype))
+        for dtype in dtypes
     }
     for name, actual in run_formulas(target, cases).items():
         chain, *arrays = cases[name]
@@ -113,6 +117,15 @@ DEFINITIONS = {
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64"])
 def test_division_and_shifts_at_their_edges(target, dtype):
+    _check_division_and_shifts(target, dtype)
+
+
+@pytest.mark.parametrize("target", WIDE_TARGETS)
+def test_division_and_shifts_of_uint64(target):
+    _check_division_and_shifts(target, "uint64")
+
+
+def _check_division_and_shifts(target, dtype):
     """By a tensor, and by constants, which take other paths: a power of two is a shift, and -1 can trap."""
     limits, (left, right) = np.iinfo(dtype), edge_pairs(dtype)
     constants = [0, 4, 7, limits.max, *[-1, -4, limits.min] * (limits.min < 0)]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tflite_writer import FLOAT, RELU, RELU6, RELU_N1_TO_1, Type
 
+import weldnn
 from tflite_format.cases import BOOL, INT8, INT16, INT32, INT64, UINT8, Cases, rescaled, type_name
 
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
@@ -55,6 +56,38 @@ def test_binary_operators(backend, kind):
     cases.check("SUB", [row, column], fused_activation_function=RELU6)
     cases.check("NEG", [row])
     cases.run(backend)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_float64_and_uint64(backend):
+    """LiteRT has few kernels for these. NumPy judges some that it lacks."""
+    cases, double, unsigned = Cases(), Type(np.float64), Type(np.uint64)
+    x, y = cases.data((3, 19), double), cases.values((3, 19), double)
+    for name, inputs in (("SIGN", [x]), ("ATAN2", [x, y]), ("RESHAPE", [x, np.int32([57])])):
+        cases.check(name, inputs, double, tolerance=1e-15)
+    for source, kind in (
+        (x, FLOAT),
+        (cases.given([2**53 - 1, -7], INT64), double),
+        (cases.data((5,)), double),
+    ):
+        cases.check("CAST", [source], kind, tolerance=0)
+    cases.check("CAST", [cases.given([2**40 + 1.5, -(2**31) + 0.5], double)], INT64)
+    cases.check("RESHAPE", [cases.given([2**64 - 1, 3], unsigned), np.int32([2, 1])], unsigned)
+    cases.run(backend)
+
+    cases = Cases()
+    x, weights = cases.data((3, 19), double), cases.values((5, 19), double)
+    cases.output(
+        cases.add("SOFTMAX", [cases.add("FULLY_CONNECTED", [x, weights, None], double)], double, beta=1.0)
+    )
+    cases.output(cases.add("CAST", [cases.given([-1, 2.0**63 + 2048, 1e30], double)], unsigned))
+    model = weldnn.load(cases.to_bytes(), backends=[backend])
+    shares, saturated = model.run(
+        {info.name: array for info, array in zip(model.inputs, cases.arrays)}
+    ).values()
+    powers = np.exp(cases.arrays[0] @ weights.T)
+    np.testing.assert_allclose(shares, powers / powers.sum(1, keepdims=True), 1e-13)
+    assert saturated.tolist() == [0, 2**63 + 2048, 2**64 - 1]
 
 
 def test_broadcasts_in_both_orders(backend):
