@@ -37,9 +37,14 @@ _UNJUDGED = {
 _REFUSAL = re.compile(r"Resize: .*interpolation of (uint64|float64)")
 
 
+def _tensors(values):
+    """With the items of a sequence in its place."""
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
 def _agrees(results, expected):
     try:
-        for actual, wanted in zip(results, expected, strict=True):
+        for actual, wanted in zip(_tensors(results), _tensors(expected), strict=True):
             is_narrow = actual.dtype.kind not in "iub" and actual.dtype != np.float64
             assert_close(actual, wanted, 1e-6 if is_narrow else TOLERANCE)
     except AssertionError:

@@ -72,6 +72,7 @@ def test_float64_and_uint64(backend):
     ):
         cases.check("CAST", [source], kind, tolerance=0)
     cases.check("CAST", [cases.given([2**40 + 1.5, -(2**31) + 0.5], double)], INT64)
+    cases.check("BUCKETIZE", [cases.given([1 - 1e-12, 1, 1e300], double)], INT32, boundaries=[0.5, 1.0])
     cases.check("RESHAPE", [cases.given([2**64 - 1, 3], unsigned), np.int32([2, 1])], unsigned)
     cases.run(backend)
 

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, INT8, INT16, INT32, INT64
+from weldnn.expr import FLOAT32, INT8, INT16, INT32, INT64, float_type
 from weldnn.formats.tflite.file import TensorRecord
 from weldnn.formats.tflite.operation import ACTIVATIONS, Operation, converts
 from weldnn.formats.tflite.tensors import element_type, is_packed, value_range
@@ -154,8 +154,9 @@ def _fake_quantize(operation: Operation) -> Tensor:
 @converts("BUCKETIZE")
 def _bucketize(operation: Operation) -> Tensor:
     """How many boundaries each value is not below."""
-    graph, source = operation.graph, as_type(operation.graph, operation.stored(0), FLOAT32)
-    boundaries = graph.constant(operation.option("boundaries").reshape(-1, *(1,) * source.rank))
+    graph, real = operation.graph, float_type(operation.stored(0).dtype)
+    source = as_type(graph, operation.stored(0), real)
+    boundaries = graph.constant(operation.option("boundaries").reshape(-1, *(1,) * source.rank), real)
     is_passed = apply(graph, "not", apply(graph, "less", source, boundaries))
     return drop_axes(graph, graph.add(Reduce("sum", (0,)), as_type(graph, is_passed, INT32)), (0,))
 
