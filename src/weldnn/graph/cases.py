@@ -30,7 +30,7 @@ _current: contextvars.ContextVar[Case | None] = contextvars.ContextVar("case", d
 
 
 class CaseNarrowed(Exception):
-    """Ends a reading whose graph is out of date, since a free size may no longer be 0."""
+    """Ends a reading whose graph is out of date, since more is now known of a free size."""
 
 
 class Case:
@@ -41,6 +41,8 @@ class Case:
         # The names of the free dimensions that are at least 1, and of those whose size is compiled in.
         self._nonzero: set[str] = set()
         self.pinned: dict[str, Probe] = {}
+        # The free dimensions that the model allows only one size for, with that size.
+        self._settled: dict[str, int] = {}
         self._start()
 
     def _start(self) -> None:
@@ -99,11 +101,11 @@ class Case:
         return bool(_with_sizes(condition, self.sizes))
 
     def free(self, probe: Probe, name: str, usual: int) -> Dim:
-        size = usual if self.hints is None else probe.read(self.hints)
+        size = self._settled.get(name, usual) if self.hints is None else probe.read(self.hints)
         # A file may give one name to sizes that differ.
         while self.hints is not None and self._named_sizes.setdefault(name, size) != size:
             name += "'"
-        if name in self.pinned:
+        if name in self.pinned or name in self._settled:
             self.constants[probe] = size
             return size
         result = symbol(name, 1 if name in self._nonzero else 0)
@@ -112,6 +114,11 @@ class Case:
             self._batches.add(name)
         self.bindings[probe] = Binding(probe, name, result.low)
         return result
+
+    def settle(self, size: Expr, value: int) -> None:
+        if size in self.sizes and (self.hints is None or self.sizes[size] == value):
+            self._settled[size.data.name] = value
+            raise CaseNarrowed
 
     def note_condition(self, condition: Expr) -> None:
         for size in self._possibly_zero(self._new_symbols(condition)):
@@ -181,6 +188,12 @@ def input_element(input_name: str, position: int) -> Dim:
     if value < 0:
         return -case.free(Probe(input_name, Aspect.NEGATED_ELEMENT, position), f"-{name}", -value)
     return case.free(probe, name, value)
+
+
+def settle_size(size: Dim, value: Dim) -> None:
+    """Where only one value is valid for a free axis of an input, read again with that value compiled in."""
+    if (case := _current.get()) and isinstance(size, Expr) and isinstance(value, int):
+        case.settle(size, value)
 
 
 def can_decide(*values: Dim) -> bool:

@@ -138,7 +138,10 @@ class Attention(Operator):
             return select((key >= start) & (key < stop), result, -math.inf)
 
         def weighted_value(key: Expr) -> Expr:
-            is_ever_seen = key < self.visible(others, batch, queries.shape[2] - 1, count[0])[1]
+            first = self.visible(others, batch, 0, count[0])[0]
+            is_ever_seen = (key >= first) & (
+                key < self.visible(others, batch, queries.shape[2] - 1, count[0])[1]
+            )
             return expr.exp(score(key) - peak) * select(is_ever_seen, values[batch, shared, key, column], 0.0)
 
         sinks = [each.broadcast((head,)) for each in self.named(others, "sinks")]

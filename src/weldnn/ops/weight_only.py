@@ -9,7 +9,20 @@ import numpy as np
 
 from weldnn import expr
 from weldnn.expr import FLOAT32, INT32, UINT8, Dim, Expr, cast, guard, reduce, select
-from weldnn.graph import Index, Operand, Operator, Pattern, Tensor, TensorType, require, same_shape, same_size
+from weldnn.graph import (
+    Graph,
+    Index,
+    Operand,
+    Operator,
+    Pattern,
+    Tensor,
+    TensorType,
+    replaced,
+    require,
+    same_shape,
+    same_size,
+)
+from weldnn.ops.movement import reshape, transpose
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,16 @@ class BlockFormat:
     def unpack(self, codes: np.ndarray) -> np.ndarray:
         """Rows of packed codes as one uint8 for each weight."""
         fields = [codes >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
-        return np.stack(fields, axis=-1).reshape(len(codes), -1)[:, : self.depth]
+        return np.stack(fields, axis=-1).reshape(len(codes), codes.shape[1] * len(fields))[:, : self.depth]
+
+    def pack(self, codes: np.ndarray) -> np.ndarray:
+        """The inverse of `unpack`."""
+        per_byte = 8 // self.bits
+        result = np.zeros((len(codes), math.ceil(self.depth / per_byte)), np.uint8)
+        for place in range(per_byte):
+            field = codes[:, place::per_byte]
+            result[:, : field.shape[1]] |= field << place * self.bits
+        return result
 
 
 @dataclass(frozen=True)
@@ -85,6 +107,46 @@ class BlockDequantize(Operator):
 
     def compute(self, index: Index, *weights: Operand) -> Expr:
         return self.format.weight(index[0], index[1], *weights)
+
+
+def packed(
+    graph: Graph,
+    stored: np.ndarray,
+    scales: np.ndarray,
+    zero_points: np.ndarray,
+    bits: int,
+    axis: int,
+    block: int,
+) -> Tensor:
+    """The real values of int8 or uint8 weights that need only `bits` bits, as a `BlockDequantize`.
+
+    The scales have the weights' shape, but one entry for each block along `axis`. So have the zero points,
+    unless there is one for all.
+    """
+    require(block > 0 < stored.size, f"there are {stored.size} weights in blocks of {block}")
+    form = BlockFormat(bits, block, stored.shape[axis])
+    shape = replaced(stored.shape, axis, form.blocks)
+    message = (
+        f"the scales {list(scales.shape)} or zero points {list(zero_points.shape)} are not {list(shape)}"
+    )
+    require(scales.shape == shape and (zero_points.shape == shape or zero_points.size == 1), message)
+
+    def as_rows(array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+
+    def as_codes(array: np.ndarray) -> np.ndarray:
+        # Signed values move up by half their range, together with their zero points.
+        return array.view(np.uint8) + np.uint8(2 ** (bits - 1)) if array.dtype.kind == "i" else array
+
+    is_uniform = np.all(zero_points == zero_points.flat[0])
+    zero_points = (
+        as_codes(zero_points.reshape(-1)[:1]).reshape(()) if is_uniform else as_codes(as_rows(zero_points))
+    )
+    arrays = form.pack(as_codes(as_rows(stored))), as_rows(scales), zero_points
+    rows = graph.add(BlockDequantize(form), *map(graph.constant, arrays))
+    last = stored.ndim - 1
+    moved = reshape(graph, rows, np.moveaxis(stored, axis, -1).shape)
+    return transpose(graph, moved, (*range(axis), last, *range(axis, last)))
 
 
 @dataclass(frozen=True)

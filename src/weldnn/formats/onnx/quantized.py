@@ -12,7 +12,7 @@ from weldnn.formats.onnx import convolution, matmul
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.formats.onnx.reduction import softmax_from
 from weldnn.formats.onnx.standard import TensorProto
-from weldnn.formats.onnx.tensors import element_type
+from weldnn.formats.onnx.tensors import NARROW_INTEGERS, element_type
 from weldnn.formats.shape_inputs import known_value
 from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, same_shape, same_size
 from weldnn.ops.convolution import Convolution
@@ -23,14 +23,12 @@ from weldnn.ops.quantization import Dequantize, Quantize, range_with_zero
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import pad_ahead
 
-_NARROW_TYPES = {"int4": INT8, "int2": INT8, "uint4": UINT8, "uint2": UINT8}
-
 
 def _stored(node: OnnxNode, position: int) -> Tensor | None:
     """An input of integers. Constants narrower than a byte are widened to one."""
     value = node.value(position)
-    if isinstance(value, np.ndarray) and value.dtype.name in _NARROW_TYPES:
-        return node.graph.constant(value.astype(_NARROW_TYPES[value.dtype.name].numpy))
+    if isinstance(value, np.ndarray) and value.dtype.name in NARROW_INTEGERS:
+        return node.graph.constant(value.astype(NARROW_INTEGERS[value.dtype.name][1].numpy))
     return node.optional(position)
 
 

@@ -44,7 +44,16 @@ _ANONYMOUS_DIMENSIONS = ("", "?", "None", "-1")
 _FAMILIES = (
     *("elementwise", "movement", "convolution", "matmul", "reduction", "normalization", "quantized"),
     *("indexing", "resampling", "control", "recurrent", "einsum", "spectral", "fused"),
-    *("transformer", "random", "sequences", "patches", "withdrawn"),
+    *(
+        "weight_only",
+        "rotary",
+        "grouped_attention",
+        "transformer",
+        "random",
+        "sequences",
+        "patches",
+        "withdrawn",
+    ),
 )
 _RANDOM_OPERATORS = {
     "Bernoulli",

@@ -9,7 +9,7 @@ import numpy as np
 
 from weldnn import limits
 from weldnn.errors import InvalidModelError, UnsupportedModelError
-from weldnn.expr import DType
+from weldnn.expr import INT8, UINT8, DType
 from weldnn.formats.external import ExternalFiles
 from weldnn.formats.onnx import fields
 from weldnn.formats.onnx.standard import SparseTensorProto, TensorProto
@@ -34,6 +34,8 @@ _PACKED_BITS = {
     **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
 }
+# The integers among those: the bits of each, and the type that holds its values.
+NARROW_INTEGERS = {"int4": (4, INT8), "int2": (2, INT8), "uint4": (4, UINT8), "uint2": (2, UINT8)}
 
 
 def numpy_type(code: int) -> np.dtype:

@@ -28,8 +28,10 @@ _HARMLESS: dict[str, dict[str | int, str]] = {
     "QuantizeLinear": {"saturate": _FLOAT8_ONLY},
     "Resize": {1: "the region applies only to tf_crop_and_resize"},
     "TopK": {"sorted": "it allows any order, and a sorted one is among those"},
+    "com.microsoft.GroupQueryAttention": dict.fromkeys((7, 8, 9), "they apply only with do_rotary"),
     "com.microsoft.NhwcMaxPool": _PADS,
     "com.microsoft.QLinearAveragePool": _PADS,
+    "com.microsoft.RotaryEmbedding": {"scale": "ONNX Runtime does not apply it either"},
 }
 # The valid values of these attributes. The standard's function bodies would accept any other in silence.
 _REDUCTIONS = ("none", "sum", "mean")
@@ -44,7 +46,6 @@ _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     ("HannWindow", "periodic"): (0, 1),
     ("LinearAttention", "update_rule"): ("linear", "gated", "delta", "gated_delta"),
     ("NegativeLogLikelihoodLoss", "reduction"): _REDUCTIONS,
-    ("RotaryEmbedding", "interleaved"): (0, 1),
     ("SoftmaxCrossEntropyLoss", "reduction"): _REDUCTIONS,
 }
 

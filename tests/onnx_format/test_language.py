@@ -1,0 +1,187 @@
+"""The operators of language models, against ONNX Runtime."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import assert_close, only_output, relative_error
+
+import weldnn
+from onnx_format.sketch import Sketch, session
+
+MICROSOFT = {"domain": "com.microsoft"}
+
+
+def packed_matmul(
+    m, x, depth, width, bits=4, block=32, zero_points=None, order=None, bias=None, **attributes
+):
+    blocks = -(-depth // block)
+    codes = m.array(width, blocks, block * bits // 8, dtype=np.uint8)
+    scales = m.array(width, blocks) / 2**bits
+    if zero_points == "packed":
+        zero_points = m.array(width, -(-blocks * bits // 8), dtype=np.uint8)
+    elif zero_points == "float":
+        zero_points = m.array(width, blocks) + 2 ** (bits - 1)
+    attributes |= {"K": depth, "N": width, "bits": bits, "block_size": block, **MICROSOFT}
+    return m.MatMulNBits(x, codes, scales, zero_points, order, bias, **attributes)
+
+
+@pytest.mark.opencl_variation(bits=[2, 8])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_packed_matmuls(backend, bits):
+    m = Sketch(free=True)
+    x = m.input("2", "3", 80)
+    m.output(packed_matmul(m, x, 80, 19, bits, 16))
+    m.output(packed_matmul(m, x, 80, 8, bits, 32, "packed", bias=m.array(8)))
+    if bits == 4:
+        m.output(packed_matmul(m, x, 80, 8, bits, 128, "float"))
+        order = m.random.permutation(np.arange(80, dtype=np.int32) // 16)
+        m.output(packed_matmul(m, x, 80, 8, bits, 16, "float", order))
+    m.check(backend)
+
+
+def test_packed_weights_given_at_run_time(backend):
+    m = Sketch()
+    weights = m.input(5, 3, 8, dtype=np.uint8), m.input(15), m.input(5, 2, dtype=np.uint8)
+    m.output(m.MatMulNBits(m.input(2, 48), *weights, K=48, N=5, block_size=16, **MICROSOFT))
+    empty = np.zeros((0, 3, 8), np.uint8), np.zeros(0, np.float32), None, None, m.array(5)
+    m.output(m.MatMulNBits(m.input(2, 48), *empty, K=48, N=5, block_size=16, **MICROSOFT)).check(backend)
+
+
+@pytest.mark.parametrize("block", [32, 256])
+def test_activations_are_rounded_only_where_the_file_allows(backend, block):
+    sketches = [Sketch(), Sketch()]
+    for m, level in zip(sketches, (0, 4)):
+        m.output(packed_matmul(m, m.input(3, 288), 288, 24, block=block, accuracy_level=level))
+    exact, peer = (session(m.data()).run(None, m.feeds)[0] for m in sketches)
+    plain, rounded = (only_output(weldnn.load(m.data(), backends=[backend]), m.feeds) for m in sketches)
+    assert_close(plain, exact)
+    assert relative_error(rounded, exact) <= 1.1 * relative_error(peer, exact)
+
+
+def test_packed_gathers(backend):
+    m = Sketch(free=True)
+    indices = m.input("2", "3", dtype=np.int64, value=[[0, 6, -1], [7, -8, 2]])
+    for bits, has_zero_points in ((4, False), (4, True), (8, True), (2, False)):
+        zero_points = m.array(7, -(-3 * bits // 8), dtype=np.uint8) if has_zero_points else None
+        table = m.array(7, 6 * bits, dtype=np.uint8), indices, m.array(7, 3), zero_points
+        m.output(m.GatherBlockQuantized(*table, bits=bits, block_size=16, **MICROSOFT))
+    for dtype, low in ((ml_dtypes.int4, -8), (ml_dtypes.uint4, 0)):
+        codes, zero_points = (m.random.integers(low, low + 16, (7, n, 3)).astype(dtype) for n in (21, 2))
+        for axis, given in ((0, zero_points), (1, None)):
+            table = codes, indices, m.array(7, 2, 3), given
+            m.output(m.GatherBlockQuantized(*table, gather_axis=axis, block_size=16, **MICROSOFT))
+    m.check(backend)
+
+
+def test_rotary_embeddings(backend):
+    m = Sketch(23, free=True)
+    rows, heads = m.input("2", "3", 32), m.input("2", 4, "3", 8)
+    positions = m.input("2", "3", dtype=np.int64, value=[[0, 1, 2], [8, 3, 5]])
+    whole, part = (m.array(9, 4), m.array(9, 4)), (m.array(9, 2), m.array(9, 2))
+    partial = {"rotary_embedding_dim": 4, "num_heads": 4}
+    m.output(m.RotaryEmbedding(rows, positions, *whole, scale=2.0, **MICROSOFT))
+    m.output(
+        m.RotaryEmbedding(heads, m.input(1, dtype=np.int64, value=[4]), *whole, interleaved=1, **MICROSOFT)
+    )
+    m.output(m.RotaryEmbedding(rows, positions, *part, **partial, **MICROSOFT))
+    m.output(m.RotaryEmbedding(rows, *part, positions, interleaved=1, **partial))
+    m.output(m.RotaryEmbedding(heads, m.input("2", "3", 4), m.input("2", "3", 4))).check(backend)
+
+
+class Decoder:
+    """One `GroupQueryAttention` of 4 heads over 2, with the inputs that onnxruntime-genai gives it."""
+
+    def __init__(self, is_packed=True, extras=(), dtype=np.float32, **attributes):
+        self.m, self.dtype = Sketch(free=True), dtype
+        m, self.extras = self.m, extras
+        self.widths = (128,) if is_packed else (64, 32, 32)
+        self.rows = [m.input("1", "3", width, dtype=dtype) for width in self.widths]
+        self.past = [m.input("1", 2, "0", "16", dtype=dtype) for _ in range(2)]
+        self.mask = m.input("1", "4", dtype=np.int64)
+        self.positions = m.input("1", "3", dtype=np.int64) if "positions" in extras else None
+        self.bias = m.input("1", 1, "3", "4") if "bias" in extras else None
+        last = m.Cast(m.Sub(m.ReduceSum(self.mask, [1], keepdims=0), 1), to=6)
+        total = m.Cast(m.Gather(m.Shape(self.mask), 1), to=6)
+        angles = m.array(40, 8)
+        tables = (np.cos(angles).astype(dtype), np.sin(angles).astype(dtype))
+        others = self.positions, self.bias, m.array(4) if "sinks" in extras else None
+        inputs = *[*self.rows, None, None][:3], *self.past, last, total, *tables, *others
+        m.output(
+            *m.GroupQueryAttention(*inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes, **MICROSOFT)
+        )
+
+    def feeds(self, past, count, lengths, total):
+        m, batch = self.m, len(lengths)
+        feeds = {
+            name: m.array(batch, count, width, dtype=self.dtype)
+            for name, width in zip(self.rows, self.widths)
+        }
+        feeds |= dict(zip(self.past, past))
+        feeds[self.mask] = (np.arange(total) < np.array(lengths)[:, None]).astype(np.int64)
+        if self.positions:
+            feeds[self.positions] = m.random.integers(0, 20, (batch, count))
+        if self.bias:
+            feeds[self.bias] = m.array(batch, 1, count, total)
+        return feeds
+
+    def check(self, backend, steps, room=0, tolerance=2e-5):
+        """Each step has a count of new tokens, each sequence's length after it, and the mask's length."""
+        model, judge = weldnn.load(self.m.data(), backends=[backend]), session(self.m.data())
+        past = [np.zeros((len(steps[0][1]), 2, room, 16), self.dtype)] * 2
+        for count, lengths, total in steps:
+            feeds = self.feeds(past, count, lengths, total)
+            (result, *past), (expected, *present) = model.run(feeds).values(), judge.run(None, feeds)
+            for row, length in enumerate(lengths):
+                assert_close(result[row, :length], expected[row, :length], tolerance)
+                for own, other in zip(past, present, strict=True):
+                    assert own.shape == other.shape
+                    assert_close(own[row, :, :length], other[row, :, :length], tolerance)
+            # What lies past a sequence's end must not reach any result.
+            past = [
+                np.where(np.arange(own.shape[2])[:, None] < np.reshape(lengths, (-1, 1, 1, 1)), own, np.nan)
+                for own in past
+            ]
+        return model
+
+
+_STEPS = [(5, [5], 5), (1, [6], 6), (3, [9], 9)]
+_OPTIONS = {
+    "plain": {"is_packed": False},
+    "rotary": {"do_rotary": 1, "scale": 0.3},
+    "window": {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 3, "is_packed": False},
+    "soft": {"softcap": 2.0, "smooth_softmax": 1},
+    "extras": {"do_rotary": 1, "extras": ("positions", "bias", "sinks"), "softcap": 3.0},
+    "both ways": {"causal": 0},
+}
+
+
+@pytest.mark.opencl_variation(options=["plain", "rotary", "soft", "both ways"])
+@pytest.mark.parametrize("options", _OPTIONS)
+def test_group_query_attention(backend, options):
+    decoder = Decoder(**_OPTIONS[options])
+    decoder.check(backend, _STEPS)
+    # Prompts that are padded on the right, in a buffer with room for more.
+    decoder.check(backend, [(7, [7, 2], 7), (1, [8, 3], 8), (1, [9, 4], 9)], room=12)
+
+
+def test_group_query_attention_of_halves(backend):
+    Decoder(do_rotary=1, dtype=np.float16).check(backend, _STEPS, tolerance=3e-3)
+
+
+def test_one_program_serves_a_prompt_and_every_step(monkeypatch):
+    decoder = Decoder(do_rotary=1)
+    model = weldnn.load(decoder.m.data(), backends=["cpu"])
+    monkeypatch.setattr("weldnn.compiler.driver.Compiler.program", None)
+    past = [np.zeros((1, 2, 0, 16), np.float32)] * 2
+    for step in _STEPS:
+        _, *past = model.run(decoder.feeds(past, *step)).values()
+    assert past[0].shape == (1, 2, 9, 16)
+
+
+def test_a_past_that_does_not_fit_is_refused():
+    decoder = Decoder()
+    model = weldnn.load(decoder.m.data())
+    with pytest.raises(weldnn.InputError, match="do not fill a sequence"):
+        model.run(decoder.feeds([np.zeros((1, 2, 2, 16), np.float32)] * 2, 1, [6], 6))
+    with pytest.raises(weldnn.InputError, match="does not fit the cache"):
+        model.run(decoder.feeds([np.zeros((1, 2, 5, 8), np.float32)] * 2, 1, [6], 6))
