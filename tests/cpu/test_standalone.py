@@ -10,7 +10,10 @@ from support import assert_close, random_array
 from tflite_writer import RELU6, SAME, ModelWriter, Type
 
 import weldnn
+from weldnn.backends.cpu import processor as cpus
+from weldnn.backends.cpu.standalone import compile_standalone, write_header
 from weldnn.compiler.object_file import compile_ahead
+from weldnn.graph import Graph
 
 # Each target with the processor that qemu plays. An instruction that the processor lacks would kill the run.
 PROCESSORS = {
@@ -25,13 +28,18 @@ PROCESSORS = {
 
 
 def run_standalone(path, target, arrays, like, folder):
-    """Compile, link and run. The program reads its inputs from standard input and prints its outputs."""
+    """Compile a file or a graph, link and run. The program reads its inputs and prints its outputs."""
     machine, processor = PROCESSORS[target]
     compiler = "gcc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
     for tool in (compiler, f"qemu-{machine}"):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
-    code, header = compile_ahead(path, target, folder)
+    code, header = folder / "graph.o", folder / "graph.h"
+    if isinstance(path, Graph):
+        header.write_text(write_header(path, cpus.PROCESSORS[target], "graph", {}))
+        code.write_bytes(compile_standalone(path, cpus.PROCESSORS[target], "graph"))
+    else:
+        code, header = compile_ahead(path, target, folder)
     sizes = [array.nbytes for array in (*arrays, *like)]
     lines = [f'#include "{header.name}"', "#include <stdio.h>", "#include <stdlib.h>", "int main(void) {"]
     for number, size in enumerate(sizes):

@@ -115,6 +115,11 @@ class Attention(Operator):
         score = product * self.scale
         return expr.tanh(score * (1 / self.softcap)) * self.softcap if self.softcap else score
 
+    def masked(self, others: Sequence[Operand], score: Expr, index: Sequence[Dim]) -> Expr:
+        for keep in self.named(others, "keep"):
+            score = select(keep.broadcast(index), score, 0.0)
+        return sum((bias.broadcast(index) for bias in self.named(others, "bias")), score)
+
     def normalized(self, weighted: Expr, total: Expr) -> Expr:
         """An element of the result, from the sums of the weighted values and of the weights."""
         return select(equal(total, 0.0), 0.0, weighted / total) if self.empty_is_zero else weighted / total
@@ -131,10 +136,7 @@ class Attention(Operator):
             product = reduce(
                 "sum", keys.shape[3:], lambda at: queries[*place[:3], at] * keys[batch, shared, key, at]
             )
-            result = self.scaled(product)
-            for keep in self.named(others, "keep"):
-                result = select(keep.broadcast(place), result, 0.0)
-            result = sum((bias.broadcast(place) for bias in self.named(others, "bias")), result)
+            result = self.masked(others, self.scaled(product), place)
             return select((key >= start) & (key < stop), result, -math.inf)
 
         def weighted_value(key: Expr) -> Expr:

@@ -185,7 +185,7 @@ class WeightOnlyMatMul(Operator):
 
             def product(at: Expr) -> Expr:
                 weight = self.format.weight(channel, expr.minimum(block * size + at, depth - 1), *weights)
-                return cast(steps_of(activation(block * size + at), peak), FLOAT32) * weight
+                return cast(steps_of(activation(block * size + at), step_factor(peak)), FLOAT32) * weight
 
             return reduce("sum", (size,), product) * step_size(peak)
 
@@ -203,10 +203,11 @@ def step_size(peak: Expr) -> Expr:
     return peak * (1 / 127) + (peak - peak)
 
 
-def steps_of(value: Expr, peak: Expr) -> Expr:
-    """An activation as an int32 from -127 to 127.
+def step_factor(peak: Expr) -> Expr:
+    """The inverse of that scale. Where this would overflow, the block counts as zero."""
+    return select(peak > 1e-36, 127.0 / peak, 0.0)
 
-    Where 127 / `peak` would overflow, the block counts as zero.
-    """
-    factor = select(peak > 1e-36, 127.0 / peak, 0.0)
+
+def steps_of(value: Expr, factor: Expr) -> Expr:
+    """An activation as an int32 from -127 to 127."""
     return expr.round_to_integer(value * factor)

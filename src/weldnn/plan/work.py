@@ -11,7 +11,10 @@ from weldnn.ops.matmul import MatMul
 
 
 def multiply_accumulates(node: Node) -> Dim:
-    """Those of a convolution, a matrix product or a recurrence. Other nodes count as none."""
+    """Those of a convolution, a matmul, attention with every key or a recurrence.
+
+    Other nodes count as none.
+    """
     match node.op:
         case TransposedConvolution():
             return element_count(node.inputs[0].shape[:-1]) * node.inputs[1].type.size
@@ -19,6 +22,11 @@ def multiply_accumulates(node: Node) -> Dim:
             return element_count(node.output.shape[:-1]) * node.inputs[1].type.size
         case MatMul():
             return node.output.type.size * node.inputs[0].shape[-1]
+        case op if op.name == "WeightOnlyMatMul":
+            return node.output.type.size * node.inputs[0].shape[-1]
+        case op if op.name == "Attention":
+            queries, keys, values = node.inputs[:3]
+            return element_count(queries.shape[:3]) * keys.shape[2] * (keys.shape[3] + values.shape[3])
         case Procedure():
             from weldnn.ops.recurrent import Recurrence
 

@@ -314,15 +314,15 @@ class KernelWriter(LlvmWriter):
             value = self.primitive(op, value.dtype, halves)
         return value
 
-    def sum_each(self, vectors: Sequence[Value]) -> Value:
-        """A lane for each vector, with the sum of its lanes. This shares the shuffles among the vectors."""
+    def combine_each(self, op: str, vectors: Sequence[Value]) -> Value:
+        """A lane for each vector, with its lanes combined. This shares the shuffles among the vectors."""
         count, values = len(vectors), list(vectors)
         while len(values) > 1 or values[0].lanes > count:
             pairs = [values[at : at + 2] for at in range(0, len(values), 2)]
             width = len(pairs[0]) * values[0].lanes
             values = [
                 self.primitive(
-                    "add", pair[0].dtype, [self.shuffle(pair, range(odd, width, 2)) for odd in (0, 1)]
+                    op, pair[0].dtype, [self.shuffle(pair, range(odd, width, 2)) for odd in (0, 1)]
                 )
                 for pair in pairs
             ]

@@ -39,6 +39,11 @@ class InstructionSet(abc.ABC):
     # The fastest first. The last of the 8-bit ones takes any layer, and may be `word_kernel`.
     byte_kernels: list[Microkernel]
     bfloat_kernels: Sequence[Microkernel] = ()
+    # For signed bytes times the unsigned codes of packed weights, and the rows of their register tile.
+    code_kernels: Sequence[Microkernel] = ()
+    code_rows = 4
+    # How many floats `permute` can choose among.
+    permuted_entries = 0
 
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
@@ -57,6 +62,10 @@ class InstructionSet(abc.ABC):
     def lookup(self, writer: LlvmWriter, table: Value, indices: Value, dtype: DType) -> Value | None:
         """Look a register of bytes up in 256 bytes at an address, if that beats one load for each lane."""
         return None
+
+    def permute(self, writer: LlvmWriter, table: Value, indices: Value) -> Value:
+        """For each lane, the entry of a register of floats that the low bits of its index name."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def relax(self, writer: LlvmWriter) -> None:

@@ -46,17 +46,17 @@ class PairedMicrokernel(Microkernel):
         return _exchange_halves(writer, blocks)[: len(initial)]
 
     def _broadcaster(
-        self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int
+        self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int, stride: int
     ) -> Callable[[int, int], Value]:
         @functools.cache
-        def load(pixel: int) -> Value:
+        def load(pixel: int, first: int) -> Value:
             """An odd last pixel is paired with itself."""
-            address = writer.address(storage, offsets[min(pixel, len(offsets) - 1)])
-            return writer.splat(writer.read(address, INT64, count), 2)
+            address = writer.address(storage, offsets[min(pixel, len(offsets) - 1)] + first * stride)
+            return writer.splat(writer.read(address, INT64, min(count, 2)), 2)
 
         def broadcast(step: int, pixel: int) -> Value:
-            pair = [load(pixel // 2 * 2 + at) for at in (0, 1)]
-            return writer.reinterpret(writer.shuffle(pair, [step, 2 + step]), INT8)
+            pair = [load(pixel // 2 * 2 + at, step // 2 * 2) for at in (0, 1)]
+            return writer.reinterpret(writer.shuffle(pair, [step % 2, 2 + step % 2]), INT8)
 
         return broadcast
 
@@ -65,12 +65,9 @@ class PairedMicrokernel(Microkernel):
         writer: LlvmWriter,
         rows: list[list[Value]],
         broadcast: Callable[[int], Value],
-        weights: Sequence[tuple[Storage, Expr]],
+        vectors: Sequence[Value],
     ) -> None:
-        halves = [
-            [writer.read(writer.address(storage, offset + half), INT8, 16) for storage, offset in weights]
-            for half in (0, 16)
-        ]
+        halves = [[writer.resize(vector, 16, half) for vector in vectors] for half in (0, 16)]
         for pixel, row in enumerate(rows):
             pair = broadcast(pixel)
             row[:] = [_smmla(writer, block, pair, vector) for block, vector in zip(row, halves[pixel % 2])]

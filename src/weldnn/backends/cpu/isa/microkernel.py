@@ -62,6 +62,8 @@ class Activations(NamedTuple):
     offsets: Callable[..., list[Expr]]
     segments: tuple[int, ...]
     steps: Dim
+    # How far apart the steps lie, if they are not contiguous.
+    stride: int | None = None
 
 
 class Prefetch(NamedTuple):
@@ -76,6 +78,8 @@ class Weights(NamedTuple):
     """Where a panel's weights are, and how far apart its vectors of channels and its steps lie.
 
     `ones` adds a last vector, the same for each segment, whose accumulators get the sums of the activations.
+    `read(step, vector)` makes a vector of weights where a plain load will not do. The steps that it is given
+    are a multiple of `unroll` plus a constant, if the segment's length allows that.
     """
 
     storage: Storage
@@ -84,9 +88,14 @@ class Weights(NamedTuple):
     step_stride: int
     ones: Storage | None = None
     prefetch: Prefetch | None = None
+    read: Callable[[Expr, int], Value] | None = None
+    unroll: int = 1
 
 
 class Microkernel:
+    # For weights that stay packed: their most bits, and how many of them one call of `multiply` may sum.
+    code_bits, longest_sum = 8, 1 << 16
+
     def __init__(self, isa: InstructionSet, dot: DotProduct) -> None:
         self.isa, self.dot = isa, dot
         # The weights that one vector of channels takes in one step.
@@ -145,14 +154,22 @@ class Microkernel:
             variables: Sequence[Value], offsets: list[Expr], before: Expr, first: Expr, count: int
         ) -> None:
             """`count` steps from step `first` of a segment, which has `before` steps of others before it."""
-            rows, starts = get(variables), [at + first * dot.depth for at in offsets]
-            broadcast = self._broadcaster(writer, activations.storage, starts, count)
+            rows, stride = get(variables), activations.stride or dot.depth
+            starts = [at + first * stride for at in offsets]
+            broadcast = self._broadcaster(writer, activations.storage, starts, count, stride)
             for number in range(count):
-                start = (before + first + number) * weights.step_stride + weights.start
-                places = [(weights.storage, start + at * weights.vector_stride) for at in range(width)]
+                step = first + number
+                vectors = [
+                    self._read(writer, weights, before + step, at)
+                    for at in range(width - 1 if weights.ones else width)
+                ]
                 if weights.ones:
-                    places[-1] = weights.ones, (first + number) * self.step_size
-                self._step(writer, rows, functools.partial(broadcast, number), places)
+                    vectors.append(
+                        writer.read(
+                            writer.address(weights.ones, step * self.step_size), dot.weight, self.step_size
+                        )
+                    )
+                self._step(writer, rows, functools.partial(broadcast, number), vectors)
             if prefetch := weights.prefetch:
                 ahead = prefetch.start + (before + first) * prefetch.stride
                 for line in range(math.ceil(prefetch.lines * count)):
@@ -160,7 +177,7 @@ class Microkernel:
             put(variables, rows)
 
         put(results, initial)
-        unroll = self._unrolling(steps)
+        unroll = max(self._unrolling(steps), weights.unroll)
         whole, block = as_expr(steps) // unroll, MATMUL_SUM_BLOCK // unroll
         with contextlib.ExitStack() as loops:
             position: list[Expr] = []
@@ -178,6 +195,12 @@ class Microkernel:
                     emit_steps(outer, offsets, before, step, 1)
         return get(results)
 
+    def _read(self, writer: LlvmWriter, weights: Weights, step: Expr, vector: int) -> Value:
+        if weights.read:
+            return weights.read(step, vector)
+        offset = step * weights.step_stride + weights.start + vector * weights.vector_stride
+        return writer.read(writer.address(weights.storage, offset), self.dot.weight, self.step_size)
+
     def _unrolling(self, steps: Dim) -> int:
         if self.isa.multiplies_by_lane:
             # One 16-byte load of each pixel serves this many steps.
@@ -186,7 +209,7 @@ class Microkernel:
         return 4 if self.isa.registers < 32 and typical(steps) >= 16 else 1
 
     def _broadcaster(
-        self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int
+        self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int, stride: int
     ) -> Callable[[int, int], Value]:
         """A function of a step, out of `count`, and a pixel, which gives its activations in every lane."""
         dot, lanes = self.dot, self.isa.lanes
@@ -194,11 +217,14 @@ class Microkernel:
 
         @functools.cache
         def load(pixel: int, step: int, steps: int) -> Value:
-            return writer.read(writer.address(storage, offsets[pixel] + step * dot.depth), word, steps)
+            return writer.read(writer.address(storage, offsets[pixel] + step * stride), word, steps)
 
         def broadcast(step: int, pixel: int) -> Value:
-            if self.isa.multiplies_by_lane and count > 1:
-                vector = writer.shuffle([load(pixel, 0, count)], [step] * lanes)
+            if self.isa.multiplies_by_lane and count > 1 and stride == dot.depth:
+                together = self._unrolling(count)
+                vector = writer.shuffle(
+                    [load(pixel, step - step % together, together)], [step % together] * lanes
+                )
             else:
                 vector = writer.splat(load(pixel, step, 1), lanes)
             return writer.reinterpret(vector, dot.activation)
@@ -210,11 +236,9 @@ class Microkernel:
         writer: LlvmWriter,
         rows: list[list[Value]],
         broadcast: Callable[[int], Value],
-        weights: Sequence[tuple[Storage, Expr]],
+        vectors: Sequence[Value],
     ) -> None:
-        dot = self.dot
-        vectors = [writer.read(writer.address(*place), dot.weight, self.step_size) for place in weights]
         for pixel, row in enumerate(rows):
             activations = broadcast(pixel)
             for at, vector in enumerate(vectors):
-                row[at] = dot.emit(writer, row[at], activations, vector)
+                row[at] = self.dot.emit(writer, row[at], activations, vector)

@@ -42,6 +42,7 @@ class Neon(InstructionSet):
             self.byte_kernels = [Microkernel(self, DotProduct(INT8, INT8, INT32, 4, _sdot))]
         if "i8mm" in processor.features:
             self.byte_kernels.insert(0, PairedMicrokernel(self))
+        self.code_kernels = [kernel for kernel in self.byte_kernels if kernel is not self.word_kernel]
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from weldnn.backends.cpu.isa.base import FLOAT_DOT, InstructionSet
-from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
+from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Microkernel, Weights
 from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER, LlvmWriter, suffix, typed
@@ -35,11 +35,15 @@ class X86(InstructionSet):
         if features & {"avx512vnni", "avxvnni"}:
             self.word_kernel = Microkernel(self, DotProduct(INT16, INT16, INT32, 2, self._vnni))
             self.byte_kernels = [Microkernel(self, DotProduct(UINT8, INT8, INT32, 4, self._vnni))]
+            self.code_kernels = [Microkernel(self, DotProduct(INT8, UINT8, INT32, 4, self._swapped_vnni))]
         else:
             pmaddwd = DotProduct(INT16, INT16, INT32, 2, self._pmaddwd, instructions=2)
             self.word_kernel = Microkernel(self, pmaddwd)
             # vpmaddubsw would be faster, but it saturates.
             self.byte_kernels = [self.word_kernel]
+            self.code_kernels = [_ShortSums(self)] if self.lanes > 4 else []
+        self.code_rows = 6 if self.registers == 32 else 4
+        self.permuted_entries = self.lanes if self.lanes > 4 else 0
         if "avx512bf16" in features:
             self.bfloat_kernels = [Microkernel(self, DotProduct(BFLOAT16, BFLOAT16, FLOAT32, 2, _vdpbf16ps))]
 
@@ -51,6 +55,15 @@ class X86(InstructionSet):
         instruction = "vpdpbusd" if activations.dtype.size == 1 else "vpdpwssd"
         name = f"x86.avx512.{instruction}.{32 * self.lanes}"
         return writer.intrinsic(name, INT32, self.lanes, accumulator, activations, weights)
+
+    def _swapped_vnni(
+        self, writer: LlvmWriter, accumulator: Value, activations: Value, codes: Value
+    ) -> Value:
+        return self._vnni(writer, accumulator, codes, activations)
+
+    def permute(self, writer: LlvmWriter, table: Value, indices: Value) -> Value:
+        name = "x86.avx512.permvar.sf.512" if self.lanes == 16 else "x86.avx2.permps"
+        return writer.intrinsic(name, FLOAT32, self.lanes, table, indices)
 
     def _pmaddwd(self, writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
         name = self._name("pmaddw.d" if self.lanes == 16 else "pmadd.wd", "pmadd.wd")
@@ -116,6 +129,36 @@ class X86(InstructionSet):
         writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(ours.text, POINTER))
         yield
         writer.intrinsic("x86.sse.ldmxcsr", None, 1, Value(saved.text, POINTER))
+
+
+class _ShortSums(Microkernel):
+    """Without VNNI, vpmaddubsw and sums of 16 bits, which 32 codes of 4 bits cannot overflow."""
+
+    code_bits, longest_sum = 4, 32
+
+    def __init__(self, isa: X86) -> None:
+        super().__init__(isa, DotProduct(INT8, UINT8, INT32, 4, self._add_pairs, instructions=2))
+        self._pmaddubsw = isa._name("pmaddubs.w" if isa.lanes == 16 else "pmadd.ub.sw", "")
+        self._widen = isa.word_kernel.dot.emit
+
+    def _add_pairs(self, writer: LlvmWriter, accumulator: Value, activations: Value, codes: Value) -> Value:
+        lanes = self.isa.lanes
+        pairs = writer.intrinsic(self._pmaddubsw, INT16, 2 * lanes, codes, activations)
+        before = writer.reinterpret(writer.splat(accumulator, lanes), INT16)
+        return writer.reinterpret(writer.primitive("add", INT16, (before, pairs)), INT32)
+
+    def multiply(
+        self, writer: LlvmWriter, initial: Accumulators, activations: Activations, weights: Weights
+    ) -> Accumulators:
+        zeros = [[writer.literal(0, INT32)] * len(row) for row in initial]
+        ones = writer.splat(writer.literal(1, INT16), 2 * self.isa.lanes)
+        return [
+            [
+                self._widen(writer, start, writer.reinterpret(short, INT16), ones)
+                for start, short in zip(*rows)
+            ]
+            for rows in zip(initial, super().multiply(writer, zeros, activations, weights))
+        ]
 
 
 def _vdpbf16ps(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules import layer, matmul, pipeline, winograd
-from weldnn.backends.cpu.schedules.attention import attention_kernel, is_attention
+from weldnn.backends.cpu.schedules.attention.quantized import attention_kernel, is_attention
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
 from weldnn.backends.cpu.schedules.layer import Layer
@@ -58,7 +58,24 @@ def _is_tuned(node: Node) -> bool:
 
 def _reads_once(node: Node, tensor: Tensor) -> bool:
     """Tuned schedules copy their data into a buffer, unless they can read it in place."""
+    if node.op.name in ("WeightOnlyMatMul", "Attention"):
+        return tensor is node.inputs[0]
     return _is_tuned(node) and tensor not in node.inputs[2:]
+
+
+def _fused_operator(group: Group, isa: InstructionSet) -> ScheduledKernel | None:
+    """Few models have these operators, so their schedules are imported on demand."""
+    if group.anchor.op.name == "WeightOnlyMatMul":
+        from weldnn.backends.cpu.schedules import packed_codes, weight_only
+
+        return (
+            None if packed_codes.refusal(group.anchor, isa) else weight_only.WeightOnly(group, isa).kernel()
+        )
+    if group.anchor.op.name == "Attention":
+        from weldnn.backends.cpu.schedules.attention import choice, operands
+
+        return None if operands.refusal(group.anchor) else choice.attention_kernel(group, isa)
+    return None
 
 
 def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | Group]:
@@ -83,6 +100,8 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | 
             from weldnn.backends.cpu.schedules import measuring
 
             kernels += measuring.kernels(group)
+        elif kernel := _fused_operator(group, isa):
+            kernels.append(kernel)
         elif isinstance(group.anchor.op, Procedure):
             from weldnn.backends.cpu.schedules import procedures
 

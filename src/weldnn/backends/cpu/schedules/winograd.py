@@ -341,7 +341,7 @@ class Winograd:
 
             vectors = panel * self.tile.vectors, (panel + 1) * self.tile.vectors
             for_channels(writer, self.channels, 1, emit_vector, vectors)
-            by_pixel = writer.bind(writer.sum_each([writer.get(local) for local in magnitudes]))
+            by_pixel = writer.bind(writer.combine_each("add", [writer.get(local) for local in magnitudes]))
             inside = select((lane(size) < extent[1]) & (row < extent[0]), by_pixel, math.inf)
             writer.assign(smallest, minimum(writer.value_of(smallest), inside))
             writer.assign(largest, maximum(writer.value_of(largest), by_pixel))

@@ -1,4 +1,4 @@
-"""Attention as one kernel, so that each head's scores stay in the cache.
+"""Written-out attention, such as a quantised one, as one kernel, with a head's scores in the cache.
 
 for each head:
     scores = queries x keys              # into this thread's scratch memory

@@ -1,0 +1,1 @@
+"""Schedules for attention. None stores the scores of more than a block of keys."""
