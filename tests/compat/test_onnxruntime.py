@@ -84,6 +84,19 @@ def test_a_session_as_applications_set_it_up(path, batch):
             assert_close(*pair)
 
 
+@pytest.mark.parametrize("second", ["", ", float[n] same"])
+def test_an_output_has_the_sizes_that_only_the_file_knows(second):
+    data = onnx_bytes(
+        f"""g (float[n] x, int64[1] ends) => (float[4] y{second}) {{
+        y = Slice(x, start, ends) same = Neg(x)
+    }}""",
+        start=np.int64([0]),
+    )
+    ours, theirs = (engine.InferenceSession(data) for engine in (stand_in, onnxruntime))
+    assert description(ours)[0] == description(theirs)[0]
+    assert ours.get_outputs()[0].shape == [4]
+
+
 class Subclass(stand_in.InferenceSession):
     def __init__(self, path, **options):
         super().__init__(path, **options)
@@ -298,7 +311,7 @@ def test_terminate_stops_a_run_that_is_under_way(engine):
     options.log_severity_level, x = 4, noise(64)
     assert_close(session.run(None, {"trips": np.array(1), "x": x}, options)[0], np.cos(x))
     threading.Timer(0.05, setattr, (options, "terminate", True)).start()
-    for trips in (10**12, 1):
+    for trips in (10**9, 1):
         with pytest.raises(engine.capi.onnxruntime_pybind11_state.Fail, match="terminate flag"):
             session.run(None, {"trips": np.array(trips), "x": x}, options)
     options.terminate = False

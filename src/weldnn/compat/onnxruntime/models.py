@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weldnn.compat.onnxruntime.options import SessionOptions
-from weldnn.compat.onnxruntime.source import SessionSource
+from weldnn.compat.onnxruntime.source import SessionSource, merged
 from weldnn.errors import InputError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import platform
@@ -50,7 +50,7 @@ class SessionModels(dict[tuple[str, ...], Model]):
         self.interface = source.checked_interface(self._options)
         # "auto" chooses its device by running the model.
         if len(self.interface.outputs) == 1 or "auto" in backends:
-            self.interface, self.devices = self[()].interface, list(self[()].devices)
+            self.interface, self.devices = merged(self.interface, self[()].interface), list(self[()].devices)
         else:
             self.devices = list(open_backends(backends, self._options)[0])
 

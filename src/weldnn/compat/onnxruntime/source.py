@@ -86,7 +86,7 @@ class SessionSource(Source):
             except (NeedsStaticShapes, NeedsInputValue):
                 return described
             external = {location: self.external_digest(location) for location in file.external_files}
-            return records.Module(file.interface, options.tune, external)
+            return records.Module(merged(described.interface, file.interface), options.tune, external)
 
     def save(self, path: str) -> None:
         """Write the model, with the supplied initialisers in it, unless it needs files of external data."""
@@ -98,3 +98,17 @@ class SessionSource(Source):
                 tensor.CopyFrom(onnx.numpy_helper.from_array(self._initializers[tensor.name], tensor.name))
         if not any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
             onnx.save(model, path, "protobuf")
+
+
+def merged(declared: Interface, inferred: Interface) -> Interface:
+    """The inferred interface, with the sizes that the file declares for outputs where inference finds none.
+
+    The model's own interface distrusts those, but ONNX Runtime reports them, and applications read them.
+    """
+    outputs = []
+    for stated, info in zip(declared.outputs, inferred.outputs):
+        if stated.shape and info.shape and len(stated.shape) == len(info.shape):
+            shape = tuple(other if size is None else size for size, other in zip(info.shape, stated.shape))
+            info = dataclasses.replace(info, shape=shape)
+        outputs.append(info)
+    return dataclasses.replace(inferred, outputs=tuple(outputs))
