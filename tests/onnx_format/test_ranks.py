@@ -134,7 +134,9 @@ def test_three_ranks_and_a_branch_on_the_rank(backend):
     )
     is_matrix = m.Equal(m.Size(m.Shape(y)), 2)
     z = choose(m, is_matrix, lambda b: [b.Transpose(y, perm=[1, 0])], lambda b: [b.Unsqueeze(y, [0])])
-    m.output(m.Mul(y, y), z).check(backend, feeds=[{x: ONE}, {x: NONE}])
+    m.output(m.Mul(y, y), z, m.Expand(1.0, m.Concat([2], m.Shape(y), axis=0))).check(
+        backend, feeds=[{x: ONE}, {x: NONE}]
+    )
 
 
 def test_a_branch_may_give_a_size_of_a_tensor_that_it_does_not_take(backend):

@@ -60,28 +60,24 @@ def conditional(
     """
     if condition.value is not None:
         return list((chosen if condition.value else otherwise)(scope, *operands))
-    sides = [Subgraph(scope, {condition: truth}) for truth in (True, False)]
     flags = condition, apply(scope.graph, "not", condition)
-    results: list[list[Any] | None] = []
-    errors = []
-    for side, branch, other_flag in zip(sides, (chosen, otherwise), flags[::-1]):
+    sides, results, errors = [], [], []
+    for truth, branch in ((True, chosen), (False, otherwise)):
+        side = Subgraph(scope, {condition: truth})
         try:
             with side.building():
-                results.append(
-                    [merged(side.scope, v) for v in branch(side.scope, *map(side.captured, operands))]
-                )
+                results.append(list(branch(side.scope, *map(side.captured, operands))))
         except InvalidModelError as error:
             # A branch may be there for other ranks or lengths than ours. It is only wrong to take it.
-            results.append(None)
-            sides[sides.index(side)] = Subgraph(scope)
-            errors.append((other_flag, error))
-    if len(errors) == 2:
+            side = Subgraph(scope)
+            errors.append((truth, error))
+        sides.append(side)
+    if not results:
         raise errors[0][1]
-    for flag, cause in errors:
-        require_of_data(scope, flag, str(cause))
-    first, second = (
-        own if own is not None else [_UNREACHED] * len(other or ()) for own, other in (results, results[::-1])
-    )
+    for truth, cause in errors:
+        require_of_data(scope, flags[1 if truth else 0], str(cause))
+        results.insert(0 if truth else 1, [_UNREACHED] * len(results[0]))
+    first, second = results
     require(len(first) == len(second), f"the branches give {len(first)} and {len(second)} results")
     junction = _Junction(scope, sides, flags)
     pending = [junction.join(pair, merge) for pair in zip(first, second)]
@@ -103,33 +99,46 @@ class _Junction:
 
     def join(self, pair: Sequence[Any], merge: bool) -> Callable[[], Any]:
         """A function that gives the joint result, once `finish` has been called."""
-        reached = [(side, value) for side, value in zip(self._sides, pair) if value is not _UNREACHED]
-        for _, value in reached:
-            if not isinstance(value, Tensor | Composite):
+        for value in pair:
+            if not isinstance(value, Tensor | Composite) and value is not _UNREACHED:
                 # An output that cannot be made. The scope reports it if a node uses it.
                 return lambda: None if isinstance(value, np.ndarray) else value
-        if not merge and all(isinstance(value, Tensor) and not value.dtype.is_float for value in pair):
-            first, second = (side.lifted(value) for side, value in reached)
-            if first and second and is_known(first) and is_known(second) and not _are_equal(first, second):
-                return lambda: Alternatives(self._flags, (first, second))
+        if not merge and (known := self._known_integers(pair)):
+            return lambda: known
+        reached = {}
         structure: structures.Structure = {}
-        for side, value in reached:
-            structure = structures.merged(structure, structures.structure_of(value, side.local_sizes))
-        types = structures.tensor_types(structure)
-        columns = []
         for side, value in zip(self._sides, pair):
+            if value is not _UNREACHED:
+                with side.building():
+                    reached[side] = merged(side.scope, value)
+                own = structures.structure_of(reached[side], side.local_sizes)
+                structure = structures.merged(structure, own)
+        types = structures.tensor_types(structure)
+        columns: list[list[Tensor | None]] = [[None] * len(types) for _ in pair]
+        for side, value in reached.items():
             with side.building():
-                columns.append(
-                    [None] * len(types)
-                    if value is _UNREACHED
-                    else structures.flattened(side.graph, value, structure)
-                )
+                columns[self._sides.index(side)] = structures.flattened(side.graph, value, structure)
         places = [
             self._lifted(tensors) or self._passed(tensors, kind) for *tensors, kind in zip(*columns, types)
         ]
         return lambda: structures.rebuilt(
             self._graph, (self._results[at] if isinstance(at, int) else at for at in places), structure
         )
+
+    def _known_integers(self, pair: Sequence[Any]) -> AnyValue | None:
+        """The results as alternatives of the outer graph, if each is integers that reading knows."""
+        flags, options = [], []
+        for side, side_flag, value in zip(self._sides, self._flags, pair):
+            for flag, option in structures.flagged_options(side.graph, value):
+                if not isinstance(option, Tensor) or option.dtype.is_float or not is_known(option):
+                    return None
+                outer_flag, outer_option = side.lifted(flag), side.lifted(option)
+                if outer_flag is None or outer_option is None:
+                    return None
+                flags.append(side_flag if flag.value else apply(self._graph, "and", side_flag, outer_flag))
+                options.append(outer_option)
+        is_one = all(_are_equal(options[0], option) for option in options)
+        return options[0] if is_one else Alternatives.of(flags, options)
 
     def _lifted(self, tensors: Sequence[Tensor | None]) -> Tensor | None:
         """The joint tensor, if it takes no branch. A side that gives None does not care what it is."""

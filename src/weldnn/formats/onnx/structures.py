@@ -88,6 +88,10 @@ def options_of(value: AnyValue) -> Sequence[AnyValue]:
     return value.options if isinstance(value, Alternatives) else [value]
 
 
+def flagged_options(graph: Graph, value: AnyValue) -> Iterator[tuple[Tensor, AnyValue]]:
+    return zip(value.flags if isinstance(value, Alternatives) else [graph.constant(True)], options_of(value))
+
+
 def structure_of(value: AnyValue, local: Collection[Expr] = ()) -> Structure:
     return {form.key: form for form in (form_of(option, local) for option in options_of(value))}
 
@@ -134,8 +138,7 @@ def flattened(graph: Graph, value: AnyValue, structure: Structure) -> list[Tenso
 
     No two of the value's options may have the same key.
     """
-    flags = value.flags if isinstance(value, Alternatives) else [graph.constant(True)]
-    given = {form_of(option).key: (flag, option) for flag, option in zip(flags, options_of(value))}
+    given = {form_of(option).key: (flag, option) for flag, option in flagged_options(graph, value)}
     tensors: list[Tensor | None] = []
     if len(structure) > 1:
         tensors += [given[key][0] if key in given else graph.constant(False) for key in structure]
