@@ -53,6 +53,7 @@ _FAMILIES = (
         "sequences",
         "patches",
         "withdrawn",
+        "trees",
     ),
 )
 _RANDOM_OPERATORS = {
