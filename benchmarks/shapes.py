@@ -1,9 +1,13 @@
 """Runs two models with free dimensions at 40 sizes, each for the first time, beside ONNX Runtime.
 
     python benchmarks/shapes.py [--only ppocr minilm] [--threads 1] [--more 460]
+    python benchmarks/shapes.py --stalls [--only smollm2 wav2vec2] [--threads 1] [--models DIR]
 
 Each engine loads the model in a new process and then runs every size once. With --more, weldnn goes on
 through that many further sizes, and its peak memory and its cache are shown before and after.
+
+--stalls asks of decoders and audio models whether any new size takes over twice as long as a repeat.
+stalls.py says where their files come from.
 """
 
 import argparse
@@ -14,6 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import stalls
 from programs import page_tensor
 from suite import add_models_option, model_path
 
@@ -88,7 +93,10 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of models' names")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--more", type=int, default=0)
+    parser.add_argument("--stalls", action="store_true")
     chosen = parser.parse_args()
+    if chosen.stalls:
+        sys.exit(not stalls.report(chosen.models, chosen.only, chosen.threads))
     holds = True
     for name in (name for name in MODELS if any(word in name for word in chosen.only)):
         path = model_path(chosen.models, name)
