@@ -177,6 +177,37 @@ def test_thin_outputs(dtype, has_free_sizes, seed):
     assert {"direct", "pointwise", "depthwise"} <= {schedule.split()[0] for schedule in schedules}
 
 
+def _widely_padded(case):
+    """Even an empty image gives results."""
+    case.output(convolution(case, _image(case, 16), (3, 3), 16, padding=[[2, 1], [1, 3]]))
+
+
+def _attention(case):
+    queries, keys = (case.input([3, length, 8], [0, 1]) for length in (5, 19))
+    scores = case.call("matmul", queries, case.call("transpose", keys, (0, 2, 1)))
+    case.output(case.call("matmul", case.call("softmax", scores), keys))
+
+
+@pytest.mark.parametrize(
+    ("network", "is_wanted", "schedule", "dtype"),
+    [
+        (_widely_padded, in_squares(4), "winograd", "float32"),
+        (_widely_padded, by_rows, "direct", "float32"),
+        (_widely_padded, by_rows, "direct", "int8"),
+        (_block, by_rows, "depthwise", "int8"),
+        (_run_time_product, as_matrices, "matmul", "float32"),
+        (_run_time_product, as_matrices, "matmul", "int8"),
+        (_attention, as_matrices, "attention", "float32"),
+    ],
+)
+def test_empty_axes(network, is_wanted, schedule, dtype, seed):
+    case = Case(f"empty {seed}", dtype, has_free_sizes=True)
+    case.has_empty_axes = True
+    network(case)
+    assert schedule in " ".join(case.force(is_wanted)[1])
+    assert any(not array.size for feed, _ in case.expectations for array in feed.values())
+
+
 @pytest.mark.parametrize("zero_points", [(0,), (255,), (0, 255, 128)], ids=str)
 def test_unsigned_weights_that_need_nine_bits(zero_points, seed):
     case = Case(seed, "uint8", seed % 2 == 1, zero_points)

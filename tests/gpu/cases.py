@@ -110,13 +110,15 @@ def check_procedures(device):
 CASES = {case.__name__: case for case in (products, bottleneck, excitation, attention)}
 
 
-def make_trial(case, dtype, seed=0, is_small=False):
+def make_trial(case, dtype, seed=0, is_small=False, has_empty_axes=False):
     trial = Trial(random.Random(f"{case} {dtype} {seed}"), dtype)
     if is_small:
         trial.has_free_sizes = False
         trial.image = lambda extent, channels: Trial.image(
             trial, [min(size, 9) for size in extent], channels, 1
         )
+    if has_empty_axes:
+        trial.has_free_sizes = trial.has_empty_axes = True
     CASES[case](trial)
     return trial
 

@@ -27,6 +27,17 @@ def test_any_candidate_is_right(case, dtype, seed, device):
 
 @pytest.mark.parametrize("device", ["opencl", "cuda"])
 @pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("case", ["attention", "bottleneck"])
+def test_empty_axes(case, seed, device):
+    require(device)
+    trial = make_trial(case, "float32", seed, has_empty_axes=True)
+    with any_candidate(seed):
+        trial.check(backends=[device])
+    assert any(not array.size for feed, _ in trial.expectations for array in feed.values())
+
+
+@pytest.mark.parametrize("device", ["opencl", "cuda"])
+@pytest.mark.parametrize("seed", seeds(1))
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "float16"])
 @pytest.mark.parametrize("case", ["products", "bottleneck"])
 def test_matrix_units(case, dtype, seed, device):

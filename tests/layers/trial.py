@@ -98,6 +98,7 @@ class Trial:
         self.net = weldnn.Network(self.layout)
         self.definitions = Definitions(self.layout)
         self.channel_axis = self.definitions.channel_axis
+        self.has_empty_axes = False
         self.inputs, self.steps, self.outputs = [], [], []
         # Results that pass through a float sum, whose order differs between devices.
         self.inexact = set()
@@ -250,6 +251,17 @@ class Trial:
         changes = [lambda size: size, lambda size: size + 6, lambda size: (size - 1) % 2 + 1]
         return [resized(change) for change in changes[: 3 if self.has_free_sizes else 1]]
 
+    def _empty_feeds(self):
+        """The trial's inputs with each free size at 0 in turn."""
+        labels = sorted({size for *_, shape in self.inputs for size in shape if isinstance(size, str)})
+        return [
+            {
+                name: array[*(slice(0 if size == label else None) for size in shape)]
+                for name, _, array, shape in self.inputs
+            }
+            for label in labels
+        ]
+
     @functools.cached_property
     def expectations(self):
         """Pairs of inputs and outputs. They come from a run that stores every value, and so fuses nothing.
@@ -265,7 +277,7 @@ class Trial:
                     self.net.output(traced.name, traced.value)
         unfused = self.net.compile(backends=["reference"], rounding=self.rounding)
         pairs = []
-        for feed in self._feeds():
+        for feed in self._feeds() + (self._empty_feeds() if self.has_empty_axes else []):
             try:
                 arrays = unfused.run(feed)
             except weldnn.InputError:
@@ -274,7 +286,8 @@ class Trial:
                     raise
                 continue
             arrays |= {traced.name: feed[name] for name, traced, _, _ in self.inputs}
-            for step in self.steps:
+            # The definitions take no empty arrays.
+            for step in self.steps if all(array.size for array in feed.values()) else ():
                 self._check_step(step, arrays)
             pairs.append((feed, {traced.name: arrays[traced.name] for traced in self.outputs}))
         return pairs
