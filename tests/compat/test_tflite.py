@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from ai_edge_litert import interpreter as litert
+from runtime.models import counting_compilations
 from support import assert_close, missing_reason, random_array
 from tflite_writer import ModelWriter, Type, invoke
 
@@ -52,6 +53,18 @@ def test_resizing_before_every_run(both):
         assert_close(*(invoke(interpreter, [images(count)])[0] for interpreter in both))
         models.append(both[0].weldnn_model)
     assert models[1] is models[2] and models[0] is models[3] and models[5] is models[6]
+
+
+def test_only_the_first_resize_compiles(data, monkeypatch):
+    monkeypatch.setenv("WELDNN_CACHE_MB", "0")
+    interpreter, counts = tflite.Interpreter(model_content=data), []
+    with counting_compilations() as compiled:
+        for count in (3, 4, 1, 9, 3, 2):
+            interpreter.resize_tensor_input(IMAGE, [count, 5])
+            interpreter.allocate_tensors()
+            assert invoke(interpreter, [images(count)])[0].shape == (count, 4)
+            counts.append(compiled.call_count)
+    assert set(counts) == {2}
 
 
 def test_a_resize_that_fails_can_be_undone(both):

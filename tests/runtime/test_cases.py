@@ -135,6 +135,19 @@ def test_size_arithmetic(arithmetic, backend, cache_folder):
     assert not any(compilations(data, backend, [{"x": noise(n)} for n in (3, 4, 5, 8, 17, 50)]))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("opset", [9, 10, 13])
+def test_resize_scales_that_are_quotients_of_sizes(opset, mode, backend, cache_folder):
+    m = Sketch(opset, free=True)
+    x, like = m.input(1, 2, "4", "5"), m.input(1, 2, "8", "20")
+    scales = m.Div(*(m.Cast(m.Shape(each), to=1) for each in (like, x)))
+    resize = m.Upsample if opset == 9 else m.Resize
+    data = m.output(resize(x, *[None] * (opset > 10), scales, mode=mode)).data()
+    shapes = [((4, 5), (8, 20)), ((8, 4), (12, 7)), ((1, 2), (3, 2))]
+    feeds = [{x: noise(1, 2, *old), like: noise(1, 2, *new)} for old, new in shapes]
+    assert not any(compilations(data, backend, feeds))
+
+
 def test_a_division_of_sizes_rounds_towards_zero(backend):
     body = "size = Shape(x) less = Sub(size, five) y = Div(less, two)"
     data = onnx_bytes(f"g (float[n] x) => (int64[1] y) {{ {body} }}", two=[2], five=[5])
@@ -264,7 +277,16 @@ def test_an_unknown_operator_in_either_branch_is_refused_on_loading():
 
 def test_what_follows_a_wait_for_the_inputs_is_refused_on_loading():
     m = Sketch(free=True)
-    summed = m.ReduceSum(m.input("4", "5"), m.input(value=[0], dtype=np.int64))
-    m.output(m.Squeeze(m.NonZero(summed)))
+    summed = m.ReduceSum(m.input("4", "5", 1), m.input(value=[0], dtype=np.int64))
+    m.output(m.DFT(m.Compress(summed, m.input("5", dtype=bool), axis=1)))
     with pytest.raises(weldnn.UnsupportedModelError, match="depends on data"):
         weldnn.load(m.data())
+
+
+def test_a_size_from_data_that_only_a_kernel_needs_is_refused_on_loading():
+    """A mean in fixed point has its count compiled in."""
+    m, encoding = Sketch(free=True), (0.1, np.int8(0))
+    hits = m.Compress(m.input("6", 4, dtype=np.int8), m.input("6", dtype=bool), axis=0)
+    m.output(m.QuantizeLinear(m.ReduceMean(m.DequantizeLinear(hits, *encoding), [0]), *encoding))
+    with pytest.raises(weldnn.UnsupportedModelError, match="depends on data"):
+        weldnn.load(m.data(), rounding="fixed_point")

@@ -68,7 +68,8 @@ def test_threads_that_bring_one_new_shape_compile_it_once(cache_folder):
     model = weldnn.load(reshaping_tflite(-1))
     with counting_compilations() as compiled, concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: next(iter(model.run(noise(5, 2, 3)).values())).tolist(), range(4)))
-    assert compiled.call_count == 1 and all(result == results[0] for result in results)
+    # One program for that shape, and one with a free batch.
+    assert compiled.call_count == 2 and all(result == results[0] for result in results)
 
 
 def test_closing_under_running_threads(backend, wide_model):

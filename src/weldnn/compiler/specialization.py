@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -24,6 +25,8 @@ from weldnn.runtime.sources import Source
 
 _Result = TypeVar("_Result")
 _MOST_NAMED = 3
+# In characters. The formula of a size deep in a network may have thousands.
+_LONGEST_REASON = 120
 _DEPENDS_ON_DATA = "a size that depends on data is needed to compile"
 
 
@@ -55,9 +58,11 @@ def specialize(
 ) -> _Result:
     """Read and compile the model, and narrow the case until that works. It may raise `Deferred`."""
     while True:
+        is_read, further = False, None
         try:
             with case.reading():
                 file = source.read(request)
+            is_read = True
             if case.hints is not None:
                 _check_hints(file, case)
             return compile_file(file)
@@ -68,7 +73,11 @@ def specialize(
             if case.narrow(error):
                 continue
             if case.hints is not None or not (case.sizes or case.waits_for):
-                raise UnsupportedModelError(f"{_DEPENDS_ON_DATA}: {error}") from None
+                reason = textwrap.shorten(str(error), _LONGEST_REASON, placeholder=" ...")
+                raise UnsupportedModelError(f"{_DEPENDS_ON_DATA}: {reason}") from None
+            # If a pass or a backend needs a size from data, only compiling tells whether fixed shapes help.
+            if is_read and not case.is_about_inputs(error):
+                further = compile_file
             sizes = _listed([case.probe_of(size) for size in case.involved(error)])
             deferred = Deferred(case.waits_for or f"it needs code for each {sizes}")
         except NeedsInputValue as error:
@@ -78,7 +87,7 @@ def specialize(
                 raise
             deferred = Deferred("typical inputs do not fit it, so it waits for real ones")
         if case.hints is None:
-            _check_support(source, request)
+            _check_support(source, request, further)
         raise deferred
 
 
@@ -110,15 +119,20 @@ def _check_hints(file: ModelFile, case: Case) -> None:
             raise InvalidModelError(message)
 
 
-def _check_support(source: Source, request: ReadRequest) -> None:
+def _check_support(
+    source: Source, request: ReadRequest, further: Callable[[ModelFile], object] | None
+) -> None:
     """Refuse now a model that its first run would refuse.
 
-    It is read for made-up inputs. Those may be at fault themselves, so only a refusal that repeats counts.
+    It is read for made-up inputs, and handed to `further`. Those inputs may be at fault themselves, so only a
+    refusal that repeats counts.
     """
     refusals = []
     for guess in _GUESSES:
         try:
-            _read_with(source, request, guess)
+            file = _read_with(source, request, guess)
+            if file and further:
+                further(file)
             return
         except NeedsStaticShapes:
             refusals.append(_DEPENDS_ON_DATA)
@@ -130,21 +144,20 @@ def _check_support(source: Source, request: ReadRequest) -> None:
             raise UnsupportedModelError(refusals[-1])
 
 
-def _read_with(source: Source, request: ReadRequest, guess: _Guess) -> None:
+def _read_with(source: Source, request: ReadRequest, guess: _Guess) -> ModelFile | None:
     inputs = {info.name: info for info in source.describe(request).inputs}
     shapes: dict[str, tuple[int, ...]] = {}
     for name, info in inputs.items():
         # Without a rank there is nothing to go by.
         if (shape := request.shapes.get(name, info.shape_signature or info.shape)) is None:
-            return
+            return None
         shapes[name] = tuple(
             size if isinstance(size, int) and size >= 0 else guess.size(axis, len(shape))
             for axis, size in enumerate(shape)
         )
     while True:
         try:
-            source.read(request := dataclasses.replace(request, shapes=shapes))
-            return
+            return source.read(dataclasses.replace(request, shapes=shapes))
         except NeedsInputValue as error:
             value = np.full(shapes[error.name], guess.value, inputs[error.name].dtype)
             request = dataclasses.replace(request, values={**request.values, error.name: value})

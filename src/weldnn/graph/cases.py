@@ -90,8 +90,11 @@ class Case:
 
     def involved(self, error: NeedsStaticShapes) -> list[Expr]:
         """The free dimensions of the inputs that `error` is about. A size from data may depend on any."""
+        return symbols_of(*error.sizes) if self.is_about_inputs(error) else list(self.sizes)
+
+    def is_about_inputs(self, error: NeedsStaticShapes) -> bool:
         own = symbols_of(*error.sizes)
-        return own if own and self.sizes.keys() >= set(own) else list(self.sizes)
+        return bool(own) and self.sizes.keys() >= set(own)
 
     def probe_of(self, size: Expr) -> Probe:
         return next(each.probe for each in self.bindings.values() if each.symbol == size.data.name)

@@ -216,6 +216,8 @@ class Model:
         ):
             raise InputError("tensors on a device need a model with only tensors of known rank at both ends")
         if variant.program and not variant.inputs_read and len(named) == len(self.inputs):
+            for name, tensor in named.items():
+                arrays.check_shape(name, tuple(tensor.shape), self._allowed_shapes[name], self._hint)
             variant, sizes = variants.select(named)
         program = variant.program
         if (

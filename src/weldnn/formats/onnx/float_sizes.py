@@ -5,7 +5,7 @@ Only integer arithmetic on free dimensions can be a dimension itself.
 
 from __future__ import annotations
 
-from weldnn.expr import INDEX, Expr, cast, constant, select, transform
+from weldnn.expr import INDEX, Dim, Expr, as_dim, cast, constant, is_dimension, select, transform
 from weldnn.expr.arithmetic import binary
 from weldnn.graph import Graph, Literal, Tensor
 
@@ -21,6 +21,16 @@ def as_integer_arithmetic(graph: Graph, tensor: Tensor) -> Tensor:
         return tensor
     values = tuple(transform(value, _without_floats) for value in tensor.op.values)
     return graph.add(Literal(tensor.type, values))
+
+
+def scaled_length(length: Dim, scale: Expr) -> Dim | None:
+    """`length` times a float that is a quotient of sizes, if that is a whole number for any sizes."""
+    if scale.op != "divide" or not all(parts := [_fraction(arg, _MOST_STEPS) for arg in scale.args]):
+        return None
+    (dividend, dividend_unit), (divisor, divisor_unit) = filter(None, parts)
+    numerator, denominator = length * dividend * divisor_unit, divisor * dividend_unit
+    result = numerator // denominator
+    return as_dim(result) if result * denominator is numerator and is_dimension(result) else None
 
 
 def _without_floats(value: Expr) -> Expr:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
 from weldnn.expr import Dim, float_type
+from weldnn.formats.onnx.float_sizes import scaled_length
 from weldnn.formats.onnx.node import OnnxNode, converts, distinct_axes
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.formats.onnx.values import Composite
-from weldnn.graph import Tensor, require
+from weldnn.graph import Literal, Tensor, decide, require
 from weldnn.ops import resize, sampling, spatial
 
 # What a resize does to one axis: its new size, its scale if one is stated, and its region of interest.
@@ -33,6 +35,15 @@ def _floats(node: OnnxNode, position: int) -> list[float]:
     return node.constant(position).astype(float).ravel().tolist()
 
 
+def _sizes_behind_scales(node: OnnxNode, position: int, lengths: Sequence[Dim]) -> tuple[Dim, ...]:
+    """Before opset 11 a resize took only scales, so exporters divide the sizes they want by the free ones."""
+    scales = node.optional(position) if isinstance(node.value(position), Tensor) else None
+    if scales is None or not isinstance(scales.op, Literal) or scales.shape != (len(lengths),):
+        return ()
+    sizes = [n if scale == 1 else scaled_length(n, scale) for n, scale in zip(lengths, scales.op.values)]
+    return () if None in sizes else tuple(size for size in sizes if size is not None)
+
+
 def _resized(node: OnnxNode, source: Tensor, targets: dict[int, _AxisResize], **options: Any) -> Tensor:
     changed = {
         axis: (size, scale, region)
@@ -53,16 +64,22 @@ def _resized(node: OnnxNode, source: Tensor, targets: dict[int, _AxisResize], **
 
 @converts("Upsample")
 def upsample(node: OnnxNode) -> Tensor:
-    scales = node.attribute("scales", AttributeProto.FLOATS, None) or _floats(node, 1)
-    require(len(scales) == node[0].rank, f"there are {len(scales)} scales, wanted {node[0].rank}")
-    targets = {
-        axis: (resize.scaled_size(length, scale), scale, (0.0, 1.0))
-        for axis, (length, scale) in enumerate(zip(node[0].shape, scales))
-    }
+    lengths = node[0].shape
+    sizes = _sizes_behind_scales(node, 1, lengths)
+    scales: list[Any] = (
+        [None] * len(sizes) or node.attribute("scales", AttributeProto.FLOATS, None) or _floats(node, 1)
+    )
+    require(len(scales) == len(lengths), f"there are {len(scales)} scales, wanted {len(lengths)}")
+    sizes = sizes or tuple(map(resize.scaled_size, lengths, scales))
+    targets = {axis: (size, scale, (0.0, 1.0)) for axis, (size, scale) in enumerate(zip(sizes, scales))}
     mode = node.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
     options = {"mode": mode, "coordinates": "asymmetric"}
     # The nearest pixel is found by rounding up on the axes that shrink, and down on the others.
-    shrunk = {axis: targets.pop(axis) for axis, scale in enumerate(scales) if mode == "nearest" and scale < 1}
+    shrunk = {
+        axis: targets.pop(axis)
+        for axis, scale in enumerate(scales)
+        if mode == "nearest" and (decide(sizes[axis] < lengths[axis]) if scale is None else scale < 1)
+    }
     source = _resized(node, node[0], shrunk, rounding="ceil", **options)
     return _resized(node, source, targets, rounding="floor", **options)
 
@@ -74,10 +91,11 @@ def resize_axes(node: OnnxNode) -> Tensor:
     source, coordinates = node[0], node.choice("coordinate_transformation_mode", *resize.COORDINATES)
     axes = distinct_axes(node.integers("axes", range(source.rank)), source.rank)
     lengths = [source.shape[axis] for axis in axes]
+    scaled = _sizes_behind_scales(node, 2, lengths)
     sizes = node.sizes(node[3]) if node.optional(3) else ()
-    scales: list[Any] = _floats(node, 2)
+    scales: list[Any] = [None] * len(scaled) or _floats(node, 2)
     require(not (sizes and scales), "there are both scales and sizes, wanted one of them")
-    scales = scales or [None] * len(sizes)
+    sizes, scales = sizes or scaled, scales or [None] * len(sizes)
     whole = [0.0] * len(axes) + [1.0] * len(axes)
     bounds = (coordinates == "tf_crop_and_resize" and _floats(node, 1)) or whole
     require(
@@ -88,7 +106,7 @@ def resize_axes(node: OnnxNode) -> Tensor:
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if not sizes:
         sizes = tuple(resize.scaled_size(length, scale) for length, scale in zip(lengths, scales))
-    elif policy != "stretch":
+    elif policy != "stretch" and not scaled:
         require(0 not in lengths, "an empty image has no aspect ratio")
         ratios = [Fraction(int(size), int(length)) for size, length in zip(sizes, lengths)]
         scales = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
