@@ -17,4 +17,6 @@ COPIED_BYTES = 2**25
 # Programs compiled for one shape or one input value: how many a model holds in memory, and how many on disk.
 LOADED_VARIANTS = 8
 CACHED_VARIANTS = 32
+# The outputs of one shape in a run: more bytes than this are not kept for a later run to use again.
+RECYCLED_BYTES = 2**30
 THREADS = 1024

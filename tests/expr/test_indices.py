@@ -134,8 +134,9 @@ def test_substituting_keeps_values(random):
 def test_formulas_give_the_sizes_after_they_are_stored(random):
     terms = Terms(random).grow(8)
     stored = msgpack.decode(msgpack.encode(formulas_of([5, *terms.values], SYMBOLS)), type=Formulas)
+    compiled = stored.compiled()
     for sizes, expected in zip(zip(*terms.leaves.values()), zip(*terms.values.values())):
-        assert None in expected or stored.evaluate(sizes) == [5, *expected]
+        assert None in expected or stored.evaluate(sizes) == compiled(sizes) == [5, *expected]
 
 
 @pytest.mark.parametrize("size", [symbol("other") + 1, variable(4) * SYMBOLS[0]])

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -21,6 +22,15 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
     "cast": int,
     "select": lambda condition, chosen, otherwise: chosen if condition else otherwise,
     "guard": lambda condition, chosen, otherwise: chosen if condition else otherwise,
+}
+# Those that compiled formulas need not call.
+_OPERATORS = {
+    "product": " * ",
+    "less": " < ",
+    "less_equal": " <= ",
+    "equal": " == ",
+    "and": " & ",
+    "or": " | ",
 }
 
 
@@ -49,3 +59,27 @@ class Formulas(msgspec.Struct):
             else:
                 values.append(FUNCTIONS[term.function](*arguments))
         return [values[place] for place in self.results]
+
+    def compiled(self) -> Callable[[Sequence[int]], list[int]]:
+        """`evaluate` as one Python function, which is many times faster but takes a while to make.
+
+        Only numbers enter its text: no name of a symbol, nor of a function.
+        """
+        names: dict[str, Any] = {}
+        lines = ["def evaluate(sizes):", f"[{_variables(range(len(self.symbols)))}] = sizes"]
+        for place, term in enumerate(self.terms, len(self.symbols)):
+            if term.function == "sum":
+                products = (f"v{each:d} * {factor:d}" for each, factor in zip(term.arguments, term.factors))
+                value = " + ".join([*products, f"{term.offset:d}"])
+            elif term.function in _OPERATORS:
+                value = _variables(term.arguments, _OPERATORS[term.function])
+            else:
+                names[f"f{place}"] = FUNCTIONS[term.function]
+                value = f"f{place}({_variables(term.arguments)})"
+            lines.append(f"v{place} = {value}")
+        exec("\n ".join([*lines, f"return [{_variables(self.results)}]"]), names)
+        return names.pop("evaluate")
+
+
+def _variables(places: Sequence[int], separator: str = ", ") -> str:
+    return separator.join(f"v{place:d}" for place in places)

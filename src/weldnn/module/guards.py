@@ -44,6 +44,10 @@ class Probe(msgspec.Struct, array_like=True, frozen=True):
         return value if self.aspect is Aspect.ELEMENT else -value
 
     @property
+    def reads_element(self) -> bool:
+        return self.aspect in (Aspect.ELEMENT, Aspect.NEGATED_ELEMENT)
+
+    @property
     def largest(self) -> int:
         return limits.TENSOR_ELEMENTS if self.aspect is Aspect.SIZE else LARGEST_FREE_VALUE
 
@@ -64,8 +68,19 @@ class Guards(msgspec.Struct):
     # What each of `constants` and then each of `tests` must give.
     expected: list[int] = []
 
+    def beyond_shapes(self) -> "Guards":
+        """All that is left to test of inputs whose shapes are then compared with the program's own."""
+        bindings = {each.symbol: each for each in reversed(self.bindings) if not each.probe.reads_element}
+        constants = {probe: size for probe, size in zip(self.constants, self.expected) if probe.reads_element}
+        return Guards(
+            [*bindings.values(), *(each for each in self.bindings if each.probe.reads_element)],
+            [*constants],
+            self.tests,
+            [*constants.values(), *self.expected[len(self.constants) :]],
+        )
+
     @property
     def inputs_read(self) -> set[str]:
         """The inputs whose elements matter, and not only their shapes."""
         probes = (*(binding.probe for binding in self.bindings), *self.constants)
-        return {probe.input for probe in probes if probe.aspect in (Aspect.ELEMENT, Aspect.NEGATED_ELEMENT)}
+        return {probe.input for probe in probes if probe.reads_element}

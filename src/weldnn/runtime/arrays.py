@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from weldnn.errors import InputError
 from weldnn.interface import TensorInfo
+from weldnn.runtime import platform
 
 # NumPy's flags for an array that is C-contiguous and aligned. `flags.carray` also asks that it be writeable.
 PLAIN = 0x101
@@ -21,10 +22,10 @@ HOST_MEMORY = (1, 3)
 
 def by_name(given: Any, infos: Sequence[TensorInfo], role: str) -> Mapping[str, Any]:
     """Inputs or outputs as a mapping. A lone one needs no name."""
-    if isinstance(given, Mapping):
-        return given
     if given is None:
         return {}
+    if type(given) is dict or isinstance(given, Mapping):
+        return given
     if len(infos) != 1:
         names = [info.name for info in infos]
         raise InputError(f"the model has {len(infos)} {role}s, so pass a dict with the names {names}")
@@ -32,7 +33,7 @@ def by_name(given: Any, infos: Sequence[TensorInfo], role: str) -> Mapping[str, 
 
 
 def check_names(
-    given: Mapping[str, Any], required: Sequence[str], known: Mapping[str, Any], role: str
+    given: Mapping[str, Any], required: Collection[str], known: Mapping[str, Any], role: str
 ) -> None:
     for name in given:
         if name not in known:
@@ -118,7 +119,7 @@ def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
     is_plain = [type(owner) is np.ndarray and owner.flags.owndata for owner in owners]
     if all(is_plain) and len(set(map(id, owners))) == len(owners):
         return set()
-    spans = sorted((*byte_bounds(array), place) for place, array in enumerate(arrays) if array.size)
+    spans = sorted((*_span(array), place) for place, array in enumerate(arrays) if array.size)
     found: set[int] = set()
     furthest = 0, -1
     for start, stop, place in spans:
@@ -126,6 +127,13 @@ def overlapping(arrays: Sequence[np.ndarray]) -> set[int]:
             found.update((place, furthest[1]))
         furthest = max(furthest, (stop, place))
     return found
+
+
+def _span(array: np.ndarray) -> tuple[int, int]:
+    if not array.flags.c_contiguous:
+        return byte_bounds(array)
+    start = platform.address_of(array)
+    return start, start + array.nbytes
 
 
 def direct_targets(targets: Mapping[str, Any], inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ import numpy as np
 from weldnn.backends.base import Backend
 from weldnn.module import records
 from weldnn.runtime import interruption
+from weldnn.runtime.recycling import Recycler
 from weldnn.runtime.shapes import Conditions, Sizes, Types
 
 # For each step that ran: the step, the sizes that it ran at, and for each of its kernels the seconds that it
@@ -21,6 +22,8 @@ from weldnn.runtime.shapes import Conditions, Sizes, Types
 Trace: TypeAlias = list[tuple["Step", Sizes, list[float], list[int]]]
 # Arrays for the values of some slots, to be used where they have the right type and shape.
 Targets: TypeAlias = Mapping[int, np.ndarray]
+
+_NO_ELEMENTS = np.empty(0)
 
 
 class Step:
@@ -31,7 +34,7 @@ class Step:
         self.subprograms: list[Program] = []
 
     def run(
-        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+        self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
     ) -> list[np.ndarray]:
         raise NotImplementedError
 
@@ -44,18 +47,25 @@ class Segment(Step):
         self.symbols, self.gives_sizes = record.symbols, record.gives_sizes
         self._has_host_operators, self._measured_outputs = record.has_host_operators, record.measured_outputs
         self.executable = backends[record.report.backend].load(module.artifacts[record.artifact])
+        types = self.output_types
+        # For each kind of output that does not come from the executable: its number, recycler and places.
+        places: dict[int, list[int]] = {}
+        for place, kind in enumerate(types.kinds):
+            if place not in record.measured_outputs:
+                places.setdefault(kind, []).append(place)
+        self._kinds = [(kind, Recycler(len(own), types.dtypes[own[0]]), own) for kind, own in places.items()]
         # Every run holds its segment, so code is never freed under a thread that is still in it.
         weakref.finalize(self, self.executable.close).atexit = False
 
     def arguments(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple([sizes[name] for name in self.symbols])
+        return tuple(map(sizes.__getitem__, self.symbols))
 
     def run(
-        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+        self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
     ) -> list[np.ndarray]:
         if self.gives_sizes or (self._has_host_operators and trace is not None):
             return self._run_measuring(arrays, sizes, trace, targets)
-        results = self._allocate(self.output_types.shapes(sizes), targets)
+        results = self.allocate(sizes, targets)
         if trace is None:
             self.executable.run((*arrays, *results), self.arguments(sizes))
         else:
@@ -63,28 +73,35 @@ class Segment(Step):
             trace.append((self, sizes, seconds, [1] * len(seconds)))
         return results
 
-    def _allocate(self, shapes: Sequence[tuple[int, ...]], targets: Targets) -> list[np.ndarray]:
-        results = []
-        for slot, shape, dtype in zip(self.outputs, shapes, self.output_types.dtypes):
-            target = targets.get(slot)
-            fits = target is not None and target.shape == shape and target.dtype == dtype
-            results.append(targets[slot] if fits else np.empty(shape, dtype))
+    def allocate(self, sizes: Sizes, targets: Targets) -> list[np.ndarray]:
+        """An array for each output. Those whose size data decides are empty."""
+        shapes, dtypes = self.output_types.shapes_of_kinds(sizes), self.output_types.dtypes
+        results = [_NO_ELEMENTS] * len(dtypes)
+        for kind, recycler, places in self._kinds:
+            shape, dtype = shapes[kind], dtypes[places[0]]
+            if targets:
+                given = {place: targets.get(self.outputs[place]) for place in places}
+                places = []
+                for place, target in given.items():
+                    if target is not None and target.shape == shape and target.dtype == dtype:
+                        results[place] = target
+                    else:
+                        places.append(place)
+            for place, array in zip(places, recycler.arrays(shape) if places else ()):
+                results[place] = array
         return results
 
     def _run_measuring(
-        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+        self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
     ) -> list[np.ndarray]:
         types = self.output_types
         # Sizes that are not measured yet count as 0.
-        shapes = list(types.shapes(collections.defaultdict(int, sizes)))
-        for place in self._measured_outputs:
-            shapes[place] = (0,)
-        results = self._allocate(shapes, targets)
+        results = self.allocate(collections.defaultdict(int, sizes), targets)
         found = self.executable.run_measuring((*arrays, *results), self.arguments(sizes), trace is not None)
         sizes.update(found.sizes)
         shapes = types.shapes(sizes)
         for place, content in zip(self._measured_outputs, found.outputs):
-            results[place] = content.view(types.dtypes[place]).reshape(shapes[place])
+            results[place] = np.ndarray(shapes[place], types.dtypes[place], content)
         if trace is not None:
             trace.append((self, sizes, found.seconds, found.calls))
         return results
@@ -118,7 +135,7 @@ class HostCall(Step):
         return field
 
     def run(
-        self, arrays: list[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
+        self, arrays: Sequence[np.ndarray], sizes: Sizes, trace: Trace | None, targets: Targets
     ) -> list[np.ndarray]:
         start = time.perf_counter()
         if self.subprograms:
@@ -164,9 +181,12 @@ class Program:
         # The one step, if the program's inputs and outputs are exactly that segment's.
         self.lone_segment: Segment | None = None
         if len(self.steps) == 1 and isinstance(step := self.steps[0], Segment) and step.outputs == slots:
-            self.lone_segment = None if step.gives_sizes else step
+            self.lone_segment = step
+        self._fresh_slots = {
+            name: slot for name, (slot, is_fresh) in zip(self.output_names, self._outputs) if is_fresh
+        }
 
-    def bind(self, shapes: Sequence[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
+    def bind(self, shapes: list[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
         """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""
         sizes = dict(outer or ())
         self.input_types.bind(shapes, sizes)
@@ -183,8 +203,11 @@ class Program:
 
         Each is fresh, or is the array of its name in `out`.
         """
-        named = zip(self.output_names, self._outputs)
-        targets = {slot: out[name] for name, (slot, is_fresh) in named if is_fresh and name in out}
+        slots = self._fresh_slots
+        targets = {slots[name]: array for name, array in out.items() if name in slots} if out else {}
+        if self.lone_segment:
+            interruption.check()
+            return self.lone_segment.run(arrays, sizes, trace, targets)
         values = self._constants | dict(enumerate(arrays))
         for step in self.steps:
             interruption.check()

@@ -5,19 +5,25 @@ Tiny models run in a microsecond or two, so every call and attribute look-up her
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from numpy import empty, ndarray
 
 from weldnn.runtime.arrays import PLAIN, is_on_device, overlapping
+from weldnn.runtime.executor import Segment
 from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import Execute, KeptState
 from weldnn.runtime.variants import Arrays, Variant
 
+# While shapes stay the same, `malloc` reuses the memory of outputs that have fewer bytes than this in all.
+_RECYCLED_BYTES = 4 << 20
+
 
 class FastPath:
-    __slots__ = ("_arguments", "_execute", "_inputs", "_output_names", "_outputs", "_segment")
+    __slots__ = ("_allocate", "_arguments", "_execute", "_inputs", "_output_names", "_outputs", "_segment")
 
     def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
         program = variant.program
@@ -31,7 +37,9 @@ class FastPath:
                 (program.output_names, segment.output_types),
             )
         )
-        self._output_names = set(program.output_names[visible])
+        self._output_names = dict.fromkeys(program.output_names[visible]).keys()
+        is_large = _has_large_outputs(variant, segment, sizes)
+        self._allocate = functools.partial(segment.allocate, sizes, {}) if is_large else None
         self._arguments = segment.arguments(sizes)
         self._execute: Execute = segment.executable.run
         if variant.states:
@@ -54,7 +62,10 @@ class FastPath:
                 return None
             arrays += (array,)
         results = {}
-        if out is None:
+        if out is None and self._allocate:
+            outputs = self._allocate()
+            results, arrays = dict(zip(self._output_names, outputs)), (*arrays, *outputs)
+        elif out is None:
             for name, dtype, shape in self._outputs:
                 results[name] = array = empty(shape, dtype)
                 arrays += (array,)
@@ -127,7 +138,9 @@ class ValueFastPath(FastPath):
 
 def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState, given: Arrays) -> FastPath | None:
     program = variant.program
-    if program is None or program.lone_segment is None or not variant.inputs_read <= {*program.input_names}:
+    if program is None or program.lone_segment is None or program.lone_segment.gives_sizes:
+        return None
+    if not variant.inputs_read <= {*program.input_names}:
         return None
     if any(info.name not in program.output_names for info in variant.interface.outputs):
         # The output comes in parts, which must be put together.
@@ -135,7 +148,15 @@ def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState, given: Arra
     if variant.inputs_read:
         return ValueFastPath(variant, sizes, state, given)
     is_one_to_one = len(program.input_names) == len(program.output_names) == 1 + len(variant.states)
-    return (OneToOneFastPath if is_one_to_one else FastPath)(variant, sizes, state)
+    is_tiny = is_one_to_one and not _has_large_outputs(variant, program.lone_segment, sizes)
+    return (OneToOneFastPath if is_tiny else FastPath)(variant, sizes, state)
+
+
+def _has_large_outputs(variant: Variant, segment: Segment, sizes: Sizes) -> bool:
+    """A state has arrays of its own, which the segment need not allocate."""
+    types = segment.output_types
+    total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in zip(types.shapes(sizes), types.dtypes))
+    return total >= _RECYCLED_BYTES and not variant.states
 
 
 class DeviceFastPath(FastPath):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from weldnn.runtime.reports import Plan, Profile
 
 _RESIZE_HINT = "; to resize the model, load it with shapes="
+_NO_LOCK = contextlib.nullcontext()
+_Pattern: TypeAlias = tuple[int | str | None, ...] | None
 
 
 class Model:
@@ -50,12 +52,16 @@ class Model:
         self._options, self._reload = options, reload
         self._unavailable = dict(unavailable)
         self._inputs = {info.name: info for info in (*inputs, *interface.optional_inputs)}
-        self._required = [info.name for info in inputs if not info.is_optional]
+        self._required = dict.fromkeys(info.name for info in inputs if not info.is_optional).keys()
         self._outputs = {info.name: info for info in interface.outputs}
-        self._allowed_shapes = {
-            name: info.shape if name in pinned else _with_free_axes(info)
-            for name, info in self._inputs.items()
-        }
+        self._output_names = list(self._outputs)
+        self._containers = [info for info in inputs if info.is_sequence or info.is_optional]
+        # The names of the other inputs, by their element type and the shape that they may have.
+        self._alike: dict[tuple[np.dtype, _Pattern], list[str]] = {}
+        for name, info in self._inputs.items():
+            if not info.is_sequence:
+                allowed = info.shape if name in pinned else _with_free_axes(info)
+                self._alike.setdefault((info.dtype, allowed), []).append(name)
         self._hint = _RESIZE_HINT if interface.any_shape_may_be_pinned and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
         self._state = state
@@ -144,25 +150,32 @@ class Model:
     def _named_inputs(self, inputs: Any) -> Mapping[str, Any]:
         self._open()
         named = arrays.by_name(inputs, self.inputs, "input")
-        arrays.check_names(named, self._required, self._inputs, "input")
+        if named.keys() != self._required:
+            arrays.check_names(named, self._required, self._inputs, "input")
         return named
 
     def _plain_inputs(self, named: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        given: dict[str, np.ndarray] = {}
-        for name, info in self._inputs.items():
-            if info.is_sequence or (info.is_optional and named.get(name) is None):
-                given |= containers.input_parts(info, named.get(name))
-            elif name in named:
-                given[name] = arrays.plain_input(info, named[name])
-                arrays.check_shape(name, given[name].shape, self._allowed_shapes[name], self._hint)
+        given = dict(named)
+        for info in self._containers:
+            if info.is_sequence or named.get(info.name) is None:
+                given |= containers.input_parts(info, given.pop(info.name, None))
+        ndarray, plain = np.ndarray, arrays.PLAIN
+        for (dtype, allowed), names in self._alike.items():
+            checked = None
+            for name in filter(given.__contains__, names):
+                array = given[name]
+                if type(array) is not ndarray or array.dtype is not dtype or array.flags.num & plain != plain:
+                    given[name] = array = arrays.plain_input(self._inputs[name], array)
+                if array.shape != checked:
+                    arrays.check_shape(name, checked := array.shape, allowed, self._hint)
         return given
 
     def _run(self, inputs: Any, out: Any) -> dict[str, np.ndarray]:
         named = self._named_inputs(inputs)
-        targets = arrays.by_name(out, self.outputs, "output")
-        arrays.check_names(targets, (), self._outputs, "output")
+        if targets := arrays.by_name(out, self.outputs, "output"):
+            arrays.check_names(targets, (), self._outputs, "output")
         try:
-            if any(map(arrays.is_on_device, named.values())):
+            if {*map(type, named.values())} != {np.ndarray} and any(map(arrays.is_on_device, named.values())):
                 return self._run_on_device(named, targets)
             results = self._execute(self._plain_inputs(named), targets, None)
         except MemoryError as error:
@@ -180,29 +193,36 @@ class Model:
         program = variant.program
         assert program is not None
         hidden, state = len(variant.states), self._state
-        ordered = [arrays.as_real_pairs(given[name]) for name in program.input_names[: -hidden or None]]
-        with state.lock if hidden else contextlib.nullcontext():
+        ordered = [*map(given.__getitem__, variant.input_names)]
+        if not self._is_real:
+            ordered = [*map(arrays.as_real_pairs, ordered)]
+        with state.lock if hidden else _NO_LOCK:
             ordered += state.values(variant.states) if hidden else ()
             found = program.run(
                 ordered, sizes, trace, arrays.direct_targets(targets, ordered) if targets else {}
             )
-            values = dict(zip(program.output_names, found))
-            results: dict[str, Any] = {
-                name: arrays.as_declared(values[name], info)
-                if name in values
-                else containers.output_from_parts(name, values)
-                for name, info in self._outputs.items()
-            }
-            arrays.check_targets(targets, results)
+            results: dict[str, Any] = dict(zip(program.output_names, found))
+            if program.output_names != self._output_names or not self._is_real:
+                results = {
+                    name: arrays.as_declared(results[name], info)
+                    if name in results
+                    else containers.output_from_parts(name, results)
+                    for name, info in self._outputs.items()
+                }
+            if targets:
+                arrays.check_targets(targets, results)
             if hidden and trace is None:
                 state.keep(variant.states, found[-hidden:])
         self._remember(variant, sizes, given)
         return results
 
     def _remember(self, variant: Variant, sizes: Sizes, given: Mapping[str, np.ndarray]) -> None:
-        """Get ready for another run like this one."""
-        self._fast_path = fast_path_into(variant, sizes, self._state, given) if self._is_real else None
-        self._latest = variant.program, sizes
+        """Get ready for another run like this one, unless the sizes change from run to run."""
+        latest, self._latest = self._latest, (variant.program, sizes)
+        is_steady = latest == self._latest or not latest[1]
+        self._fast_path = (
+            fast_path_into(variant, sizes, self._state, given) if is_steady and self._is_real else None
+        )
         if self._variants is None:
             # Another thread closed the model during this run.
             self.close()
@@ -223,6 +243,7 @@ class Model:
         if (
             program is None
             or program.lone_segment is None
+            or program.lone_segment.gives_sizes
             or variant.states
             or variant.inputs_read
             or len(named) > len(self.inputs)
@@ -239,7 +260,7 @@ class Model:
         return results
 
 
-def _with_free_axes(info: TensorInfo) -> tuple[int | str | None, ...] | None:
+def _with_free_axes(info: TensorInfo) -> _Pattern:
     return info.shape and tuple(
         None if axis in info.resizable_axes else size for axis, size in enumerate(info.shape)
     )

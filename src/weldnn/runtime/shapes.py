@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -18,18 +17,28 @@ Sizes: TypeAlias = dict[str, int]
 # The bindings of free dimensions that a run's inputs do not fit, and the outcome of each other guard.
 Findings: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 
-_REMEMBERED_SIZES = 64
+# Compiling formulas takes about as long as evaluating them for this many sizes.
+_SIZES_BEFORE_COMPILING = 8
 
 
 class Numbers:
-    """Formulas, whose results for the sizes seen lately are remembered."""
+    """Formulas, which remember their latest results, and are compiled if the sizes keep changing."""
 
     def __init__(self, formulas: Formulas) -> None:
         self.symbols = formulas.symbols
-        self._evaluate = functools.lru_cache(_REMEMBERED_SIZES)(formulas.evaluate)
+        self._formulas, self._evaluate = formulas, formulas.evaluate
+        self._evaluations = 0
+        self._latest: tuple[list[int] | None, list[int]] = None, []
 
     def __call__(self, sizes: Sizes) -> list[int]:
-        return self._evaluate(tuple([sizes[name] for name in self.symbols]))
+        given = [*map(sizes.__getitem__, self.symbols)]
+        latest, results = self._latest
+        if given != latest:
+            self._evaluations += 1
+            if self._evaluations == _SIZES_BEFORE_COMPILING:
+                self._evaluate = self._formulas.compiled()  # type: ignore[assignment]
+            self._latest = given, (results := self._evaluate(given))
+        return results
 
 
 class Conditions:
@@ -65,25 +74,39 @@ class Guards:
 
 
 class Types:
+    """Tensors with the same element type and formulas are of one kind, whose shape is worked out once."""
+
     def __init__(self, record: records.Types) -> None:
         self.dtypes = record.dtypes
-        self._numbers = Numbers(record.sizes)
-        self._spans = list(itertools.pairwise(itertools.accumulate(record.ranks, initial=0)))
-        self._free_axes = record.free_axes
+        formulas = record.sizes
+        kinds: dict[tuple[Any, ...], int] = {}
+        # The number of each tensor's kind.
+        self.kinds: list[int] = [
+            kinds.setdefault((dtype, *formulas.results[start:stop]), len(kinds))
+            for dtype, (start, stop) in zip(record.dtypes, _spans(record.ranks))
+        ]
+        results = [place for _, *places in kinds for place in places]
+        self._numbers = Numbers(Formulas(formulas.symbols, formulas.terms, results))
+        self._spans = _spans([len(kind) - 1 for kind in kinds])
+        # The first axis of each free dimension.
+        self._free_axes = [*{free.symbol: free for free in reversed(record.free_axes)}.values()][::-1]
         self._fixed: list[tuple[int, ...]] | None = None
         if not self._numbers.symbols:
-            self._fixed = self.shapes({})
+            self._fixed = self.shapes_of_kinds({})
 
-    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+    def shapes_of_kinds(self, sizes: Sizes) -> list[tuple[int, ...]]:
         if self._fixed is not None:
             return self._fixed
-        numbers = self._numbers(sizes)
-        return [tuple(numbers[start:stop]) for start, stop in self._spans]
+        numbers = tuple(self._numbers(sizes))
+        return [numbers[start:stop] for start, stop in self._spans]
+
+    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        return [*map(self.shapes_of_kinds(sizes).__getitem__, self.kinds)]
 
     def allocate(self, sizes: Sizes) -> list[np.ndarray]:
         return list(map(np.empty, self.shapes(sizes), self.dtypes))
 
-    def bind(self, shapes: Sequence[tuple[int, ...]], sizes: Sizes) -> None:
+    def bind(self, shapes: list[tuple[int, ...]], sizes: Sizes) -> None:
         """Add the free dimensions that these shapes decide to `sizes`, and check the shapes against the rest.
 
         Tensors past the end of `shapes` count as having 0 for any size that is still open.
@@ -93,6 +116,11 @@ class Types:
             given = shape[free.axis] if free.axis < len(shape) else 0
             if sizes.setdefault(free.symbol, given) < free.minimum:
                 raise ShapeMismatch(f"dimension {free.symbol!r} is {given}, wanted {free.minimum} or more")
-        for shape, wanted in zip(shapes, self.shapes(sizes)):
-            if shape != wanted:
-                raise ShapeMismatch(f"a tensor has shape {list(shape)}, wanted {list(wanted)}")
+        expected = self.shapes(sizes)[: len(shapes)]
+        if shapes != expected:
+            shape, wanted = next(pair for pair in zip(shapes, expected) if pair[0] != pair[1])
+            raise ShapeMismatch(f"a tensor has shape {list(shape)}, wanted {list(wanted)}")
+
+
+def _spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))

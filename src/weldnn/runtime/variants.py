@@ -8,6 +8,7 @@ to try, which is compiled for that run's case. So the programs form a tree, whic
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -16,7 +17,14 @@ import xxhash
 
 from weldnn import limits
 from weldnn.backends.base import Backend
-from weldnn.errors import InputError, InvalidModelError, UnsupportedModelError, WeldError, as_weld_errors
+from weldnn.errors import (
+    InputError,
+    InvalidModelError,
+    ShapeMismatch,
+    UnsupportedModelError,
+    WeldError,
+    as_weld_errors,
+)
 from weldnn.interface import part_names
 from weldnn.module import cache
 from weldnn.module.records import Module
@@ -32,6 +40,7 @@ from weldnn.runtime.state import Variable
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 # What the guards of each program on the way to a variant found.
 _Path: TypeAlias = tuple[Findings, ...]
+_SHAPE = operator.attrgetter("shape")
 
 
 class Variant:
@@ -42,8 +51,10 @@ class Variant:
         names = module.program.input_names[: -len(module.variables) or None] if module.program else []
         # Graphs hold a complex number as two floats on a last axis.
         pairs = {info.name for info in module.interface.inputs if info.dtype.kind == "c"}
-        self._inputs = [(name, (2,) if name in pairs else ()) for name in names]
-        self.guards = Guards(module.guards)
+        self._pairs = [place for place, name in enumerate(names) if name in pairs]
+        # Those that the caller gives.
+        self.input_names = names
+        self.guards, self._guards_beyond_shapes = Guards(module.guards), Guards(module.guards.beyond_shapes())
         # The inputs whose values it was compiled for, or takes sizes from.
         self.inputs_read = {*values, *module.guards.inputs_read}
         self.needed_value, self.deferred = module.needed_value, module.deferred
@@ -52,10 +63,25 @@ class Variant:
             Variable(each.key, each.may_restart, module.array(each.initial)) for each in module.variables
         ]
 
-    def bind(self, arrays: Arrays, sizes: Sizes) -> Sizes:
-        """Check the inputs against all that the program requires, given the sizes that the guards found."""
+    def check(self, arrays: Arrays) -> Sizes:
+        """The free dimensions for inputs that pass the guards. Any that do not fit raise `ShapeMismatch`."""
+        return self._bind(arrays, self.guards.test(arrays)[0])
+
+    def fit(self, arrays: Arrays) -> Sizes | None:
+        """The free dimensions, if the inputs pass the guards and fit. It is quick, as it says no more."""
+        guards = self._guards_beyond_shapes
+        sizes, findings = guards.test(arrays)
+        try:
+            return self._bind(arrays, sizes) if self.program and findings == guards.expected else None
+        except ShapeMismatch:
+            return None
+
+    def _bind(self, arrays: Arrays, sizes: Sizes) -> Sizes:
         assert self.program is not None
-        return self.program.bind([(*arrays[name].shape, *pair) for name, pair in self._inputs], sizes)
+        shapes = [*map(_SHAPE, map(arrays.__getitem__, self.input_names))]
+        for place in self._pairs:
+            shapes[place] = (*shapes[place], 2)
+        return self.program.bind(shapes, sizes)
 
 
 class Variants:
@@ -88,25 +114,29 @@ class Variants:
 
     def select(self, arrays: Arrays) -> tuple[Variant, Sizes]:
         """The variant whose program takes these inputs, and the sizes of its free dimensions."""
-        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
-        pattern, *ahead = self._resizes.patterns(shapes) if self._resizes else [self._shapes]
+        patterns = self._resizes.patterns(_shapes_of(arrays)) if self._resizes else [self._shapes]
         variant = self.general
         try:
-            variant, sizes = self._walk(pattern, arrays)
-            for other in ahead:
+            variant, sizes = self._walk(patterns[0], arrays)
+            for other in patterns[1:]:
                 with contextlib.suppress(WeldError):
                     self._walk(other, arrays)
-            return variant, variant.bind(arrays, sizes)
+            return variant, variant.check(arrays) if sizes is None else sizes
         except InputError:
-            if shapes in (pattern, self._declared) and not variant.inputs_read:
+            if _shapes_of(arrays) in (patterns[0], self._declared) and not variant.inputs_read:
                 raise
         # Reading the model for these very inputs nearly always ends in the error that says what is wrong.
-        variant, sizes = self._walk(shapes, arrays, sorted(variant.inputs_read))
-        return variant, variant.bind(arrays, sizes)
+        variant, sizes = self._walk(_shapes_of(arrays), arrays, sorted(variant.inputs_read))
+        return variant, variant.check(arrays) if sizes is None else sizes
 
-    def _walk(self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()) -> tuple[Variant, Sizes]:
-        """Walk the tree of programs for `shapes`, and the values of the `known` inputs, to one that fits."""
-        optional = [name for name in self._settings if name in arrays]
+    def _walk(
+        self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()
+    ) -> tuple[Variant, Sizes | None]:
+        """Walk the tree of programs for `shapes`, and the values of the `known` inputs, to the inputs' case.
+
+        There are no sizes if its program cannot take the inputs.
+        """
+        optional = [*filter(arrays.__contains__, self._settings)]
         path: _Path = ()
         while True:
             values = {name: arrays[name] for name in (*self._deciding_inputs, *optional, *known)}
@@ -117,9 +147,11 @@ class Variants:
             if variant.needed_value is not None:
                 self._deciding_inputs = tuple(dict.fromkeys((*self._deciding_inputs, variant.needed_value)))
                 continue
-            sizes, findings = variant.guards.test(arrays)
-            if variant.program is not None and findings == variant.guards.expected:
+            if (sizes := variant.fit(arrays)) is not None:
                 return variant, sizes
+            findings = variant.guards.test(arrays)[1]
+            if variant.program is not None and findings == variant.guards.expected:
+                return variant, None
             path += (findings,)
 
     def _specialised(self, shapes: Shapes, values: Arrays, path: _Path, hints: Arrays) -> Variant:
@@ -197,6 +229,10 @@ class Variants:
         if TUNING_LEVELS.index(module.tune) < TUNING_LEVELS.index(self._options.tune):
             return False
         return all(source.external_digest(place) == digest for place, digest in module.external.items())
+
+
+def _shapes_of(arrays: Arrays) -> Shapes:
+    return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
 def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:

@@ -15,6 +15,7 @@ from weldnn.module.artifact import ALIGNMENT, SLACK
 from weldnn.module.bytecode import NativePlan, Register, Status
 from weldnn.runtime import interruption, platform
 from weldnn.runtime.pool import MOST_THREADS, shared_pool
+from weldnn.runtime.recycling import Recycler
 
 # A workspace with more unused bytes than this, and three times as many as it uses, is made smaller.
 _SPARE_BYTES = 32 << 20
@@ -28,9 +29,10 @@ class _Workspace:
 
     def __init__(self, initial: np.ndarray) -> None:
         # A spare line on each side keeps other data out of the lines that every thread reads.
-        self.registers = np.pad(initial, _CACHE_LINE_WORDS)[_CACHE_LINE_WORDS:-_CACHE_LINE_WORDS]
-        self.address = ctypes.c_void_p(platform.address_of(self.registers))
-        self.registers[Register.REGISTERS] = self.address.value
+        # Single elements of a memoryview are quicker to reach than those of an array.
+        self.registers = np.pad(initial, _CACHE_LINE_WORDS)[_CACHE_LINE_WORDS:-_CACHE_LINE_WORDS].data
+        self.registers[Register.REGISTERS] = address = platform.address_of(self.registers)
+        self.address = ctypes.c_void_p(address)
         self.memory = memoryview(b"")
         self.sizes: tuple[int, ...] | None = None
         # By address, since loops swap them.
@@ -39,14 +41,14 @@ class _Workspace:
 
     def grow_block(self) -> None:
         """By half more than is needed, so that a block that grows in every trip is seldom copied."""
-        block, needed = self.registers[[Register.BLOCK, Register.BLOCK_BYTES]].tolist()
+        block, needed = self.registers[Register.BLOCK], self.registers[Register.BLOCK_BYTES]
         capacity = needed + needed // 2 + ALIGNMENT
         memory = np.empty(capacity + ALIGNMENT + SLACK, np.uint8)
         memory = memory[-platform.address_of(memory) % ALIGNMENT :][:capacity]
-        old = self.blocks.pop(int(self.registers[block]), memory[:0])
+        old = self.blocks.pop(self.registers[block], memory[:0])
         memory[: len(old)] = old
         self.blocks[platform.address_of(memory)] = memory
-        self.registers[block : block + 2] = platform.address_of(memory), capacity
+        self.registers[block], self.registers[block + 1] = platform.address_of(memory), capacity
         self.has_large_block |= capacity > _SPARE_BYTES
 
 
@@ -73,6 +75,7 @@ class CpuExecutable(Executable):
         self._idle: list[_Workspace] = []
         # How many small requests in a row make a large workspace go, and how many there have been.
         self._patience, self._small_requests = 1, 0
+        self._recyclers = [Recycler(1, np.dtype(np.uint8)) for _ in plan.measured_outputs]
 
     def run(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
         try:
@@ -87,8 +90,8 @@ class CpuExecutable(Executable):
             self._idle.append(workspace)
 
     def _restart(self, workspace: _Workspace, sizes: tuple[int, ...]) -> None:
-        first = Register.ARGUMENTS + self._plan.arguments
-        workspace.registers[first : first + len(sizes)] = sizes
+        for register, size in enumerate(sizes, Register.ARGUMENTS + self._plan.arguments):
+            workspace.registers[register] = size
         workspace.registers[Register.NEXT] = 0
         workspace.sizes = sizes
 
@@ -97,7 +100,7 @@ class CpuExecutable(Executable):
         if status == Status.NEEDS_WORKSPACE:
             self._fit_memory(workspace)
         elif status == Status.NEEDS_WORKERS:
-            self._pool.start_workers(int(workspace.registers[Register.WORKERS]))
+            self._pool.start_workers(workspace.registers[Register.WORKERS])
         elif status == Status.BAD_INDEX or workspace.registers[Register.BAD_INDEX]:
             raise InputError("an index in the data is out of range")
         elif status == Status.NEEDS_BLOCK:
@@ -112,8 +115,7 @@ class CpuExecutable(Executable):
             raise ShapeMismatch.where(failure.message, {name: sizes[name] for name in failure.symbols})
 
     def _sizes(self, workspace: _Workspace) -> dict[str, int]:
-        values = workspace.registers.tolist()
-        return {name: values[register] for name, register in self._plan.symbols.items()}
+        return {name: workspace.registers[register] for name, register in self._plan.symbols.items()}
 
     def _is_wasted(self, held: int, needed: int) -> bool | None:
         """Whether to give memory back. It is None where there is too much, but not yet for long enough."""
@@ -127,12 +129,12 @@ class CpuExecutable(Executable):
         return True
 
     def _is_worth_keeping(self, workspace: _Workspace) -> bool:
-        needed = int(workspace.registers[Register.MOST_BLOCK_BYTES])
+        needed = workspace.registers[Register.MOST_BLOCK_BYTES]
         workspace.registers[Register.MOST_BLOCK_BYTES] = 0
         return not self._is_wasted(max(map(len, workspace.blocks.values())), needed)
 
     def _fit_memory(self, workspace: _Workspace) -> None:
-        needed = int(workspace.registers[Register.WORKSPACE_BYTES])
+        needed = workspace.registers[Register.WORKSPACE_BYTES]
         is_wasted = self._is_wasted(len(workspace.memory), needed)
         if is_wasted is None:
             # The next run must come here again, to be counted.
@@ -159,21 +161,27 @@ class CpuExecutable(Executable):
             workspace = _Workspace(self._initial)
         if workspace.sizes != sizes:
             self._restart(workspace, sizes)
-        # For each kernel, its clock ticks and its calls.
-        counts = np.zeros((self._plan.kernels if timed else 0, 2), np.int64)
-        workspace.registers[Register.PROFILE] = platform.address_of(counts) if timed else 0
+        seconds, calls = self._follow_timed(workspace, arrays) if timed else ([], [])
+        while not timed and (status := self._call(workspace.address, arrays)):
+            self._answer(workspace, status)
+        registers, outputs = workspace.registers, []
+        for (block, size), recycler in zip(self._plan.measured_outputs, self._recyclers):
+            outputs += recycler.arrays((registers[size],))
+            outputs[-1][:] = workspace.blocks[registers[block]][: registers[size]]
+        found = Measured(self._sizes(workspace), outputs, seconds, calls)
+        if not workspace.has_large_block or self._is_worth_keeping(workspace):
+            self._idle.append(workspace)
+        return found
+
+    def _follow_timed(
+        self, workspace: _Workspace, arrays: tuple[np.ndarray, ...]
+    ) -> tuple[list[float], list[int]]:
+        """Run the plan, and give each kernel's seconds and calls."""
+        counts = np.zeros((self._plan.kernels, 2), np.int64)
+        workspace.registers[Register.PROFILE] = platform.address_of(counts)
         start, first_tick = time.perf_counter(), self._clock()
         while status := self._call(workspace.address, arrays):
             self._answer(workspace, status)
         tick_seconds = (time.perf_counter() - start) / max(self._clock() - first_tick, 1)
         workspace.registers[Register.PROFILE] = 0
-        outputs = [
-            workspace.blocks[int(workspace.registers[block])][: workspace.registers[size]].copy()
-            for block, size in self._plan.measured_outputs
-        ]
-        found = Measured(
-            self._sizes(workspace), outputs, (counts[:, 0] * tick_seconds).tolist(), counts[:, 1].tolist()
-        )
-        if not workspace.has_large_block or self._is_worth_keeping(workspace):
-            self._idle.append(workspace)
-        return found
+        return (counts[:, 0] * tick_seconds).tolist(), counts[:, 1].tolist()
