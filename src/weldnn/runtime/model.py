@@ -55,13 +55,16 @@ class Model:
         self._required = dict.fromkeys(info.name for info in inputs if not info.is_optional).keys()
         self._outputs = {info.name: info for info in interface.outputs}
         self._output_names = list(self._outputs)
+        self._allowed_shapes = {
+            name: info.shape if name in pinned else _with_free_axes(info)
+            for name, info in self._inputs.items()
+        }
         self._containers = [info for info in inputs if info.is_sequence or info.is_optional]
         # The names of the other inputs, by their element type and the shape that they may have.
         self._alike: dict[tuple[np.dtype, _Pattern], list[str]] = {}
         for name, info in self._inputs.items():
             if not info.is_sequence:
-                allowed = info.shape if name in pinned else _with_free_axes(info)
-                self._alike.setdefault((info.dtype, allowed), []).append(name)
+                self._alike.setdefault((info.dtype, self._allowed_shapes[name]), []).append(name)
         self._hint = _RESIZE_HINT if interface.any_shape_may_be_pinned and not pinned else ""
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
         self._state = state
