@@ -1,5 +1,8 @@
 """The operators of language models, against ONNX Runtime."""
 
+import collections
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +10,9 @@ from support import assert_close, only_output, relative_error
 
 import weldnn
 from onnx_format.sketch import Sketch, session
+from weldnn.formats import read_model
+from weldnn.formats.request import ReadRequest
+from weldnn.passes import optimize
 
 MICROSOFT = {"domain": "com.microsoft"}
 
@@ -56,6 +62,80 @@ def test_activations_are_rounded_only_where_the_file_allows(backend, block):
     plain, rounded = (only_output(weldnn.load(m.data(), backends=[backend]), m.feeds) for m in sketches)
     assert_close(plain, exact)
     assert relative_error(rounded, exact) <= 1.1 * relative_error(peer, exact)
+
+
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_codebook_matmuls(backend, quant_type):
+    m = Sketch(free=True)
+    for depth, width in ((64, 9), (48, 4), (7, 5)):
+        weights = m.array(-(-depth * width // 2), dtype=np.uint8), m.array(-(-depth * width // 32))
+        sizes = {"K": depth, "N": width, "block_size": 32}
+        x = m.input("3", depth)
+        m.output(m.MatMulBnb4(x, *weights, quant_type=quant_type, **sizes, **MICROSOFT))
+    m.check(backend)
+
+
+def schedules(model):
+    return collections.Counter(kernel.schedule for kernel in model.plan)
+
+
+@pytest.mark.opencl_variation(dtype=[np.int8, ml_dtypes.uint4, np.uint8])
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8])
+def test_dequantized_weights_stay_packed(backend, dtype):
+    m = Sketch(free=True)
+    x, indices = m.input("2", "3", 40), m.input("3", dtype=np.int64, value=[0, -1, 5])
+    limits = ml_dtypes.iinfo(dtype)
+
+    def weights(shape, parameters, has_zero_points=True, **attributes):
+        stored, zero_points = (
+            m.random.integers(limits.min, limits.max + 1, each).astype(dtype) for each in (shape, parameters)
+        )
+        scales = np.asarray(m.array(*parameters) / limits.max)
+        return m.DequantizeLinear(stored, scales, zero_points if has_zero_points else None, **attributes)
+
+    m.output(m.MatMul(x, weights((40, 7), (3, 7), axis=0, block_size=16)))
+    m.output(m.MatMul(x, weights((40, 7), (7,), has_zero_points=False)))
+    m.output(m.MatMul(x, weights((40, 7), ())))
+    m.output(m.Gemm(m.input(2, 40), weights((7, 40), (7,), axis=0), m.array(7), transB=1))
+    tied = weights((9, 40), (9, 2), block_size=32)
+    m.output(m.MatMul(m.Gather(tied, indices), m.Transpose(tied)))
+    m.output(m.Gather(weights((9, 6), (9,), axis=0), indices), m.Gather(weights((9, 6), (6,)), indices))
+    # Scales that vary along the sum, and blocks across it, are no form that stays packed.
+    m.output(m.MatMul(x, weights((40, 7), (40,), axis=0)))
+    m.output(m.MatMul(x, weights((40, 32), (40, 2), block_size=16)))
+    model = m.check(backend)
+    assert schedules(model)[f"{limits.bits}-bit matmul"] == (5 if backend == "cpu" else 0)
+    gathers = [str(kernel.operators) for kernel in model.plan if "Gather" in kernel.operators]
+    assert backend != "cpu" or sum("Dequantize" in each for each in gathers) == 3
+
+
+def test_narrow_weights_beside_quantised_activations_run_in_integers(backend):
+    results = []
+    for dtype in (ml_dtypes.int4, np.int8):
+        m = Sketch()
+        x = m.DequantizeLinear(m.input(3, 40, dtype=np.uint8), 0.02, np.uint8(100))
+        weights = m.DequantizeLinear(m.random.integers(-8, 8, (40, 7)).astype(dtype), np.abs(m.array(7)))
+        m.output(m.QuantizeLinear(m.MatMul(x, weights), 0.5, np.uint8(128)))
+        model = m.check(backend, steps=1)
+        results.append((only_output(model, m.feeds).tobytes(), [kernel.operators for kernel in model.plan]))
+    assert results[0] == results[1]
+
+
+def test_reading_holds_one_widened_tensor_at_a_time():
+    m = Sketch()
+    x, side, count = m.input(1, 512), 512, 24
+    for _ in range(count):
+        stored = np.ones((side, side), ml_dtypes.int4)
+        x = m.MatMul(x, m.DequantizeLinear(stored, m.array(side // 128, side), axis=0, block_size=128))
+    data = m.output(x).data()
+    read_model(data, ReadRequest())
+    tracemalloc.start()
+    try:
+        optimize(read_model(data, ReadRequest()).graph, fused_operators=["WeightOnlyMatMul"])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < len(data) + 8 * side * side
 
 
 def test_packed_gathers(backend):

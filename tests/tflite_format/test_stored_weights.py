@@ -27,10 +27,17 @@ def in_blocks(cases, shape, bits, size, zero_points=False):
     return number, (values - offsets.repeat(size, 1)) * scales.repeat(size, 1).astype(np.float64)
 
 
+def whole_steps(cases, rows):
+    """Rows of 128 that lose nothing when rounded to 8 bits: by block, or by row as in LiteRT."""
+    x = cases.random.integers(-127, 128, (rows, 128))
+    x[:, ::32], x[:, :32] = 127, np.resize([-128, 0], 32)
+    return x.astype(np.float32)
+
+
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_blockwise_weights(backend, bits):
     cases = Cases()
-    x, rows, bias = cases.data((3, 128)), cases.given([5, 0, 5], INT32), cases.values((6,))
+    x, rows, bias = cases.given(whole_steps(cases, 3)), cases.given([5, 0, 5], INT32), cases.values((6,))
     (weights, real), (table, entries) = (
         in_blocks(cases, (6, 128), bits, 32),
         in_blocks(cases, (7, 128), bits, 64, True),
@@ -42,12 +49,35 @@ def test_blockwise_weights(backend, bits):
     assert_close(found, entries[[5, 0, 5]])
 
 
+@pytest.mark.parametrize("name", ["int4", "int2"])
+def test_narrow_weights_by_channel(backend, name):
+    cases = Cases()
+    scales = np.linspace(0.01, 0.04, 6)
+    weights = cases.tensor((6, 128), Type(name, scales), data=cases.random.bytes(96 * int(name[-1])))
+    real = cases.check("DEQUANTIZE", [weights], FLOAT)
+    cases.output(cases.add("FULLY_CONNECTED", [cases.data((3, 128)), real, None]))
+    x = np.clip(whole_steps(cases, 3), -127, 127)
+    cases.output(cases.add("FULLY_CONNECTED", [cases.given(x), weights, None]))
+    cases.output(cases.add("EMBEDDING_LOOKUP", [cases.given([5, 0, 5], INT32), weights], FLOAT))
+    matrix, plain, hybrid, found = cases.outputs(backend)
+    judge = Cases()
+    stored = cases.model.buffers[cases.table.tensors[weights].buffer].data.tobytes()
+    judge.check("DEQUANTIZE", [judge.tensor((6, 128), Type(name, scales), data=stored)], FLOAT)
+    (expected,) = run_litert(judge.to_bytes(), [])
+    assert_close(matrix, expected)
+    assert_close(plain, cases.arrays[0] @ expected.T)
+    assert_close(hybrid, x @ expected.T)
+    assert_close(found, expected[[5, 0, 5]])
+    if backend == "cpu":
+        schedules = [kernel.schedule for kernel in weldnn.load(cases.to_bytes(), backends=[backend]).plan]
+        assert schedules.count(f"{name[-1]}-bit matmul") == 2
+
+
 def test_litert_reads_blocks_alike():
     cases = Cases()
     weights, _ = in_blocks(cases, (6, 128), 4, 32)
     cases.check("EMBEDDING_LOOKUP", [cases.given([5, 0, 5], INT32), weights], FLOAT)
-    # LiteRT rounds the layer's input to 8 bits, which loses nothing of these values.
-    x = np.resize(np.float32([127, -128, 3, 50, -20]), (2, 128))
+    x = whole_steps(cases, 2)
     cases.check("FULLY_CONNECTED", [cases.given(x), weights, cases.values((6,))], tolerance=1e-4)
     cases.run("reference", reference=False)
 

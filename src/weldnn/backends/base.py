@@ -103,6 +103,8 @@ class Backend(abc.ABC):
     copies = False
     # Whether the device's dot product wants signed 8-bit activations.
     signed_activations = False
+    # Those of "Attention" and "WeightOnlyMatMul" that it has kernels for. Others reach it as plain matmuls.
+    fused_operators: tuple[str, ...] = ()
     # Whether artifacts may be kept in the disk cache.
     cached = True
     # Whether an artifact depends on `options.threads`, so that another count must compile again.

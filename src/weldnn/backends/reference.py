@@ -60,6 +60,8 @@ class LiveArtifact(Artifact):
 
 class ReferenceBackend(Backend):
     cached = False
+    # So that it rounds activations as the backends that it judges do.
+    fused_operators = ("WeightOnlyMatMul",)
 
     @property
     def device(self) -> str:

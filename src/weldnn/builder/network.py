@@ -73,8 +73,13 @@ class Network(
         reasons: dict[str, str | None] = {origin: None for node in graph.nodes() for origin in node.origins}
         # A backend sees nodes as the passes leave them, with quantised layers turned into integer work.
         graph, chosen = pinned_copy(graph, {}), device.options
-        signed = device.signed_activations
-        optimize(graph, rounding=chosen.rounding, precision=chosen.precision, signed_activations=signed)
+        optimize(
+            graph,
+            rounding=chosen.rounding,
+            precision=chosen.precision,
+            signed_activations=device.signed_activations,
+            fused_operators=device.fused_operators,
+        )
         for node in graph.prune():
             if not isinstance(node.op, HostOperator) and (reason := device.refusal(node)):
                 reasons |= dict.fromkeys(node.origins or (node.op.name,), reason)

@@ -44,8 +44,9 @@ def build_module(
     """
     logger(__name__).info("compiling for %s with shapes %s", ", ".join(backends), dict(request.shapes))
     with as_weld_errors():
-        keeps_loops = next(iter(backends.values())).runs_loops
-        request = dataclasses.replace(request, keeps_loops=keeps_loops)
+        first = next(iter(backends.values()))
+        keeps_packed = "WeightOnlyMatMul" in first.fused_operators
+        request = dataclasses.replace(request, keeps_loops=first.runs_loops, keeps_packed=keeps_packed)
         module = _compile(source, options, backends, request, Case(hints))
         is_large = (
             sum(blob.nbytes for each in module.artifacts for blob in each.blobs.values()) > _COLLECTED_BYTES

@@ -108,13 +108,14 @@ class Compiler:
         self._dump("read", graph)
         # The reference judges the other backends, so it runs the graph as the file wrote it. Only the
         # integer forms of quantised layers, and a reduced precision, are part of what a graph means.
-        options = self._options
+        options, first = self._options, next(iter(self._backends.values()))
         if list(self._backends) != ["reference"] or is_quantized(graph) or options.precision != "float32":
             passes.optimize(
                 graph,
                 rounding=options.rounding,
                 precision=options.precision,
-                signed_activations=next(iter(self._backends.values())).signed_activations,
+                signed_activations=first.signed_activations,
+                fused_operators=first.fused_operators,
                 is_subgraph=depth > 0,
             )
         self._dump("optimized", graph)

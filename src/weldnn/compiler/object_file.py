@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from weldnn import passes
+from weldnn.backends.cpu import CpuBackend
 from weldnn.backends.cpu.processor import PROCESSORS
 from weldnn.backends.cpu.standalone import compile_standalone, write_header
 from weldnn.compiler.build import check_pinned_shapes, request_for
@@ -49,6 +50,7 @@ def compile_ahead(
             rounding=rounding,
             precision=precision,
             signed_activations=PROCESSORS[target].signed_activations,
+            fused_operators=CpuBackend.fused_operators,
         )
         _check_standalone(file.graph)
         header = write_header(file.graph, PROCESSORS[target], name, _notes(file))

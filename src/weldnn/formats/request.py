@@ -41,6 +41,8 @@ class ReadRequest:
     # Whether the backend runs loops itself, so that only the shortest are worth the compile time of
     # unrolling.
     keeps_loops: bool = False
+    # Whether the backend multiplies by weights that stay packed.
+    keeps_packed: bool = True
 
     def chosen_outputs(self, names: Collection[str]) -> list[str]:
         """The wanted ones among the names of the file's outputs, in the order in which to give them."""

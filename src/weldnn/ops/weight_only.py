@@ -24,6 +24,9 @@ from weldnn.graph import (
 )
 from weldnn.ops.movement import reshape, transpose
 
+# Longer blocks would only lose accuracy, and shorter ones would not fill a vector.
+_SHORTEST_ACTIVATION_BLOCK, _LONGEST_ACTIVATION_BLOCK = 16, 128
+
 
 @dataclass(frozen=True)
 class BlockFormat:
@@ -44,6 +47,16 @@ class BlockFormat:
     @property
     def blocks(self) -> int:
         return math.ceil(self.depth / self.block)
+
+    @property
+    def middle(self) -> int:
+        """The code for a signed weight of 0."""
+        return 2 ** (self.bits - 1)
+
+    @property
+    def activation_block(self) -> int:
+        """For a file that allows its activations to be rounded, to suit these blocks of weights."""
+        return max(math.gcd(self.block, _LONGEST_ACTIVATION_BLOCK), _SHORTEST_ACTIVATION_BLOCK)
 
     def check(self, codes: Tensor, scales: Tensor, zero_points: Tensor) -> None:
         require(self.bits in (2, 4, 8), f"the weights have {self.bits} bits, wanted 2, 4 or 8")
@@ -79,6 +92,21 @@ class BlockFormat:
         """Rows of packed codes as one uint8 for each weight."""
         fields = [codes >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
         return np.stack(fields, axis=-1).reshape(len(codes), codes.shape[1] * len(fields))[:, : self.depth]
+
+    def dequantized(self, codes: np.ndarray, scales: np.ndarray, zero_points: np.ndarray) -> np.ndarray:
+        """Every `weight`, in the type of the scales."""
+
+        def spread(by_block: np.ndarray) -> np.ndarray:
+            return (
+                by_block.repeat(min(self.block, self.depth), 1)[:, : self.depth]
+                if by_block.ndim
+                else by_block
+            )
+
+        weights = np.array(self.codebook or range(2**self.bits), np.float32)[self.unpack(codes)]
+        weights -= spread(zero_points)
+        weights *= spread(scales)
+        return weights.astype(scales.dtype, copy=False)
 
     def pack(self, codes: np.ndarray) -> np.ndarray:
         """The inverse of `unpack`."""
@@ -136,7 +164,7 @@ def packed(
 
     def as_codes(array: np.ndarray) -> np.ndarray:
         # Signed values move up by half their range, together with their zero points.
-        return array.view(np.uint8) + np.uint8(2 ** (bits - 1)) if array.dtype.kind == "i" else array
+        return array.view(np.uint8) + np.uint8(form.middle) if array.dtype.kind == "i" else array
 
     is_uniform = np.all(zero_points == zero_points.flat[0])
     zero_points = (
@@ -147,6 +175,23 @@ def packed(
     last = stored.ndim - 1
     moved = reshape(graph, rows, np.moveaxis(stored, axis, -1).shape)
     return transpose(graph, moved, (*range(axis), last, *range(axis, last)))
+
+
+def packed_by_channel(
+    graph: Graph,
+    stored: np.ndarray,
+    scales: np.ndarray,
+    zero_points: np.ndarray,
+    bits: int,
+    channel_axis: int = 0,
+) -> Tensor:
+    """`packed` for a matrix. It has one scale, or one for each channel, and so it has zero points."""
+    axis = 1 - channel_axis
+    shape = tuple(1 if at == axis else size for at, size in enumerate(stored.shape))
+    message = f"{scales.size} scales and {zero_points.size} zero points do not fit {list(stored.shape)}"
+    require({scales.size, zero_points.size} <= {1, stored.shape[channel_axis]}, message)
+    scales, zero_points = (np.resize(each, shape) for each in (scales, zero_points))
+    return packed(graph, stored, scales, zero_points, bits, axis, stored.shape[axis])
 
 
 @dataclass(frozen=True)

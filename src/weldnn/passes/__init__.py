@@ -5,7 +5,7 @@ Importing a pass costs more than running it, so each is imported only for a grap
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize, Saturating
 from weldnn.ops.reduction import Normalize
-from weldnn.passes.rewriting import has_function, has_operator
+from weldnn.passes.rewriting import has_function, has_named, has_operator
 from weldnn.passes.simplify import identities
 
 
@@ -41,6 +41,7 @@ def run_passes(
     rounding: str = "float",
     precision: str = "float32",
     signed_activations: bool = False,
+    fused_operators: Collection[str] = (),
     is_subgraph: bool = False,
 ) -> Iterator[str]:
     """Rewrite the graph in place, and give the name of each pass once it has run.
@@ -49,7 +50,7 @@ def run_passes(
     """
     _dump(graph, 0, "as read")
     graph.live_nodes(refresh=True)
-    passes = _needed_passes(graph, rounding, precision, signed_activations, is_subgraph)
+    passes = _needed_passes(graph, rounding, precision, signed_activations, fused_operators, is_subgraph)
     for number, (name, run) in enumerate(passes, 1):
         try:
             # Rules test the constants that they compute, so an overflow needs no warning.
@@ -65,7 +66,12 @@ def run_passes(
 
 
 def _needed_passes(
-    graph: Graph, rounding: str, precision: str, signed_activations: bool, is_subgraph: bool
+    graph: Graph,
+    rounding: str,
+    precision: str,
+    signed_activations: bool,
+    fused_operators: Collection[str],
+    is_subgraph: bool,
 ) -> Iterator[tuple[str, Callable[[Graph], None]]]:
     """The passes in order. Each test sees the graph as the passes before have left it."""
     has = partial(has_operator, graph)
@@ -73,6 +79,11 @@ def _needed_passes(
         from weldnn.passes.simplify.loops import hoist
 
         yield "loops", hoist
+    keeps_packed = "WeightOnlyMatMul" in fused_operators
+    if has_named(graph, "BlockDequantize", "WeightOnlyMatMul"):
+        from weldnn.passes.quantization.weight_only import settle_packed
+
+        yield "packed weights", partial(settle_packed, keeps_packed=keeps_packed)
     # A space-to-batch starts with a reshape and a transpose.
     if has(Convolution) and has(Transpose, lambda node: isinstance(node.inputs[0].op, Reshape)):
         from weldnn.passes.simplify.dilation import restore_dilation
@@ -90,7 +101,7 @@ def _needed_passes(
     if has(Quantize | Dequantize | Saturating):
         from weldnn.passes.quantization import folding
 
-        yield "quantization", partial(folding.fold_layers, rounding=rounding)
+        yield "quantization", partial(folding.fold_layers, rounding=rounding, keeps_packed=keeps_packed)
         yield "lookup tables", partial(folding.fold_elementwise, rounding=rounding)
     if has(Convolution | Pool):
         from weldnn.passes.simplify import windows

@@ -73,6 +73,11 @@ def has_operator(graph: Graph, kind: Any, test: Callable[[Any], bool] = lambda n
     return any(test(node) for node in graph.live_nodes() if isinstance(node.op, kind))
 
 
+def has_named(graph: Graph, *names: str) -> bool:
+    """For operators that few graphs have, whose files need not be imported to look for them."""
+    return any(type(node.op).__name__ in names for node in graph.live_nodes())
+
+
 def has_function(graph: Graph, *names: str) -> bool:
     return has_operator(graph, Elementwise, lambda node: node.op.function in names)
 

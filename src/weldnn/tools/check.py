@@ -105,7 +105,7 @@ def check(model: ModelSource | Graph, inputs: Any = None, **options: Any) -> Che
     first = backends[0]
     # Some free dimensions are elements of the inputs, and cannot be read off their shapes.
     sizes = trace[0][1] if trace else {}
-    passes = check_passes(source.graph, arrays, first.options.rounding, first.signed_activations, sizes)
+    passes = check_passes(source.graph, arrays, first, sizes)
     return Check(kernels, tuple(passes))
 
 
@@ -144,6 +144,7 @@ class _CheckedBackend(Backend):
         super().__init__(inner.options, inner.variant)
         self._inner = inner
         self.copies, self.signed_activations = inner.copies, inner.signed_activations
+        self.fused_operators = inner.fused_operators
         self.refusal = inner.refusal  # type: ignore[method-assign]
 
     @property

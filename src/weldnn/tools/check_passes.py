@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from weldnn.backends.base import Backend
 from weldnn.graph import Graph, Tensor
 from weldnn.graph.interpreter import GraphEvaluator
 from weldnn.ops.quantization import Quantize, Saturating
+from weldnn.ops.weight_only import WeightOnlyMatMul
 from weldnn.passes import run_passes
 from weldnn.plan.symbols import pinned_copy
 from weldnn.tools.differences import FLOAT_TOLERANCES, distance
@@ -35,23 +37,28 @@ class PassCheck:
 def check_passes(
     graph: Graph,
     inputs: Sequence[np.ndarray],
-    rounding: str,
-    signed_activations: bool,
+    backend: Backend,
     outer_sizes: Mapping[str, int] | None = None,
     is_subgraph: bool = False,
 ) -> list[PassCheck]:
     """One finding for each pass over the graph, then those for each subgraph that ran."""
     graph = pinned_copy(graph, {})
+    for node in graph.nodes():
+        # Rounded activations would turn a change in the last bit into one of a whole step.
+        if isinstance(node.op, WeightOnlyMatMul):
+            node.op = replace(node.op, activation_block=0)
     comparison = _OutputTracker(GraphEvaluator(graph, inputs, outer_sizes or {}))
     subgraphs = list(comparison.evaluator.subgraphs.values())
     names = run_passes(
-        graph, rounding=rounding, signed_activations=signed_activations, is_subgraph=is_subgraph
+        graph,
+        rounding=backend.options.rounding,
+        signed_activations=backend.signed_activations,
+        fused_operators=backend.fused_operators,
+        is_subgraph=is_subgraph,
     )
     findings = [comparison.after(name) for name in names]
     for inner in subgraphs:
-        findings += check_passes(
-            inner.graph, inner.inputs, rounding, signed_activations, inner.outer_sizes, True
-        )
+        findings += check_passes(inner.graph, inner.inputs, backend, inner.outer_sizes, True)
     return findings
 
 

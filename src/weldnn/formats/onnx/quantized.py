@@ -126,12 +126,37 @@ def quantize(node: OnnxNode) -> Tensor:
     return node.add(Quantize(), source, scale, zero_point)
 
 
+def _packed_weights(node: OnnxNode, axis: int, block: int) -> Tensor | None:
+    """The real values of constants that are quantised in blocks, or of a matrix narrower than bytes."""
+    value = node.value(0)
+    is_narrow = isinstance(value, np.ndarray) and value.dtype.name in NARROW_INTEGERS
+    has_blocks = block > 0 and node[1].type.size != 1
+    if not (has_blocks or is_narrow):
+        return None
+    from weldnn.ops.weight_only import packed, packed_by_channel
+
+    source = _stored(node, 0) or node[0]
+    given = _stored(node, 2) or node.graph.constant(0, source.dtype)
+    stored, scales, zero_points = source.value, node[1].value, given.value
+    if stored is None or scales is None or zero_points is None or not stored.size:
+        return None
+    if source.dtype not in (INT8, UINT8) or given.dtype is not source.dtype or not node[1].dtype.is_float:
+        return None
+    require(bool(np.all(np.isfinite(scales))), "a scale is not finite")
+    bits = NARROW_INTEGERS[value.dtype.name][0] if isinstance(value, np.ndarray) else 8
+    if has_blocks:
+        return packed(node.graph, stored, scales, zero_points, bits, normal_axis(axis, source.rank), block)
+    if source.rank != 2 or scales.ndim > 1:
+        return None
+    return packed_by_channel(node.graph, stored, scales, zero_points, bits, normal_axis(axis, 2))
+
+
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(node: OnnxNode) -> Tensor:
-    code, real = (
-        node.integer("output_dtype", 0),
-        _dequantized(node, 0, node.integer("axis", 1), _block_size(node)),
-    )
+    code, axis, block = node.integer("output_dtype", 0), node.integer("axis", 1), _block_size(node)
+    # Packed weights come in the type of their scales, which must not round those of a wider result.
+    may_pack = not code or element_type(code) is node[1].dtype or node[1].dtype is FLOAT32
+    real = (_packed_weights(node, axis, block) if may_pack else None) or _dequantized(node, 0, axis, block)
     dtype = element_type(code) if code else node[1].dtype
     require(dtype.is_float, f"the result has type {dtype}, wanted a float")
     return node.cast(real, dtype)

@@ -163,7 +163,11 @@ class OnnxScope:
             raise InvalidModelError(f"tensor {name!r} is used, but nothing before makes it")
         if isinstance(owner[name], TensorProto | SparseTensorProto):
             try:
-                owner[name] = self.constant(self.model.store.array(owner[name]), name)
+                value = self.constant(self.model.store.array(owner[name]), name)
+                # Weights of 4 bits are decoded to a byte each. Their reader packs them, and this copy can go.
+                if isinstance(value, np.ndarray):
+                    return value
+                owner[name] = value
             except UnsupportedModelError as error:
                 owner[name] = Unsupported.of(error)
         return owner[name]

@@ -16,10 +16,14 @@ from weldnn.ops.indexing import gather
 from weldnn.ops.movement import Broadcast
 from weldnn.ops.weight_only import BlockDequantize, BlockFormat, WeightOnlyMatMul, packed
 
-# Longer blocks of activations would only lose accuracy.
-_LONGEST_ACTIVATION_BLOCK = 128
 # At this `accuracy_level`, a file allows its activations to be rounded to 8 bits.
 _INT8_ACCURACY = 4
+# The values of bitsandbytes' codes: those of a 4-bit float, and quantiles of the normal distribution.
+_FLOAT4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
+_NORMAL_FLOAT4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 def _block_format(node: OnnxNode, depth: int) -> BlockFormat:
@@ -31,7 +35,7 @@ def _block_format(node: OnnxNode, depth: int) -> BlockFormat:
 def _zero_points(node: OnnxNode, form: BlockFormat, stored: Tensor | None, rows: int) -> Tensor:
     """From floats, or from bytes that are packed like the codes. The default is the middle of the range."""
     if stored is None:
-        return node.graph.constant(2 ** (form.bits - 1), UINT8)
+        return node.graph.constant(form.middle, UINT8)
     if stored.dtype is not UINT8:
         return node.reshape(stored, (rows, form.blocks))
     row = BlockFormat(form.bits, form.blocks, form.blocks)
@@ -66,9 +70,32 @@ def packed_matmul(node: OnnxNode) -> Tensor:
     codes = node.reshape(stored, (width, math.ceil(form.blocks * form.block * form.bits / 8)))
     if order:
         source, codes = _sorted_by_block(node, form, codes)
-    layer = WeightOnlyMatMul(form, min(form.block, _LONGEST_ACTIVATION_BLOCK) if rounds_activations else 0)
+    layer = WeightOnlyMatMul(form, form.activation_block if rounds_activations else 0)
     scales = node.reshape(scales, (width, form.blocks))
     return node.add(layer, source, codes, scales, _zero_points(node, form, zero_points, width), bias)
+
+
+@converts("com.microsoft.MatMulBnb4")
+def codebook_matmul(node: OnnxNode) -> Tensor:
+    """The codes are one list, with the first in a byte's highest bits. Blocks run on from row to row."""
+    depth, width, block = map(node.integer, ("K", "N", "block_size"))
+    stored, scales = node.constant(1).reshape(-1), node.constant(2).reshape(-1)
+    message = f"{stored.size} bytes and {scales.size} scales are not {width} by {depth} in blocks of {block}"
+    require(min(depth, width, block) > 0 and stored.dtype == np.uint8, message)
+    require(
+        (stored.size, scales.size) == (ceil_divide(width * depth, 2), ceil_divide(width * depth, block)),
+        message,
+    )
+    # The other values are for training.
+    node.enumerated("training_mode", 0)
+    node.enumerated("transB", 1)
+    codebook = (_FLOAT4, _NORMAL_FLOAT4)[node.enumerated("quant_type", 1, 0)]
+    # These shorter blocks start with each row.
+    form = BlockFormat(4, math.gcd(block, depth), depth, codebook)
+    codes = BlockFormat(4, block, width * depth).unpack((stored << 4 | stored >> 4)[None])
+    scales = scales[np.arange(0, width * depth, form.block) // block]
+    arrays = form.pack(codes.reshape(width, depth)), scales.reshape(width, form.blocks), np.uint8(0)
+    return node.add(WeightOnlyMatMul(form), node[0], *map(node.graph.constant, arrays))
 
 
 def _table_of_bytes(node: OnnxNode, axis: int) -> Tensor:

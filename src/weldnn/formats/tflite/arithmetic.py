@@ -127,7 +127,7 @@ def _select(operation: Operation) -> Tensor:
 
 @converts("QUANTIZE", "DEQUANTIZE")
 def _change_quantization(operation: Operation) -> Tensor:
-    source = operation.real(0)
+    source = (operation.packed(0) if operation.name == "DEQUANTIZE" else None) or operation.real(0)
     if source.value is not None and source.dtype.is_float:
         return operation.graph.constant(source.value, FLOAT32, source.name)
     return source

@@ -84,6 +84,15 @@ def hybrid_matmul(operation: Operation, source: Tensor, weights: HybridWeights, 
     return _dequantized(graph, accumulators, weight_sums, scale, zero_point, weights.scales, bias)
 
 
+def packed_matmul(graph: Graph, source: Tensor, weights: Tensor, bias: list[Tensor]) -> Tensor:
+    """For the result of a `BlockDequantize`. The input is rounded by block, which is finer than by row."""
+    from weldnn.ops.weight_only import WeightOnlyMatMul
+
+    assert weights.producer is not None
+    form = weights.op.format
+    return graph.add(WeightOnlyMatMul(form, form.activation_block), source, *weights.producer.inputs, *bias)
+
+
 def hybrid_convolution(
     operation: Operation, op: Convolution, weights: HybridWeights, bias: list[Tensor]
 ) -> Tensor:

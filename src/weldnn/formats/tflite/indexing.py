@@ -47,6 +47,8 @@ def _embedding_lookup(operation: Operation) -> Tensor:
     graph, indices, quantization = operation.graph, operation.stored(0), operation.quantization(1)
     if quantization is None or not element_type(operation.output()).is_float:
         return graph.add(Gather(0), operation.stored(1), indices)
+    if packed := operation.packed(1):
+        return graph.add(Gather(0), packed, indices)
     table = stored_weights(operation, 1)
     rows = graph.add(Gather(0), table, indices)
     # Only the rows that are looked up are dequantised, each with its own scale if it has one.

@@ -8,7 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.formats.tflite.hybrid import hybrid_convolution, hybrid_matmul, hybrid_weights, layer_weights
+from weldnn.formats.tflite.hybrid import (
+    hybrid_convolution,
+    hybrid_matmul,
+    hybrid_weights,
+    layer_weights,
+    packed_matmul,
+)
 from weldnn.formats.tflite.operation import Operation, converts
 from weldnn.formats.tflite.tables import decoding
 from weldnn.graph import Shape, Tensor, require, same_size
@@ -130,18 +136,30 @@ def _matmul(operation: Operation, left: Tensor, order: tuple[int, ...]) -> Tenso
     return operation.graph.add(MatMul(), left, layer_weights(operation, order), *_bias(operation, 2))
 
 
+def _packed_weights(operation: Operation) -> Tensor | None:
+    """Those of a hybrid layer, if they stay packed. Widened to int8, they would have `hybrid_matmul`."""
+    is_wanted = operation.scope.model.keeps_packed or operation.input(1).blocks
+    return operation.packed(1) if is_wanted and operation.stored(0).dtype.is_float else None
+
+
 @converts("FULLY_CONNECTED")
 def _fully_connected(operation: Operation) -> Tensor:
     if operation.option("weights_format") != "DEFAULT":
         raise UnsupportedModelError("FULLY_CONNECTED with shuffled weights")
-    graph, source, weights = operation.graph, operation.stored(0), operation.stored(1)
+    graph, source, packed = operation.graph, operation.stored(0), _packed_weights(operation)
+    weights = packed or operation.stored(1)
     require(weights.rank == 2, f"the weights have shape {list(weights.shape)}, wanted a matrix")
     units, depth = weights.shape
     # Leading axes stay as they are where they can, so that the layer fuses with its neighbours.
     rows = source if source.rank > 1 and source.shape[-1] == depth else reshape(graph, source, (-1, depth))
     if quantization := operation.quantization(0):
         rows = dequantize(graph, rows, quantization)
-    result = operation.as_declared(operation.activated(_matmul(operation, rows, (1, 0))))
+    product = (
+        packed_matmul(graph, rows, packed, _bias(operation, 2))
+        if packed
+        else _matmul(operation, rows, (1, 0))
+    )
+    result = operation.as_declared(operation.activated(product))
     return reshape(
         graph, result, (*source.shape[:-1], units) if operation.option("keep_num_dims") else (-1, units)
     )

@@ -119,6 +119,10 @@ class Operation:
         """An input in the type that the file gives it."""
         return self.scope.tensor(self.number(position))
 
+    def packed(self, position: int) -> Tensor | None:
+        """An input's real values, if it is a matrix of weights that can stay packed."""
+        return self.scope.packed(self.number(position))
+
     def real(
         self, position: int, permutation: tuple[int, ...] | None = None, stored: Tensor | None = None
     ) -> Tensor:

@@ -86,7 +86,9 @@ def _explained(
 
 def _build(file: TfliteFile, entry: EntryPoint, request: ReadRequest) -> Graph:
     graph = Graph()
-    model = TfliteModel(file, VariableSharing(file), keeps_loops=request.keeps_loops)
+    model = TfliteModel(
+        file, VariableSharing(file), keeps_loops=request.keeps_loops, keeps_packed=request.keeps_packed
+    )
     model.note_missing(file.unread)
     scope = TfliteScope(model, entry.subgraph, graph, TrackedVariables(graph))
     for name, number in entry.inputs.items():

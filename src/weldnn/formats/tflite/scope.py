@@ -18,6 +18,7 @@ from weldnn.formats.tflite.tensors import (
     ELEMENT_TYPES,
     constant_value,
     dequantize_blocks,
+    dequantize_rows,
     quantization_of,
     tensor_type,
 )
@@ -36,6 +37,7 @@ class TfliteModel:
     missing: dict[str, None] = field(default_factory=dict)
     operators_read: int = 0
     keeps_loops: bool = False
+    keeps_packed: bool = True
 
     def note_missing(self, names: Iterable[str]) -> None:
         self.missing.update(dict.fromkeys(names))
@@ -57,6 +59,7 @@ class TfliteScope:
         self.variables = variables
         self.depth = depth
         self.values: dict[int, Value] = {}
+        self._packed: dict[int, Tensor | None] = {}
         # LiteRT resets a subgraph's variable tensors whenever an operator calls it, so these are not kept.
         self.local_variables: dict[int, Tensor] = {}
 
@@ -70,13 +73,23 @@ class TfliteScope:
             record.data.size > 0 or 0 in tensor_type(record).shape or record.sparsity is not None,
             f"tensor {record.name!r} is used before anything computes it",
         )
-        value = self.graph.constant(constant_value(record), name=record.name)
         if record.blocks:
-            value = dequantize_blocks(self.graph, value, record.blocks, self.subgraph.tensors)
+            value = dequantize_blocks(self.graph, record, record.blocks, self.subgraph.tensors)
+        else:
+            value = self.graph.constant(constant_value(record), name=record.name)
         # DEQUANTIZE replaces float16 weights by wider copies, so remembering them would hold them twice.
         if record.type != "float16":
             self.values[number] = value
         return value
+
+    def packed(self, number: int) -> Tensor | None:
+        """A constant matrix as a `BlockDequantize`, if it is quantised in blocks or narrower than bytes."""
+        record = self.subgraph.tensors[number]
+        if record.blocks:
+            return real if (real := self.tensor(number)).op and real.op.name == "BlockDequantize" else None
+        if number not in self._packed:
+            self._packed[number] = None if record.is_variable else dequantize_rows(self.graph, record)
+        return self._packed[number]
 
     def tensor(self, number: int) -> Tensor:
         value = self.value(number)

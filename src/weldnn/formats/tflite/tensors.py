@@ -13,7 +13,7 @@ from weldnn.formats.tflite.file import Blocks, Sparsity, TensorRecord
 from weldnn.formats.weights import reshape
 from weldnn.graph import Graph, Shape, Tensor, TensorType, require
 from weldnn.interface import QuantizationInfo
-from weldnn.ops.quantization import Dequantize
+from weldnn.ops.quantization import quantization_constants
 
 # Types that hold several values in a byte, lowest bits first: the type that they widen to, and their bits.
 _PACKED = {"int4": (INT8, 4), "uint4": (UINT8, 4), "int2": (INT8, 2)}
@@ -78,20 +78,46 @@ def constant_value(record: TensorRecord) -> np.ndarray:
     return dense
 
 
-def dequantize_blocks(graph: Graph, stored: Tensor, blocks: Blocks, records: list[TensorRecord]) -> Tensor:
+def dequantize_blocks(
+    graph: Graph, record: TensorRecord, blocks: Blocks, records: list[TensorRecord]
+) -> Tensor:
     """The real values of a constant that is quantised in blocks. `records` are its subgraph's tensors."""
+    from weldnn.ops.weight_only import packed
+
+    stored = graph.constant(constant_value(record))
     valid = stored.rank > 0 and blocks.size > 0 and stored.shape[-1] % blocks.size == 0
     require(valid, f"blocks of {blocks.size} do not divide the last axis of {stored.type}")
     counts = (*stored.shape[:-1], stored.shape[-1] // blocks.size)
 
-    def by_block(number: int, dtype: DType) -> Tensor:
-        return reshape(graph, graph.constant(constant_value(records[number]), dtype), (*counts, 1))
+    def by_block(number: int, dtype: DType) -> np.ndarray:
+        return np.asarray(
+            reshape(graph, graph.constant(constant_value(records[number]), dtype), counts).value
+        )
 
     dtype, has_zero_points = stored.dtype, blocks.zero_points != -1
-    zero_points = by_block(blocks.zero_points, dtype) if has_zero_points else graph.constant(0, dtype)
-    values = reshape(graph, stored, (*counts, blocks.size))
-    real = graph.add(Dequantize(), values, by_block(blocks.scales, FLOAT32), zero_points)
-    return reshape(graph, real, stored.shape)
+    if dtype not in (INT8, UINT8):
+        raise UnsupportedModelError(f"blocks of {record.type}")
+    zero_points = by_block(blocks.zero_points, dtype) if has_zero_points else np.zeros((), dtype.numpy)
+    arrays = np.asarray(stored.value), by_block(blocks.scales, FLOAT32), zero_points
+    return packed(graph, *arrays, _PACKED.get(record.type, (dtype, 8))[1], stored.rank - 1, blocks.size)
+
+
+def dequantize_rows(graph: Graph, record: TensorRecord) -> Tensor | None:
+    """The real values of a constant matrix that is narrower than bytes, if its scales go by rows."""
+    if not (is_packed(record) and len(record.shape) == 2 and record.data.size) or 0 in record.shape:
+        return None
+    quantization = quantization_of(record)
+    if quantization is None or quantization.axis != 0:
+        return None
+    from weldnn.ops.weight_only import packed_by_channel
+
+    stored = graph.constant(constant_value(record))
+    scales, zero_points = quantization_constants(graph, stored, quantization, stored.dtype)
+    low, high = value_range(record)
+    if not low <= min(quantization.zero_points) <= max(quantization.zero_points) <= high:
+        return None
+    arrays = np.asarray(stored.value), np.asarray(scales.value), np.asarray(zero_points.value)
+    return packed_by_channel(graph, *arrays, _PACKED[record.type][1])
 
 
 def _elements(record: TensorRecord, count: int) -> np.ndarray:

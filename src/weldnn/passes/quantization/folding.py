@@ -56,10 +56,16 @@ from weldnn.passes.rewriting import (
 _LONGEST_INT32_ROW = 2047
 
 
-def fold_layers(graph: Graph, rounding: str) -> None:
+def fold_layers(graph: Graph, rounding: str, keeps_packed: bool) -> None:
     fold_layer = _fold_layer.given(scaling=_scaling_for(rounding))
     rewrite(graph, _move_weights, _sink_dequantize, fold_layer, _raise_quantize)
     rewrite(graph, contractions.float_result, _invert_divisor, _plain_norm, _sum_of_squares)
+    if has_operator(
+        graph, Dequantize, lambda node: node.inputs[0].value is not None and node.output.rank > 1
+    ):
+        from weldnn.passes.quantization.weight_only import keep_narrow
+
+        keep_narrow(graph, keeps_packed)
     rewrite(graph, _fold_leftovers)
 
 
@@ -285,8 +291,8 @@ def _sum_of_squares(graph: Graph, op: Reduce, node: Node) -> Tensor | None:
 
 @rule(BaseOperator)
 def _fold_leftovers(graph: Graph, op: BaseOperator, node: Node) -> Tensor | None:
-    """The quantised constants that no integer operator took become floats."""
-    return folded(graph, node)
+    """The quantised constants that no integer operator took become floats. Packed tables stay packed."""
+    return None if op.name == "BlockDequantize" else folded(graph, node)
 
 
 @rule(Quantize)
