@@ -58,6 +58,7 @@ class _EntryPoint:
         self._resized: dict[str, tuple[int, ...]] = {}
         # The lists of buffers of the latest run, which `run` has made arrays of.
         self._bound: tuple[list[TensorBuffer], list[TensorBuffer]] | None = None
+        self._is_prepared = False
 
     @functools.cached_property
     def inputs(self) -> dict[str, TensorInfo]:
@@ -74,7 +75,7 @@ class _EntryPoint:
     def resize(self, name: str, shape: tuple[int, ...], strict: bool) -> None:
         if strict:
             check_resize(self.inputs[name], shape)
-        self._resized[name], self._bound = shape, None
+        self._resized[name], self._bound, self._is_prepared = shape, None, False
 
     def tensors(self, is_output: bool) -> dict[str, tuple[TensorInfo, tuple[int, ...]]]:
         """Each input or output in LiteRT's order, with its current shape."""
@@ -103,25 +104,32 @@ class _EntryPoint:
         for name, buffer in self._copied:
             buffer.write(results[name])
 
-    def _bind(self, inputs: list[TensorBuffer], outputs: list[TensorBuffer]) -> None:
-        self._bound, wanted = None, (len(self.inputs), len(self.signature.outputs))
-        if (len(inputs), len(outputs)) != wanted:
-            raise RunError(
-                f"the input and output buffers number {len(inputs), len(outputs)}, wanted {wanted}"
-            )
+    def _prepare(self) -> None:
+        """What stays the same until an input is resized. Programs that swap buffers bind on every run."""
         model, tensors = self.model, self.tensors(False)
-        self._run = model.run
         self._shapes = {info.number: shape for info, shape in tensors.values()}
-        self._feed = {
-            name: buffer.view(info.dtype, shape)
-            for (name, (info, shape)), buffer in zip(tensors.items(), inputs)
+        self._input_types = {name: (info.dtype, shape) for name, (info, shape) in tensors.items()}
+        # Any other output's size is not known before the run, so it is copied to its buffer afterwards.
+        self._known_output_types = {
+            info.name: (info.dtype, concrete_shape(info.shape))
+            for info in (() if model.plan.deferred else model.outputs)
+            if info.shape == concrete_shape(info.shape)
         }
-        buffers, is_deferred = dict(zip(self.signature.outputs, outputs)), model.plan.deferred
-        # An output whose size is not known before the run is copied to its buffer afterwards.
+        self._run, self._is_prepared = model.run, True
+
+    def _bind(self, inputs: list[TensorBuffer], outputs: list[TensorBuffer]) -> None:
+        given, wanted = (len(inputs), len(outputs)), (len(self.inputs), len(self.signature.outputs))
+        self._bound = None
+        if given != wanted:
+            raise RunError(f"the input and output buffers number {given}, wanted {wanted}")
+        if not self._is_prepared:
+            self._prepare()
+        self._feed = {
+            name: buffer.view(*kind) for (name, kind), buffer in zip(self._input_types.items(), inputs)
+        }
+        buffers = dict(zip(self.signature.outputs, outputs))
         self._targets = {
-            info.name: buffers.pop(info.name).view(info.dtype, concrete_shape(info.shape))
-            for info in model.outputs
-            if info.shape == concrete_shape(info.shape) and not is_deferred
+            name: buffers.pop(name).view(*kind) for name, kind in self._known_output_types.items()
         } or None
         self._copied = list(buffers.items())
         self._bound = list(inputs), list(outputs)
