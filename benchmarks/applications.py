@@ -1,6 +1,6 @@
 """Runs published applications and their models on weldnn and on the engine that they came with.
 
-    python benchmarks/applications.py programs [NAME ...] [--threads 1] [--turns 7] [--speech FILE.wav]
+    python benchmarks/applications.py programs [NAME ...] [--threads 1] [--turns 7]
     python benchmarks/applications.py models [NAME ...] [--threads 1] [--seconds 2] [--folder DIR]
 
 `programs` runs each of `programs.py` twice, and compares answers and times. The one difference between the
@@ -258,6 +258,7 @@ def main():
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--speech", type=Path, help="a 16-bit mono file, in place of what espeak-ng says")
+    parser.add_argument("--voice", type=Path, help="one of Kokoro's voice files, in place of a download")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "models"))
     chosen = parser.parse_intermixed_args()
     known = PROGRAMS if chosen.kind == "programs" else CASES

@@ -125,22 +125,28 @@ def speak(chosen):
 
 
 def speak_phonemes(chosen):
-    """Kokoro speaks, in a made-up voice. Phases drift apart, so the scores are the loudness over time."""
+    """Kokoro speaks. On ONNX Runtime, rounding noise decides some phases, so only the loudness can agree."""
     import onnxruntime
 
-    folder = downloaded("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", "tokenizer.json")
+    repository, voice = "onnx-community/Kokoro-82M-v1.0-ONNX", "voices/af_heart.bin"
+    folder = downloaded(repository, "onnx/model.onnx", "tokenizer.json")
+    # A voice has a style for each length of text. With a made-up one, the sound is loud and chaotic.
+    styles = np.fromfile(chosen.voice or downloaded(repository, voice) / voice, np.float32).reshape(
+        -1, 1, 256
+    )
     numbers = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
     phonemes = subprocess.check_output(["espeak-ng", "-q", "--ipa", LINES[3]], text=True).strip()
     feed = {
         "input_ids": np.array([[0, *(numbers[each] for each in phonemes if each in numbers), 0]]),
-        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "style": styles[len(phonemes)],
         "speed": np.float32([1]),
     }
     session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", session_options(chosen.threads))
 
     def say():
         (samples,) = session.run(None, feed)[0]
-        return [len(samples)], [part.std() for part in np.array_split(samples, 10)]
+        loudest_part = np.argmax([part.std() for part in np.array_split(samples, 10)])
+        return [len(samples), loudest_part], [samples.std()]
 
     return say
 
