@@ -19,6 +19,7 @@ import numpy as np
 
 from weldnn.expr import INT8, Dim
 from weldnn.graph import Node, Tensor
+from weldnn.graph.blocks import blocks
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul
 
@@ -83,6 +84,14 @@ class Contraction:
         if not any(self.op.weight_zero_points):
             return rows
         return rows - self.zero_points[channels, None, None].astype(f"i{2 * rows.itemsize}")
+
+    def absolute_sums(self) -> np.ndarray:
+        """For each channel, the sum of the sizes of its integer weights, less their zero point."""
+        sums = np.zeros(len(self.matrix), np.int64)
+        for channels, *rest in blocks(self.matrix.shape):
+            zero_points = self.zero_points[channels, None, None].astype(np.int32)
+            sums[channels] += abs(self.matrix[channels, *rest] - zero_points).sum((1, 2), np.int64)
+        return sums
 
     def byte_weights(self, channels: slice = slice(None)) -> np.ndarray:
         """Rows of `matrix` as the signed bytes that dot-product instructions take."""

@@ -13,6 +13,8 @@ from weldnn.codegen.base import Value, combine_terms
 from weldnn.codegen.llvm import LlvmModule, LlvmWriter, suffix
 from weldnn.expr import (
     BOOL,
+    FLOAT32,
+    FLOAT64,
     INDEX,
     INT8,
     INT32,
@@ -22,6 +24,7 @@ from weldnn.expr import (
     DType,
     Expr,
     as_expr,
+    bitcast,
     cast,
     clamp,
     constant,
@@ -152,6 +155,12 @@ class KernelWriter(LlvmWriter):
                 return cast(numbers, narrow) < cast(clamp(margin, 0, node.lanes), narrow)
             if varying is numbers:
                 return cast(numbers, narrow) > cast(clamp(-margin, -1, node.lanes), narrow)
+        if node.op == "cast" and node.dtype is FLOAT32 and node.lanes > 1 and not self.isa.converts_int64:
+            (source,) = node.args
+            if source.dtype is INT64 and max(-source.low, source.high) < 2**51:
+                # In the last bits of this float64, an integer adds its own value. So it is rounded only once.
+                base = constant(1.5 * 2**52, FLOAT64)
+                return cast(bitcast(source + bitcast(base, INT64), FLOAT64) - base, FLOAT32)
         return super().lower(node)
 
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:

@@ -32,6 +32,8 @@ class InstructionSet(abc.ABC):
     # Whether a dot-product instruction can broadcast one lane itself, so that one load serves several steps.
     multiplies_by_lane = False
     has_funnel_shift = False
+    # Whether one instruction turns a vector of int64 into float32.
+    converts_int64 = False
 
     float_kernel: Microkernel
     # For 16-bit integers.

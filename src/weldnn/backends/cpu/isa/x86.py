@@ -28,6 +28,7 @@ class X86(InstructionSet):
         self.registers = 32 if self.lanes == 16 else 16
         self.smallest_masked = {16: 1, 8: 4, 4: 16}[self.lanes]
         self.has_funnel_shift = "avx512vbmi2" in features
+        self.converts_int64 = "avx512dq" in features
         self.native = frozenset({"round_to_integer"})
         if self.lanes >= 8:
             self.native |= {"round", "floor", "float16"}

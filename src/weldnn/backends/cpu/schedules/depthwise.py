@@ -16,12 +16,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from weldnn.backends.cpu.constants import Packed
-from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE
+from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE, Accumulators
 from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.costs import ROW_COPY_CYCLES
 from weldnn.backends.cpu.schedules.layer import Layer
@@ -31,7 +32,7 @@ from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import suffix
-from weldnn.expr import INT8, INT32, Dim, Expr, constant, lane, load, variable
+from weldnn.expr import INT8, INT32, Dim, Expr, constant, lane, load, minimum, variable
 from weldnn.graph import typical
 from weldnn.plan.groups import Store
 
@@ -71,6 +72,8 @@ class DepthwiseStage(Stage):
         self.patterns = list(dict.fromkeys(each.taps for each in dots))
         # A weight that needs nine bits is split into a sum of two int8 "planes", or of three if it is 255.
         self.planes = 1 if not layer.needs_row_sums else 2 if layer.weight_range[1] <= 2 * INT8.high else 3
+        if layer.long_sums:
+            self.planes = layer.long_sums.planes
         self.is_unrolled = layer.taps <= _UNROLLED_TAPS
         self.weight_registers = rows * len(self.patterns) * self.planes
         vectors = math.ceil(self.channels / isa.lanes)
@@ -116,12 +119,12 @@ class DepthwiseStage(Stage):
         weights = self.layer.centred_weights().reshape(-1, *self.window.size)
         # Each row gets a last tap of zero, which the index -1 picks below.
         rest = np.pad(weights, ((0, -self.channels % lanes), (0, 0), (0, 1)))
-        planes = []
-        for _ in range(self.planes - 1):
-            planes.append(np.clip(rest, -128, 127))
-            rest = rest - planes[-1]
+        planes = self.layer.long_sums.split(rest.astype(np.int32)) if self.layer.long_sums else [rest]
+        while len(planes) < self.planes:
+            part = np.clip(planes[-1], -128, 127)
+            planes[-1:] = part, planes[-1] - part
         picks = [[-1 if tap is None else tap for tap in taps] for taps in self.patterns]
-        picked = np.stack([*planes, rest])[..., picks]
+        picked = np.stack(planes)[..., picks]
         by_vector = picked.reshape(self.planes, -1, lanes, *picked.shape[2:])
         return Packed.of(by_vector.transpose(1, 3, 4, 0, 2, 5).astype(dot.weight.numpy))
 
@@ -157,7 +160,7 @@ class DepthwiseStage(Stage):
             # The writer reuses what it has emitted, so loading the weights here hoists them out of the loops.
             if self.is_unrolled and self.weight_registers + width + 4 <= writer.isa.registers:
                 for row in window_rows:
-                    self._load_weights(writer, vector, constant(row))
+                    self._load_weights(writer, vector, constant(row), range(self.planes))
             with self.row_loop(writer, batch, rows) as y:
                 if self.is_unrolled:
                     writer.hoist(self.line(y, row) for row in window_rows)
@@ -165,21 +168,55 @@ class DepthwiseStage(Stage):
 
         for_channels(writer, self.channels, 1, emit_vector, vectors)
 
-    def _load_weights(self, writer: KernelWriter, vector: Expr, row: Expr) -> list[Value]:
+    def _load_weights(
+        self, writer: KernelWriter, vector: Expr, row: Expr, planes: Sequence[Dim]
+    ) -> list[list[Value]]:
+        """For each pattern, these planes of its weights."""
         size, count = writer.isa.lanes * self.interleave, len(self.patterns) * self.planes
         first = (vector * self.window.size[0] + row) * count
-        return [writer(load(self._packed, (first + at) * size + lane(size))) for at in range(count)]
+        return [
+            [writer(load(self._packed, (first + at + plane) * size + lane(size))) for plane in planes]
+            for at in range(0, count, self.planes)
+        ]
 
     def _multiply(self, writer: KernelWriter, y: Expr, pixels: Pixels, vector: Expr) -> list[list[Expr]]:
-        layer, lines, lanes, depth = self.layer, self.input_lines, writer.isa.lanes, self.interleave
+        layer, lanes, (height, width) = self.layer, writer.isa.lanes, self.window.size
         channels = vector * lanes + lane(lanes)
         initial = layer.initial(channels)
+        sum_rows = functools.partial(self._sum_rows, writer, y, pixels, vector)
+        if layer.long_sums is None:
+            sums = sum_rows(initial, range(self.planes), 0, height)
+        else:
+            rows = min(layer.long_sums.most_terms // width, height)
+
+            def sum_stretch(plane: Expr, stretch: Expr) -> Accumulators:
+                return sum_rows(
+                    constant(0, INT32), [plane], stretch * rows, minimum((stretch + 1) * rows, height)
+                )
+
+            starts = [[writer(initial)]] * pixels.count
+            sums = layer.long_sums.add_up(writer, starts, (math.ceil(height / rows),), sum_stretch)
+        return [[layer.finish(layer.bind(writer, value), channels)] for (value,) in sums]
+
+    def _sum_rows(
+        self,
+        writer: KernelWriter,
+        y: Expr,
+        pixels: Pixels,
+        vector: Expr,
+        initial: Expr,
+        planes: Sequence[Dim],
+        top: Dim,
+        bottom: Dim,
+    ) -> Accumulators:
+        """The products of these planes and rows of the window, in the instruction's own accumulators."""
+        layer, lines, lanes, depth = self.layer, self.input_lines, writer.isa.lanes, self.interleave
         variables = [writer.new_local(initial, lanes) for _ in range(pixels.count)]
         left = pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead
         column = lines.column(left, vector * lanes)
 
         def add_row(row: Expr) -> None:
-            start, weights = self.line(y, row) + column, self._load_weights(writer, vector, row)
+            start, weights = self.line(y, row) + column, self._load_weights(writer, vector, row, planes)
             accumulators = [writer.get(local) for local in variables]
 
             @functools.cache
@@ -192,8 +229,7 @@ class DepthwiseStage(Stage):
                 return writer.reinterpret(both, layer.dot.activation)
 
             for at, pixel, taps in self._dots(pixels.count):
-                first = self.patterns.index(taps) * self.planes
-                for plane in weights[first : first + self.planes]:
+                for plane in weights[self.patterns.index(taps)]:
                     accumulators[pixel] = layer.dot.emit(writer, accumulators[pixel], word(at), plane)
             for local, accumulator in zip(variables, accumulators):
                 writer.put(local, accumulator)
@@ -202,6 +238,6 @@ class DepthwiseStage(Stage):
             for number in range(self.window.size[0]):
                 add_row(constant(number))
         else:
-            with writer.loop(self.window.size[0]) as row:
+            with writer.loop(bottom, top) as row:
                 add_row(row)
-        return [[layer.finish(writer.value_of(local), channels)] for local in variables]
+        return [[writer.get(local)] for local in variables]

@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from weldnn.backends.cpu.constants import Packed
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.isa.microkernel import Microkernel
-from weldnn.expr import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8, Expr, cast, constant, load
+from weldnn.codegen.base import Value, Writer
+from weldnn.expr import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    Expr,
+    as_expr,
+    cast,
+    constant,
+    load,
+)
 from weldnn.graph import Node
 from weldnn.ops.convolution import Convolution, TransposedConvolution, is_depthwise
-from weldnn.ops.matmul import MatMul
+from weldnn.ops.matmul import MatMul, centred
 from weldnn.plan.contraction import Contraction
 from weldnn.plan.groups import Group
+
+if TYPE_CHECKING:
+    from weldnn.backends.cpu.isa.long_sums import LongSums
 
 
 def refusal(node: Node) -> str | None:
@@ -27,14 +45,8 @@ def refusal(node: Node) -> str | None:
         return "it is empty"
     if source.dtype.is_float:
         return "it is in float64" if source.dtype is FLOAT64 else None
-    if source.dtype not in (UINT8, INT8, INT16) or weights.dtype.size > 1:
+    if max(source.dtype.size, weights.dtype.size) > 2:
         return f"no instruction multiplies {source.dtype} by {weights.dtype}"
-    if source.dtype is INT16:
-        contraction = Contraction(node)
-        if not contraction.has_constant_weights or node.op.input_zero_point:
-            return "16-bit data needs constant weights and no zero point"
-        if np.abs(contraction.centred_weights(), dtype=np.int16).sum((1, 2)).max() >= 2**16:
-            return "its sums may not fit 32 bits"
     return None
 
 
@@ -42,11 +54,13 @@ class Layer(Contraction):
     def __init__(self, group: Group, isa: InstructionSet) -> None:
         super().__init__(group.anchor)
         self.group, self.isa = group, isa
-        self.microkernel = self._choose_microkernel()
+        # The microkernel, if its sums need more than the instruction's 32 bits.
+        self.long_sums = self._long_sums() if self.node.output.dtype is INT64 else None
+        self.microkernel = self.long_sums or self._choose_microkernel()
         self.dot = self.microkernel.dot
         # What is added to each stored activation to give the instruction's type.
         self.shift = 0
-        if self.dot.activation.size == 1:
+        if self.source.dtype.is_integer and self.dot.activation.size == self.source.dtype.size:
             self.shift = self.dot.activation.low - self.source.dtype.low
         elif not self.has_constant_weights:
             # The sum of the weights is not known, so the zero point comes off the activations themselves.
@@ -54,10 +68,7 @@ class Layer(Contraction):
         self.zero_point = self.op.input_zero_point + self.shift
         # Whether the accumulators start from the bias. Otherwise it is added at the end.
         self._starts_from_bias = (
-            self.has_constant_weights
-            and self.bias is not None
-            and self.bias.value is not None
-            and self.bias.dtype.computed is self.dot.accumulator
+            self.has_constant_weights and self.bias is not None and self.bias.value is not None
         )
 
     @property
@@ -67,14 +78,36 @@ class Layer(Contraction):
 
     def _choose_microkernel(self) -> Microkernel:
         isa = self.isa
+        if self.node.output.dtype is INT64:
+            return isa.word_kernel
         if not self.has_constant_weights:
             return isa.float_kernel if self.source.dtype.is_float else isa.word_kernel
         if self.source.dtype.is_float:
             is_bfloat = self.weights.dtype is BFLOAT16 and not is_depthwise(self.node)
             choices = [*(isa.bfloat_kernels if is_bfloat else ()), isa.float_kernel]
         else:
-            choices = isa.byte_kernels if self.source.dtype.size == 1 else [isa.word_kernel]
+            choices = isa.byte_kernels
         return next(kernel for kernel in choices if kernel.takes(int(self.depth)))
+
+    def _long_sums(self) -> LongSums | None:
+        """None if these weights keep the sums of 16-bit integers within 32 bits, whatever the activations."""
+        from weldnn.backends.cpu.isa.long_sums import LongSums
+
+        words, source, weights = self.isa.word_kernel, self.source.dtype, self.weights.dtype
+        # As the instruction gets them, which is as int16.
+        largest_activation = -INT16.low if source.size == 2 else 255
+        if self.has_constant_weights:
+            low, high = self.weight_range
+        else:
+            zero_points = self.op.weight_zero_points
+            low, high = weights.low - max(zero_points), weights.high - min(zero_points)
+        if self.has_constant_weights and INT16.low <= low and high <= INT16.high:
+            products = largest_activation * self.absolute_sums()
+            if products.max() <= INT32.high:
+                shift = INT16.low - source.low if source.size == 2 else 0
+                start = self.accumulator_start(self.op.input_zero_point + shift).astype(float)
+                return None if (products + abs(start)).max() <= INT32.high else LongSums(words, 1, INT32.high)
+        return LongSums.for_magnitudes(words, largest_activation, max(-low, high))
 
     @property
     def needs_row_sums(self) -> bool:
@@ -89,7 +122,9 @@ class Layer(Contraction):
     @functools.cached_property
     def initial_values(self) -> np.ndarray | None:
         """Where each channel's accumulator starts, if not at zero."""
-        return self.accumulator_start(self.zero_point) if self._starts_from_bias or self.zero_point else None
+        if not self._starts_from_bias and not self.zero_point:
+            return None
+        return self.accumulator_start(self.zero_point).astype(self.dot.accumulator.numpy)
 
     @functools.cached_property
     def _packed_initial(self) -> Packed | None:
@@ -109,6 +144,26 @@ class Layer(Contraction):
     @property
     def padding(self) -> Expr:
         return constant(self.zero_point, self.dot.activation)
+
+    def weight_planes(self, weight: Expr, channel: Expr) -> list[Expr]:
+        """A weight that is given at run time, as the instruction takes it: whole, or in several parts."""
+        zero_points = self.op.weight_zero_points
+        if self.long_sums is None:
+            return [centred(weight, zero_points, channel, self.dot.weight)]
+        planes = self.long_sums.split(centred(weight, zero_points, channel, INT32))
+        return [cast(plane, self.dot.weight) for plane in planes]
+
+    def bind(self, writer: Writer, accumulator: Value) -> Expr:
+        """A finished accumulator as an expression. Bounds on one of 64 bits make it cheaper to convert."""
+        return writer.bind(accumulator, self._bounds if self.long_sums else None)
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[int, int] | None:
+        # An operand less its zero point has 17 bits at most.
+        largest = self.taps * as_expr(self.depth).high * 2**32
+        if self.has_constant_weights and self.initial_values is not None:
+            largest += int(abs(self.initial_values.astype(float)).max())
+        return (-largest, largest) if largest <= INT64.high else None
 
     def finish(self, accumulator: Expr, channel: Expr) -> Expr:
         """The layer's result, from a finished accumulator."""

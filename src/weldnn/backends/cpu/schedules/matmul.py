@@ -14,7 +14,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from weldnn.backends.cpu.isa.microkernel import Activations, Weights
+from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, Weights
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.dense import in_place_input
@@ -24,6 +24,7 @@ from weldnn.backends.cpu.schedules.panels import Panels, choose_tile
 from weldnn.backends.cpu.schedules.tiles import Pixels, each_batch, for_channels, for_pixels, write_results
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
+from weldnn.codegen.base import Value
 from weldnn.expr import (
     Dim,
     Expr,
@@ -38,9 +39,9 @@ from weldnn.expr import (
     positions,
     walk,
 )
-from weldnn.graph import Index, Node, ceil_divide, typical, unflatten
+from weldnn.graph import Index, Node, ceil_divide, round_up, typical, unflatten
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.matmul import MatMul, centred
+from weldnn.ops.matmul import MatMul
 from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role
 
@@ -76,7 +77,7 @@ class BlockedMatmul:
         self.tile_count = ceil_divide(self.rows, self.tile.pixels)
         self.panel_count = ceil_divide(layer.channels, self.tile.vectors * isa.lanes)
         self.in_place = in_place_input(layer, self.depth)
-        self.pitch = costs.padded_pitch(self.steps * dot.depth, dot.activation)
+        self.pitch = costs.padded_pitch(round_up(self.depth, dot.depth), dot.activation)
         self.weight_bytes = self.depth * layer.channels * dot.weight.size
         self.block = self._choose_block()
         self.workload = self._workload()
@@ -171,6 +172,8 @@ class BlockedMatmul:
             prefetcher = self.panels.prefetcher(writer, end - first, usual_tiles)
 
         def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
+            initial = [] if self.panels else self._pack_panel(writer, batch, channel, counts)
+
             def emit_tile(pixels: Pixels) -> None:
                 starts, shape = functools.partial(offsets, pixels), (pixels.count, len(counts))
                 if self.panels:
@@ -178,33 +181,40 @@ class BlockedMatmul:
                     values = self.panels.multiply(writer, source, starts, shape, (0, channel), prefetch)
                 else:
                     activations = Activations(source, starts, (), self.steps)
-                    values = self._multiply_packed_panel(writer, activations, shape, channel)
+                    values = self._multiply_packed_panel(
+                        writer, activations, [initial] * pixels.count, channel
+                    )
                 write_results(writer, pixels, channel, counts, values, functools.partial(self._stores, batch))
 
-            if not self.panels:
-                self._pack_panel(writer, batch, channel, counts)
             for_pixels(writer, self.rows, size, emit_tile, span=(first, end))
 
         for_channels(writer, layer.channels, self.tile.vectors, emit_panel, (span[0], span[1]))
 
+    def _packed_panel(self, vectors: int) -> Weights:
+        step_size = self.layer.microkernel.step_size
+        return Weights(self.panel, 0, step_size, vectors * step_size)
+
     def _multiply_packed_panel(
-        self, writer: KernelWriter, activations: Activations, shape: tuple[int, int], channel: Expr
+        self, writer: KernelWriter, activations: Activations, initial: Accumulators, channel: Expr
     ) -> list[list[Expr]]:
-        layer, kernel, lanes, (pixels, vectors) = self.layer, self.layer.microkernel, writer.isa.lanes, shape
-        zeros = [[writer(constant(0, layer.dot.accumulator))] * vectors] * pixels
-        weights = Weights(self.panel, 0, kernel.step_size, vectors * kernel.step_size)
+        layer, lanes, vectors = self.layer, writer.isa.lanes, len(initial[0])
         channels = [channel + at * lanes + lane(lanes) for at in range(vectors)]
         return [
-            [layer.finish(writer.bind(accumulator), at) for accumulator, at in zip(row, channels)]
-            for row in kernel.multiply(writer, zeros, activations, weights)
+            [layer.finish(layer.bind(writer, accumulator), at) for accumulator, at in zip(row, channels)]
+            for row in layer.microkernel.multiply(writer, initial, activations, self._packed_panel(vectors))
         ]
 
-    def _pack_panel(self, writer: KernelWriter, batch: Index, channel: Expr, counts: list[Dim]) -> None:
-        """As [step, channel, position in the step], so that a free depth needs no stride in a register."""
-        layer, dot = self.layer, self.layer.dot
+    def _pack_panel(
+        self, writer: KernelWriter, batch: Index, channel: Expr, counts: list[Dim]
+    ) -> list[Value]:
+        """As [step, channel, position in the step], so that a free depth needs no stride in a register.
+
+        Gives where the accumulators of each vector of channels start.
+        """
+        layer, dot, vectors = self.layer, self.layer.dot, len(counts)
         op, weights = layer.op, layer.group.accessors.operand(layer.weights)
-        width = len(counts) * writer.isa.lanes
-        step, column = axes = positions((self.steps, sum(counts)))
+        width, plane_steps = vectors * writer.isa.lanes, ceil_divide(self.depth, dot.depth)
+        step, column = axes = positions((plane_steps, sum(counts)))
         stores = []
         for within in range(dot.depth):
             inner, at = step * dot.depth + within, channel + column
@@ -212,6 +222,11 @@ class BlockedMatmul:
                 value = weights.broadcast((*batch, inner, at))
             else:
                 value = weights[at, *[0] * (layer.weights.rank - 2), inner]
-            value = guard(inner < self.depth, centred(value, op.weight_zero_points, at, dot.weight), 0)
-            stores.append(Store(self.panel, (step * width + column) * dot.depth + within, value))
+            for plane, part in enumerate(layer.weight_planes(value, at)):
+                place = ((plane * plane_steps + step) * width + column) * dot.depth + within
+                stores.append(Store(self.panel, place, guard(inner < self.depth, part, 0)))
         emit_nest(writer, Nest(axes, stores))
+        if layer.long_sums and layer.zero_point:
+            panel = self._packed_panel(vectors)
+            return layer.long_sums.zero_point_terms(writer, layer.zero_point, vectors, self.steps, panel)
+        return [writer(constant(0, dot.accumulator))] * vectors

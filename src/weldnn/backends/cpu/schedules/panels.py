@@ -196,7 +196,7 @@ class Panels:
         activations = Activations(source, offsets, self.segments, self.segment_steps)
         results = []
         for row in kernel.multiply(writer, [initial] * pixels, activations, weights):
-            accumulators = [writer.bind(value) for value in row]
+            accumulators = [layer.bind(writer, value) for value in row]
             if ones:
                 row_sum = accumulators.pop()
                 accumulators = [x - row_sum * self._residual(at) for x, at in zip(accumulators, channels)]
