@@ -58,13 +58,17 @@ class Measured(NamedTuple):
 class Executable(abc.ABC):
     """A loaded artifact. Any number of threads may call it at once."""
 
+    # Pairs of an output and an input, by their places, for which one array may be given.
+    in_place: Sequence[tuple[int, int]] = ()
+
     @abc.abstractmethod
     def run(self, arrays: tuple[np.ndarray, ...], sizes: tuple[int, ...]) -> None:
         """Fill the outputs. `arrays` has the graph's inputs, then its outputs; `sizes` the size of each
         symbol.
 
         The caller has checked them: plain, aligned, contiguous arrays of the right type and shape, and no
-        output overlaps another array. An index in the data that is out of range raises `InputError`.
+        output overlaps another array, except as `in_place` allows. An index in the data that is out of range
+        raises `InputError`.
         """
 
     @abc.abstractmethod

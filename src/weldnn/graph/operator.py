@@ -67,6 +67,9 @@ class BaseOperator:
     is_inexact: ClassVar[bool] = False
     # Whether a reduction reads each input element once, so that arithmetic on its input may fuse into it.
     reads_once: ClassVar[bool] = False
+    # Whether the result is the first input with some elements replaced, so that it can be made in place. Such
+    # an operator has a procedure's `steps`. The last writes the new elements, and the others only copy.
+    is_update: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

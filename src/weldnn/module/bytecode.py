@@ -127,3 +127,5 @@ class NativePlan(msgspec.Struct):
     symbols: dict[str, int]
     # For each output whose size data decides: its block, and the register with its bytes.
     measured_outputs: list[tuple[int, int]]
+    # The pairs of `Executable.in_place`.
+    in_place: list[tuple[int, int]]

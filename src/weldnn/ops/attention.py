@@ -23,6 +23,7 @@ from weldnn.expr import (
     select,
 )
 from weldnn.graph import (
+    Assign,
     Graph,
     Index,
     Operand,
@@ -191,6 +192,7 @@ class CacheUpdate(Operator):
     Where the CPU is given one array for both the cache and the result, it writes only the new entries.
     """
 
+    is_update = True
     axis: int
     length: Dim
     is_circular: bool = False
@@ -210,14 +212,35 @@ class CacheUpdate(Operator):
     def start(self, starts: Operand, index: Sequence[Dim]) -> Expr:
         return _position(starts, index[0] if self.axis else 0)
 
-    def kept(self, cache: Operand, index: Sequence[Dim]) -> Expr:
-        """The element of the result where there is no new entry."""
-        return guard(
-            index[self.axis] < cache.shape[self.axis], cache[index], expr.constant(0, cache.dtype.computed)
-        )
-
     def compute(self, index: Index, cache: Operand, new: Operand, starts: Operand) -> Expr:
         place = index[self.axis] - self.start(starts, index)
         place = place % self.length if self.is_circular else place
         is_new = all_of((place >= 0, place < new.shape[self.axis]))
-        return guard(is_new, new[replaced(index, self.axis, place)], self.kept(cache, index))
+        kept = guard(index[self.axis] < cache.shape[self.axis], cache[index], _zero(cache))
+        return guard(is_new, new[replaced(index, self.axis, place)], kept)
+
+    def steps(
+        self, outputs: Sequence[Operand], cache: Operand, new: Operand, starts: Operand
+    ) -> list[Assign]:
+        (result,), axis = outputs, self.axis
+        had, count = cache.shape[axis], expr.as_dim(expr.minimum(new.shape[axis], self.length))
+        old, added, window = (
+            expr.positions(replaced(result.shape, axis, size))
+            for size in (had, expr.as_dim(expr.maximum(self.length - had, 0)), count)
+        )
+        # The window is moved inside the result. Where it then has no new entry, the result keeps its own.
+        start = self.start(starts, window)
+        if self.is_circular:
+            place = (start + window[axis]) % self.length
+        else:
+            place = expr.clamp(start, 0, self.length - count) + window[axis]
+        index = (*window[:axis], place, *window[axis + 1 :])
+        return [
+            Assign(result, old, old, cache[old]),
+            Assign(result, added, replaced(added, axis, had + added[axis]), _zero(cache)),
+            Assign(result, window, index, self.compute(index, result, new, starts)),
+        ]
+
+
+def _zero(like: Operand) -> Expr:
+    return expr.constant(0, like.dtype.computed)

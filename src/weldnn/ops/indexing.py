@@ -161,6 +161,7 @@ class UpdateSlice(Operator):
     """Inputs: data, an update, and its start on each axis, which moves back as far as the update needs."""
 
     pattern = Pattern.SAMPLING
+    is_update = True
 
     def infer(self, source: Tensor, update: Tensor, *starts: Tensor) -> TensorType:
         message = f"the update is {update.type}, wanted one that fits in {source.type}"
@@ -171,13 +172,25 @@ class UpdateSlice(Operator):
         return source.type
 
     def compute(self, index: Index, source: Operand, update: Operand, *starts: Operand) -> Expr:
-        places, is_inside = [], []
-        for position, size, count, start in zip(index, source.shape, update.shape, starts):
-            given = cast(expr.clamp(cast(start[[0] * len(start.shape)], INT64), 0, INT32.high), INDEX)
-            place = position if size == count else position - expr.minimum(given, size - count)
-            places.append(place)
-            is_inside += [place >= 0, place < count]
+        places = [position - start for position, start in zip(index, self._corner(source, update, starts))]
+        is_inside = (test for at, count in zip(places, update.shape) for test in (at >= 0, at < count))
         return expr.guard(expr.all_of(is_inside), update[places], source[index])
+
+    def steps(
+        self, outputs: Sequence[Operand], source: Operand, update: Operand, *starts: Operand
+    ) -> Sequence[Step]:
+        axes = expr.positions(update.shape)
+        index = [position + start for position, start in zip(axes, self._corner(source, update, starts))]
+        return [copy_step(outputs[0], source), Assign(outputs[0], axes, index, update[axes])]
+
+    @staticmethod
+    def _corner(source: Operand, update: Operand, starts: Sequence[Operand]) -> list[Dim]:
+        """Where the update's first element goes."""
+        corner: list[Dim] = []
+        for size, count, start in zip(source.shape, update.shape, starts):
+            given = cast(expr.clamp(cast(start[[0] * len(start.shape)], INT64), 0, INT32.high), INDEX)
+            corner.append(0 if size == count else expr.minimum(given, size - count))
+        return corner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +200,7 @@ class _Scatter(Procedure):
     `combine` names the elementwise function of the old value and the update; without it the update replaces.
     """
 
+    is_update = True
     combine: str | None = None
     from_end: bool = False
 

@@ -76,6 +76,7 @@ class ScatterSlices(Procedure):
     and the update; without it the update replaces.
     """
 
+    is_update = True
     axes: tuple[int, ...]
     combine: str | None = None
 

@@ -82,6 +82,7 @@ def _with_splits_joined(groups: list[Group]) -> list[Group]:
     firsts: dict[Tensor | Group, Group] = {}
     for group in groups:
         is_cut = _pattern(group.anchor) is not Pattern.REDUCTION and len(group.inputs) == 1
+        is_cut = is_cut and not group.anchor.op.is_update
         is_cut = is_cut and any(isinstance(node.op, Slice) for node in group.nodes)
         first = firsts.setdefault(group.inputs[0] if is_cut else group, group)
         if first is not group:
@@ -165,6 +166,9 @@ class _Fuser:
     def _joins(self, node: Node, latest: int) -> bool:
         group, pattern = self.groups[latest], _pattern(node)
         if not isinstance(group.anchor.op, Operator) or isinstance(group.anchor.op, Concat):
+            return False
+        # An epilogue would need every element of an update, which could then not be made in place.
+        if group.anchor.op.is_update and group.anchor.output in self.results:
             return False
         if pattern not in (Pattern.ELEMENTWISE, Pattern.RESHAPE) or len(group.epilogue) >= _LONGEST_EPILOGUE:
             return False

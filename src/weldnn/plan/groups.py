@@ -160,8 +160,7 @@ class Group:
         """The whole group as loops, for generic kernels. Only a procedure's parts depend on each other."""
         accessors, op = self.accessors, self.anchor.op
         if isinstance(op, Procedure):
-            outputs = [accessors.operand(tensor) for tensor in self.anchor.outputs]
-            return self._work_of(op.steps(outputs, *map(accessors.operand, self.anchor.inputs)))
+            return self.steps()
         if isinstance(op, Concat):
             pieces = [(positions(part.shape), part, view) for part, view in self.copies]
             return [
@@ -170,6 +169,12 @@ class Group:
             ]
         index = positions(self.anchor.output.shape)
         return [Nest(index, self.stores(index)), *(work for group in self.siblings for work in group.work())]
+
+    def steps(self) -> list[Work]:
+        """The work of each step of an anchor that is a procedure or an update."""
+        node, operand = self.anchor, self.accessors.operand
+        steps = getattr(node.op, "steps")  # noqa: B009
+        return self._work_of(steps([*map(operand, node.outputs)], *map(operand, node.inputs)))
 
     def _work_of(self, steps: Sequence[Step]) -> list[Work]:
         return [

@@ -136,10 +136,23 @@ def _span(array: np.ndarray) -> tuple[int, int]:
     return start, start + array.nbytes
 
 
-def direct_targets(targets: Mapping[str, Any], inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Those arrays of `out=` that kernels can write themselves, if they have the right type and shape."""
+def _is_same(target: np.ndarray, source: np.ndarray) -> bool:
+    return target is source or (
+        (target.shape, target.strides, target.dtype) == (source.shape, source.strides, source.dtype)
+        and platform.address_of(target) == platform.address_of(source)
+    )
+
+
+def direct_targets(
+    targets: Mapping[str, Any], inputs: Sequence[np.ndarray], in_place: Mapping[str, int]
+) -> dict[str, np.ndarray]:
+    """Those arrays of `out=` that kernels can write themselves, if they have the right type and shape.
+
+    `in_place` has the place of the input, if any, that each may be the same memory as.
+    """
     named = {name: target for name, target in targets.items() if isinstance(target, np.ndarray)}
-    unsafe = overlapping([*named.values(), *inputs])
+    updated = {at for name, at in in_place.items() if name in named and _is_same(named[name], inputs[at])}
+    unsafe = overlapping([*named.values(), *(each for at, each in enumerate(inputs) if at not in updated)])
     return {
         name: target
         for place, (name, target) in enumerate(named.items())

@@ -185,6 +185,15 @@ class Program:
         self._fresh_slots = {
             name: slot for name, (slot, is_fresh) in zip(self.output_names, self._outputs) if is_fresh
         }
+        # A step may overwrite an input of the program only if no later one needs it.
+        sources = {
+            step.outputs[output]: slot
+            for step in self.steps
+            for output, source in (step.executable.in_place if isinstance(step, Segment) else ())
+            if (slot := step.inputs[source]) < len(self.input_names) and slot in step.spent
+        }
+        # For each output that may be given the same array as an input, the place of that input.
+        self.in_place = {name: sources[slot] for name, slot in self._fresh_slots.items() if slot in sources}
 
     def bind(self, shapes: list[tuple[int, ...]], outer: Sizes | None = None) -> Sizes:
         """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy import empty, ndarray
 
-from weldnn.runtime.arrays import PLAIN, is_on_device, overlapping
+from weldnn.runtime.arrays import PLAIN, direct_targets, is_on_device, overlapping
 from weldnn.runtime.executor import Segment
 from weldnn.runtime.shapes import Sizes
 from weldnn.runtime.state import Execute, KeptState
@@ -23,7 +23,16 @@ _RECYCLED_BYTES = 4 << 20
 
 
 class FastPath:
-    __slots__ = ("_allocate", "_arguments", "_execute", "_inputs", "_output_names", "_outputs", "_segment")
+    __slots__ = (
+        "_allocate",
+        "_arguments",
+        "_execute",
+        "_in_place",
+        "_inputs",
+        "_output_names",
+        "_outputs",
+        "_segment",
+    )
 
     def __init__(self, variant: Variant, sizes: Sizes, state: KeptState) -> None:
         program = variant.program
@@ -40,6 +49,9 @@ class FastPath:
         self._output_names = dict.fromkeys(program.output_names[visible]).keys()
         is_large = _has_large_outputs(variant, segment, sizes)
         self._allocate = functools.partial(segment.allocate, sizes, {}) if is_large else None
+        self._in_place = {
+            name: place for name, place in program.in_place.items() if place < len(self._inputs)
+        }
         self._arguments = segment.arguments(sizes)
         self._execute: Execute = segment.executable.run
         if variant.states:
@@ -82,7 +94,10 @@ class FastPath:
                 ):
                     return None
                 arrays += (array,)
-            if max(overlapping(arrays), default=-1) >= len(self._inputs):
+            if self._in_place:
+                if len(direct_targets(out, arrays[: len(self._inputs)], self._in_place)) < len(out):
+                    return None
+            elif max(overlapping(arrays), default=-1) >= len(self._inputs):
                 return None
         self._execute(arrays, self._arguments)
         return results

@@ -201,9 +201,8 @@ class Model:
             ordered = [*map(arrays.as_real_pairs, ordered)]
         with state.lock if hidden else _NO_LOCK:
             ordered += state.values(variant.states) if hidden else ()
-            found = program.run(
-                ordered, sizes, trace, arrays.direct_targets(targets, ordered) if targets else {}
-            )
+            direct = arrays.direct_targets(targets, ordered, program.in_place) if targets else {}
+            found = program.run(ordered, sizes, trace, direct)
             results: dict[str, Any] = dict(zip(program.output_names, found))
             if program.output_names != self._output_names or not self._is_real:
                 results = {

@@ -55,6 +55,7 @@ class _Workspace:
 class CpuExecutable(Executable):
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._plan = plan = msgspec.convert(artifact.description, NativePlan)
+        self.in_place = plan.in_place
         self._blobs = blobs = artifact.blobs
         self._code = platform.Code(blobs["code"])
         library = load_library()

@@ -8,6 +8,8 @@ the result. A loop has two blocks for each value that it carries, and swaps them
         run the body: from the current blocks, into the next ones and into a row of each stacked result
         swap the current blocks with the next
     copy the current blocks and the stacked results out
+
+A value that the body updates in place needs only its current block.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from weldnn import limits
 from weldnn.backends.cpu.assembler import Assembler, Label, Operand, number
 from weldnn.backends.cpu.constants import ConstantPool, Packed, is_constant
 from weldnn.backends.cpu.homes import Home, Memory, new_block, scratch_layout
-from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, kernels_in
+from weldnn.backends.cpu.steps import Counted, Nested, Scope, Step, WrittenKernel, in_place_pairs, kernels_in
 from weldnn.backends.cpu.writer import BAD_INDEX_FLAG
 from weldnn.expr import Dim, Expr
 from weldnn.graph import Shape, Tensor, known_sizes
@@ -59,6 +61,11 @@ class Planner:
         conditions.take(set(symbols))
         _ScopePlanner(self, scope, homes, set(symbols), conditions, None).emit()
         self._arguments = len(tensors)
+        self._in_place = [
+            (output - len(graph.inputs), source)
+            for output, source in in_place_pairs(scope).items()
+            if output not in measured
+        ]
         self._measured_outputs = [
             (home.address.register, plan.read(Opcode.OR, plan.size(_bytes(tensors[slot]))).register)
             for slot, home in measured.items()
@@ -75,6 +82,7 @@ class Planner:
             list(plan.failures),
             symbols,
             self._measured_outputs,
+            self._in_place,
         )
 
     def constant(self, storage: Any) -> Operand:
@@ -183,6 +191,10 @@ class _ScopePlanner:
         )
         code = Operand(Register.CODE, self._planner.offsets[kernel.build])
         operands = [code, split, *map(plan.size, workload[:2]), *map(operand, kernel.parameters)]
+        if pair := kernel.scheduled.copies:
+            # With no split and no rows, a launch does nothing.
+            is_needed = plan.compute(Opcode.EQUAL, self._are_same(*pair), number(0))
+            operands[1:3] = (plan.multiply(is_needed, each) for each in operands[1:3])
         if is_measured := not self._memory.is_fixed(scratch_bytes):
             self._memory.use_scratch(scratch_bytes)
         plan.emit(Opcode.LAUNCH, 2 * kernel.report + (1 if kernel.counts_as_call else 0), *operands)
@@ -194,6 +206,13 @@ class _ScopePlanner:
             is_within = plan.compute(Opcode.AND, *(plan.compute(Opcode.LESS, *pair) for pair in bounds))
             plan.check(is_within, Failure(measured.bad_size, value=value.register))
             self._define({measured.symbol: value.plus(measured.offset)})
+
+    def _are_same(self, first: Buffer, second: Buffer) -> Operand:
+        """An empty buffer may have the address of another, so the sizes count too."""
+        plan = self._plan
+        is_same_size = plan.compute(Opcode.EQUAL, plan.size(first.size), plan.size(second.size))
+        is_same_place = plan.compute(Opcode.EQUAL, self._address(first), self._address(second))
+        return plan.compute(Opcode.AND, is_same_size, is_same_place)
 
     def _enter(self, scope: Scope, homes: Sequence[Home], local: Sequence[Expr], trips: int | None) -> None:
         conditions = Conditions.of(scope.graph)
@@ -252,6 +271,11 @@ class _ScopePlanner:
         for home, source, tensor in zip(current, operands, carried):
             plan.emit(Opcode.RESERVE, home.address.register, plan.size(_bytes(tensor)))
             plan.emit(Opcode.COPY, 0, home.address, source, plan.size(_bytes(tensor)))
+        pairs = in_place_pairs(body)
+        for place, tensor in enumerate(carried):
+            result = len(conditions) + place
+            if pairs.get(len(inputs) + result) == 2 + place and results[result].shape == tensor.shape:
+                following[place] = Home(current[place].address)
         stacks = [
             _Stack(plan, row, result, trip, op) for row, result in zip(rows, node.outputs[op.carried :])
         ]
@@ -277,7 +301,8 @@ class _ScopePlanner:
         shapes = [tensor.shape for tensor in carried]
         plan.define(self._sizes(shapes, [t.shape for t in results[len(conditions) :]], local.__contains__))
         for home, other in zip(current, following):
-            plan.emit(Opcode.SWAP, home.address.register, number(other.address.register))
+            if home.address != other.address:
+                plan.emit(Opcode.SWAP, home.address.register, number(other.address.register))
         plan.move(trip.register, trip.plus(1))
         plan.emit(Opcode.POLL, 0)
         plan.jump(head)

@@ -53,6 +53,25 @@ class Counted(NamedTuple):
 Step: TypeAlias = "WrittenKernel | Nested | Counted"
 
 
+def in_place_pairs(scope: Scope) -> dict[int, int]:
+    """For each output that may be the very memory of an input of equal shape, that input. Both are slots.
+
+    The output starts as a copy of the input, and nothing reads the input after that copy.
+    """
+    pairs: dict[int, int] = {}
+    used_later: set[Buffer] = set()
+    for step in reversed(scope.steps):
+        if isinstance(step, Nested):
+            views = step.group.accessors.views
+            used_later.update(views[tensor].buffer for tensor in step.group.inputs)
+            continue
+        for kernel in kernels_in([step]):
+            if (pair := kernel.scheduled.copies) and pair[0] not in used_later:
+                pairs[pair[1].slot] = pair[0].slot
+            used_later.update(kernel.buffers(Role.ARGUMENT))
+    return pairs
+
+
 def kernels_in(steps: Sequence[Step]) -> Iterator[WrittenKernel]:
     for step in steps:
         yield from [step] if isinstance(step, WrittenKernel) else kernels_in(step.steps)

@@ -75,6 +75,10 @@ def _fused_operator(group: Group, isa: InstructionSet) -> ScheduledKernel | None
         from weldnn.backends.cpu.schedules.attention import choice, operands
 
         return None if operands.refusal(group.anchor) else choice.attention_kernel(group, isa)
+    if group.anchor.op.is_update and not group.siblings:
+        from weldnn.backends.cpu.schedules.updates import update_kernel
+
+        return update_kernel(group, isa)
     return None
 
 

@@ -36,6 +36,8 @@ class ScheduledKernel(NamedTuple):
     measures: Measurement | None = None
     # Further kernels that belong to the same groups.
     followers: Sequence[ScheduledKernel | Repeated] = ()
+    # If it does no more than copy one buffer into another: the two. It is left out where they are the same.
+    copies: tuple[Buffer, Buffer] | None = None
 
     @property
     def nodes(self) -> list[Node]:

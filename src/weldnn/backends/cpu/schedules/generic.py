@@ -49,10 +49,13 @@ from weldnn.plan.memory import Buffer, Role
 
 # A last axis this short is written out, so that the one before it can take the lanes.
 _SHORT_AXIS = 4
+# How fast one core copies an input or an output of the graph, which is seldom in its cache.
+_COPIED_BYTES_PER_CYCLE = 8
 
 
-def generic_kernel(group: Group, isa: InstructionSet) -> ScheduledKernel:
-    loops = plan_loops(group.work(), isa)
+def generic_kernel(group: Group, isa: InstructionSet, work: Sequence[Work] = ()) -> ScheduledKernel:
+    """All of the group's work, or else this part of it."""
+    loops = plan_loops(work or group.work(), isa)
     rows = as_dim(functools.reduce(maximum, [as_expr(loop.shared_trips) for loop in loops]))
 
     def emit(writer: KernelWriter, span: Span, _: Span) -> None:
@@ -175,9 +178,24 @@ class Loops:
         self.lanes, self.vectors = isa.lanes, 1
         if self.vector_axis is not None and along is None:
             self._widen(self.vector_axis, nodes, bool(reductions))
+        self.is_long_copy = along is None and self._is_long_copy()
+        if self.is_long_copy:
+            copied = element_count(tuple(map(extent_of, axes))) * stores[0].buffer.dtype.size
+            self.cycles = copied // _COPIED_BYTES_PER_CYCLE
         self.row_first: Loops | None = None
         if reductions and not is_unrolled and self.axes and self.axes[-1] is self.vector_axis:
             self._keep_row(self.axes[-1], reductions, nodes, isa)
+
+    def _is_long_copy(self) -> bool:
+        """Whether rows of a free length are copied from one argument to another, as a decoder's past is.
+
+        There may be fewer rows than threads, so threads share the vectors of all the rows as one loop.
+        """
+        (buffer, _, value), *others = self.stores
+        if others or value.op != "load" or not self.axes or self.axes[-1] is not self.vector_axis:
+            return False
+        roles = {buffer.role, getattr(value.data, "role", None)}
+        return roles == {Role.ARGUMENT} and not isinstance(extent_of(self.axes[-1]), int)
 
     def _keep_row(self, axis: Expr, reductions: list[Expr], nodes: list[Expr], isa: InstructionSet) -> None:
         """Where a row's sum and its results need the same costly terms, as in softmax, compute those once."""
@@ -219,9 +237,10 @@ class Loops:
     def shared_trips(self) -> Dim:
         """The length of the loop that threads share: some outer axes as one, or else the vector axis."""
         leading = self._leading_axes()
-        if leading or self.vector_axis is None:
-            return element_count(tuple(map(extent_of, self.axes[:leading])))
-        return ceil_divide(extent_of(self.vector_axis), self.lanes * self.vectors)
+        rows = element_count(tuple(map(extent_of, self.axes[:leading])))
+        if (leading and not self.is_long_copy) or self.vector_axis is None:
+            return rows
+        return rows * ceil_divide(extent_of(self.vector_axis), self.lanes * self.vectors)
 
     def emit(self, writer: KernelWriter, span: Span | None = None) -> None:
         """All the loops, or a span of the `shared_trips`."""
@@ -231,14 +250,22 @@ class Loops:
             loops.enter_context(writer.scope())
             axes, leading = self.axes, self._leading_axes()
             if span and (leading or self.vector_axis is None):
-                flat = loops.enter_context(writer.loop(span[1], span[0]))
+                if self.is_long_copy:
+                    vectors = writer.opaque(maximum(ceil_divide(extent_of(axes[-1]), self.lanes), 1))
+                    flat = loops.enter_context(writer.loop(ceil_divide(span[1], vectors), span[0] // vectors))
+                    first, last = (writer.opaque(maximum(end - flat * vectors, 0)) for end in span)
+                    span = first, last
+                else:
+                    flat, span = loops.enter_context(writer.loop(span[1], span[0])), None
                 for axis, position in zip(axes, unflatten(flat, tuple(map(extent_of, axes[:leading])))):
                     writer.define(axis, writer(position))
-                axes, span = axes[leading:], None
+                axes = axes[leading:]
             self._emit_loops(writer, axes, [(store, self.lanes) for store in self.stores], span)
 
     def _leading_axes(self) -> int:
         """How many outer axes threads share as one loop. With none, they share the vector axis."""
+        if self.is_long_copy:
+            return len(self.axes) - 1
         count, free = 1, 0
         for at, axis in enumerate(self.axes):
             if axis is self.vector_axis:

@@ -45,7 +45,7 @@ def schedule(group: Group, later: collections.deque[Group], isa: InstructionSet)
     """None if the procedure waits, as a sibling of one of the `later` groups, to run beside that."""
     parts = [plan_loops(each.work(), isa) for each in (group, *group.siblings)]
     if not group.siblings and any(map(_is_shared, parts[0])):
-        steps = _steps(group, parts[0], {})
+        steps = shared_steps(group, parts[0], {})
         # The profile counts the calls of the first kernel, so that must run once.
         first = steps.pop(0) if isinstance(steps[0], ScheduledKernel) else _kernel(group, [], {}, False)
         assert isinstance(first, ScheduledKernel)
@@ -81,7 +81,7 @@ def _partner(group: Group, later: Sequence[Group]) -> Group | None:
     return None
 
 
-def _steps(
+def shared_steps(
     group: Group, loops: Sequence[Loops | SerialLoop], counters: dict[Expr, Expr]
 ) -> list[ScheduledKernel | Repeated]:
     """`counters` has the free dimension that stands for the variable of each loop around these."""
@@ -93,7 +93,7 @@ def _steps(
         for loop in alike:
             if isinstance(loop, SerialLoop):
                 counter = symbol(f"step#{len(counters)}", minimum=0)
-                body = _steps(group, loop.body, counters | {loop.counter: counter})
+                body = shared_steps(group, loop.body, counters | {loop.counter: counter})
                 steps.append(Repeated(counter, loop.counter.data.extent, body))
             else:
                 steps.append(_kernel(group, [loop], counters, is_shared=True))
