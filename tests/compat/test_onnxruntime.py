@@ -276,6 +276,18 @@ def test_a_run_adds_one_python_call_to_the_models(path):
         assert python_calls(run) == python_calls(functools.partial(session.weldnn_model.run, FEED)) + 1
 
 
+def test_inputs_that_need_converting_still_reach_the_fast_path(path, monkeypatch):
+    session = stand_in.InferenceSession(path)
+    session.run(None, FEED)
+    monkeypatch.setattr(weldnn.Model, "_execute", None)
+    for x in (
+        FEED["x"].tolist(),
+        np.asfortranarray(FEED["x"]),
+        stand_in.OrtValue.ortvalue_from_numpy(FEED["x"]),
+    ):
+        assert_close(session.run(None, {"x": x, "times": 3})[0], FEED["x"] * 3)
+
+
 @pytest.mark.parametrize("engine", [stand_in, onnxruntime])
 def test_run_async_reports_to_its_callback_in_another_thread(engine, path):
     options, stopped, reports = engine.SessionOptions(), engine.RunOptions(), queue.Queue()

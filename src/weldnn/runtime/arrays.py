@@ -58,6 +58,8 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
         array = np.from_dlpack(value) if has_only_dlpack else np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {info.name!r} is not an array: {error}".splitlines()[0]) from None
+    if array.dtype == info.dtype:
+        return array if array.flags.num & PLAIN == PLAIN else array.copy()
     if type(value) in (list, tuple, bool, int, float) and array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(info.dtype)
@@ -67,7 +69,7 @@ def plain_input(info: TensorInfo, value: Any) -> np.ndarray:
                 converted = np.array(value, info.dtype)
         if info.dtype.kind not in "biu" or np.array_equal(converted, array):
             array = converted
-    if array.dtype.name != info.dtype.name:
+    if array.dtype != info.dtype and array.dtype.name != info.dtype.name:
         if array.dtype == object:
             raise InputError(
                 f"input {info.name!r} is a {type(value).__name__}, wanted an array of {info.dtype}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -180,7 +181,12 @@ class Model:
         try:
             if {*map(type, named.values())} != {np.ndarray} and any(map(arrays.is_on_device, named.values())):
                 return self._run_on_device(named, targets)
-            results = self._execute(self._plain_inputs(named), targets, None)
+            given, fast_path = self._plain_inputs(named), self._fast_path
+            # A list or a strided array may be all that kept this run off the fast path.
+            is_converted = not self._containers and any(map(operator.is_not, given.values(), named.values()))
+            if is_converted and fast_path is not None and (quick := fast_path.run(given, out)):
+                return quick
+            results = self._execute(given, targets, None)
         except MemoryError as error:
             raise DeviceError(f"out of memory: {error}") from None
         for name, target in targets.items():
