@@ -46,5 +46,7 @@ def test_wide_sums_and_scatters_of_a_size_from_data():
     m = Sketch()
     x = m.input(6, 200_000)
     rows = m.Gather(x, m.Reshape(m.NonZero(m.Greater(m.Gather(x, 0, axis=1), -0.5)), [-1]))
-    m.output(m.CumSum(rows, 0), m.ScatterND(x, [[4], [1]], m.Neg(m.Slice(x, [0], [2]))))
-    assert sum(name.endswith("step by step") for name, _ in agrees(m)) == 2
+    # A scatter that gives an output has a schedule of its own.
+    scattered = m.ScatterND(x, [[4], [1]], m.Neg(m.Slice(x, [0], [2])))
+    m.output(m.CumSum(rows, 0), m.ScatterND(scattered, [[2], [1]], m.Slice(x, [3], [5])))
+    assert [name for name, _ in agrees(m)].count("generic, step by step") == 2

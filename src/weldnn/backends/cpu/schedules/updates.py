@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules import procedures
-from weldnn.backends.cpu.schedules.base import Repeated, ScheduledKernel
+from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel, plan_loops
 from weldnn.graph import Procedure
 from weldnn.plan.groups import Group
@@ -33,7 +33,7 @@ def update_kernel(group: Group, isa: InstructionSet) -> ScheduledKernel | None:
     source, result = node.inputs[0], node.output
     is_argument = source.value is None and source.producer is None
     return generic_kernel(group, isa, copy)._replace(
-        schedule="copy, then update" + (", step by step" if isinstance(followers[0], Repeated) else ""),
+        schedule="copy, then update",
         followers=followers,
         copies=(views[source].buffer, views[result].buffer) if is_argument else None,
     )
