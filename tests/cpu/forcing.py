@@ -21,7 +21,7 @@ _FREE_SIZES = (1, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 15, 16, 17, 23, 33, 50)
 
 def _runs_here(name):
     with mock.patch.dict(os.environ, WELDNN_CPU=name), contextlib.suppress(weldnn.InputError):
-        return host_processor().tuning == "generic"
+        return bool(host_processor())
     return False
 
 

@@ -1,13 +1,13 @@
 """All that depends on the operating system."""
 
 from weldnn.runtime.platform.control_groups import usable_cores
+from weldnn.runtime.platform.cores import biggest_core
 from weldnn.runtime.platform.linux import (
     Code,
     Lock,
     accelerator_files,
     address_of,
     allocate,
-    cache_sizes,
     cpu_features,
     cpu_name,
     is_trusted,
@@ -30,7 +30,7 @@ __all__ = [
     "accelerator_files",
     "address_of",
     "allocate",
-    "cache_sizes",
+    "biggest_core",
     "cpu_features",
     "cpu_name",
     "is_trusted",

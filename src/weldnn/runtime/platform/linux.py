@@ -129,7 +129,7 @@ def cpu_features() -> set[str]:
     if os.uname().machine == "aarch64":
         read = ctypes.CDLL(None).getauxval
         read.restype = ctypes.c_ulong
-        # The auxiliary vector's entries 16 and 26 are the hardware's capabilities.
+        # The auxiliary vector's entries 16 and 26 are the capabilities that all the cores share.
         return {
             name for name, entry, bit in (("dotprod", 16, 20), ("i8mm", 26, 13)) if read(entry) >> bit & 1
         }
@@ -139,14 +139,6 @@ def cpu_features() -> set[str]:
     if asked["AVX2"] == ("avx2" in listed) and asked["AVX512F"] == ("avx512f" in listed):
         return listed
     return {"avx2", "fma", "f16c", "bmi2"} if asked["AVX2"] and asked["FMA3"] and asked["F16C"] else set()
-
-
-@functools.cache
-def cache_sizes() -> tuple[int, int]:
-    """Bytes of the first and second level of data cache, or 0 where the system does not say."""
-    sizes = (kernel_text(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")) for index in (0, 2))
-    first, second = (int(size.strip().removesuffix("K") or 0) << 10 for size in sizes)
-    return first, second
 
 
 class Code:

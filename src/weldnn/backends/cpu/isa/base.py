@@ -48,10 +48,10 @@ class InstructionSet(abc.ABC):
     permuted_entries = 0
 
     def __init__(self, processor: Processor) -> None:
-        self.processor = processor
+        self.processor, self.tuning = processor, processor.tuning
 
     def new_module(self) -> LlvmModule:
-        return LlvmModule(self.processor.machine, self.processor.features, self.processor.tuning)
+        return LlvmModule(self.processor.machine, self.processor.features, self.tuning.pipeline)
 
     @abc.abstractmethod
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from weldnn.backends.cpu.isa import microkernel
 from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Microkernel, Weights
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import LlvmWriter
@@ -36,7 +35,7 @@ class PairedMicrokernel(Microkernel):
 
     def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
         cycles, loads = super().step_cycles(pixels + pixels % 2, vectors)
-        return max(cycles, (loads + vectors) / microkernel.LOADS_PER_CYCLE), loads + vectors
+        return max(cycles, (loads + vectors) / self.isa.tuning.loads_per_cycle), loads + vectors
 
     def multiply(
         self, writer: LlvmWriter, initial: Accumulators, activations: Activations, weights: Weights

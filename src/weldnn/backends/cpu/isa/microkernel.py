@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
-from weldnn.expr import INT32, Dim, DType, Expr, as_expr, polynomial
+from weldnn.expr import INT16, INT32, Dim, DType, Expr, as_expr, polynomial
 from weldnn.expr.arithmetic import Storage
 from weldnn.graph import flatten, typical
 
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 # A row of vectors for each pixel.
 Accumulators: TypeAlias = Sequence[Sequence[Value]]
 CACHE_LINE = 64
-# The core that the cost model assumes. The latency is that of a dot-product instruction's accumulator.
-DOTS_PER_CYCLE, LOADS_PER_CYCLE, _LATENCY_CYCLES = 2, 2, 4
 
 
 class DotProduct(NamedTuple):
@@ -100,6 +98,9 @@ class Microkernel:
         self.isa, self.dot = isa, dot
         # The weights that one vector of channels takes in one step.
         self.step_size = isa.lanes * dot.depth
+        self.dots_per_cycle = (
+            isa.tuning.word_dots_per_cycle if dot.weight is INT16 else isa.tuning.dots_per_cycle
+        )
 
     def takes(self, depth: int) -> bool:
         """Whether it can sum over this many input channels."""
@@ -114,8 +115,8 @@ class Microkernel:
     def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
         """The cycles of one step when all is in L1, and its count of loads."""
         loads = vectors + (pixels / 4 if self.isa.multiplies_by_lane else pixels)
-        dots = pixels * vectors * self.dot.instructions
-        return max(dots / DOTS_PER_CYCLE, loads / LOADS_PER_CYCLE, _LATENCY_CYCLES), loads
+        dots, tuning = pixels * vectors * self.dot.instructions, self.isa.tuning
+        return max(dots / self.dots_per_cycle, loads / tuning.loads_per_cycle, tuning.latency_cycles), loads
 
     def steps(self, length: Dim) -> Dim:
         """How many dot-product instructions an accumulator needs for a reduction of this length."""

@@ -9,10 +9,6 @@ from weldnn.backends.cpu.isa.microkernel import CACHE_LINE
 from weldnn.expr import Dim, DType
 from weldnn.graph import Tensor, typical
 
-# For activations that come from L2, from beyond it, and from another core's cache.
-L2_CYCLES_PER_BYTE, L3_CYCLES_PER_BYTE, REMOTE_CYCLES_PER_BYTE = 0.008, 0.035, 0.06
-# For weights, which are cold on every run: behind a prefetch, and when memory bandwidth is the limit.
-WEIGHT_CYCLES_PER_BYTE, DRAM_CYCLES_PER_BYTE = 0.015, 0.13
 # Copying an input into a buffer: the rate for each vector lane, and the fixed cost of a row.
 LANE_BYTES_PER_CYCLE, ROW_COPY_CYCLES = 3, 20
 # Activations count as staying in L2 up to this share of it.
@@ -33,7 +29,7 @@ def tensor_bytes(tensors: Iterable[Tensor]) -> Dim:
 def traffic(isa: InstructionSet, size: Dim) -> Dim:
     """The cycles for reading and writing so many bytes of activations."""
     fits_l2 = typical(size) < isa.processor.l2_bytes * _L2_SHARE
-    return scaled(size, L2_CYCLES_PER_BYTE if fits_l2 else L3_CYCLES_PER_BYTE)
+    return scaled(size, isa.tuning.l2_cycles_per_byte if fits_l2 else isa.tuning.l3_cycles_per_byte)
 
 
 def aliases_in_l1(step_bytes: Dim) -> bool:

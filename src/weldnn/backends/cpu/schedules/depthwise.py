@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.backends.cpu.constants import Packed
-from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE, Accumulators
+from weldnn.backends.cpu.isa.microkernel import Accumulators
 from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.costs import ROW_COPY_CYCLES
 from weldnn.backends.cpu.schedules.layer import Layer
@@ -38,8 +38,8 @@ from weldnn.plan.groups import Store
 
 # A larger window loops over its rows, to bound the size of the code.
 _UNROLLED_TAPS = 9
-# For one vector of channels: to finish and store (or just copy) one pixel, and to start a row.
-_PIXEL_CYCLES, _ROW_CYCLES = 1.2, 10
+# To start a row, for one vector of channels.
+_ROW_CYCLES = 10
 # In pixels: latency makes any tile cost as much as the first, and the code for a tail counts as the second.
 _LATENCY_PIXELS, _TAIL_PIXELS = 8, 3
 
@@ -77,9 +77,15 @@ class DepthwiseStage(Stage):
         self.is_unrolled = layer.taps <= _UNROLLED_TAPS
         self.weight_registers = rows * len(self.patterns) * self.planes
         vectors = math.ceil(self.channels / isa.lanes)
-        dot_cycles = len(dots) / pixels * rows * self.planes * dot.instructions / DOTS_PER_CYCLE
-        self.row_cycles = vectors * (typical(self.width) * (dot_cycles + _PIXEL_CYCLES) + _ROW_CYCLES)
-        self.staging_cycles = vectors * typical(layer.source.shape[2]) * _PIXEL_CYCLES + ROW_COPY_CYCLES
+        dot_cycles = (
+            len(dots) / pixels * rows * self.planes * dot.instructions / layer.microkernel.dots_per_cycle
+        )
+        self.row_cycles = vectors * (
+            typical(self.width) * (dot_cycles + isa.tuning.finish_cycles) + _ROW_CYCLES
+        )
+        self.staging_cycles = (
+            vectors * typical(layer.source.shape[2]) * isa.tuning.finish_cycles + ROW_COPY_CYCLES
+        )
         self.weight_bytes = vectors * self.weight_registers * isa.lanes * 4
 
     def _choose_tile_width(self) -> int:

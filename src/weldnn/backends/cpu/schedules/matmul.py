@@ -101,7 +101,9 @@ class BlockedMatmul:
         layer, batches = self.layer, element_count(self.batch_shape)
         read = batches * self.rows * self.depth * layer.dot.activation.size
         staging = 0 if self.in_place else read // (costs.LANE_BYTES_PER_CYCLE * layer.isa.lanes)
-        cycles_per_byte = costs.WEIGHT_CYCLES_PER_BYTE if self.panels else costs.L3_CYCLES_PER_BYTE
+        cycles_per_byte = (
+            layer.isa.tuning.weight_cycles_per_byte if self.panels else layer.isa.tuning.l3_cycles_per_byte
+        )
         weights = costs.scaled(self.weight_bytes, cycles_per_byte)
         arithmetic = batches * costs.scaled(self.rows, self.tile.cycles + self._division_cycles())
         memory = costs.traffic(layer.isa, read + costs.tensor_bytes(layer.group.outputs))
@@ -110,7 +112,7 @@ class BlockedMatmul:
             columns=self.panel_count,
             cycles=arithmetic + staging + memory + (batches - 1) * weights,
             row_cut_cycles=weights,
-            column_cut_cycles=staging + costs.scaled(read, costs.REMOTE_CYCLES_PER_BYTE / 2),
+            column_cut_cycles=staging + costs.scaled(read, layer.isa.tuning.remote_cycles_per_byte / 2),
         )
 
     def kernel(self) -> ScheduledKernel:

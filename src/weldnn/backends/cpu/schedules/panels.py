@@ -20,8 +20,8 @@ from weldnn.graph import ceil_divide, typical
 
 # Setting a tile up and leaving it, besides one cycle for each accumulator.
 _TILE_CYCLES = 16
-# A panel that is over this share of L1 comes from L2, at this many cycles for each vector.
-_L1_SHARE, _L2_VECTOR_CYCLES = 0.6, 1.5
+# A panel that is over this share of L1 comes from L2.
+_L1_SHARE = 0.6
 # What a load and a cycle's wait for L2 still cost when other work hides them.
 _HIDDEN_LOAD_CYCLES, _HIDDEN_WAIT_SHARE = 0.12, 0.15
 # Each tail is one more copy of the tile to compile, which counts as this share of the time.
@@ -54,7 +54,9 @@ def choose_tile(
         loaded = columns + extra
         step, loads = microkernel.step_cycles(rows, loaded)
         panel_bytes = length * loaded * microkernel.step_size * microkernel.dot.weight.size
-        waiting = _L2_VECTOR_CYCLES * loaded if panel_bytes > isa.processor.l1_bytes * _L1_SHARE else 0
+        waiting = (
+            isa.tuning.l2_vector_cycles * loaded if panel_bytes > isa.processor.l1_bytes * _L1_SHARE else 0
+        )
         step = max(step, waiting) + _HIDDEN_LOAD_CYCLES * loads + _HIDDEN_WAIT_SHARE * waiting
         return length * step + rows * columns + _TILE_CYCLES
 

@@ -141,13 +141,13 @@ class Pipeline:
         if self.is_chunked:
             memory = costs.scaled(memory, _CHUNKED_TRAFFIC)
             if not first.is_channelwise and typical(read) / typical(images) > processor.l2_bytes / 2:
-                memory += costs.scaled(read, passes * costs.L3_CYCLES_PER_BYTE)
+                memory += costs.scaled(read, passes * processor.tuning.l3_cycles_per_byte)
         image_cycles = self._cycles(rows)
         working_set = self._line_bytes(self.band) + (0 if self.is_chunked else self.weight_bytes)
         if working_set > _L2_SHARE * processor.l2_bytes:
-            image_cycles += (bands - 1) * working_set * costs.L3_CYCLES_PER_BYTE
+            image_cycles += (bands - 1) * working_set * processor.tuning.l3_cycles_per_byte
         elif working_set > processor.l1_bytes:
-            image_cycles += bands * passes * working_set * costs.L2_CYCLES_PER_BYTE
+            image_cycles += bands * passes * working_set * processor.tuning.l2_cycles_per_byte
         # A thread that starts in mid-image recomputes the halo that the rows above it also need.
         halo = self._cycles(1) - self._cycles(rows) / rows
         # Threads that split the channels of a dense first stage each copy all of its input.
@@ -159,8 +159,11 @@ class Pipeline:
             rows=images * last.height,
             columns=self.units,
             cycles=costs.scaled(images * last.height * last.width, pixel_cycles) + memory,
-            row_cut_cycles=int(self.weight_bytes * costs.WEIGHT_CYCLES_PER_BYTE + max(halo, 0) / 2),
-            column_cut_cycles=staging + costs.scaled(read + written // 2, costs.REMOTE_CYCLES_PER_BYTE),
+            row_cut_cycles=int(
+                self.weight_bytes * processor.tuning.weight_cycles_per_byte + max(halo, 0) / 2
+            ),
+            column_cut_cycles=staging
+            + costs.scaled(read + written // 2, processor.tuning.remote_cycles_per_byte),
         )
 
     def kernel(self) -> ScheduledKernel:

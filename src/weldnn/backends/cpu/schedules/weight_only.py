@@ -20,7 +20,7 @@ import math
 from collections.abc import Sequence
 
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE, Activations, Weights
+from weldnn.backends.cpu.isa.microkernel import Activations, Weights
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
@@ -88,14 +88,14 @@ class WeightOnly:
         codes, dot = self.codes, self.codes.kernel.dot
         steps = self.depth / dot.depth * dot.instructions + 2 * self.depth / codes.chunk
         staging = self.rows * (self.depth // self.isa.lanes * _STAGING_CYCLES)
-        arithmetic = self.rows * math.ceil(steps * codes.panels * codes.vectors / DOTS_PER_CYCLE)
+        arithmetic = self.rows * math.ceil(steps * codes.panels * codes.vectors / codes.kernel.dots_per_cycle)
         workload = Workload(
             rows=ceil_divide(self.rows, self.tile),
             columns=codes.panels,
-            cycles=arithmetic + staging + int(codes.bytes * costs.DRAM_CYCLES_PER_BYTE),
-            row_cut_cycles=int(codes.bytes * costs.L3_CYCLES_PER_BYTE),
+            cycles=arithmetic + staging + int(codes.bytes * self.isa.tuning.dram_cycles_per_byte),
+            row_cut_cycles=int(codes.bytes * self.isa.tuning.l3_cycles_per_byte),
             column_cut_cycles=staging
-            + costs.scaled(self.rows * self.depth * 4, costs.REMOTE_CYCLES_PER_BYTE / 2),
+            + costs.scaled(self.rows * self.depth * 4, self.isa.tuning.remote_cycles_per_byte / 2),
         )
         return ScheduledKernel(f"{self.op.format.bits}-bit matmul", [self.group], workload, self._emit)
 

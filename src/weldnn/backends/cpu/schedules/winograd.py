@@ -187,7 +187,7 @@ class Winograd:
         input_cycles = points * _INPUT_CYCLES * math.ceil(self.depth / isa.lanes) + _SQUARE_CYCLES
         square_cycles = points * (self.tile.cycles + _OUTPUT_CYCLES * self.vectors) + input_cycles
         arithmetic = square_cycles * typical(self.squares)
-        fetching = self.weight_bytes * costs.DRAM_CYCLES_PER_BYTE
+        fetching = self.weight_bytes * isa.tuning.dram_cycles_per_byte
         stalls = max(fetching - arithmetic, 0) + min(arithmetic, fetching) * _UNHIDDEN_SHARE
         read = costs.tensor_bytes([self.layer.source])
         memory = costs.traffic(isa, read + costs.tensor_bytes(self.layer.group.outputs))
@@ -197,7 +197,7 @@ class Winograd:
             cycles=self.squares * math.ceil(square_cycles) + memory,
             row_cut_cycles=int(stalls),
             column_cut_cycles=self.squares * input_cycles
-            + costs.scaled(read, costs.REMOTE_CYCLES_PER_BYTE / 2),
+            + costs.scaled(read, isa.tuning.remote_cycles_per_byte / 2),
         )
 
     def kernel(self) -> ScheduledKernel:

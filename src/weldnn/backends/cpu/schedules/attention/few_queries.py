@@ -90,7 +90,8 @@ class FewQueries:
         key_heads, length = operands.batches * operands.key_heads * is_used, operands.depth + operands.width
         rows = operands.batches * operands.heads * self.shape[2] * is_used
         reading = costs.scaled(
-            key_heads * operands.key_count * length * operands.keys.dtype.size, costs.DRAM_CYCLES_PER_BYTE
+            key_heads * operands.key_count * length * operands.keys.dtype.size,
+            self.isa.tuning.dram_cycles_per_byte,
         )
         arithmetic = rows * operands.key_count * math.ceil(length / self.isa.lanes)
         joining = rows * self.chunks * (2 * self.pitch // self.isa.lanes + 20)

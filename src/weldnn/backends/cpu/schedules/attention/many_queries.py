@@ -22,7 +22,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from weldnn.backends.cpu.isa.microkernel import DOTS_PER_CYCLE, Activations, Weights
+from weldnn.backends.cpu.isa.microkernel import Activations, Weights
 from weldnn.backends.cpu.schedules.attention.operands import Operands
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
@@ -114,7 +114,7 @@ class ManyQueries:
         operands = self.operands
         heads = operands.batches * operands.heads * is_used
         vectors = heads * ceil_divide(operands.query_count, self.isa.lanes) * operands.key_count
-        cycles = vectors * ((operands.depth + operands.width) // DOTS_PER_CYCLE + _SOFTMAX_CYCLES)
+        cycles = vectors * ((operands.depth + operands.width) // self.kernel.dots_per_cycle + _SOFTMAX_CYCLES)
         return ScheduledKernel(
             "attention", [operands.group], Workload(heads * self.blocks, 1, cycles), self._emit
         )
