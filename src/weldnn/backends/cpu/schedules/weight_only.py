@@ -52,7 +52,7 @@ from weldnn.plan.groups import Group, Nest, Store
 from weldnn.plan.memory import Buffer, Role
 
 # With this many rows of floats, unpacking a panel into memory pays.
-_ROWS_TO_UNPACK = 3
+_ROWS_TO_UNPACK = 4
 # Copying and rounding one vector of activations.
 _STAGING_CYCLES = 4
 
@@ -214,10 +214,12 @@ class WeightOnly:
             if self.codes.is_integer:
                 for_pixels(writer, self.rows, self.tile, emit_tile, span=(first, end))
                 return
-            has_many = self.rows >= _ROWS_TO_UNPACK
+            enough = max(_ROWS_TO_UNPACK, self.tile)
+            has_many = self.rows >= enough
             if has_many != 0:
                 with writer.when(has_many):
-                    self._unpack(writer, panel, len(counts))
+                    # In this function, its constants would keep registers that the tile needs.
+                    writer.subroutine("unpack", functools.partial(self._unpack, vectors=len(counts)), panel)
                     for_pixels(
                         writer,
                         self.rows,
@@ -227,7 +229,7 @@ class WeightOnly:
                     )
             if has_many != 1:
                 with (
-                    writer.when(self.rows < _ROWS_TO_UNPACK),
+                    writer.when(self.rows < enough),
                     writer.loop(minimum(end * self.tile, self.rows), first * self.tile) as row,
                 ):
                     emit_tile(Pixels(row, row, 1))
