@@ -6,6 +6,7 @@ from onnx import TensorProto
 from onnx_format.sketch import Sketch, session
 
 import weldnn
+from weldnn.backends.cpu.planner import _ScopePlanner
 from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.passes.rewriting import rewrite, rule
 from weldnn.passes.simplify import affine
@@ -156,6 +157,21 @@ def test_check_names_the_pass_that_changes_a_result(written, monkeypatch):
     assert "'affine' pass" in str(found)
     # The reference runs the graph as it is written.
     assert_each_element_agrees(sketch, "reference")
+
+
+def test_check_finds_a_fault_in_compiled_control_flow(monkeypatch):
+    def swapped(planner, step):
+        branch(planner, step._replace(scopes=step.scopes[::-1]))
+
+    branch = _ScopePlanner._branch
+    monkeypatch.setattr(_ScopePlanner, "_branch", swapped)
+    monkeypatch.setenv("WELDNN_CACHE_MB", "0")
+    s, sides = Sketch(), [Sketch(), Sketch()]
+    x = s.input(value=[1.0, 2.0])
+    sides[0].output(sides[0].Log(x))
+    sides[1].output(sides[1].Concat(x, x, axis=0))
+    s.output(s.If(s.Greater(s.ReduceSum(x), 0.0), then_branch=sides[0].graph(), else_branch=sides[1].graph()))
+    assert weldnn.check(s.data(), s.feeds).first_changing_pass.name == "control flow"
 
 
 def test_a_kernel_names_only_its_own_nodes(shared):

@@ -177,6 +177,18 @@ def branch(cases, name):
     return graph.number
 
 
+def test_a_case_takes_the_last_branch_for_an_index_out_of_range(backend):
+    cases, wanted = Cases(), []
+    x, y = cases.data((2, 3)), cases.data((3,))
+    branches = [branch(cases, name) for name in ("ADD", "MUL", "SUB", "MAXIMUM")]
+    results = [function(*cases.arrays) for function in (np.add, np.multiply, np.subtract, np.maximum)]
+    for make, index in [*((cases.given, index) for index in range(-1, 6)), (cases.constant, 1)]:
+        inputs = [make(np.int32([index])), x, y]
+        cases.output(cases.add("STABLEHLO_CASE", inputs, FLOAT, branch_subgraph_indices=branches))
+        wanted.append(results[min(index, 3)])
+    np.testing.assert_array_equal(cases.outputs(backend), wanted)
+
+
 def test_branches_and_composites(backend):
     cases = Cases()
     x, branches = cases.data((2, 3)), {"then_subgraph_index": branch(cases, "ADD")}

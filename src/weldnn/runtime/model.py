@@ -56,7 +56,7 @@ class Model:
         self._required = dict.fromkeys(info.name for info in inputs if not info.is_optional).keys()
         self._outputs = {info.name: info for info in interface.outputs}
         self._output_names = list(self._outputs)
-        self._allowed_shapes = {
+        self._allowed_shapes: dict[str, tuple[int | str | None, ...] | None] = {
             name: info.shape if name in pinned else _with_free_axes(info)
             for name, info in self._inputs.items()
         }

@@ -16,17 +16,18 @@ from weldnn.errors import printable
 from weldnn.expr import Expr
 from weldnn.expr.evaluate import Evaluator
 from weldnn.formats.request import ModelFile, ReadRequest
-from weldnn.graph import Graph, Pattern, Tensor
+from weldnn.graph import Graph, HostOperator, Pattern, Tensor
 from weldnn.interface import Interface
 from weldnn.module.artifact import place_in_memory
 from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.arrays import as_real_pairs
 from weldnn.runtime.executor import Trace
 from weldnn.runtime.loading import load_source
+from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.reports import Kernel, Plan
 from weldnn.runtime.sources import ModelSource, Source, open_source
-from weldnn.tools.check_passes import PassCheck, check_passes
+from weldnn.tools.check_passes import PassCheck, check_output, check_passes
 from weldnn.tools.differences import FLOAT_TOLERANCES, distance
 
 # The patterns of operators that may sum floats. A procedure has no pattern.
@@ -99,6 +100,7 @@ def check(model: ModelSource | Graph, inputs: Any = None, **options: Any) -> Che
     with load_source(source, LoadOptions(**options), wrap) as loaded:
         trace = loaded.trace(inputs)
         kernels = _check_kernels(loaded.plan, trace)
+        control_flow = _check_control_flow(source, LoadOptions(**options), loaded, inputs, backends[0])
         given = {name: as_real_pairs(array) for name, array in loaded.plain_inputs(inputs).items()}
     given |= {state.input: state.initial for state in source.graph.states}
     arrays = [given[name] for name in source.graph.inputs]
@@ -106,23 +108,47 @@ def check(model: ModelSource | Graph, inputs: Any = None, **options: Any) -> Che
     # Some free dimensions are elements of the inputs, and cannot be read off their shapes.
     sizes = trace[0][1] if trace else {}
     passes = check_passes(source.graph, arrays, first, sizes)
-    return Check(kernels, tuple(passes))
+    return Check(kernels, (*passes, *control_flow))
+
+
+def _check_control_flow(
+    source: _RecordingSource, options: LoadOptions, checked: Model, inputs: Any, first: Backend
+) -> list[PassCheck]:
+    """While kernels are checked, the host runs branches, loops and selections. Compare the backend's own."""
+    nodes = source.graph.nodes()
+    if not any(isinstance(node.op, HostOperator) and first.takes_host_operator(node) for node in nodes):
+        return []
+    types = {"float32", options.precision, *(each.dtype.name for node in nodes for each in node.outputs)}
+    tolerance = max(FLOAT_TOLERANCES.get(name, 0.0) for name in types)
+    with load_source(source.inner, options) as native:
+        actual, expected = native.run(inputs), checked.run(inputs)
+    return [
+        check_output("control flow", name, _elements(actual[name]), _elements(value), tolerance)
+        for name, value in expected.items()
+    ]
+
+
+def _elements(output: np.ndarray | list[np.ndarray] | None) -> np.ndarray:
+    """A tensor as it is, and all the elements of a sequence or of an empty optional."""
+    if isinstance(output, np.ndarray):
+        return as_real_pairs(output)
+    return np.concatenate([each.ravel() for each in output or [np.zeros(0)]])
 
 
 class _RecordingSource(Source):
     """Keeps the graph as it was last read, which is the one that was compiled for the inputs at hand."""
 
     def __init__(self, inner: Source) -> None:
-        self._inner, self.address, self.folder = inner, inner.address, inner.folder
+        self.inner, self.address, self.folder = inner, inner.address, inner.folder
         self.graph = Graph()
 
     def read(self, request: ReadRequest) -> ModelFile:
-        file = self._inner.read(request)
+        file = self.inner.read(request)
         self.graph = pinned_copy(file.graph, {})
         return file
 
     def describe(self, request: ReadRequest) -> Interface:
-        return self._inner.describe(request)
+        return self.inner.describe(request)
 
 
 def _check_kernels(plan: Plan, trace: Trace) -> tuple[KernelCheck, ...]:
@@ -145,6 +171,7 @@ class _CheckedBackend(Backend):
         self._inner = inner
         self.copies, self.signed_activations = inner.copies, inner.signed_activations
         self.fused_operators = inner.fused_operators
+        self.runs_loops = inner.runs_loops
         self.refusal = inner.refusal  # type: ignore[method-assign]
 
     @property

@@ -62,6 +62,16 @@ def check_passes(
     return findings
 
 
+def check_output(
+    name: str, output: str, actual: np.ndarray, expected: np.ndarray, float_tolerance: float
+) -> PassCheck:
+    if expected.dtype.kind in "iub" and actual.shape == expected.shape:
+        error, tolerance = float(np.sum(actual != expected)), float(expected.size // _ELEMENTS_FOR_A_TIE)
+    else:
+        error, tolerance = distance(actual, expected), float_tolerance
+    return PassCheck(name, error, tolerance, f"output {output!r}")
+
+
 class _OutputTracker:
     """Evaluates the graph after each pass, and compares its outputs with those from before.
 
@@ -102,12 +112,7 @@ class _OutputTracker:
         outputs = self.evaluator.run(judge)
         has_moved_steps = len(findings) > 1
         for output, actual, expected in zip(self.evaluator.graph.outputs, outputs, self._expected):
-            if expected.dtype.kind in "iub" and actual.shape == expected.shape:
-                error = float(np.sum(actual != expected))
-                tolerance = float(expected.size // _ELEMENTS_FOR_A_TIE)
-            else:
-                error, tolerance = distance(actual, expected), self._float_tolerance
-            findings.append(PassCheck(name, error, tolerance, f"output {output!r}"))
+            findings.append(check_output(name, output, actual, expected, self._float_tolerance))
         if has_moved_steps:
             self._expected = self.evaluator.run()
         self._note_quantized()

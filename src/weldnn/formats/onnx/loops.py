@@ -13,6 +13,7 @@ from weldnn.formats.onnx import branches, structures
 from weldnn.formats.onnx.scope import GENERATOR, OnnxScope
 from weldnn.formats.onnx.subgraphs import Subgraph
 from weldnn.formats.onnx.values import Alternatives, AnyValue
+from weldnn.formats.request import SHORT_LOOP_TRIPS
 from weldnn.graph import Graph, Tensor, known_sizes, replaced
 from weldnn.graph.symbols import symbols_in
 from weldnn.ops.elementwise import apply
@@ -42,7 +43,8 @@ def convert_loop(
         from weldnn.formats.onnx.random import drawing_anew
 
         body = drawing_anew(body)
-    most = min(MOST_UNROLLED_TRIPS, _MOST_UNROLLED_NODES // (node_count + 1))
+    most = SHORT_LOOP_TRIPS if scope.model.keeps_loops else MOST_UNROLLED_TRIPS
+    most = min(most, _MOST_UNROLLED_NODES // (node_count + 1))
     if trips.value is not None and trips.value <= most:
         results = _unrolled(scope, body, int(trips.value), condition, carried, operands)
         if results:

@@ -97,7 +97,7 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }
-    scope = OnnxScope(OnnxModel(store, functions), graph, opsets_of(model))
+    scope = OnnxScope(OnnxModel(store, functions, request.keeps_loops), graph, opsets_of(model))
     scope.model.check_size(model.graph.node)
     operator_counts = _operator_counts(model)
     # A function may use any operator. One of the standard's has no converter, so it loads all families too.

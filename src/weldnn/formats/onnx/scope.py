@@ -71,6 +71,7 @@ class OnnxModel:
 
     store: TensorStore
     functions: Mapping[tuple[str, str, str], FunctionProto]
+    keeps_loops: bool = False
     # Inlining and unrolling multiply a file's nodes, so they are counted as they are met.
     node_count: int = 0
     # The outputs of the node that is being converted, after those of each call, branch or loop around it.

@@ -14,7 +14,7 @@ from weldnn.formats.tflite.tensors import tensor_type
 from weldnn.formats.tflite.variables import Handle, TrackedVariables
 from weldnn.graph import Graph, Tensor, TensorType, require
 from weldnn.ops.control import UNCOUNTED_TRIPS, If, settle_body
-from weldnn.ops.elementwise import Where
+from weldnn.ops.elementwise import Where, apply
 from weldnn.ops.loops import add_loop
 from weldnn.ops.movement import reshape
 
@@ -95,13 +95,20 @@ class _SubgraphBoundary:
         self._handles = list(variables)
         self.inputs = _tensors(operands, fixed) + list(variables.values())
 
-    def build(self, types: Sequence[TensorType], number: int, test: int | None = None) -> Graph:
-        """A subgraph as a graph of its own. With a `test`, it is the body of a `Loop`, and ends with that."""
+    def build(
+        self, types: Sequence[TensorType], number: int, test: int | None = None, unused: int = 0
+    ) -> Graph:
+        """A subgraph as a graph of its own, which ignores its first `unused` inputs.
+
+        With a `test`, it is the body of a `Loop`, and ends with that.
+        """
         graph = Graph()
         if test is not None:
             graph.input("trip", (), INT64)
             graph.input("condition", (), BOOL)
-        inputs = iter([graph.input(str(at), kind.shape, kind.dtype) for at, kind in enumerate(types)])
+        inputs = iter(
+            [graph.input(str(at), kind.shape, kind.dtype) for at, kind in enumerate(types)][unused:]
+        )
         arguments = [
             _copied_into(graph, operand) if at in self._fixed else next(inputs)
             for at, operand in enumerate(self._operands)
@@ -153,17 +160,47 @@ def _tensors(values: Sequence[Value], dropped: set[int]) -> list[Tensor]:
 
 @converts("IF", takes_complex=True)
 def _if(operation: Operation) -> Sequence[Value]:
-    condition, positions = operation.stored(0), operation.positions[1:]
-    branches = [operation.option(f"{branch}_subgraph_index") for branch in ("then", "else")]
+    condition = operation.stored(0)
     require(condition.type.size == 1, f"the condition is {condition.type}, wanted one bool")
-    if condition.value is not None:
-        return _inline(operation, branches[0 if condition.value.item() else 1], positions)
+    branches = [operation.option(f"{branch}_subgraph_index") for branch in ("then", "else")]
+    return _first_that_holds(operation, [condition], branches)
+
+
+@converts("STABLEHLO_CASE", takes_complex=True)
+def _case(operation: Operation) -> Sequence[Value]:
+    """An index that is out of range picks the last branch."""
+    graph, index = operation.graph, operation.stored(0)
+    branches = [int(number) for number in operation.option("branch_subgraph_indices")]
+    require(index.type.size == 1 and index.dtype.is_integer, f"the index is {index.type}, wanted one integer")
+    require(len(branches) > 0, "it has no branches")
+    tests = [apply(graph, "equal", index, graph.constant(at, index.dtype)) for at in range(len(branches) - 1)]
+    return _first_that_holds(operation, tests, branches)
+
+
+def _first_that_holds(operation: Operation, tests: list[Tensor], branches: list[int]) -> Sequence[Value]:
+    """Call the branch of the first test that holds, or else the last branch, with the other operands."""
+    positions = operation.positions[1:]
+    if all(test.value is not None for test in tests):
+        taken = next((at for at, test in enumerate(tests) if test.value), -1)
+        return _inline(operation, branches[taken], positions)
     operands = [operation.value(position) for position in positions]
     fixed = {at for at, operand in enumerate(operands) if _is_known(operand)}
     boundary = _SubgraphBoundary(operation.scope, operands, fixed, branches)
-    types = [tensor.type for tensor in boundary.inputs]
-    op = If(*(boundary.build(types, branch) for branch in branches))
-    return boundary.results(operation.graph.add_all(op, condition, *boundary.inputs))
+
+    def add_branches(graph: Graph, inputs: list[Tensor], branches: list[int]) -> list[Tensor]:
+        """`inputs` are a test for each branch but the last, and then the operands."""
+        later_tests = len(branches) - 2
+        chosen = boundary.build([each.type for each in inputs[1:]], branches[0], unused=later_tests)
+        if later_tests:
+            otherwise = Graph()
+            passed = [otherwise.input(str(at), each.shape, each.dtype) for at, each in enumerate(inputs[1:])]
+            results = add_branches(otherwise, passed, branches[1:])
+            otherwise.outputs = {str(at): result for at, result in enumerate(results)}
+        else:
+            otherwise = boundary.build([each.type for each in inputs[1:]], branches[1])
+        return graph.add_all(If(chosen, otherwise), *inputs)
+
+    return boundary.results(add_branches(operation.graph, [*tests, *boundary.inputs], branches))
 
 
 def _unrolled(scope: TfliteScope, test: int, body: int, operands: list[Value]) -> list[Value] | None:

@@ -234,6 +234,7 @@ _OPTIONS = {
     "SplitOptions": ("SPLIT", "num_splits:int32"),
     "SplitVOptions": ("SPLIT_V", "num_splits:int32"),
     "SqueezeOptions": ("SQUEEZE", "squeeze_dims:[int32]"),
+    "StablehloCaseOptions": ("STABLEHLO_CASE", "branch_subgraph_indices:[int32]"),
     "StableHLOCompositeOptions": (
         "STABLEHLO_COMPOSITE",
         "name:string decomposition_subgraph_index:int32 composite_attributes:[uint8] "

@@ -12,7 +12,14 @@ from weldnn.formats.tflite.file import Subgraph, TensorRecord, TfliteFile
 from weldnn.formats.tflite.operation import CONVERTERS
 from weldnn.formats.tflite.variables import RANDOM_OPERATORS, Handle
 
-MAY_USE_VARIABLES = {"READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
+MAY_USE_VARIABLES = {
+    "READ_VARIABLE",
+    "ASSIGN_VARIABLE",
+    "IF",
+    "WHILE",
+    "STABLEHLO_CASE",
+    "STABLEHLO_COMPOSITE",
+}
 MAY_USE_VARIABLES |= RANDOM_OPERATORS
 
 
