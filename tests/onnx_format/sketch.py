@@ -27,6 +27,8 @@ class Sketch:
         self.opset, self.free = opset, free
         self.nodes, self.inputs, self.initializers, self.outputs, self.functions = [], [], [], [], []
         self.feeds = {}
+        # The element types of any outputs that must state theirs.
+        self.types = {}
         self.random = np.random.default_rng(opset)
 
     def array(self, *shape, dtype=np.float32):
@@ -78,7 +80,12 @@ class Sketch:
         return self
 
     def graph(self):
-        results = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
+        results = [
+            helper.make_tensor_value_info(name, self.types[name], None)
+            if name in self.types
+            else helper.make_empty_tensor_value_info(name)
+            for name in self.outputs
+        ]
         return helper.make_graph(self.nodes, "sketch", self.inputs, results, self.initializers)
 
     def model(self):

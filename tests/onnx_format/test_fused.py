@@ -148,29 +148,31 @@ def test_multi_head_attention(backend):
     m.output(m.MultiHeadAttention(queries, *heads, m.array(24), scale=0.2, **options)).check(backend)
 
 
-def test_attention_becomes_the_kernels_of_its_unfused_form():
-    fused, plain = Sketch(free=True), Sketch(free=True)
-    weights, bias = fused.array(32, 96), fused.array(96)
-    fused.output(fused.Attention(fused.input("2", "9", 32), weights, bias, num_heads=2, **MICROSOFT))
-    x = plain.input("2", "9", 32)
-    queries, keys, values = (
-        plain.Transpose(plain.Reshape(plain.Add(plain.MatMul(x, part), shift), [0, 0, 2, 16]), perm=order)
-        for part, shift, order in zip(
-            np.split(weights, 3, 1), np.split(bias, 3), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
-        )
+@pytest.mark.opencl_variation(fill=[-np.inf])
+@pytest.mark.parametrize("fill", [-10000.0, -np.inf])
+def test_attention_with_a_past(backend, fill):
+    m = Sketch(free=True)
+    x, past = m.input("2", "2", 8), m.input(2, "2", 2, "3", 4)
+    # The second sequence's first new token sees only padding.
+    mask = m.input("2", "5", dtype=np.int32, value=[[1, 1, 0, 1, 1], [0, 0, 0, 0, 1]])
+    if fill > -np.inf:
+        mask = _masks(m)["keys"]
+    options = {"num_heads": 2, "unidirectional": 1, "outputs": 2, **MICROSOFT}
+    m.output(*m.Attention(x, m.array(8, 24), m.array(24), mask, past, mask_filter_value=fill, **options))
+    m.output(*m.Attention(x, m.array(8, 24), m.array(24), **options))
+    stored, weights = m.QuantizeLinear(x, 0.03, np.uint8(120)), m.array(8, 24, dtype=np.int8) // 2
+    m.output(
+        *m.QAttention(stored, weights, m.array(24), 0.03, 0.01, None, np.uint8(120), None, past, **options)
     )
-    mixed = plain.MatMul(plain.Softmax(plain.Mul(plain.MatMul(queries, keys), 0.25)), values)
-    plain.output(plain.Reshape(plain.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, 32]))
-    assert kernels(fused.data()) == kernels(plain.data())
-    assert "attention" in dict(kernels(fused.data()))
-
-
-def test_attention_with_a_cache_is_refused():
-    m = Sketch()
-    past = m.input(2, 1, 2, 3, 4)
-    m.output(m.Attention(m.input(1, 1, 8), m.array(8, 24), m.array(24), None, past, num_heads=2, **MICROSOFT))
-    with pytest.raises(weldnn.UnsupportedModelError, match="Attention: input 4"):
-        weldnn.load(m.data())
+    apart = m.input("2", 2, "3", 4), m.input("2", 2, "3", 4)
+    for outputs in (3, 4):
+        inputs = x, m.Sin(x), m.Cos(x), m.array(24), _masks(m)["keys"], None, *apart
+        m.output(
+            *m.MultiHeadAttention(*inputs, **options | {"outputs": outputs, "unidirectional": 4 - outputs})
+        )
+    # ONNX Runtime cannot infer the type of the scores.
+    m.types[m.outputs[-1]] = onnx.TensorProto.FLOAT
+    m.check(backend)
 
 
 def test_embeddings(backend):

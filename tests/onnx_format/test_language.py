@@ -168,10 +168,27 @@ def test_rotary_embeddings(backend):
     m.output(m.RotaryEmbedding(heads, m.input("2", "3", 4), m.input("2", "3", 4))).check(backend)
 
 
+def test_attention_of_free_sizes(backend):
+    m = Sketch(24, free=True)
+    queries, keys, values = m.input("2", "3", 32), m.input("2", "3", 16), m.input("2", "3", 24)
+    past, mask = (m.input("2", 2, "4", 8), m.input("2", 2, "4", 12)), m.input("1", 1, "3", "7")
+    heads = {"q_num_heads": 4, "kv_num_heads": 2}
+    m.output(*m.Attention(queries, keys, values, mask, *past, is_causal=1, softcap=2.0, outputs=3, **heads))
+    starts = m.input("2", dtype=np.int64, value=[1, 0])
+    cache = [m.TensorScatter(old, m.input("2", 2, "3", size), starts) for old, size in zip(past, (8, 12))]
+    m.output(
+        *cache, m.Attention(m.input("2", 4, "3", 8), *cache, None, None, None, m.Add(starts, 3), is_causal=1)
+    )
+    model = m.check(backend, feeds=[{mask: m.array(2, 1, 3, 7)}])
+    assert backend != "cpu" or not any("Softmax" in kernel.operators for kernel in model.plan)
+    with pytest.raises(weldnn.InputError, match="out of range"):
+        model.run(m.feeds | {starts: np.int64([0, 2])})
+
+
 class Decoder:
     """One `GroupQueryAttention` of 4 heads over 2, with the inputs that onnxruntime-genai gives it."""
 
-    def __init__(self, is_packed=True, extras=(), dtype=np.float32, **attributes):
+    def __init__(self, is_packed=True, extras=(), dtype=np.float32, outputs=3, **attributes):
         self.m, self.dtype = Sketch(free=True), dtype
         m, self.extras = self.m, extras
         self.widths = (128,) if is_packed else (64, 32, 32)
@@ -187,7 +204,9 @@ class Decoder:
         others = self.positions, self.bias, m.array(4) if "sinks" in extras else None
         inputs = *[*self.rows, None, None][:3], *self.past, last, total, *tables, *others
         m.output(
-            *m.GroupQueryAttention(*inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes, **MICROSOFT)
+            *m.GroupQueryAttention(
+                *inputs, num_heads=4, kv_num_heads=2, outputs=outputs, **attributes, **MICROSOFT
+            )
         )
 
     def feeds(self, past, count, lengths, total):
@@ -242,6 +261,13 @@ def test_group_query_attention(backend, options):
     decoder.check(backend, _STEPS)
     # Prompts that are padded on the right, in a buffer with room for more.
     decoder.check(backend, [(7, [7, 2], 7), (1, [8, 3], 8), (1, [9, 4], 9)], room=12)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_scores_of_group_query_attention(backend, step):
+    decoder = Decoder(qk_output=step, outputs=4, softcap=2.0, extras=("bias",))
+    decoder.m.feeds = decoder.feeds([decoder.m.array(1, 2, 2, 16)] * 2, 3, [5], 5)
+    decoder.m.check(backend)
 
 
 def test_group_query_attention_of_halves(backend):

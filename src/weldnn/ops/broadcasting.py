@@ -58,6 +58,11 @@ def fitted(graph: Graph, operands: Sequence[Tensor], own_axes: int = 0) -> list[
     return [_with_shape(graph, *pair) for pair in zip(operands, shapes)]
 
 
+def fitted_to(graph: Graph, source: Tensor, shape: Shape) -> Tensor:
+    """The source, with sizes that are those of `shape` or a plain 1."""
+    return _with_shape(graph, source, fitted_shapes(graph, [shape, source.shape])[1])
+
+
 def expand(graph: Graph, source: Tensor, shape: Shape) -> Tensor:
     """The source, broadcast against `shape`."""
     own, shape = fitted_shapes(graph, [source.shape, shape])

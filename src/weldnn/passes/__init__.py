@@ -75,6 +75,10 @@ def _needed_passes(
 ) -> Iterator[tuple[str, Callable[[Graph], None]]]:
     """The passes in order. Each test sees the graph as the passes before have left it."""
     has = partial(has_operator, graph)
+    if "Attention" not in fused_operators and has_named(graph, "Attention"):
+        from weldnn.passes.attention.expansion import expand_attention
+
+        yield "attention as matmuls", expand_attention
     if has(Loop):
         from weldnn.passes.simplify.loops import hoist
 

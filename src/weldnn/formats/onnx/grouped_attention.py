@@ -6,15 +6,14 @@ import math
 
 from weldnn.errors import UnsupportedModelError
 from weldnn.expr import FLOAT32, INT32, Dim, as_dim, maximum
+from weldnn.formats.onnx.heads import as_rows, attended, check_past, in_heads, scale_for, swapped
 from weldnn.formats.onnx.node import OnnxNode, converts
-from weldnn.formats.onnx.rotary import angles_at, consecutive, in_heads, rotated
-from weldnn.graph import Tensor, cases, replaced, require
-from weldnn.ops.attention import Attention, CacheUpdate, attend
+from weldnn.formats.onnx.rotary import angles_at, consecutive, rotated
+from weldnn.graph import Tensor, replaced, require
+from weldnn.ops.attention import Attention, CacheUpdate
 from weldnn.ops.elementwise import Where
 from weldnn.ops.movement import Broadcast, Pad, slice_axis, split
 from weldnn.ops.normalization import layer_norm
-
-_SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)
 
 
 def _positions(node: OnnxNode, starts: Tensor, total: Dim) -> Tensor:
@@ -54,17 +53,15 @@ def _new_heads(node: OnnxNode, starts: Tensor, total: Dim) -> list[Tensor]:
         turning = [rotated(node, part, tables, is_interleaved) for part in turning]
     if len(turning) == 1:
         turning = split(graph, turning[0], 2, (heads, shared))
-    return [node.transpose(part, _SWAP_HEADS_AND_SEQUENCE) for part in (*turning, values)]
+    return [swapped(node, part) for part in (*turning, values)]
 
 
 def _present(node: OnnxNode, past: Tensor | None, new: Tensor, starts: Tensor, total: Dim) -> Tensor:
     """The past with the new entries written in. A past that has room for them keeps its length."""
     past = past or node.add(Broadcast(replaced(new.shape, 2, 0)), node.graph.constant(0, new.dtype))
-    require(past.rank == 4, f"the past has shape {list(past.shape)}, wanted rank 4")
+    check_past(past, new)
     if past.dtype is not new.dtype:
         raise UnsupportedModelError(f"a cache of {past.dtype} for keys and values of {new.dtype}")
-    # Files leave the size of a head free, so that a quantised cache would fit too.
-    cases.settle_size(past.shape[3], new.shape[3])
     if not node.optional(16):
         message = f"the past {past.type} and {new.shape[2]} new tokens do not fill a sequence of {total}"
         require(total <= past.shape[2] + new.shape[2], message)
@@ -72,8 +69,8 @@ def _present(node: OnnxNode, past: Tensor | None, new: Tensor, starts: Tensor, t
 
 
 @converts("com.microsoft.GroupQueryAttention")
-def group_query_attention(node: OnnxNode) -> list[Tensor]:
-    for name in ("sliding_window_cache", "qk_output", "kv_cache_bit_width"):
+def group_query_attention(node: OnnxNode) -> list[Tensor | None]:
+    for name in ("sliding_window_cache", "kv_cache_bit_width"):
         node.enumerated(name, 0)
     for name in ("k_quant_type", "v_quant_type"):
         node.choice(name, "NONE")
@@ -93,7 +90,7 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
     window, is_causal = node.integer("local_window_size", -1), node.flag("causal", True)
     require(window == -1 or (window > 0 and is_causal), f"local_window_size is {window}")
     layer = Attention(
-        scale=node.number("scale", 0.0) or 1 / math.sqrt(max(int(queries.shape[3]), 1)),
+        scale=scale_for(node, queries),
         softcap=max(node.number("softcap", 0.0), 0.0),
         # The window includes the query's own position.
         before=window - 1 if window > 0 else None,
@@ -105,8 +102,14 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
     sinks = node.optional(11) or (graph.constant(0, FLOAT32) if is_smooth else None)
     bias = node.optional(10) and _bias_for(node, keys.shape[2])
     others = ("lengths", lengths), ("starts", starts), ("bias", bias), ("sinks", sinks)
-    result = node.transpose(attend(graph, layer, queries, keys, values, others), _SWAP_HEADS_AND_SEQUENCE)
-    return [node.reshape(result, (batch, count, result.shape[2] * result.shape[3])), keys, values]
+    step = (None, "masked", "probabilities")[node.enumerated("qk_output", 0, 1, 2)]
+    result, scores = attended(node, layer, (queries, keys, values), others, step)
+    if scores and step == "masked":
+        # The scores of the keys that a query does not see are given as zeros.
+        scores = node.add(
+            Where(), node.apply("equal", scores, -math.inf), graph.constant(0, scores.dtype), scores
+        )
+    return [as_rows(node, result), keys, values, scores and slice_axis(graph, scores, 3, 0, total)]
 
 
 def _bias_for(node: OnnxNode, length: Dim) -> Tensor:

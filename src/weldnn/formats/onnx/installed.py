@@ -59,8 +59,7 @@ def with_types_for_body(node: OnnxNode) -> OnnxNode:
     floats = {dtype for dtype in types if dtype.is_float}
     if node.kind == "CenterCropPad":
         return dataclasses.replace(node, values=[node[0], node.cast(node[1], INT64)])
-    has_two_types = node.kind == "Attention" and node[0].dtype is not node[2].dtype
-    if has_two_types or (node.kind == "SoftmaxCrossEntropyLoss" and BFLOAT16 in floats):
+    if node.kind == "SoftmaxCrossEntropyLoss" and BFLOAT16 in floats:
         values = [
             node.cast(value, float_type(*floats))
             if isinstance(value, Tensor) and value.dtype.is_float
@@ -72,13 +71,10 @@ def with_types_for_body(node: OnnxNode) -> OnnxNode:
 
 
 def as_declared(node: OnnxNode, results: list[Any]) -> list[Any]:
-    """Undoes `with_types_for_body`. Results have the first input's type, but for attention's values."""
-    if node.kind not in ("Attention", "SoftmaxCrossEntropyLoss"):
+    """Undoes `with_types_for_body`. Results have the first input's type."""
+    if node.kind != "SoftmaxCrossEntropyLoss":
         return results
-    return [
-        node.cast(result, node[2 if position == 2 else 0].dtype) if isinstance(result, Tensor) else result
-        for position, result in enumerate(results)
-    ]
+    return [node.cast(result, node[0].dtype) if isinstance(result, Tensor) else result for result in results]
 
 
 def body(node: OnnxNode, op_type: str, domain: str, opset: int) -> onnx.FunctionProto:

@@ -48,6 +48,7 @@ _FAMILIES = (
         "weight_only",
         "rotary",
         "grouped_attention",
+        "attention",
         "transformer",
         "random",
         "sequences",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from weldnn.expr import FLOAT32, INT64, Dim, equal
+from weldnn.expr import FLOAT32, INT64, Dim
+from weldnn.formats.onnx.heads import in_heads
 from weldnn.formats.onnx.node import OnnxNode, converts
 from weldnn.graph import Tensor, require
 from weldnn.ops.indexing import counting, gather
@@ -46,13 +47,6 @@ def consecutive(node: OnnxNode, starts: Tensor, count: Dim) -> Tensor:
     """Positions [batch, count], from the first of each sequence."""
     column = node.reshape(node.cast(starts, INT64), (starts.type.size, 1))
     return node.apply("add", column, counting(node.graph, count))
-
-
-def in_heads(node: OnnxNode, rows: Tensor, count: Dim) -> Tensor:
-    """[batch, sequence, heads * size] as [batch, sequence, heads, size]."""
-    message = f"{rows.type} cannot be cut into {count} heads"
-    require(rows.rank == 3 and count > 0 and equal(rows.shape[2] % count, 0), message)
-    return node.reshape(rows, (*rows.shape[:2], count, rows.shape[2] // count))
 
 
 def _rotated_input(node: OnnxNode, tables: list[Tensor]) -> Tensor:

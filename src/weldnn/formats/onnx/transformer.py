@@ -1,38 +1,34 @@
-"""ONNX Runtime's fused attention and embedding layers, taken apart again.
-
-Each becomes the nodes that an exporter writes for it, so the same passes and schedules apply.
-"""
+"""ONNX Runtime's fused attention and embedding layers for encoders and older decoders."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 from weldnn.errors import UnsupportedModelError
-from weldnn.expr import FLOAT32, INT32, Dim, equal
+from weldnn.expr import FLOAT32, INT32, Dim, as_dim, equal, select
 from weldnn.formats.onnx import quantized
 from weldnn.formats.onnx.fused import dequantized_product
+from weldnn.formats.onnx.heads import after_past, as_rows, attended, in_heads, scale_for, swapped
 from weldnn.formats.onnx.node import OnnxNode, converts
-from weldnn.graph import Shape, Tensor, broadcast_shapes, require, same_shape
+from weldnn.graph import Tensor, require
+from weldnn.ops.attention import Attention
 from weldnn.ops.elementwise import Where
 from weldnn.ops.indexing import counting, gather
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, drop_axes, insert_axis, slice_axis, split, unstack
+from weldnn.ops.movement import Broadcast, drop_axes, insert_axis, slice_axis, split, stack, unstack
 from weldnn.ops.normalization import layer_norm
 from weldnn.ops.quantization import Dequantize
-from weldnn.ops.reduction import Reduce, Softmax
+from weldnn.ops.reduction import Reduce
 
 _LOWEST_FLOAT = -3.4028234663852886e38
+# A mask term below this swallows any score.
+_SWALLOWING = -1e30
 
 
 def _as_heads(node: OnnxNode, rows: Tensor) -> Tensor:
-    """[batch, sequence, heads * size] as [batch, heads, sequence, size]."""
-    heads = node.integer("num_heads")
-    message = f"{rows.type} cannot be cut into {heads} heads"
-    require(rows.rank == 3 and heads > 0 and equal(rows.shape[2] % heads, 0), message)
-    return node.transpose(node.reshape(rows, (*rows.shape[:2], heads, rows.shape[2] // heads)), (0, 2, 1, 3))
+    return swapped(node, in_heads(node, rows, node.integer("num_heads")))
 
 
 def _is_visible(node: OnnxNode, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
@@ -53,31 +49,52 @@ def _is_visible(node: OnnxNode, mask: Tensor, batch: Dim, keys: Dim) -> Tensor:
     return node.apply("and", is_before_end, node.apply("greater_equal", positions, *starts))
 
 
-def _mask_term(node: OnnxNode, mask: Tensor | None, scores: Shape) -> Tensor | None:
-    """What padding and causality add to the scores, if anything."""
-    batch, _, queries, keys = scores
-    term = zero = node.graph.constant(0, FLOAT32)
-    filtered = node.graph.constant(node.number("mask_filter_value", -10000.0), FLOAT32)
+def _attend(
+    node: OnnxNode,
+    heads: Sequence[Tensor],
+    past: Sequence[Tensor | None],
+    mask: Tensor | None,
+    bias: Tensor | None,
+) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    """The result [batch, sequence, heads * size], the present keys and values, and the scores if named."""
+    graph, queries = node.graph, heads[0]
+    present = [after_past(node, old, new) for old, new in zip(past, heads[1:])]
+    (batch, _, count, _), length = queries.shape, present[0].shape[2]
+    is_causal, fill, term = node.flag("unidirectional"), node.number("mask_filter_value", -10000.0), None
+    # A lone query sees every key.
+    starts = graph.literal([as_dim(select(equal(count, 1), length - 1, length - heads[1].shape[2]))])
     if mask:
-        term = node.add(Where(), _is_visible(node, mask, batch, keys), zero, filtered)
-    if node.flag("unidirectional"):
-        column = node.reshape(counting(node.graph, queries, INT32), (queries, 1))
-        is_ahead = node.apply("greater", counting(node.graph, keys, INT32), column)
-        term = node.add(Where(), is_ahead, node.graph.constant(_LOWEST_FLOAT, FLOAT32), term)
-    return None if term is zero else term
+        choices = (graph.constant(value, FLOAT32) for value in (0, fill))
+        term = node.add(Where(), _is_visible(node, mask, batch, length), *choices)
+    if term and is_causal and fill < _SWALLOWING:
+        # Later keys get the lowest float. So a query that sees only padding takes those too, and is not NaN.
+        position = node.apply("add", node.reshape(counting(graph, count), (count, 1)), starts)
+        is_ahead, is_causal = node.apply("greater", counting(graph, length), position), False
+        term = node.add(Where(), is_ahead, graph.constant(_LOWEST_FLOAT, FLOAT32), term)
+    layer = Attention(scale_for(node, queries), after=0 if is_causal else None)
+    others = ("bias", bias), ("bias", term), ("starts", starts if is_causal else None)
+    result, scores = attended(
+        node, layer, (queries, *present), others, "masked" if node.has_output(3) else None
+    )
+    return as_rows(node, result), present, scores
 
 
-def _attend(node: OnnxNode, heads: Sequence[Tensor], mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    """From queries, keys and values [batch, heads, sequence, size] to [batch, sequence, heads * size]."""
-    queries, keys, values = heads
-    scale = node.number("scale", 0.0) or 1 / math.sqrt(max(int(queries.shape[3]), 1))
-    scores = node.apply("multiply", node.add(MatMul(), queries, node.transpose(keys, (0, 1, 3, 2))), scale)
-    for term in filter(None, (bias, _mask_term(node, mask, scores.shape))):
-        message = f"a mask or bias of shape {list(term.shape)} does not fit the scores {list(scores.shape)}"
-        same_shape(broadcast_shapes(term.shape, scores.shape), scores.shape, message)
-        scores = node.apply("add", scores, node.widened(term))
-    mixed = node.transpose(node.add(MatMul(), node.add(Softmax(3), scores), values), (0, 2, 1, 3))
-    return node.reshape(mixed, (*mixed.shape[:2], mixed.shape[2] * mixed.shape[3]))
+def _attend_with_stacked_past(
+    node: OnnxNode, heads: Sequence[Tensor], past: Tensor | None, mask: Tensor | None, bias: Tensor | None
+) -> list[Tensor]:
+    """The result and the present, whose first axis has the keys and then the values, as in the past."""
+    if past:
+        require(past.rank == 5, f"the past has shape {list(past.shape)}, wanted rank 5")
+        past = node.reshape(past, (2, *past.shape[1:]))
+    result, present, _ = _attend(
+        node, heads, unstack(node.graph, past, 0) if past else (None, None), mask, bias
+    )
+    # The bias has the type of the results, if the input does not.
+    dtype = node[0].dtype if node[0].dtype.is_float else node[2].dtype
+    return [
+        node.cast(each, dtype)
+        for each in (result, *([stack(node.graph, present, 0)] if node.has_output(1) else []))
+    ]
 
 
 def _projected_heads(node: OnnxNode, project: Callable[[Callable[[Tensor], Tensor]], Tensor]) -> list[Tensor]:
@@ -101,17 +118,16 @@ def _projected_heads(node: OnnxNode, project: Callable[[Callable[[Tensor], Tenso
 
 
 @converts("com.microsoft.Attention")
-def attention(node: OnnxNode) -> Tensor:
+def attention(node: OnnxNode) -> list[Tensor]:
     def project(columns: Callable[[Tensor], Tensor]) -> Tensor:
         bias = node.optional(2)
         return node.widened(node.add(MatMul(), node[0], columns(node[1]), bias and columns(bias)))
 
-    result = _attend(node, _projected_heads(node, project), node.optional(3), node.optional(5))
-    return node.cast(result, node[0].dtype)
+    return _attend_with_stacked_past(node, _projected_heads(node, project), *map(node.optional, (4, 3, 5)))
 
 
 @converts("com.microsoft.QAttention")
-def quantized_attention(node: OnnxNode) -> Tensor:
+def quantized_attention(node: OnnxNode) -> list[Tensor]:
     """Only the projections are in integers."""
 
     def project(columns: Callable[[Tensor], Tensor]) -> Tensor:
@@ -120,11 +136,13 @@ def quantized_attention(node: OnnxNode) -> Tensor:
         rows = dequantized_product(node, product, node.widened(node[3]), node.widened(columns(node[4])))
         return node.apply("add", rows, node.widened(columns(node[2])))
 
-    return node.cast(_attend(node, _projected_heads(node, project), node.optional(5), None), node[2].dtype)
+    return _attend_with_stacked_past(
+        node, _projected_heads(node, project), node.optional(8), node.optional(5), None
+    )
 
 
 @converts("com.microsoft.MultiHeadAttention")
-def multi_head_attention(node: OnnxNode) -> Tensor:
+def multi_head_attention(node: OnnxNode) -> list[Tensor | None]:
     if not (node.optional(1) and node.optional(2)):
         raise UnsupportedModelError("packed keys and values")
     parts = [node.widened(node[position]) for position in range(3)]
@@ -138,7 +156,9 @@ def multi_head_attention(node: OnnxNode) -> Tensor:
         _as_heads(node, parts[0]),
         *(part if part.rank == 4 else _as_heads(node, part) for part in parts[1:]),
     ]
-    return node.cast(_attend(node, heads, node.optional(4), node.optional(5)), node[0].dtype)
+    past = node.optional(6), node.optional(7)
+    result, present, scores = _attend(node, heads, past, node.optional(4), node.optional(5))
+    return [each and node.cast(each, node[0].dtype) for each in (result, *present, scores)]
 
 
 @converts("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")

@@ -37,8 +37,6 @@ _HARMLESS: dict[str, dict[str | int, str]] = {
 _REDUCTIONS = ("none", "sum", "mean")
 _CHOICES: dict[tuple[str, str], tuple[Any, ...]] = {
     ("AffineGrid", "align_corners"): (0, 1),
-    ("Attention", "is_causal"): (0, 1),
-    ("Attention", "qk_matmul_output_mode"): (0, 1, 2, 3),
     ("BlackmanWindow", "periodic"): (0, 1),
     ("CausalConvWithState", "activation"): ("none", "silu", "swish"),
     ("GeGLU", "approximate"): ("none", "tanh"),
