@@ -1,11 +1,11 @@
-"""Times the twenty models of the speed suite beside LiteRT, ONNX Runtime and OpenVINO.
+"""Times a set of models beside LiteRT, ONNX Runtime and OpenVINO.
 
-    python benchmarks/suite.py [--only mobilenet tiny] [--threads 1 2] [--avx2] [--write docs]
+    python benchmarks/suite.py [--set server] [--only mobilenet tiny] [--threads 1 2] [--avx2] [--write docs]
 
 It measures as `weldnn bench` does: the median of whole Python calls, a process for each engine, taking turns.
 Inputs are examples/chelsea.png, a page of text, or noise. Free dimensions are pinned. `--write` saves the
 chart as suite.svg, and puts the table between the marks <!-- suite --> and <!-- /suite --> of performance.md.
-With `--avx2` both are named suite-avx2.
+Another set, or `--avx2`, has a mark of its own and no chart. `server_models.py` writes the server's files.
 """
 
 import argparse
@@ -18,9 +18,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from machine import Watch
 from programs import page_tensor
 
 from weldnn import WeldError
+from weldnn.backends.cpu.processor import host_processor
 from weldnn.formats.request import ReadRequest
 from weldnn.runtime import platform
 from weldnn.runtime.sources import open_source
@@ -56,6 +58,17 @@ SUITE = {
         "tiny_vww_f32.tflite",
     ],
 }
+SERVER = {
+    "quantised": ["mobilenet_v2_224_int8.tflite", "resnet50_qdq.onnx", "vit_small_int8.onnx"],
+    "float": [
+        "mp_hand_landmark_f16.tflite",
+        "mobilenetv2_100-1.onnx",
+        "efficientnet_b0-16.onnx",
+        "resnet50-1.onnx",
+        "vit_small_patch16_224-1.onnx",
+    ],
+}
+SETS = {"suite": SUITE, "server": SERVER}
 FREE_SHAPES = {"ppocr_v4_det.onnx": (1, 3, 320, 320), "minilm_l6.onnx": (1, 128)}
 ON_THE_HUB = {"minilm_l6.onnx": "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"}
 HELD_TO_AVX2 = {"WELDNN_CPU": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -74,7 +87,7 @@ def model_path(folder, name):
 
 
 def sample_input(info):
-    if image_layout(info) is None or min(sorted(info.shape)[-2:]) < 32:
+    if image_layout(info) is None or info.shape[0] > 1 or min(sorted(info.shape)[-2:]) < 32:
         return invented_input(info, np.random.default_rng(0))
     normalization = Normalization.parse("0.5", "0.5") if info.dtype.kind == "f" else None
     return np.ascontiguousarray(read_image(ROOT / "examples/chelsea.png", info, normalization))
@@ -151,7 +164,8 @@ def tables(rows, thread_counts):
         lines += ["", f"| {' | '.join(titles)} |", "|---|" + "--:|" * (len(titles) - 1)]
         lines += [table_row(row, engines) for row in rows if row["threads"] == threads]
     used = ", ".join(f"{ENGINES[name].title} {versions[name]}" for name in engines)
-    return "\n".join([*lines, "", f"{platform.cpu_name()}, {platform.usable_cores()} cores; {used}."])
+    machine = f"{platform.cpu_name()} ({host_processor().name}), {platform.usable_cores()} cores"
+    return "\n".join([*lines, "", f"{machine}; {used}."])
 
 
 def draw_chart(rows, thread_counts, path):
@@ -201,6 +215,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add_models_option(parser)
+    parser.add_argument("--set", choices=SETS, default="suite")
     parser.add_argument(
         "--only", nargs="+", default=[""], help="parts of models' names, or quantised or float"
     )
@@ -216,8 +231,8 @@ def main():
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every figure")
     chosen = parser.parse_args()
     os.environ.update(HELD_TO_AVX2 if chosen.avx2 else {})
-    rows, failed = [], []
-    for half, names in SUITE.items():
+    rows, failed, watch = [], [], Watch()
+    for half, names in SETS[chosen.set].items():
         for name in (name for name in names if any(word in name or word == half for word in chosen.only)):
             for threads in chosen.threads:
                 try:
@@ -230,13 +245,15 @@ def main():
                 except WeldError as error:
                     print(f"{name}: {error}", file=sys.stderr)
                     failed.append(name)
-    table, mark = tables(rows, chosen.threads), "suite-avx2" if chosen.avx2 else "suite"
+    table = f"{tables(rows, chosen.threads)}\n{watch.report()}"
+    mark = chosen.set + ("-avx2" if chosen.avx2 else "")
     print(table)
     if chosen.json:
         chosen.json.write_text(json.dumps(rows, indent=1))
     if chosen.write:
         write_table(chosen.write / "performance.md", mark, table)
-        draw_chart(rows, chosen.threads, chosen.write / f"{mark}.svg")
+        if mark == "suite":
+            draw_chart(rows, chosen.threads, chosen.write / "suite.svg")
     if failed:
         sys.exit(f"failed, or gave other outputs than the peer: {', '.join(dict.fromkeys(failed))}")
 

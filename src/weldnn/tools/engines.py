@@ -84,6 +84,13 @@ def _onnxruntime(job: Job, reference: bool) -> Loaded:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = job.options["threads"]
+    if job.options.get("shapes"):
+        for info in open_source(job.path).interface().inputs:
+            for name, size in zip(
+                info.shape or (), job.inputs[info.name].shape if info.name in job.inputs else ()
+            ):
+                if isinstance(name, str):
+                    options.add_free_dimension_override_by_name(name, size)
     if reference:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session, inputs = onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"]), job.inputs
