@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from weldnn.backends.cpu.processor import PROCESSORS
+from weldnn.backends.cpu.processor import OBJECT_TARGETS
 from weldnn.cli import terminal
 from weldnn.cli.options import LoadingOptions, ModelOptions
 from weldnn.cli.terminal import Report
@@ -60,7 +60,7 @@ def tune(
 
 def compile_for_target(
     file: ModelOptions,
-    target: Annotated[str, typer.Option(metavar="CPU", help=f"One of {', '.join(PROCESSORS)}.")],
+    target: Annotated[str, typer.Option(metavar="CPU", help=f"One of {', '.join(OBJECT_TARGETS)}.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
 ) -> Report:
     """Write a fixed-shape model as an object file and a C header, which need no Python and no library.

@@ -11,7 +11,7 @@ import numpy as np
 
 from weldnn import passes
 from weldnn.backends.cpu import CpuBackend
-from weldnn.backends.cpu.processor import PROCESSORS
+from weldnn.backends.cpu.processor import OBJECT_TARGETS, PROCESSORS
 from weldnn.backends.cpu.standalone import compile_standalone, write_header
 from weldnn.compiler.build import check_pinned_shapes, request_for
 from weldnn.errors import InputError, UnsupportedModelError, as_weld_errors
@@ -33,8 +33,8 @@ def compile_ahead(
     outputs: Sequence[str] | None = None,
 ) -> list[Path]:
     """Write NAME.o and NAME.h, where NAME is the file's name as a C identifier, and give their paths."""
-    if target not in PROCESSORS:
-        raise InputError(f"the target is {target!r}, wanted one of {', '.join(PROCESSORS)}")
+    if target not in OBJECT_TARGETS:
+        raise InputError(f"the target is {target!r}, wanted one of {', '.join(OBJECT_TARGETS)}")
     # This refuses a bad option as `load` does.
     options = LoadOptions(
         shapes=shapes, precision=precision, rounding=rounding, signature=signature, outputs=outputs

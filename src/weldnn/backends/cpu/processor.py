@@ -35,6 +35,7 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AVX512_VNNI = (*_AVX512, "avx512vnni")
 _AVX512_VBMI = (*_AVX512_VNNI, "avx512vbmi", "avx512vbmi2")
+_AMX = (*_AVX512_VBMI, "avx512bf16", "amx-tile", "amx-int8", "amx-bf16")
 _DOT = ("dotprod",)
 _I8MM = (*_DOT, "i8mm")
 
@@ -42,6 +43,7 @@ _I8MM = (*_DOT, "i8mm")
 PROCESSORS = {
     processor.name: processor
     for processor in (
+        Processor("amx", "x86_64", _AMX, l1_bytes=48 << 10, l2_bytes=2 << 20),
         Processor("avx512-bf16", "x86_64", (*_AVX512_VBMI, "avx512bf16"), l2_bytes=1 << 20),
         Processor("avx512-vbmi", "x86_64", _AVX512_VBMI, l2_bytes=1 << 20),
         Processor("avx512-vnni", "x86_64", _AVX512_VNNI, l2_bytes=1 << 20),
@@ -60,6 +62,8 @@ PROCESSORS = {
         Processor("cortex-a53", "aarch64", (), tunings.CORTEX_A53, l2_bytes=128 << 10),
     )
 }
+# AMX needs the system's permission, which an object file that calls no library cannot ask for.
+OBJECT_TARGETS = [name for name in PROCESSORS if name != "amx"]
 
 _ARM, _QUALCOMM = 0x41, 0x51
 # The implementers and part numbers of the cores that are tuned like each of these. Kryo cores are Arm's too.

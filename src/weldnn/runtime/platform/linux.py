@@ -21,6 +21,8 @@ from weldnn.runtime.platform.control_groups import kernel_text
 _HUGE_PAGE = 2 << 20
 # MADV_POPULATE_READ, which older kernels refuse at no harm.
 _POPULATE_READ = 22
+# arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) on x86-64.
+_ASK_FOR_TILES = (158, 0x1023, 18)
 
 
 def allocate(size: int, room: int = 0) -> memoryview:
@@ -137,8 +139,17 @@ def cpu_features() -> set[str]:
     # Under an emulator the list is the host's. NumPy asks the processor itself, but knows fewer features.
     asked = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     if asked["AVX2"] == ("avx2" in listed) and asked["AVX512F"] == ("avx512f" in listed):
-        return listed
+        return listed | _matrix_features(listed)
     return {"avx2", "fma", "f16c", "bmi2"} if asked["AVX2"] and asked["FMA3"] and asked["F16C"] else set()
+
+
+def _matrix_features(listed: set[str]) -> set[str]:
+    """A process must ask before it uses AMX. Linux refuses if a signal stack has no room for the tiles."""
+    if {"amxtile", "amxint8", "amxbf16"} <= listed and _library().syscall(
+        *map(ctypes.c_long, _ASK_FOR_TILES)
+    ) == 0:
+        return {"amx-tile", "amx-int8", "amx-bf16"}
+    return set()
 
 
 class Code:

@@ -6,6 +6,7 @@ import abc
 import contextlib
 from collections.abc import Sequence
 
+from weldnn.backends.cpu.isa.amx import MatrixUnit
 from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
 from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
@@ -44,6 +45,8 @@ class InstructionSet(abc.ABC):
     # For signed bytes times the unsigned codes of packed weights, and the rows of their register tile.
     code_kernels: Sequence[Microkernel] = ()
     code_rows = 4
+    # It multiplies the operands of the first of `byte_kernels`, and of `bfloat_kernels`.
+    matrix_unit: MatrixUnit | None = None
     # How many floats `permute` can choose among.
     permuted_entries = 0
 

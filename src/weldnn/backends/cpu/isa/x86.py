@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from weldnn.backends.cpu.isa.amx import MatrixUnit
 from weldnn.backends.cpu.isa.base import FLOAT_DOT, InstructionSet
 from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Microkernel, Weights
 from weldnn.backends.cpu.processor import Processor
@@ -45,6 +46,7 @@ class X86(InstructionSet):
             self.code_kernels = [_ShortSums(self)] if self.lanes > 4 else []
         self.code_rows = 6 if self.registers == 32 else 4
         self.permuted_entries = self.lanes if self.lanes > 4 else 0
+        self.matrix_unit = MatrixUnit() if "amx-tile" in features else None
         if "avx512bf16" in features:
             self.bfloat_kernels = [Microkernel(self, DotProduct(BFLOAT16, BFLOAT16, FLOAT32, 2, _vdpbf16ps))]
 

@@ -16,6 +16,7 @@ from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.workload import Workload
 from weldnn.graph import Graph, HostOperator, Node, Procedure, Tensor
 from weldnn.ops.control import ControlFlow
+from weldnn.ops.convolution import Convolution
 from weldnn.plan.fusion import fuse
 from weldnn.plan.groups import Group
 from weldnn.plan.schedule import Choice, Schedule, rank
@@ -44,10 +45,30 @@ def _schedule(
     )
 
 
+def _matrix_unit_refusal(node: Node) -> str | None:
+    if not isinstance(node.op, Convolution):
+        return None
+    return "it has groups" if node.op.groups > 1 else matmul.refusal(node) and pipeline.refusal(node)
+
+
+def _matrix_unit_candidates(chain: Chain) -> list[Candidate]:
+    first, isa = chain[0], chain[0].isa
+    if (
+        not isa.matrix_unit
+        or len(chain) > 1
+        or first.microkernel not in (*isa.byte_kernels, *isa.bfloat_kernels)
+    ):
+        return []
+    from weldnn.backends.cpu.schedules.amx.schedule import TileMatmul
+
+    return [TileMatmul(first)]
+
+
 SCHEDULES = (
     _schedule("matmul", matmul.refusal, matmul.candidates),
     _schedule("row pipeline", pipeline.refusal, pipeline.candidates),
     _schedule("winograd", winograd.refusal, winograd.candidates),
+    _schedule("amx", _matrix_unit_refusal, _matrix_unit_candidates),
 )
 
 

@@ -154,16 +154,16 @@ class Panels:
         self.bytes = groups * self.vectors * self.vector_size * layer.dot.weight.size
 
     @functools.cached_property
-    def _weights(self) -> Packed:
+    def weights(self) -> Packed:
         return packed_weights(self.layer, math.prod(self.segments), self.groups)
 
     @functools.cached_property
-    def _ones(self) -> Packed:
+    def ones(self) -> Packed:
         ones = np.ones((self.layer.isa.lanes, 1, self.length), np.int8)
         return Packed.of(self.layer.microkernel.pack(ones))
 
     @functools.cached_property
-    def _residual(self) -> Callable[[Expr], Expr]:
+    def residual(self) -> Callable[[Expr], Expr]:
         residuals = self.layer.residuals.astype(np.int32)
         if np.all(residuals == residuals[0]):
             return lambda _: constant(residuals[0], INT32)
@@ -190,17 +190,17 @@ class Panels:
         (group, first), (pixels, vectors) = place, shape
         channels = [group * self.channels + first + at * lanes + lane(lanes) for at in range(vectors)]
         initial = [writer(layer.initial(at)) for at in channels]
-        ones = self._ones if layer.needs_row_sums else None
+        ones = self.ones if layer.needs_row_sums else None
         initial += [writer(constant(0, INT32))] if ones else []
         start = (group * self.vectors + first // lanes) * self.vector_size
         ahead = prefetch(start + self.tile.vectors * self.vector_size)
-        weights = Weights(self._weights, start, self.vector_size, kernel.step_size, ones, ahead)
+        weights = Weights(self.weights, start, self.vector_size, kernel.step_size, ones, ahead)
         activations = Activations(source, offsets, self.segments, self.segment_steps)
         results = []
         for row in kernel.multiply(writer, [initial] * pixels, activations, weights):
             accumulators = [layer.bind(writer, value) for value in row]
             if ones:
                 row_sum = accumulators.pop()
-                accumulators = [x - row_sum * self._residual(at) for x, at in zip(accumulators, channels)]
+                accumulators = [x - row_sum * self.residual(at) for x, at in zip(accumulators, channels)]
             results.append(list(map(layer.finish, accumulators, channels)))
         return results
