@@ -35,7 +35,7 @@ def pretend_cuda_device(monkeypatch, architecture, family):
         name="absent", version="", target=target, build=build, build_launcher=bytes, check_process=bool
     )
     monkeypatch.setattr(cuda, "open_driver", lambda number: driver)
-    monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(close=bool))
+    monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(in_place=(), close=bool))
     return built
 
 
