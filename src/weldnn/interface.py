@@ -86,6 +86,7 @@ class Interface:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     # ONNX inputs that have a stored default. One that the caller gives arrives in `ReadRequest.values`.
+    # A model with `feedback` lists the inputs that it feeds here too.
     optional_inputs: tuple[TensorInfo, ...] = ()
     # The key-value pairs that the model's author added.
     metadata: dict[str, str] = field(default_factory=dict)

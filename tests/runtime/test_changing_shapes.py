@@ -57,23 +57,57 @@ def test_more_arrays_of_one_shape_take_no_more_calls(is_drop_in):
             loop = steps(lambda inputs: model.run(inputs).values(), count)
         return min(python_calls(loop.__next__) for _ in range(12))
 
-    assert calls(40) == calls(2) < 80
+    assert calls(40) == calls(2) < 20
 
 
 def test_one_wrong_array_among_many_equal_ones_is_found():
     model = weldnn.load(appending(3))
     inputs = {"x": noise(2, 1, 64), **{f"p{at}": noise(2, 5, 64) for at in range(3)}}
-    model.run(inputs)
+
+    def change_sizes():
+        for count in (2, 3):
+            model.run(inputs | {"x": noise(2, count, 64)})
+
     for wrong, message in [
         (noise(2, 5, 63), "input 'p2' has shape"),
         (noise(2, 5), "input 'p2' has shape"),
         (noise(3, 5, 64), "cannot take"),
         (np.zeros((2, 5, 64)), "input 'p2' has type float64"),
     ]:
+        change_sizes()
         with pytest.raises(weldnn.InputError, match=message):
             model.run(inputs | {"p2": wrong})
     for other in (noise(2, 7, 64), noise(2, 10, 64)[:, ::2]):
+        change_sizes()
         assert np.array_equal(model.run(inputs | {"p2": other})["q2"], np.hstack([other, inputs["x"]]))
+
+
+def test_changing_sizes_still_meet_each_guard_and_condition():
+    data = onnx_bytes(
+        "g (float[m] a, float[n] b) => (float[?] y, float[?, 2] z) { y = Add(a, b) z = Reshape(a, pairs) }",
+        pairs=np.int64([-1, 2]),
+    )
+    model = weldnn.load(data)
+    for first, second in [
+        (2, 2),
+        (4, 4),
+        (6, 6),
+        (4, 1),
+        (8, 1),
+        (6, 1),
+        (6, 6),
+        (8, 8),
+        (0, 0),
+        (4, 4),
+        (2, 2),
+    ]:
+        a, b = noise(first), noise(second, seed=1)
+        results = model.run({"a": a, "b": b})
+        assert np.array_equal(results["y"], a + b) and np.array_equal(results["z"], a.reshape(first // 2, 2))
+        assert max(kernel.bytes for kernel in model.plan.kernels) == 4 * (2 * first + second)
+    for first, second in [(3, 3), (4, 6)]:
+        with pytest.raises(weldnn.InputError):
+            model.run({"a": noise(first), "b": noise(second)})
 
 
 def test_growing_outputs_touch_only_the_pages_that_they_grow_by():

@@ -115,6 +115,8 @@ class Backend(abc.ABC):
     compiles_for_threads = True
     # Whether it takes loops as host operators, so that the readers need not unroll them.
     runs_loops = False
+    # Whether it takes every `CacheUpdate`, and lists one of an input that gives an output in `in_place`.
+    appends_in_place = False
 
     def __init__(self, options: Options, variant: str = "") -> None:
         self.options = options

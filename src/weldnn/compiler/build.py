@@ -84,19 +84,33 @@ def _compile(
 ) -> records.Module:
     if options.shapes:
         check_pinned_shapes(source.describe(request_for(options, {}, {})), options.pinned_shapes())
+    pairs: dict[str, str] = {}
+    if options.feedback:
+        from weldnn.compiler.feedback import feedback_records, matching_pairs
+
+        pairs = matching_pairs(source.describe(dataclasses.replace(request, outputs=None)), options.feedback)
+        if request.outputs is not None:
+            own = [name for name in pairs if name not in (*request.outputs, *map(str, request.extra_outputs))]
+            request = dataclasses.replace(request, outputs=(*request.outputs, *own))
+
+    def feedback_for(interface: Interface, graph: Graph | None) -> list[records.Feedback]:
+        return feedback_records(pairs, interface, options.pinned_shapes(), graph, case) if pairs else []
 
     def compile_file(file: ModelFile) -> records.Module:
         compiler, graph = Compiler(backends), file.graph
         external = {location: source.external_digest(location) for location in file.external_files}
-        _put_states_last(graph)
+        _check_states(graph)
+        feedback = feedback_for(file.interface, graph)
         variables = [
             records.Variable(
                 tuple(state.key or [state.input]), state.may_restart, compiler.constant(state.initial)
             )
             for state in graph.states
         ]
+        # The runtime holds a complex number as one element, and the graph as two.
+        real = {info.name for info in file.interface.inputs if info.dtype.kind != "c"}
         with typical_for([tensor.shape for tensor in graph.inputs.values()]):
-            program = compiler.program(graph, case.sizes)
+            program = compiler.program(graph, case.sizes, {a: b for a, b in pairs.items() if b in real})
         return records.Module(
             file.interface,
             options.tune,
@@ -106,6 +120,8 @@ def _compile(
             compiler.artifacts,
             guards_of(case),
             deferred=pinned_sizes(case),
+            feedback=feedback,
+            appends=compiler.appends,
         )
 
     try:
@@ -114,14 +130,18 @@ def _compile(
         logger(__name__).info("compiling must wait for the inputs, since %s", reason)
         interface = source.describe(request)
         return records.Module(
-            interface, options.tune, {}, needed_value=reason.needed_value, deferred=str(reason)
+            interface,
+            options.tune,
+            {},
+            needed_value=reason.needed_value,
+            deferred=str(reason),
+            feedback=feedback_for(interface, None),
         )
 
 
-def _put_states_last(graph: Graph) -> None:
+def _check_states(graph: Graph) -> None:
     for state in graph.states:
-        before, after = graph.inputs.pop(state.input), graph.outputs.pop(state.output)
-        graph.inputs[state.input], graph.outputs[state.output] = before, after
+        before, after = graph.inputs[state.input], graph.outputs[state.output]
         shapes = {tuple(map(int, shape)) for shape in (before.shape, after.shape, state.initial.shape)}
         if before.dtype is not after.dtype or len(shapes) > 1:
             raise UnsupportedModelError(

@@ -12,7 +12,7 @@ from weldnn import limits, passes, settings
 from weldnn.backends.base import Artifact, Backend, KernelReport
 from weldnn.compiler.journal import Journal
 from weldnn.errors import NeedsStaticShapes, UnsupportedModelError
-from weldnn.expr import DType, Expr
+from weldnn.expr import DType, Expr, symbol
 from weldnn.graph import Graph, HostOperator, Tensor
 from weldnn.graph.symbols import node_symbols, symbols_in
 from weldnn.module import records
@@ -31,15 +31,30 @@ class Compiler:
         self._options = next(iter(backends.values())).options
         self._journal = Journal()
         self.artifacts = [Artifact({})]
+        self.appends: list[records.Append] = []
 
     def constant(self, array: np.ndarray) -> records.Constant:
         blobs = self.artifacts[0].blobs
         blobs[name := str(len(blobs))] = LazyBlob(array.nbytes, lambda: [array])
         return records.Constant(name, array.dtype, array.shape)
 
-    def program(self, graph: Graph, given: Collection[Expr] = ()) -> records.Program:
-        """Compile a graph, which this changes. `given` has free dimensions that the caller will supply."""
+    def program(
+        self, graph: Graph, given: Collection[Expr] = (), feedback: Mapping[str, str] | None = None
+    ) -> records.Program:
+        """Compile a graph, which this changes. `given` has free dimensions that the caller will supply.
+
+        `feedback` has the input that each output feeds. Its caches get their records in `appends`.
+        """
         self._optimize(graph, depth=0)
+        if feedback and next(iter(self._backends.values())).appends_in_place:
+            from weldnn.compiler.appending import append_in_place
+
+            self.appends = append_in_place(graph, feedback, given)
+            given = [*given, *(symbol(each.protected, 0) for each in self.appends)]
+        # States come last, after any buffers that were added.
+        for state in graph.states:
+            graph.inputs[state.input] = graph.inputs.pop(state.input)
+            graph.outputs[state.output] = graph.outputs.pop(state.output)
         return self._program(graph, given)
 
     def _program(self, graph: Graph, outer: Collection[Expr]) -> records.Program:

@@ -50,6 +50,19 @@ class Formulas(msgspec.Struct):
     terms: list[Term]
     results: list[int]
 
+    @staticmethod
+    def joined(symbols: list[str], parts: Sequence["Formulas"]) -> "Formulas":
+        """The results of each part in turn, from these symbols."""
+        whole = Formulas(symbols, [], [])
+        for part in parts:
+            places = [*map(symbols.index, part.symbols)]
+            for term in part.terms:
+                arguments = tuple(places[place] for place in term.arguments)
+                places.append(len(symbols) + len(whole.terms))
+                whole.terms.append(msgspec.structs.replace(term, arguments=arguments))
+            whole.results += [places[place] for place in part.results]
+        return whole
+
     def evaluate(self, sizes: Sequence[int]) -> list[int]:
         values = list(sizes)
         for term in self.terms:

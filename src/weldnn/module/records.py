@@ -13,7 +13,7 @@ import numpy as np
 from weldnn.interface import Interface, numpy_type
 from weldnn.module.artifact import Artifact
 from weldnn.module.formulas import Formulas
-from weldnn.module.guards import Guards
+from weldnn.module.guards import Guards, Probe
 
 
 class Constant(msgspec.Struct, tag=True):
@@ -147,6 +147,35 @@ class Variable(msgspec.Struct):
     initial: Constant
 
 
+class Feedback(msgspec.Struct):
+    """An output that the runtime gives to the next run as an input. At first that is zeros of `first_shape`.
+
+    A size there is a number, or that of an axis of another input. The shape is None if the rank is free.
+    """
+
+    output: str
+    input: str
+    first_shape: list[int | Probe] | None
+
+
+class Append(msgspec.Struct):
+    """Caches of one shape that feed back, and that the program appends to in place, on `axis`.
+
+    Their buffers follow the caller's inputs, and are also the `outputs`. `compiler/appending.py` explains it.
+    """
+
+    inputs: list[str]
+    outputs: list[str]
+    axis: int
+    # How many entries a run leaves.
+    length: Formulas
+    # The free dimensions that the runtime sets: the buffers' size, and how many entries it may not write.
+    capacity: str
+    protected: str
+    # The output that tells where the new entries went, if data decides that.
+    starts: str | None
+
+
 class Module(msgspec.Struct):
     """Without a program, it waits for the inputs of a run, and perhaps for the value of `needed_value`."""
 
@@ -161,6 +190,8 @@ class Module(msgspec.Struct):
     needed_value: str | None = None
     # Why runs compile, if they do: there is no program yet, or it has sizes compiled in.
     deferred: str = ""
+    feedback: list[Feedback] = []
+    appends: list[Append] = []
 
     def array(self, constant: Constant) -> np.ndarray:
         array = np.frombuffer(self.artifacts[0].blobs[constant.blob], constant.dtype).reshape(constant.shape)

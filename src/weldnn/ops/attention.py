@@ -187,7 +187,8 @@ class CacheUpdate(Operator):
     """Inputs: a cache, new entries, and "starts" [B]: where on `axis` each image's new entries go.
 
     The result has `length` entries on that axis, which may be more than the cache has; the added ones start
-    as zeros. New entries that fall outside are dropped, or wrap around if it `is_circular`.
+    as zeros. New entries that fall outside are dropped, or wrap around if it `is_circular`. If it has
+    `writable`, a start and a stop, those outside that range are dropped too.
 
     Where the CPU is given one array for both the cache and the result, it writes only the new entries.
     """
@@ -196,6 +197,7 @@ class CacheUpdate(Operator):
     axis: int
     length: Dim
     is_circular: bool = False
+    writable: tuple[Dim, Dim] | None = None
 
     def infer(self, cache: Tensor, new: Tensor, starts: Tensor) -> TensorType:
         message = (
@@ -216,6 +218,8 @@ class CacheUpdate(Operator):
         place = index[self.axis] - self.start(starts, index)
         place = place % self.length if self.is_circular else place
         is_new = all_of((place >= 0, place < new.shape[self.axis]))
+        if self.writable:
+            is_new &= (index[self.axis] >= self.writable[0]) & (index[self.axis] < self.writable[1])
         kept = guard(index[self.axis] < cache.shape[self.axis], cache[index], _zero(cache))
         return guard(is_new, new[replaced(index, self.axis, place)], kept)
 

@@ -47,7 +47,9 @@ def fastest_backends(
     seconds = {}
     for place, backends in enumerate(candidates if len(candidates) > 1 else ()):
         try:
-            with load(source, dataclasses.replace(options, backends=backends, tune="none")) as model:
+            # With feedback, the shapes would change from one timed run to the next.
+            trial = dataclasses.replace(options, backends=backends, tune="none", feedback=None)
+            with load(source, trial) as model:
                 seconds[place] = typical_seconds(model)
             logger(__name__).info("a run takes %.0f us on %s", seconds[place] * 1e6, backends[0])
         except WeldError as error:

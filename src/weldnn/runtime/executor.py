@@ -65,7 +65,7 @@ class Segment(Step):
     ) -> list[np.ndarray]:
         if self.gives_sizes or (self._has_host_operators and trace is not None):
             return self._run_measuring(arrays, sizes, trace, targets)
-        results = self.allocate(sizes, targets)
+        results = self.allocate(self.output_types.shapes_of_kinds(sizes), targets)
         if trace is None:
             self.executable.run((*arrays, *results), self.arguments(sizes))
         else:
@@ -73,16 +73,16 @@ class Segment(Step):
             trace.append((self, sizes, seconds, [1] * len(seconds)))
         return results
 
-    def allocate(self, sizes: Sizes, targets: Targets) -> list[np.ndarray]:
-        """An array for each output. Those whose size data decides are empty."""
-        shapes, dtypes = self.output_types.shapes_of_kinds(sizes), self.output_types.dtypes
+    def allocate(self, shapes: Sequence[tuple[int, ...]], targets: Targets) -> list[np.ndarray]:
+        """An array for each output, given the shape of each kind. Those whose size data decides are empty."""
+        dtypes = self.output_types.dtypes
         results = [_NO_ELEMENTS] * len(dtypes)
         for kind, recycler, places in self._kinds:
             shape, dtype = shapes[kind], dtypes[places[0]]
             if targets:
-                given = {place: targets.get(self.outputs[place]) for place in places}
-                places = []
-                for place, target in given.items():
+                own, places = places, []
+                for place in own:
+                    target = targets.get(self.outputs[place])
                     if target is not None and target.shape == shape and target.dtype == dtype:
                         results[place] = target
                     else:
@@ -96,7 +96,8 @@ class Segment(Step):
     ) -> list[np.ndarray]:
         types = self.output_types
         # Sizes that are not measured yet count as 0.
-        results = self.allocate(collections.defaultdict(int, sizes), targets)
+        known = types.shapes_of_kinds(collections.defaultdict(int, sizes)) if self._kinds else ()
+        results = self.allocate(known, targets)
         found = self.executable.run_measuring((*arrays, *results), self.arguments(sizes), trace is not None)
         sizes.update(found.sizes)
         shapes = types.shapes(sizes)
@@ -164,7 +165,7 @@ class Program:
     ) -> None:
         self.input_names, self.output_names = record.input_names, record.output_names
         self.input_types = Types(record.input_types)
-        self._conditions = Conditions(record.conditions)
+        self.conditions = Conditions(record.conditions)
         self._constants = {slot: module.array(constant) for slot, constant in record.constants.items()}
         self.steps: list[Step] = [
             Segment(step, module, backends)
@@ -199,7 +200,7 @@ class Program:
         """The free dimensions for inputs of these shapes. Shapes that do not fit raise `ShapeMismatch`."""
         sizes = dict(outer or ())
         self.input_types.bind(shapes, sizes)
-        self._conditions.check(sizes)
+        self.conditions.check(sizes)
         return sizes
 
     def call(self, arrays: Sequence[np.ndarray], outer: Sizes, trace: Trace | None) -> list[np.ndarray]:

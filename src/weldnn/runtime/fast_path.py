@@ -47,8 +47,9 @@ class FastPath:
             )
         )
         self._output_names = dict.fromkeys(program.output_names[visible]).keys()
+        shapes = segment.output_types.shapes_of_kinds(sizes)
         is_large = _has_large_outputs(variant, segment, sizes)
-        self._allocate = functools.partial(segment.allocate, sizes, {}) if is_large else None
+        self._allocate = functools.partial(segment.allocate, shapes, {}) if is_large else None
         self._in_place = {
             name: place for name, place in program.in_place.items() if place < len(self._inputs)
         }
@@ -155,10 +156,7 @@ def fast_path_into(variant: Variant, sizes: Sizes, state: KeptState, given: Arra
     program = variant.program
     if program is None or program.lone_segment is None or program.lone_segment.gives_sizes:
         return None
-    if not variant.inputs_read <= {*program.input_names}:
-        return None
-    if any(info.name not in program.output_names for info in variant.interface.outputs):
-        # The output comes in parts, which must be put together.
+    if not variant.inputs_read <= {*program.input_names} or not variant.has_plain_outputs or variant.appends:
         return None
     if variant.inputs_read:
         return ValueFastPath(variant, sizes, state, given)

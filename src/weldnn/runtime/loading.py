@@ -34,6 +34,7 @@ def load(
     outputs: Sequence[str] | None = None,
     extra_outputs: Sequence[str | int] = (),
     seed: int | None = None,
+    feedback: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile a .tflite or .onnx model, or fetch its compiled form from the cache.
 
@@ -49,9 +50,21 @@ def load(
         outputs: The outputs to give, in this order. What only the others need is not computed.
         extra_outputs: Intermediate tensors to give as well, by name or by TFLite tensor number.
         seed: Makes the model's random numbers repeatable. By default they differ from load to load.
+        feedback: Outputs that the model keeps, each with the input that gets it in the next run. A "*" stands
+            for the same text in both names, as in {"present.*": "past_key_values.*"}.
     """
     options = LoadOptions(
-        backends, threads, shapes, precision, rounding, tune, signature, extra_outputs, outputs, seed
+        backends,
+        threads,
+        shapes,
+        precision,
+        rounding,
+        tune,
+        signature,
+        extra_outputs,
+        outputs,
+        seed,
+        feedback,
     )
     return load_source(open_source(model), options)
 
@@ -86,7 +99,12 @@ def load_source(
     elif "auto" in names:
         raise InputError(f"backends is {names}, but 'auto' chooses by itself and takes no others")
     backends, unavailable = open_backends(names, options, wrap)
-    return Model(Variants(source, options, backends), options, unavailable, state or KeptState(), reload)
+    kind: Callable[..., Model] = Model
+    if options.feedback:
+        from weldnn.runtime.feedback import FeedbackModel
+
+        kind = FeedbackModel
+    return kind(Variants(source, options, backends), options, unavailable, state or KeptState(), reload)
 
 
 def open_backends(

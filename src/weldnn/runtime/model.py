@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from weldnn.errors import DeviceError, InputError, WeldError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import arrays, containers
+from weldnn.runtime.any_size_path import AnySizePath
 from weldnn.runtime.executor import Program, Trace
 from weldnn.runtime.fast_path import DeviceFastPath, FastPath, fast_path_into
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.shapes import Sizes
-from weldnn.runtime.state import KeptState, Snapshot, seeded
+from weldnn.runtime.state import KeptState, seeded
 from weldnn.runtime.variants import Variant, Variants
 
 if TYPE_CHECKING:
@@ -55,8 +57,7 @@ class Model:
         self._inputs = {info.name: info for info in (*inputs, *interface.optional_inputs)}
         self._required = dict.fromkeys(info.name for info in inputs if not info.is_optional).keys()
         self._outputs = {info.name: info for info in interface.outputs}
-        self._output_names = list(self._outputs)
-        self._allowed_shapes: dict[str, tuple[int | str | None, ...] | None] = {
+        self._allowed_shapes: dict[str, _Pattern] = {
             name: info.shape if name in pinned else _with_free_axes(info)
             for name, info in self._inputs.items()
         }
@@ -70,7 +71,9 @@ class Model:
         self._is_real = all(info.dtype.kind != "c" for info in (*inputs, *interface.outputs))
         self._state = state
         state.assign(seeded(options.seed) | state.by_key())
-        self._fast_path: FastPath | None = None
+        self._fast_path: FastPath | AnySizePath | None = None
+        self._any_size_paths: MutableMapping[Variant, AnySizePath | None] = weakref.WeakKeyDictionary()
+        self._has_run = False
         self._latest: tuple[Program | None, Sizes] = (variants.general.program, {})
 
     def run(self, inputs: Any = None, out: Any = None) -> dict[str, Any]:
@@ -88,12 +91,12 @@ class Model:
         self._state.assign(seeded(self._options.seed))
 
     @property
-    def state(self) -> Snapshot:
+    def state(self) -> Any:
         """An opaque record of what the next run carries over. Assign it later to go back to this point."""
         return self._state.snapshot()
 
     @state.setter
-    def state(self, snapshot: Snapshot) -> None:
+    def state(self, snapshot: Any) -> None:
         self._state.restore(snapshot)
 
     @property
@@ -101,7 +104,10 @@ class Model:
         """The kernels, and who runs them. Where there is code for several shapes, that of the latest run."""
         from weldnn.runtime.reports import plan_of
 
-        return plan_of(*self._latest, self.devices, self._unavailable, self._open().deferred)
+        (program, sizes), path = self._latest, self._fast_path
+        if isinstance(path, AnySizePath) and not path.sizes.items() <= sizes.items():
+            sizes = path.sizes
+        return plan_of(program, sizes, self.devices, self._unavailable, self._open().deferred)
 
     def profile(self, inputs: Any = None, runs: int = 10) -> Profile:
         """The median time of each kernel over several runs. The model's state stays as it was."""
@@ -199,41 +205,72 @@ class Model:
         self, given: dict[str, np.ndarray], targets: Mapping[str, Any], trace: Trace | None
     ) -> dict[str, np.ndarray]:
         variant, sizes = self._open().select(given)
-        program = variant.program
-        assert program is not None
         hidden, state = len(variant.states), self._state
-        ordered = [*map(given.__getitem__, variant.input_names)]
-        if not self._is_real:
-            ordered = [*map(arrays.as_real_pairs, ordered)]
         with state.lock if hidden else _NO_LOCK:
-            ordered += state.values(variant.states) if hidden else ()
-            direct = arrays.direct_targets(targets, ordered, program.in_place) if targets else {}
-            found = program.run(ordered, sizes, trace, direct)
-            results: dict[str, Any] = dict(zip(program.output_names, found))
-            if program.output_names != self._output_names or not self._is_real:
+            before = state.values(variant.states) if hidden else ()
+            found = self._call(variant, given, before, sizes, trace, targets)
+            results: dict[str, Any] = found
+            if not variant.has_plain_outputs:
                 results = {
-                    name: arrays.as_declared(results[name], info)
-                    if name in results
-                    else containers.output_from_parts(name, results)
+                    name: arrays.as_declared(found[name], info)
+                    if name in found
+                    else containers.output_from_parts(name, found)
                     for name, info in self._outputs.items()
                 }
+            elif len(found) > len(self._outputs):
+                results = dict(zip(self._outputs, found.values()))
             if targets:
                 arrays.check_targets(targets, results)
             if hidden and trace is None:
-                state.keep(variant.states, found[-hidden:])
+                state.keep(variant.states, [*found.values()][-hidden:])
         self._remember(variant, sizes, given)
         return results
 
+    def _call(
+        self,
+        variant: Variant,
+        given: Mapping[str, np.ndarray],
+        hidden: Sequence[np.ndarray],
+        sizes: Sizes,
+        trace: Trace | None,
+        targets: Mapping[str, Any],
+    ) -> dict[str, np.ndarray]:
+        """All the outputs of the variant's program. `hidden` has the values of its states."""
+        program, ordered = variant.program, self._ordered(variant, given)
+        assert program is not None
+        ordered += hidden
+        direct = arrays.direct_targets(targets, ordered, program.in_place) if targets else {}
+        return dict(zip(program.output_names, program.run(ordered, sizes, trace, direct)))
+
+    def _ordered(self, variant: Variant, given: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        ordered = map(given.__getitem__, variant.input_names)
+        return [*ordered] if self._is_real else [*map(arrays.as_real_pairs, ordered)]
+
     def _remember(self, variant: Variant, sizes: Sizes, given: Mapping[str, np.ndarray]) -> None:
-        """Get ready for another run like this one, unless the sizes change from run to run."""
+        """Get ready for another run like this one: of the same sizes, unless they have just changed."""
         latest, self._latest = self._latest, (variant.program, sizes)
-        is_steady = latest == self._latest or not latest[1]
-        self._fast_path = (
-            fast_path_into(variant, sizes, self._state, given) if is_steady and self._is_real else None
-        )
+        is_first, self._has_run = not self._has_run, True
+        path: FastPath | AnySizePath | None = None
+        if self._is_real and (not latest[1] or latest == self._latest):
+            path = fast_path_into(variant, sizes, self._state, given)
+        if self._is_real and path is None and not is_first:
+            path = self._any_size_path(variant, sizes)
+        self._fast_path = path
         if self._variants is None:
             # Another thread closed the model during this run.
             self.close()
+
+    def _any_size_path(self, variant: Variant, sizes: Sizes) -> AnySizePath | None:
+        if variant not in self._any_size_paths:
+            # A resized TFLite model has faster programs of their own for some shapes.
+            variants = self._variants
+            is_only = not self.interface.any_shape_may_be_pinned or (variants and variant is variants.general)
+            self._any_size_paths[variant] = (
+                AnySizePath(variant) if is_only and AnySizePath.takes(variant) else None
+            )
+        if path := self._any_size_paths[variant]:
+            path.sizes = sizes
+        return path
 
     def _run_on_device(self, named: Mapping[str, Any], targets: Mapping[str, Any]) -> dict[str, Any]:
         variants = self._open()

@@ -37,6 +37,7 @@ class LoadOptions:
     extra_outputs: Sequence[str | int] = field(default=())
     outputs: Sequence[str] | None = None
     seed: int | None = None
+    feedback: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -68,6 +69,13 @@ class LoadOptions:
                     f"outputs is {self.outputs!r}, wanted a list with the name of an output or more"
                 )
             object.__setattr__(self, "outputs", tuple(dict.fromkeys(map(str, names))))
+        if self.feedback is not None:
+            pairs = self.feedback.items() if isinstance(self.feedback, Mapping) else [(None,)]
+            if not all(isinstance(name, str) for pair in pairs for name in pair):
+                raise InputError(
+                    f"feedback is {self.feedback!r}, wanted a dict from outputs to inputs, by name"
+                )
+            object.__setattr__(self, "feedback", {str(a): str(b) for a, b in self.feedback.items()})
 
     def pinned_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import mmap
 import sys
 import threading
 import time
@@ -42,7 +43,7 @@ class Recycler:
         self._count, self._dtype = count, dtype
         self._smallest = max(_SMALLEST_ARRAY, _SMALLEST_REQUEST // count)
         # By their size, which is a power of two, so that most have room to grow. The newest come last.
-        self._blocks: dict[int, list[np.ndarray]] = {}
+        self._blocks: dict[int, list[mmap.mmap]] = {}
         self._sizes_in_use: set[int] = set()
 
     def arrays(self, shape: tuple[int, ...]) -> list[np.ndarray]:
@@ -50,8 +51,10 @@ class Recycler:
         size = math.prod(shape) * dtype.itemsize
         if size >= self._smallest and size * count <= limits.RECYCLED_BYTES:
             # If the system refuses the room to grow, it may still give the size itself.
-            with contextlib.suppress(OSError):
+            try:
                 return self._recycled(shape, size)
+            except OSError:
+                pass
         if count == 1:
             return [np.empty(shape, dtype)]
         return [*map(np.empty, itertools.repeat(shape, count), itertools.repeat(dtype))]
@@ -65,16 +68,15 @@ class Recycler:
         if missing := count - len(free):
             # The outputs may have outgrown these.
             self._blocks.pop(capacity // 2, None)
-            fresh = [
-                np.frombuffer(platform.allocate(size, capacity - size), np.uint8) for _ in range(missing)
-            ]
+            fresh = [platform.map_pages(size, capacity - size) for _ in range(missing)]
             free += fresh
             blocks = (blocks + fresh)[-max(_TRACKED_REQUESTS * count, _FEWEST_TRACKED_BLOCKS) :]
         self._sizes_in_use.add(capacity)
         self._blocks[capacity] = blocks
         if size * count >= _WATCHED_BYTES:
             _watcher.watch(self)
-        return [np.ndarray(shape, self._dtype, block) for block in free]
+        dtype, ndarray = self._dtype, np.ndarray
+        return [ndarray(shape, dtype, block) for block in free]
 
     def forget_idle(self) -> bool:
         """Forget the blocks of each size that nothing has asked for since the last call. Are any left?"""

@@ -26,7 +26,7 @@ class Numbers:
 
     def __init__(self, formulas: Formulas) -> None:
         self.symbols = formulas.symbols
-        self._formulas, self._evaluate = formulas, formulas.evaluate
+        self.formulas, self._evaluate = formulas, formulas.evaluate
         self._evaluations = 0
         self._latest: tuple[list[int] | None, list[int]] = None, []
 
@@ -36,18 +36,18 @@ class Numbers:
         if given != latest:
             self._evaluations += 1
             if self._evaluations == _SIZES_BEFORE_COMPILING:
-                self._evaluate = self._formulas.compiled()  # type: ignore[assignment]
+                self._evaluate = self.formulas.compiled()  # type: ignore[assignment]
             self._latest = given, (results := self._evaluate(given))
         return results
 
 
 class Conditions:
     def __init__(self, record: records.Conditions) -> None:
-        self._tests, self._messages = Numbers(record.tests), record.messages
+        self.tests, self._messages = Numbers(record.tests), record.messages
 
     def check(self, sizes: Sizes) -> None:
-        if self._messages and not all(results := self._tests(sizes)):
-            known = {name: sizes[name] for name in self._tests.symbols}
+        if self._messages and not all(results := self.tests(sizes)):
+            known = {name: sizes[name] for name in self.tests.symbols}
             raise ShapeMismatch.where(self._messages[results.index(False)], known)
 
 
@@ -56,7 +56,7 @@ class Guards:
         self._bindings = [
             (each.probe.read, each.symbol, each.minimum, each.probe.largest) for each in record.bindings
         ]
-        self._constants, self._tests = record.constants, Numbers(record.tests)
+        self._constants, self.tests = record.constants, Numbers(record.tests)
         # What `test` finds for inputs that belong to the program's case.
         self.expected: Findings = (), tuple(record.expected)
 
@@ -69,7 +69,7 @@ class Guards:
                 misfits.append(place)
         return sizes, (
             tuple(misfits),
-            (*[probe.read(arrays) for probe in self._constants], *self._tests(sizes)),
+            (*[probe.read(arrays) for probe in self._constants], *self.tests(sizes)),
         )
 
 
@@ -86,19 +86,19 @@ class Types:
             for dtype, (start, stop) in zip(record.dtypes, _spans(record.ranks))
         ]
         results = [place for _, *places in kinds for place in places]
-        self._numbers = Numbers(Formulas(formulas.symbols, formulas.terms, results))
-        self._spans = _spans([len(kind) - 1 for kind in kinds])
+        self.numbers = Numbers(Formulas(formulas.symbols, formulas.terms, results))
+        self.spans = _spans([len(kind) - 1 for kind in kinds])
         # The first axis of each free dimension.
-        self._free_axes = [*{free.symbol: free for free in reversed(record.free_axes)}.values()][::-1]
+        self.free_axes = [*{free.symbol: free for free in reversed(record.free_axes)}.values()][::-1]
         self._fixed: list[tuple[int, ...]] | None = None
-        if not self._numbers.symbols:
+        if not self.numbers.symbols:
             self._fixed = self.shapes_of_kinds({})
 
     def shapes_of_kinds(self, sizes: Sizes) -> list[tuple[int, ...]]:
         if self._fixed is not None:
             return self._fixed
-        numbers = tuple(self._numbers(sizes))
-        return [numbers[start:stop] for start, stop in self._spans]
+        numbers = tuple(self.numbers(sizes))
+        return [numbers[start:stop] for start, stop in self.spans]
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         return [*map(self.shapes_of_kinds(sizes).__getitem__, self.kinds)]
@@ -111,7 +111,7 @@ class Types:
 
         Tensors past the end of `shapes` count as having 0 for any size that is still open.
         """
-        for free in self._free_axes:
+        for free in self.free_axes:
             shape = shapes[free.tensor] if free.tensor < len(shapes) else ()
             given = shape[free.axis] if free.axis < len(shape) else 0
             if sizes.setdefault(free.symbol, given) < free.minimum:

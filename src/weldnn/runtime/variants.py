@@ -33,7 +33,7 @@ from weldnn.runtime.background import call_in_background
 from weldnn.runtime.executor import Program
 from weldnn.runtime.options import TUNING_LEVELS, LoadOptions, Shapes
 from weldnn.runtime.resizing import Resizes
-from weldnn.runtime.shapes import Findings, Guards, Sizes
+from weldnn.runtime.shapes import Findings, Guards, Numbers, Sizes
 from weldnn.runtime.sources import Source
 from weldnn.runtime.state import Variable
 
@@ -48,7 +48,9 @@ class Variant:
 
     def __init__(self, module: Module, backends: Mapping[str, Backend], values: Arrays) -> None:
         self.interface = module.interface
-        names = module.program.input_names[: -len(module.variables) or None] if module.program else []
+        appended = [name for each in module.appends for name in each.inputs]
+        hidden = len(appended) + len(module.variables)
+        names = module.program.input_names[: -hidden or None] if module.program else []
         # Graphs hold a complex number as two floats on a last axis.
         pairs = {info.name for info in module.interface.inputs if info.dtype.kind == "c"}
         self._pairs = [place for place, name in enumerate(names) if name in pairs]
@@ -59,6 +61,13 @@ class Variant:
         self.inputs_read = {*values, *module.guards.inputs_read}
         self.needed_value, self.deferred = module.needed_value, module.deferred
         self.program = Program(module.program, module, backends) if module.program else None
+        # Whether the program's first outputs are the model's, and can be returned as they are.
+        outputs = [info.name if info.dtype.kind != "c" else None for info in module.interface.outputs]
+        self.has_plain_outputs = (self.program and self.program.output_names[: len(outputs)]) == outputs
+        self.feedback = module.feedback
+        # Each set of caches that it appends to, with the formula for their new length.
+        self.appends = [(each, Numbers(each.length)) for each in module.appends]
+        self.fed_whole = [each.input for each in module.feedback if each.input not in appended]
         self.states = [
             Variable(each.key, each.may_restart, module.array(each.initial)) for each in module.variables
         ]
@@ -219,6 +228,7 @@ class Variants:
                 for name, backend in self.backends.items()
             ],
             [options.precision, options.rounding, options.signature, options.outputs, options.extra_outputs],
+            options.feedback or None,
             sorted(shapes.items()),
             _value_digests(values),
             path,

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     compiles_for_threads = False
     runs_loops = True
+    appends_in_place = True
     fused_operators = ("Attention", "WeightOnlyMatMul")
 
     def __init__(self, options: Options, variant: str = "") -> None:

@@ -25,19 +25,26 @@ _POPULATE_READ = 22
 _ASK_FOR_TILES = (158, 0x1023, 18)
 
 
-def allocate(size: int, room: int = 0) -> memoryview:
+def allocate(size: int) -> memoryview:
     """Zeroed, page-aligned memory that goes back to the system with its last reference.
 
     Large blocks ask for huge pages: weights are streamed on every run, and small pages stall the prefetcher.
-    `room` more bytes follow in small pages, which cost nothing until they are touched.
     """
     if size < _HUGE_PAGE:
-        return memoryview(mmap.mmap(-1, max(size + room, 1), mmap.MAP_PRIVATE))[: size + room]
-    block = mmap.mmap(-1, size + room + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        return memoryview(map_pages(max(size, 1)))[:size]
+    block = map_pages(size, _HUGE_PAGE)
     start = -address_of(memoryview(block)) % _HUGE_PAGE
-    with contextlib.suppress(OSError):
-        block.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return memoryview(block)[start : start + size + room]
+    return memoryview(block)[start : start + size]
+
+
+def map_pages(size: int, room: int = 0) -> mmap.mmap:
+    """`size` bytes, in huge pages as far as those fit, then `room` more that cost nothing until touched."""
+    block = mmap.mmap(-1, size + room, mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE:
+        with contextlib.suppress(OSError):
+            start = -address_of(memoryview(block)) % _HUGE_PAGE
+            block.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return block
 
 
 def return_freed_memory() -> None:
