@@ -50,7 +50,7 @@ Here and in ONNX, [float64 and uint64](numerics.md#float64-and-uint64) run on `c
 | dynamic range (hybrid) | convolutions and matrix products quantise their input by its own range at each \
 run, as LiteRT does, and sum in int32; recurrent layers quantise their input likewise, then run in \
 float32; transposed convolutions run in float32 |
-| float16 weights | widened while loading; the model computes in float32 |
+| float16 weights | the model computes in float32 |
 | int4, uint4 and int2 weights | widened to 8 bits while loading |
 | int4, uint4 and int2 results | held in 8 bits, and saturated to their own range |
 | uint8 weights or embedding tables with zero point 0, in a float operator | \

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from expr.running import run_formulas
-from weldnn.expr import FLOAT32, DType, cast
+from weldnn.expr import FLOAT32, DType, cast, maximum, minimum
 from weldnn.ops.elementwise import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -147,3 +147,16 @@ def test_every_16_bit_float_and_every_tie_between_two(target, dtype):
     )
     assert_same_bits(results["widened"], wide)
     assert_same_bits(results["narrowed"], floats.astype(dtype))
+
+
+@pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
+def test_a_clamp_between_two_roundings(half, target):
+    """The first rounding is left out, which must not show even where the limits are no halves."""
+    dtype, (low, high) = DType.of(np.dtype(half)), np.float32([-0.1, 6.003])
+
+    def formula(x):
+        return cast(minimum(maximum(cast(cast(x, dtype), FLOAT32), low), high), dtype)
+
+    values = _both_signs(np.linspace(0.099, 0.101, 99), np.linspace(5.9, 6.1, 199), [1e30, np.inf])
+    expected = np.clip(values.astype(half).astype(np.float32), low, high).astype(half)
+    assert run_formulas(target, {"y": (formula, values)})["y"].tobytes() == expected.tobytes()

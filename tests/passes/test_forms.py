@@ -237,6 +237,11 @@ def test_idiom(draft, written, wanted):
     assert set(draft.output(written(draft, image(draft))).check()) == wanted
 
 
+def test_idioms_are_found_with_constants_in_float16(draft):
+    draft.output(tanh_gelu(draft, draft.input(3, 40, dtype=np.float16)))
+    assert set(draft.check(tolerance=2e-3)) == {"gelu_tanh"}
+
+
 def small_network(draft):
     x = draft.clip(draft.convolve(draft.multiply(image(draft), draft.input(1)), 8, window(3, padding=1)))
     y = draft.convolve(draft.silu(draft.convolve(x, 8, window(3, padding=1), groups=8)), 8)

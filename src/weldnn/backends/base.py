@@ -107,6 +107,8 @@ class Backend(abc.ABC):
     copies = False
     # Whether the device's dot product wants signed 8-bit activations.
     signed_activations = False
+    # Whether `precision="float16"` should store activations as halves, and not only weights.
+    stores_halves = True
     # Those of "Attention" and "WeightOnlyMatMul" that it has kernels for. Others reach it as plain matmuls.
     fused_operators: tuple[str, ...] = ()
     # Whether artifacts may be kept in the disk cache.

@@ -78,6 +78,7 @@ class Network(
             rounding=chosen.rounding,
             precision=chosen.precision,
             signed_activations=device.signed_activations,
+            stores_halves=device.stores_halves,
             fused_operators=device.fused_operators,
         )
         for node in graph.prune():

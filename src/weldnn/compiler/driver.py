@@ -130,6 +130,7 @@ class Compiler:
                 rounding=options.rounding,
                 precision=options.precision,
                 signed_activations=first.signed_activations,
+                stores_halves=first.stores_halves,
                 fused_operators=first.fused_operators,
                 is_subgraph=depth > 0,
             )

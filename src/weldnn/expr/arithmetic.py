@@ -247,11 +247,21 @@ def cast(value: Scalar, dtype: DType) -> Expr:
         return value.args[0]
     if FLOAT32 not in (source, dtype) and any(each.is_float and each.size == 2 for each in (source, dtype)):
         return cast(cast(value, FLOAT32), dtype)
+    if dtype.is_float and dtype.size == 2:
+        value = _rounded_only_after(value, dtype)
     if dtype.is_float and source.size < 4 and not source.is_float:
         # Every device converts from 32 bits, and the integer simplifier sees through this step.
         value = cast(value, INT32)
     bounds = None if source.is_float or dtype.is_float else (value.low, value.high)
     return make("cast", dtype, (value,), None, bounds)
+
+
+def _rounded_only_after(value: Expr, dtype: DType) -> Expr:
+    """A clamp that is about to be rounded to `dtype`, without any such rounding before it, which is idle."""
+    if value.op in ("minimum", "maximum") and value.args[1].is_constant:
+        return binary(value.op, _rounded_only_after(value.args[0], dtype), value.args[1])
+    is_rounded = value.op == "cast" and value.args[0].op == "cast" and value.args[0].dtype is dtype
+    return value.args[0].args[0] if is_rounded else value
 
 
 def _rounded_to_odd(value: Expr) -> Expr:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.expr import INT32, INT64, Dim, DType, Expr, cast, reduce, table
+from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, Dim, DType, Expr, cast, reduce, table
 from weldnn.graph import (
     Graph,
     HostOperator,
@@ -20,6 +20,7 @@ from weldnn.graph import (
     require,
     same_size,
 )
+from weldnn.graph.blocks import all_elements
 from weldnn.ops.broadcasting import fitted
 
 
@@ -47,6 +48,26 @@ def sum_type(
     if channels is not None and (count := len(zero_points)) != 1:
         require(count == channels, f"there are {count} zero points, wanted 1 or {channels}")
     return dtype
+
+
+def half_type(weights: Tensor) -> DType | None:
+    """The 16-bit type that holds these constant floats exactly, as it does if they were cast from it."""
+    values = weights.value
+    if values is None or weights.dtype is not FLOAT32:
+        return weights.dtype if weights.dtype in (FLOAT16, BFLOAT16) else None
+
+    def fits_bfloat16(part: np.ndarray) -> np.ndarray:
+        return part.view(np.uint32) & 0xFFFF == 0
+
+    def fits_float16(part: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return part.astype(np.float16) == part
+
+    for dtype, fits in ((BFLOAT16, fits_bfloat16), (FLOAT16, fits_float16)):
+        # The first few show most weights to be wider.
+        if fits(values.flat[:64]).all() and all_elements(values, fits):
+            return dtype
+    return None
 
 
 def centred(value: Expr, zero_points: tuple[int, ...], channel: Expr, dtype: DType) -> Expr:

@@ -41,6 +41,7 @@ def run_passes(
     rounding: str = "float",
     precision: str = "float32",
     signed_activations: bool = False,
+    stores_halves: bool = True,
     fused_operators: Collection[str] = (),
     is_subgraph: bool = False,
 ) -> Iterator[str]:
@@ -50,7 +51,9 @@ def run_passes(
     """
     _dump(graph, 0, "as read")
     graph.live_nodes(refresh=True)
-    passes = _needed_passes(graph, rounding, precision, signed_activations, fused_operators, is_subgraph)
+    passes = _needed_passes(
+        graph, rounding, precision, signed_activations, stores_halves, fused_operators, is_subgraph
+    )
     for number, (name, run) in enumerate(passes, 1):
         try:
             # Rules test the constants that they compute, so an overflow needs no warning.
@@ -70,6 +73,7 @@ def _needed_passes(
     rounding: str,
     precision: str,
     signed_activations: bool,
+    stores_halves: bool,
     fused_operators: Collection[str],
     is_subgraph: bool,
 ) -> Iterator[tuple[str, Callable[[Graph], None]]]:
@@ -147,7 +151,7 @@ def _needed_passes(
     if precision != "float32":
         from weldnn.passes.precision import reduce_precision
 
-        yield "precision", partial(reduce_precision, precision=precision)
+        yield "precision", partial(reduce_precision, precision=precision, stores_halves=stores_halves)
     yield "simplify", identities.simplify
 
 

@@ -6,6 +6,9 @@
 halves. The casts later fuse into the layers' kernels, so the work between layers stays in float32:
 
     conv(relu(conv(x, v)), w)   ->   float32(conv(half(relu(conv(x, half(v)))), half(w)))
+
+A backend that must widen halves before it can multiply them would only be slowed by that. For it, "float16"
+rounds the same weights as "bfloat16" does, and nothing else.
 """
 
 from __future__ import annotations
@@ -23,19 +26,20 @@ from weldnn.passes.rewriting import operands, rewrite, rule, selected_inputs, wi
 from weldnn.passes.simplify.identities import drop_cast
 
 
-def reduce_precision(graph: Graph, precision: str) -> None:
-    if precision == "bfloat16":
-        rewrite(graph, _bfloat16_weights)
-    elif precision == "float16":
+def reduce_precision(graph: Graph, precision: str, stores_halves: bool) -> None:
+    if precision == "float16" and stores_halves:
         _store_halves(graph)
+    else:
+        rewrite(graph, _round_weights.given(precision=precision))
 
 
 @rule(Convolution, MatMul)
-def _bfloat16_weights(graph: Graph, op: Convolution | MatMul, node: Node) -> Tensor | None:
+def _round_weights(graph: Graph, op: Convolution | MatMul, node: Node, precision: str) -> Tensor | None:
     source, weights, *bias = node.inputs
     if weights.value is None or not source.dtype is weights.dtype is FLOAT32 or is_depthwise(node):
         return None
-    return graph.add(op, source, graph.constant(weights.value, BFLOAT16), *bias)
+    rounded = _halves(graph, weights) if precision == "float16" else graph.constant(weights.value, BFLOAT16)
+    return rounded and graph.add(op, source, rounded, *bias)
 
 
 def _store_halves(graph: Graph) -> None:

@@ -170,6 +170,7 @@ class _CheckedBackend(Backend):
         super().__init__(inner.options, inner.variant)
         self._inner = inner
         self.copies, self.signed_activations = inner.copies, inner.signed_activations
+        self.stores_halves = inner.stores_halves
         self.fused_operators = inner.fused_operators
         self.runs_loops = inner.runs_loops
         self.refusal = inner.refusal  # type: ignore[method-assign]

@@ -53,6 +53,7 @@ def check_passes(
         graph,
         rounding=backend.options.rounding,
         signed_activations=backend.signed_activations,
+        stores_halves=backend.stores_halves,
         fused_operators=backend.fused_operators,
         is_subgraph=is_subgraph,
     )

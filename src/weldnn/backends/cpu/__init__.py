@@ -21,6 +21,7 @@ class CpuBackend(Backend):
     compiles_for_threads = False
     runs_loops = True
     appends_in_place = True
+    stores_halves = False
     fused_operators = ("Attention", "WeightOnlyMatMul")
 
     def __init__(self, options: Options, variant: str = "") -> None:

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.expr import FLOAT32
-from weldnn.graph import Graph, Node, Tensor
+from weldnn.graph import BaseOperator, Graph, Node, Tensor
 from weldnn.graph.blocks import all_elements
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Elementwise, apply
-from weldnn.ops.matmul import MatMul
+from weldnn.ops.matmul import MatMul, half_type
 from weldnn.passes.rewriting import (
     arguments,
     compact,
@@ -127,7 +127,7 @@ def _fold_into_producer(graph: Graph, op: Elementwise, node: Node, levels: Level
     if np.any(scale != 1):
         if isinstance(layer.op, Convolution):
             scale = scale.reshape((-1,) + (1,) * (weights.rank - 1))
-        if (scaled := _scaled(graph, weights, scale)) is None:
+        if (scaled := _scaled(graph, layer.op, weights, scale)) is None:
             return None
         weights = scaled
     offsets = [graph.constant(offset, FLOAT32)] if bias or offset.any() else []
@@ -148,13 +148,14 @@ def _fold_into_consumer(graph: Graph, op: Convolution | MatMul, node: Node, leve
         # Each output channel reads the input channels of its own group.
         by_group = scale.reshape(op.groups, *[1] * (weights.rank - 2), -1)
         scale = by_group.repeat(int(weights.shape[0]) // op.groups, 0)
-    scaled = _scaled(graph, weights, scale)
+    scaled = _scaled(graph, op, weights, scale)
     return scaled and graph.add(op, affine.source, scaled, *bias)
 
 
-def _scaled(graph: Graph, weights: Tensor, scale: np.ndarray) -> Tensor | None:
+def _scaled(graph: Graph, op: BaseOperator | None, weights: Tensor, scale: np.ndarray) -> Tensor | None:
     """The scaled weights. None if they overflow, or are so large that a copy costs more than it saves."""
-    if is_too_large_to_copy(weights):
+    # Memory may bound a matmul, whose weights should then stay as narrow as they are.
+    if is_too_large_to_copy(weights) or (isinstance(op, MatMul) and half_type(weights)):
         return None
     scaled = np.asarray(weights.value) * scale
     return graph.constant(scaled, FLOAT32) if all_elements(scaled, np.isfinite) else None

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, as_dim
+from weldnn.expr import FLOAT16, FLOAT32, DType, as_dim
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.elementwise import Elementwise, apply
 from weldnn.ops.movement import Reshape, reshape
@@ -26,8 +26,8 @@ from weldnn.ops.reduction import Normalize, Reduce, Softmax
 from weldnn.passes.rewriting import arguments, is_function, operands, rewrite, rule, scalar
 from weldnn.passes.sensitivity import is_large_constant
 
-# Models write these constants with five or six digits.
-_TOLERANCE = 2e-5
+# Models write these constants with five or six digits, of which float16 keeps three.
+_TOLERANCE, _FLOAT16_TOLERANCE = 2e-5, 1e-3
 # How many nodes deep the argument of a gate is followed.
 _DEEPEST_POLYNOMIAL = 6
 # Each activation's name, its f, the coefficients of p from the highest power down, the slope and the offset.
@@ -48,9 +48,9 @@ def _both_orders(tensor: Tensor, function: str) -> list[list[Tensor]]:
     return [pair, pair[::-1]] if pair else []
 
 
-def _is_close(values: Any, wanted: Any) -> bool:
-    pairs = zip(values, wanted)
-    return len(values) == len(wanted) and all(math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in pairs)
+def _is_close(values: Any, wanted: Any, dtype: DType) -> bool:
+    pairs, tolerance = zip(values, wanted), _FLOAT16_TOLERANCE if dtype is FLOAT16 else _TOLERANCE
+    return len(values) == len(wanted) and all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs)
 
 
 def _linear_forms(tensor: Tensor) -> Iterator[tuple[Tensor, float, float]]:
@@ -125,7 +125,7 @@ def _gated_activation(graph: Graph, op: Elementwise, node: Node) -> Tensor | Non
             for name, wanted_function, wanted_terms, wanted_slope, wanted_offset in _GATES:
                 multiple = slope * gain / wanted_slope
                 wanted = [*wanted_terms, multiple * wanted_offset]
-                if function == wanted_function and _is_close([*terms, offset], wanted):
+                if function == wanted_function and _is_close([*terms, offset], wanted, source.dtype):
                     result = apply(graph, name, source)
                     if math.isclose(factor * multiple, 1, rel_tol=1e-6):
                         return result

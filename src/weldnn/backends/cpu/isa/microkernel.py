@@ -174,7 +174,7 @@ class Microkernel:
             if prefetch := weights.prefetch:
                 ahead = prefetch.start + (before + first) * prefetch.stride
                 for line in range(math.ceil(prefetch.lines * count)):
-                    writer.prefetch(weights.storage, ahead + line * CACHE_LINE // dot.weight.size)
+                    writer.prefetch(weights.storage, ahead + line * CACHE_LINE // weights.storage.dtype.size)
             put(variables, rows)
 
         put(results, initial)

@@ -9,6 +9,8 @@ from weldnn.backends.cpu.isa.microkernel import CACHE_LINE
 from weldnn.expr import Dim, DType
 from weldnn.graph import Tensor, typical
 
+# Up to this many rows, fetching float weights takes a good part of the time that multiplying by them does.
+FEW_ROWS = 32
 # Copying an input into a buffer: the rate for each vector lane, and the fixed cost of a row.
 LANE_BYTES_PER_CYCLE, ROW_COPY_CYCLES = 3, 20
 # Activations count as staying in L2 up to this share of it.

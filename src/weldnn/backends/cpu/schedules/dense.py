@@ -120,8 +120,7 @@ class DenseStage(Stage):
             def emit_tile(y: Expr, pixels: Pixels) -> None:
                 offsets = functools.partial(self._offsets, batch, y, pixels, group)
                 number, shape = (y - reuse.start) * row_tiles + pixels.number, (pixels.count, len(counts))
-                prefetch = functools.partial(prefetcher.for_tile, tile=number)
-                values = panels.multiply(writer, source, offsets, shape, (group, start), prefetch)
+                values = panels.multiply(writer, source, offsets, shape, (group, start), prefetcher, number)
                 self.write(writer, batch, y, pixels, channel, counts, values)
 
             with self.row_loop(writer, batch, rows) as y:

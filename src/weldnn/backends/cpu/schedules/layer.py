@@ -51,12 +51,12 @@ def refusal(node: Node) -> str | None:
 
 
 class Layer(Contraction):
-    def __init__(self, group: Group, isa: InstructionSet) -> None:
+    def __init__(self, group: Group, isa: InstructionSet, microkernel: Microkernel | None = None) -> None:
         super().__init__(group.anchor)
         self.group, self.isa = group, isa
         # The microkernel, if its sums need more than the instruction's 32 bits.
         self.long_sums = self._long_sums() if self.node.output.dtype is INT64 else None
-        self.microkernel = self.long_sums or self._choose_microkernel()
+        self.microkernel = microkernel or self.long_sums or self._choose_microkernel()
         self.dot = self.microkernel.dot
         # What is added to each stored activation to give the instruction's type.
         self.shift = 0

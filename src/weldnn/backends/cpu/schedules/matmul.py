@@ -26,6 +26,7 @@ from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.expr import (
+    BFLOAT16,
     Dim,
     Expr,
     as_dim,
@@ -41,7 +42,7 @@ from weldnn.expr import (
 )
 from weldnn.graph import Index, Node, ceil_divide, round_up, typical, unflatten
 from weldnn.ops.convolution import Convolution
-from weldnn.ops.matmul import MatMul
+from weldnn.ops.matmul import MatMul, half_type
 from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role
 
@@ -60,6 +61,26 @@ def candidates(chain: Sequence[Layer]) -> list[BlockedMatmul]:
     return [BlockedMatmul(chain[0])] if len(chain) == 1 else []
 
 
+def _panels(layer: Layer, rows: Dim) -> Panels:
+    """Weights that 16 bits hold stay so narrow, if they overflow L1 and there may be few rows."""
+    isa = layer.isa
+    # A matmul's free rows may be one token as well as many. An image is seldom a few pixels.
+    may_be_few = typical(rows) <= costs.FEW_ROWS or (
+        isinstance(layer.op, MatMul) and not isinstance(rows, int)
+    )
+    if (
+        may_be_few
+        and layer.microkernel is isa.float_kernel
+        and 4 * layer.matrix.size > isa.processor.l1_bytes
+    ):
+        dtype = half_type(layer.weights)
+        if dtype and (dtype is BFLOAT16 or dtype.name in isa.native):
+            from weldnn.backends.cpu.schedules.half_panels import HalfPanels
+
+            return HalfPanels(layer, rows, dtype)
+    return Panels(layer, (), int(layer.depth), rows)
+
+
 class BlockedMatmul:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -69,7 +90,7 @@ class BlockedMatmul:
         self.batch_shape, self.row_shape = (shape[:-2], shape[-2:-1]) if is_batched else ((), shape[:-1])
         self.rows, self.depth = element_count(self.row_shape), layer.depth
         self.steps = as_dim(layer.microkernel.steps(self.depth))
-        self.panels = Panels(layer, (), int(self.depth), self.rows) if layer.has_constant_weights else None
+        self.panels = _panels(layer, self.rows) if layer.has_constant_weights else None
         if self.panels:
             self.tile = self.panels.tile
         else:
@@ -78,7 +99,9 @@ class BlockedMatmul:
         self.panel_count = ceil_divide(layer.channels, self.tile.vectors * isa.lanes)
         self.in_place = in_place_input(layer, self.depth)
         self.pitch = costs.padded_pitch(round_up(self.depth, dot.depth), dot.activation)
-        self.weight_bytes = self.depth * layer.channels * dot.weight.size
+        self.weight_bytes = (
+            self.depth * layer.channels * (self.panels.dtype if self.panels else dot.weight).size
+        )
         self.block = self._choose_block()
         self.workload = self._workload()
         # One spare tile, since a partial last tile may be shifted back to overlap the block before.
@@ -179,8 +202,8 @@ class BlockedMatmul:
             def emit_tile(pixels: Pixels) -> None:
                 starts, shape = functools.partial(offsets, pixels), (pixels.count, len(counts))
                 if self.panels:
-                    prefetch = functools.partial(prefetcher.for_tile, tile=pixels.number - first)
-                    values = self.panels.multiply(writer, source, starts, shape, (0, channel), prefetch)
+                    place, number = (0, channel), pixels.number - first
+                    values = self.panels.multiply(writer, source, starts, shape, place, prefetcher, number)
                 else:
                     activations = Activations(source, starts, (), self.steps)
                     values = self._multiply_packed_panel(

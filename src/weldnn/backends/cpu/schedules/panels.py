@@ -10,10 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from weldnn.backends.cpu.constants import PIECE_BYTES, Packed
-from weldnn.backends.cpu.isa.microkernel import CACHE_LINE, Activations, Microkernel, Prefetch, Weights
+from weldnn.backends.cpu.isa.microkernel import (
+    CACHE_LINE,
+    Accumulators,
+    Activations,
+    Microkernel,
+    Prefetch,
+    Weights,
+)
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.writer import KernelWriter
-from weldnn.expr import INT32, Dim, Expr, constant, lane, load, maximum, minimum
+from weldnn.expr import INT32, Dim, DType, Expr, constant, lane, load, maximum, minimum
 from weldnn.expr.arithmetic import Storage
 from weldnn.expr.node import memoised
 from weldnn.graph import ceil_divide, typical
@@ -73,9 +80,9 @@ def choose_tile(
     return min(tiles, key=lambda tile: tile.cycles)
 
 
-def packed_weights(layer: Layer, segments: int, groups: int = 1) -> Packed:
-    """A layer's constant weights as its microkernel packs them, group after group."""
-    kernel, channels = layer.microkernel, int(layer.channels) // groups
+def packed_weights(layer: Layer, segments: int, groups: int = 1, kernel: Microkernel | None = None) -> Packed:
+    """A layer's constant weights as its microkernel or another packs them, group after group."""
+    kernel, channels = kernel or layer.microkernel, int(layer.channels) // groups
     length = layer.taps * int(layer.depth) // segments
     vector_size = segments * int(kernel.steps(length)) * kernel.step_size
     vectors = math.ceil(channels / layer.isa.lanes)
@@ -104,17 +111,25 @@ def _pieces(
 class Prefetcher:
     """Spreads fetching the next panel over the tiles that use this one, so that memory never sits idle.
 
-    A panel has `size` weights and takes `steps` steps. `tiles` tiles use it, or `usual_tiles` on one thread.
+    A panel has `size` weights of `dtype`, and takes `steps` steps. `tiles` tiles use it, or `usual_tiles` on
+    one thread.
     """
 
     def __init__(
-        self, writer: KernelWriter, layer: Layer, size: int, steps: int, tiles: Dim, usual_tiles: int
+        self,
+        writer: KernelWriter,
+        layer: Layer,
+        dtype: DType,
+        size: int,
+        steps: int,
+        tiles: Dim,
+        usual_tiles: int,
     ) -> None:
-        self._steps, self._tiles = steps, tiles
+        self._steps, self.tiles = steps, tiles
         # Small weights stay in L1, and a lone tile has no time to hide a fetch in.
-        weight_bytes = layer.matrix.size * layer.dot.weight.size
+        weight_bytes = layer.matrix.size * dtype.size
         self._is_on = usual_tiles > 1 and weight_bytes >= writer.isa.processor.l1_bytes // 2
-        line = CACHE_LINE // layer.dot.weight.size
+        line = CACHE_LINE // dtype.size
         self._lines = math.ceil(size / (steps * max(usual_tiles // 2, 2)) / line)
         if self._is_on:
             weights_per_step = ceil_divide(size, steps * maximum(tiles, 1))
@@ -124,7 +139,7 @@ class Prefetcher:
         """The part of the panel at `start` that the `tile`th tile prefetches."""
         if not self._is_on:
             return None
-        offset = minimum(tile, self._tiles) * self._stride * self._steps
+        offset = minimum(tile, self.tiles) * self._stride * self._steps
         return Prefetch(start + offset, self._stride, self._lines)
 
 
@@ -151,7 +166,11 @@ class Panels:
         extra_vectors = 1 if layer.needs_row_sums else 0
         self.tile = choose_tile(kernel, width, self.channels, self.steps, extra_vectors, alignment)
         self.vectors, self.vector_size = math.ceil(self.channels / lanes), self.steps * kernel.step_size
-        self.bytes = groups * self.vectors * self.vector_size * layer.dot.weight.size
+        self.dtype = layer.dot.weight
+
+    @property
+    def bytes(self) -> int:
+        return self.groups * self.vectors * self.vector_size * self.dtype.size
 
     @functools.cached_property
     def weights(self) -> Packed:
@@ -171,7 +190,7 @@ class Panels:
 
     def prefetcher(self, writer: KernelWriter, tiles: Dim, usual_tiles: int) -> Prefetcher:
         panel_size = self.tile.vectors * self.vector_size
-        return Prefetcher(writer, self.layer, panel_size, self.steps, tiles, usual_tiles)
+        return Prefetcher(writer, self.layer, self.dtype, panel_size, self.steps, tiles, usual_tiles)
 
     def multiply(
         self,
@@ -180,11 +199,12 @@ class Panels:
         offsets: Callable[..., list[Expr]],
         shape: tuple[int, int],
         place: tuple[Dim, Expr],
-        prefetch: Callable[[Expr], Prefetch | None],
+        prefetcher: Prefetcher,
+        tile: Expr,
     ) -> list[list[Expr]]:
         """The layer's results for a tile of `shape` pixels by vectors.
 
-        `place` is the group, and the first channel within it. `prefetch` takes the start of the next panel.
+        `place` is the group, and the first channel within it. `tile` tiles used the panel before.
         """
         layer, kernel, lanes = self.layer, self.layer.microkernel, writer.isa.lanes
         (group, first), (pixels, vectors) = place, shape
@@ -193,14 +213,26 @@ class Panels:
         ones = self.ones if layer.needs_row_sums else None
         initial += [writer(constant(0, INT32))] if ones else []
         start = (group * self.vectors + first // lanes) * self.vector_size
-        ahead = prefetch(start + self.tile.vectors * self.vector_size)
+        ahead = prefetcher.for_tile(start + self.tile.vectors * self.vector_size, tile)
         weights = Weights(self.weights, start, self.vector_size, kernel.step_size, ones, ahead)
         activations = Activations(source, offsets, self.segments, self.segment_steps)
         results = []
-        for row in kernel.multiply(writer, [initial] * pixels, activations, weights):
+        for row in self._accumulate(writer, [initial] * pixels, activations, weights, tile, prefetcher.tiles):
             accumulators = [layer.bind(writer, value) for value in row]
             if ones:
                 row_sum = accumulators.pop()
                 accumulators = [x - row_sum * self.residual(at) for x, at in zip(accumulators, channels)]
             results.append(list(map(layer.finish, accumulators, channels)))
         return results
+
+    def _accumulate(
+        self,
+        writer: KernelWriter,
+        initial: Accumulators,
+        activations: Activations,
+        weights: Weights,
+        tile: Expr,
+        tiles: Dim,
+    ) -> Accumulators:
+        """Add the products of a panel, for number `tile` of the `tiles` that use it in a row."""
+        return self.layer.microkernel.multiply(writer, initial, activations, weights)

@@ -77,8 +77,8 @@ def refusal(node: Node) -> str | None:
     if op.is_direct:
         return "the model may rely on its sums being exact"
     weights = node.inputs[1].value
-    if op.groups > 1 or weights is None or node.inputs[0].dtype is not FLOAT32:
-        return "it has groups, weights given at run time, or data that is not float32"
+    if op.groups > 1 or weights is None or not node.inputs[0].dtype.is_float:
+        return "it has groups, weights given at run time, or data that is not float"
     return None if weights.shape[-1] >= 8 else "it has too few channels to pay for the transforms"
 
 
@@ -126,8 +126,12 @@ def _transform_output(size: int, values: Sequence[Expr]) -> list[Expr]:
 
 
 def candidates(chain: Sequence[Layer]) -> list[Winograd]:
-    is_float = len(chain) == 1 and chain[0].microkernel is chain[0].isa.float_kernel
-    return [Winograd(chain[0], size) for size in POINTS] if is_float else []
+    if len(chain) > 1:
+        return []
+    # The transforms need float32, also where a direct sum could take a narrower instruction.
+    layer, kernel = chain[0], chain[0].isa.float_kernel
+    layer = layer if layer.microkernel is kernel else Layer(layer.group, layer.isa, kernel)
+    return [Winograd(layer, size) for size in POINTS]
 
 
 def _transformed_weights(direct: Packed, size: int, vector_size: int) -> Iterator[np.ndarray]:
@@ -232,6 +236,7 @@ class Winograd:
 
     def _emit_inputs(self, writer: KernelWriter, top: Expr, stop: Expr) -> None:
         layer, size, span, depth, pitch = self.layer, self.size, self.span, self.depth, self.input_pitch
+        source = layer.group.accessors.operand(layer.source)
         _, height, width, _ = layer.source.shape
         (above, _), (left, _) = padding = layer.convolution.window.padding
         # Wide padding gives results even for an empty image, which has no pixel to clamp to.
@@ -244,9 +249,7 @@ class Winograd:
             for y in (down + row * self.steps[0] - above for row in range(span)):
                 inside = cast((y >= 0) & (y < height) & (x >= 0) & (x < width), FLOAT32)
                 index = batch, clamp(y, 0, height - 1), clamp(x, 0, width - 1), channel
-                column.append(
-                    guard(has_pixels, layer.group.accessors.read(layer.source, index), 0.0) * inside
-                )
+                column.append(guard(has_pixels, source[index], 0.0) * inside)
             column = _transform_input(size, column)
             _store_strided(writer, axes, self.temporary, at * depth + channel, span * depth, column)
             row = [load(self.temporary, (at * span + x) * depth + channel) for x in range(span)]
@@ -256,7 +259,7 @@ class Winograd:
     def _emit_products(self, writer: KernelWriter, top: Expr, first: Expr, end: Expr, number: Expr) -> None:
         isa, kernel, points = writer.isa, self.layer.microkernel, self.span**2
         panel_size, point_size = self.tile.vectors * self.vector_size, self.vectors * self.vector_size
-        prefetcher = Prefetcher(writer, self.layer, panel_size, self.depth, end - first, self.block)
+        prefetcher = Prefetcher(writer, self.layer, FLOAT32, panel_size, self.depth, end - first, self.block)
         # Small panels are fetched several points ahead, since a tile is over before memory answers.
         lead = math.ceil(_PREFETCH_LEAD / panel_size)
 

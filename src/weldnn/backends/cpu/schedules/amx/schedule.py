@@ -125,7 +125,9 @@ class TileMatmul:
                 self._store(writer, self.row_sums, (strip - first) * self.strip * lanes, lanes, 1)
         steps, panel_size = panels.steps // self.tile_steps, _PANEL_VECTORS * panels.vector_size
         pairs, usual = math.ceil(_PANEL_VECTORS / 2), min(self.block, typical(self.strips))
-        prefetcher = Prefetcher(writer, layer, panel_size, steps, (end - first) * pairs, usual * pairs)
+        prefetcher = Prefetcher(
+            writer, layer, panels.dtype, panel_size, steps, (end - first) * pairs, usual * pairs
+        )
 
         def emit_panel(panel: Expr, channel: Expr, counts: list[Dim]) -> None:
             def multiply(strip: Expr) -> None:
