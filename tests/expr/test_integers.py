@@ -142,3 +142,21 @@ def _check_division_and_shifts(target, dtype):
             results = (DEFINITIONS[name](a, other, limits.bits) for other in (b, *constants))
             wanted = functools.reduce(lambda total, value: total * 31 + value, results)
             assert (found - wanted) % (1 << limits.bits) == 0, f"{name} of {a} by {b} or a constant"
+
+
+def _choose_and_widen(value):
+    """Compilers like to undo a widening before a choice or a comparison, and Mesa's has got both wrong."""
+    select = expr.select if isinstance(value, expr.Expr) else np.where
+    chosen = select((value & 1) > 0, value, ~(value & 0) - 5)
+    wide = _cast(value, np.int64)
+    tests = [wide < 0, wide > 63, wide <= 5]
+    return sum(
+        (_cast(test, np.int64) << bit for bit, test in enumerate(tests, 8)),
+        _cast(_cast(chosen, np.uint8), np.int64),
+    )
+
+
+def test_widened_integers_in_choices_and_comparisons(target):
+    cases = {dtype.name: (_choose_and_widen, edge_values(dtype)) for dtype in DTYPES[:6]}
+    for name, actual in run_formulas(target, cases).items():
+        np.testing.assert_array_equal(actual, _choose_and_widen(cases[name][1]), name)

@@ -25,7 +25,7 @@ _FRAGMENT = """
   return total;
 }}
 """
-_FRAGMENTS = _FRAGMENT.format("int", "bytes", "dot_bytes(as_char4(a), as_char4(b))") + _FRAGMENT.format(
+_FRAGMENTS = _FRAGMENT.format("int", "bytes", "dot_bytes(a, b)") + _FRAGMENT.format(
     "float", "halves", "widen_half(a) * widen_half(b) + widen_half(a >> 16) * widen_half(b >> 16)"
 )
 

@@ -138,3 +138,17 @@ def test_thousands_of_layers_and_hundreds_of_parts():
         return [net.stack(parts[::-1], -1), x]
 
     check("reference", build, (300, 3), (300, 3))
+
+
+@pytest.mark.parametrize(("dtype", "zero_point", "weight_zero_point"), [("int8", -128, 0), ("uint8", 7, 151)])
+def test_a_padded_8_bit_convolution_of_three_channels(backend, dtype, zero_point, weight_zero_point):
+    """Its pixels are loaded byte by byte, with the zero point in place of those outside the image."""
+    random, net = np.random.default_rng(0), weldnn.Network()
+    x, weights = random_array(random, (1, 6, 6, 3), dtype), random_array(random, (4, 3, 3, 3), dtype)
+    source = net.input("x", x.shape, dtype, weldnn.Quantization(1.0, zero_point))
+    stored = net.constant(weights, quantization=weldnn.Quantization(1.0, weight_zero_point))
+    options = {"weight_layout": "NHWC", "padding": "same"}
+    net.output("y", net.conv2d(source, stored, quantization=weldnn.Quantization(2048.0, 64), **options))
+    sums = DEFINED.conv2d(x.astype(float) - zero_point, weights.astype(float) - weight_zero_point, **options)
+    expected = np.clip(np.rint(sums / 2048) + 64, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    assert_close(net.compile(backends=[backend]).run(x)["y"], expected)

@@ -248,7 +248,9 @@ class CWriter(Writer):
         place = self(offset).text
         condition = "" if self.mask is None else self(self.mask).text
         element = f"{self.pointer(storage)}[{place}]"
-        return self.declare(storage.dtype, f"{condition} ? {element} : 0" if condition else element)
+        if condition:
+            element = f"{condition} ? {self._promoted(Value(element, storage.dtype)).text} : 0"
+        return self.declare(storage.dtype, element)
 
     def store(self, storage: Storage, offset: Expr, value: Expr) -> None:
         place, text = self(offset).text, self(value).text
@@ -267,7 +269,9 @@ class CWriter(Writer):
             bits = self(expr.bitcast(constant(value, dtype), INT32 if dtype is FLOAT32 else expr.UINT16)).text
             return Value(self.spell("bits_float", bits) if dtype is FLOAT32 else bits, dtype)
         if dtype is INDEX and not INT32.low <= value <= INT32.high:
-            return Value(f"({value}L)", dtype)
+            # Such a number is a bound that no index reaches, so the nearest int32 can stand for it.
+            nearest = INT32.high if value > 0 else -INT32.high
+            return Value(f"({nearest})" if "widening" in self.dialect.lacks else f"({value}L)", dtype)
         suffix = {INT64: "L", UINT32: "u"}.get(dtype, "")
         if value in (INT32.low, INT64.low):
             return Value(f"({value + 1}{suffix} - 1)", dtype)
@@ -291,7 +295,13 @@ class CWriter(Writer):
             return self.bind(self.operation("quick_divide", FLOAT32, *map(self, args)))
         return super().lower(node)
 
+    def _promoted(self, value: Value) -> Value:
+        """An operand of a C operator, which widens it to an int if it is narrower."""
+        return Value(self.spell("widened", value.text), value.dtype) if value.dtype.size < 4 else value
+
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op in ("select", "minimum", "maximum") and dtype is not BOOL:
+            args = [*args[:-2], *map(self._promoted, args[-2:])]
         if op == "cast":
             return self._cast(args[0], dtype)
         if op == "bitcast":
@@ -312,7 +322,8 @@ class CWriter(Writer):
         if value.dtype is FLOAT32:
             # A plain cast of a float out of range is undefined, and could undo the test of an index.
             return self.operation("truncate_long" if dtype in (INT64, UINT32) else "truncate", dtype, value)
-        return self.declare(dtype, f"({_TYPES[dtype]}){value.text}")
+        text = f"({_TYPES[dtype]}){self._promoted(value).text}"
+        return self.declare(dtype, self.spell("widened", text) if dtype is INT64 else text)
 
     def local(self, dtype: DType, lanes: int = 1) -> Value:
         name = self.new_name()

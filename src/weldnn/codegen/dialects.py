@@ -15,6 +15,8 @@ class Dialect:
     assembly: Mapping[str, str]
     # Whether the device may take denormal numbers for zero.
     flushes_denormals: bool = False
+    # What the device does not have or gets wrong, by the names in `GpuTarget.lacks`.
+    lacks: frozenset[str] = frozenset()
 
     def extended(self, prelude: str = "", **spellings: str) -> Dialect:
         return replace(self, prelude=self.prelude + prelude, spellings={**self.spellings, **spellings})
@@ -45,6 +47,7 @@ _SHARED = {
     "multiply_floats": "{0} * {1}",
     "divide": "{0} / {1}",
     "quick_divide": "{0} / {1}",
+    "widened": "{0}",
     "quotient": "{0} / {1}",
     "remainder": "{0} % {1}",
     "and": "{0} & {1}",
@@ -70,6 +73,9 @@ LIBRARY = {name: name for name in ("exp", "log", "tanh", "sin", "cos", "atan", "
     "multiply_add": "fma",
 }
 
+# Grids have one dimension, so this is 0, but a compiler cannot know that and optimise across it.
+_HIDDEN_ZERO = "(int)get_group_id(1)"
+
 OPENCL = Dialect(
     "#pragma OPENCL FP_CONTRACT OFF\n",
     _SHARED
@@ -92,13 +98,17 @@ OPENCL = Dialect(
         "round_to_integer": "convert_int_sat(rint({0}))",
         "widen_half": "widen_half({0})",
         "narrow_half": "narrow_half({0})",
-        "dot": "{2} + dot_bytes(as_char4({0}), as_char4({1}))",
+        "dot": "{2} + dot_bytes({0}, {1})",
     },
     {},
 ).extended(
     "static float widen_half(ushort bits) { return vload_half(0, (half *)&bits); }\n"
     "static ushort narrow_half(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }\n"
-    "static int dot_bytes(char4 a, char4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }\n"
+    # It takes words, because as_char4 of a literal crashes Mesa's compiler.
+    "static int dot_bytes(int first, int second) {\n"
+    "  char4 a = as_char4(first), b = as_char4(second);\n"
+    "  return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;\n"
+    "}\n"
 )
 
 # What each extension adds to the prelude, and the spellings that it brings. Later ones win.
@@ -110,7 +120,7 @@ OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
     "cl_khr_integer_dot_product": (
         # Compilers declare the packed form only in the language versions that they offer it in.
         "#ifndef __opencl_c_integer_dot_product_input_4x8bit_packed\n"
-        "#define dot_4x8packed_ss_int(a, b) dot_bytes(as_char4(a), as_char4(b))\n"
+        "#define dot_4x8packed_ss_int(a, b) dot_bytes(a, b)\n"
         "#endif\n",
         {"dot": "{2} + dot_4x8packed_ss_int((uint){0}, (uint){1})"},
     ),
@@ -118,6 +128,14 @@ OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
         "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable\n",
         {"dot": "arm_dot_acc(as_char4({0}), as_char4({1}), {2})"},
     ),
+}
+
+# The same for each thing that a device may lack.
+OPENCL_WORKAROUNDS: dict[str, tuple[str, dict[str, str]]] = {
+    # Mesa's compiler tries to undo the widening of integers, and gets it wrong in two ways. Where one branch
+    # gives a widened byte and the other a constant, it narrows the constant to 16 bits and not 8. And it
+    # takes `(long)x < 0` for false. An exclusive or with zero hides that a value was ever narrower.
+    "widening": ("", {"widened": "({0} ^ " + _HIDDEN_ZERO + ")"}),
 }
 
 CUDA = Dialect(

@@ -18,7 +18,7 @@ from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.description import PoolKind
 from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
-from weldnn.backends.gpu.target import GpuTarget
+from weldnn.backends.gpu.opencl_limits import is_gpu, target_of
 from weldnn.errors import DeviceError
 from weldnn.log import logger
 from weldnn.runtime import platform
@@ -26,7 +26,6 @@ from weldnn.runtime import platform
 _VENDORS_FOLDER = "/etc/OpenCL/vendors"
 # The libraries of drivers that containers often bring without the file that registers them.
 _DRIVER_LIBRARIES = ("nvidia-opencl", "amdocl64", "mali", "RusticlOpenCL")
-_MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
 # Mobile drivers start nothing until the queue is flushed.
 _KERNELS_PER_FLUSH = 16
 _TIMED_RUNS = 7
@@ -48,10 +47,6 @@ def find_devices() -> list[cl.Device]:
     return sorted(devices, key=lambda device: (not is_gpu(device), bool(device.host_unified_memory)))
 
 
-def is_gpu(device: cl.Device) -> bool:
-    return bool(device.type & cl.device_type.GPU)
-
-
 def why_no_gpu() -> str:
     """What was looked for, and what to do about it."""
     folder = os.environ.get("OCL_ICD_VENDORS") or _VENDORS_FOLDER
@@ -67,32 +62,6 @@ def why_no_gpu() -> str:
     return (
         f"{looked}; install the GPU's OpenCL driver (in a container, pass the device in too), "
         "or pocl-opencl-icd to run OpenCL on the CPU"
-    )
-
-
-def _target_of(device: cl.Device) -> GpuTarget:
-    extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
-    is_nvidia = "cl_nv_device_attribute_query" in extensions
-    is_desktop = (
-        is_gpu(device)
-        and device.local_mem_type == cl.device_local_mem_type.LOCAL
-        and not vendor.startswith(_MOBILE_VENDORS)
-    )
-    version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0
-    prefers_images = vendor.startswith("qualcomm") and device.image_support
-    return GpuTarget(
-        language="opencl",
-        family="desktop" if is_desktop else "mobile",
-        compute_units=device.max_compute_units,
-        # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
-        max_threads=min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
-        local_bytes=min(device.local_mem_size - 1024, 47 * 1024),
-        architecture=version,
-        extensions=extensions,
-        image_pixels=device.image_max_buffer_size if prefers_images else 0,
-        pool_bytes=min(device.max_mem_alloc_size, 1 << 30),
-        is_cpu=not is_gpu(device),
-        flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
     )
 
 
@@ -123,7 +92,7 @@ class OpenclDriver(Driver):
         self.name = device.name.strip() + ("" if is_gpu(device) else " (a CPU, through OpenCL)")
         self.version = f"{device.platform.version} {device.driver_version}"
         with self.active():
-            self.target = _target_of(device)
+            self.target = target_of(device)
             self.context = cl.Context([device])
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)

@@ -32,6 +32,9 @@ class GpuTarget:
     flushes_denormals: bool = False
     # Whether the user asked for float16 or bfloat16.
     reduces_precision: bool = False
+    # What the device does not have or gets wrong, so that kernels must do without it:
+    # - the keys of `dialects.OPENCL_WORKAROUNDS`.
+    lacks: frozenset[str] = frozenset()
 
     @property
     def is_desktop(self) -> bool:

@@ -14,7 +14,7 @@ import xxhash
 
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.c import GpuConstant, Packer
-from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, Dialect
+from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, OPENCL_WORKAROUNDS, Dialect
 from weldnn.codegen.wide import WideWriter
 from weldnn.expr import BOOL, Dim, DType, Expr, as_expr, minimum
 from weldnn.graph import Tensor
@@ -97,14 +97,15 @@ class GpuKernel(NamedTuple):
 @functools.cache
 def dialect_for(target: GpuTarget) -> Dialect:
     dialect = CUDA if target.language == "cuda" else OPENCL
-    for extension, (prelude, spellings) in OPENCL_EXTENSIONS.items():
-        if extension in target.extensions:
+    for name, (prelude, spellings) in (OPENCL_EXTENSIONS | OPENCL_WORKAROUNDS).items():
+        if name in target.extensions | target.lacks:
             dialect = dialect.extended(prelude, **spellings)
     if not target.is_cpu:
         dialect = dialect.extended(unroll="#pragma unroll {0}")
     if target.overlaps_launches:
         dialect = dialect.extended(await_inputs=_AWAIT_INPUTS, prefetch=_PREFETCH)
-    return replace(dialect.with_ptx(target.architecture), flushes_denormals=target.flushes_denormals)
+    dialect = dialect.with_ptx(target.architecture)
+    return replace(dialect, flushes_denormals=target.flushes_denormals, lacks=target.lacks)
 
 
 def zero_padded(array: np.ndarray, multiples: Sequence[int]) -> np.ndarray:

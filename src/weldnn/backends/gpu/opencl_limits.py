@@ -1,0 +1,47 @@
+"""What an OpenCL device says of itself, as the compiler's target."""
+
+from __future__ import annotations
+
+import pyopencl as cl
+
+from weldnn.backends.gpu.target import GpuTarget
+
+_MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
+
+
+def is_gpu(device: cl.Device) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def _lacks_of(device: cl.Device) -> frozenset[str]:
+    lacks = {
+        "widening": device.platform.name == "rusticl",
+    }
+    return frozenset(name for name, is_lacking in lacks.items() if is_lacking)
+
+
+def target_of(device: cl.Device) -> GpuTarget:
+    extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
+    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    is_desktop = (
+        is_gpu(device)
+        and device.local_mem_type == cl.device_local_mem_type.LOCAL
+        and not vendor.startswith(_MOBILE_VENDORS)
+    )
+    version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0
+    prefers_images = vendor.startswith("qualcomm") and device.image_support
+    return GpuTarget(
+        language="opencl",
+        family="desktop" if is_desktop else "mobile",
+        compute_units=device.max_compute_units,
+        # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
+        max_threads=min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
+        local_bytes=min(device.local_mem_size - 1024, 47 * 1024),
+        architecture=version,
+        extensions=extensions,
+        image_pixels=device.image_max_buffer_size if prefers_images else 0,
+        pool_bytes=min(device.max_mem_alloc_size, 1 << 30),
+        is_cpu=not is_gpu(device),
+        flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
+        lacks=_lacks_of(device),
+    )
