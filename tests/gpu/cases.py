@@ -14,6 +14,7 @@ from support import assert_close, missing_reason
 
 import weldnn
 from weldnn.backends.gpu import schedules
+from weldnn.backends.gpu.driver import Driver
 
 DEVICES = ("opencl:desktop", "opencl:mobile", "cuda:desktop", "cuda:mobile")
 
@@ -31,9 +32,9 @@ def pretend_cuda_device(monkeypatch, architecture, family):
         return built.setdefault(source, cuda.compile_source(source, architecture))
 
     target = dataclasses.replace(cuda.target_for(architecture, 100), family=family)
-    driver = types.SimpleNamespace(
-        name="absent", version="", target=target, build=build, build_launcher=bytes, check_process=bool
-    )
+    driver = cuda.CudaDriver.__new__(cuda.CudaDriver)
+    Driver.__init__(driver)
+    vars(driver).update(name="absent", version="", target=target, build=build)
     monkeypatch.setattr(cuda, "open_driver", lambda number: driver)
     monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(in_place=(), close=bool))
     return built

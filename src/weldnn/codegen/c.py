@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from weldnn import expr
+from weldnn.codegen import pairs, rounded
 from weldnn.codegen.base import Value, Writer
 from weldnn.codegen.dialects import LIBRARY, Dialect
 from weldnn.expr import BOOL, FLOAT16, FLOAT32, INDEX, INT32, INT64, UINT32, Dim, DType, Expr, constant
@@ -112,6 +113,8 @@ class CWriter(Writer):
         super().__init__()
         self.dialect = dialect
         self.threads = threads
+        self._uses_pairs = "int64" in dialect.lacks
+        self._types = _TYPES | {INT64: pairs.PAIR} if self._uses_pairs else _TYPES
         # The name of each buffer, constant and free dimension that the kernel takes, in order.
         self.parameters: dict[Any, str] = {}
         self._locals: dict[Buffer, str] = {}
@@ -143,7 +146,8 @@ class CWriter(Writer):
                 kind = (
                     f"{self.spell('global')}{'const ' if is_constant(key) else ''}{self._stored_type(key)} *"
                 )
-                lines.append(f"  {kind}{name} = ({kind})({pools[pool]} + (ulong){name}_start * {POOL_UNIT});")
+                start = f"({self.spell('address_type')}){name}_start"
+                lines.append(f"  {kind}{name} = ({kind})({pools[pool]} + {start} * {POOL_UNIT});")
         declarations += [
             f"int {name}" if isinstance(key, Expr) else f"uint {name}_start"
             for key, name in self.parameters.items()
@@ -180,7 +184,7 @@ class CWriter(Writer):
 
     def declare(self, dtype: DType, text: str) -> Value:
         name = self.new_name()
-        self.line(f"{_TYPES[dtype]} {name} = {text};")
+        self.line(f"{self._types[dtype]} {name} = {text};")
         return Value(name, dtype)
 
     @contextlib.contextmanager
@@ -233,9 +237,8 @@ class CWriter(Writer):
 
     # Memory.
 
-    @staticmethod
-    def _stored_type(storage: Storage) -> str:
-        return "uchar" if storage.dtype is BOOL else _TYPES[storage.dtype]
+    def _stored_type(self, storage: Storage) -> str:
+        return "uchar" if storage.dtype is BOOL else self._types[storage.dtype]
 
     def pointer(self, storage: Storage) -> str:
         if isinstance(storage, Buffer) and is_local(storage):
@@ -268,10 +271,14 @@ class CWriter(Writer):
         if dtype.is_float:
             bits = self(expr.bitcast(constant(value, dtype), INT32 if dtype is FLOAT32 else expr.UINT16)).text
             return Value(self.spell("bits_float", bits) if dtype is FLOAT32 else bits, dtype)
+        if dtype is INT64 and self._uses_pairs:
+            return Value(pairs.literal(value), dtype)
         if dtype is INDEX and not INT32.low <= value <= INT32.high:
             # Such a number is a bound that no index reaches, so the nearest int32 can stand for it.
             nearest = INT32.high if value > 0 else -INT32.high
-            return Value(f"({nearest})" if "widening" in self.dialect.lacks else f"({value}L)", dtype)
+            return Value(
+                f"({nearest})" if self.dialect.lacks & {"int64", "widening"} else f"({value}L)", dtype
+            )
         suffix = {INT64: "L", UINT32: "u"}.get(dtype, "")
         if value in (INT32.low, INT64.low):
             return Value(f"({value + 1}{suffix} - 1)", dtype)
@@ -293,6 +300,8 @@ class CWriter(Writer):
         if _is_sigmoid(node):
             # A sigmoid is inexact anyway, and exact division would cost more than all the rest of it.
             return self.bind(self.operation("quick_divide", FLOAT32, *map(self, args)))
+        if op in ("divide", "sqrt") and "exact_division" in self.dialect.lacks:
+            return rounded.divide(*args) if op == "divide" else rounded.sqrt(*args)
         return super().lower(node)
 
     def _promoted(self, value: Value) -> Value:
@@ -300,6 +309,8 @@ class CWriter(Writer):
         return Value(self.spell("widened", value.text), value.dtype) if value.dtype.size < 4 else value
 
     def primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op in pairs.OPERATIONS and args[0].dtype is INT64 and self._uses_pairs:
+            return self.declare(dtype, f"pair_{op}({', '.join(arg.text for arg in args)})")
         if op in ("select", "minimum", "maximum") and dtype is not BOOL:
             args = [*args[:-2], *map(self._promoted, args[-2:])]
         if op == "cast":
@@ -319,15 +330,18 @@ class CWriter(Writer):
     def _cast(self, value: Value, dtype: DType) -> Value:
         if FLOAT16 in (dtype, value.dtype):
             return self.operation("narrow_half" if dtype is FLOAT16 else "widen_half", dtype, value)
+        value = self._promoted(value)
+        if self._uses_pairs and (text := pairs.cast(value.text, value.dtype, dtype)):
+            return self.declare(dtype, text)
         if value.dtype is FLOAT32:
             # A plain cast of a float out of range is undefined, and could undo the test of an index.
             return self.operation("truncate_long" if dtype in (INT64, UINT32) else "truncate", dtype, value)
-        text = f"({_TYPES[dtype]}){self._promoted(value).text}"
+        text = f"({_TYPES[dtype]}){value.text}"
         return self.declare(dtype, self.spell("widened", text) if dtype is INT64 else text)
 
     def local(self, dtype: DType, lanes: int = 1) -> Value:
         name = self.new_name()
-        self.line(f"{_TYPES[dtype]} {name};")
+        self.line(f"{self._types[dtype]} {name};")
         return Value(name, dtype)
 
     def get(self, local: Value) -> Value:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from weldnn.codegen import pairs
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -48,6 +50,7 @@ _SHARED = {
     "divide": "{0} / {1}",
     "quick_divide": "{0} / {1}",
     "widened": "{0}",
+    "address_type": "ulong",
     "quotient": "{0} / {1}",
     "remainder": "{0} % {1}",
     "and": "{0} & {1}",
@@ -96,6 +99,7 @@ OPENCL = Dialect(
         "truncate": "convert_int_sat({0})",
         "truncate_long": "convert_long_sat({0})",
         "round_to_integer": "convert_int_sat(rint({0}))",
+        "quick_sqrt": "sqrt({0})",
         "widen_half": "widen_half({0})",
         "narrow_half": "narrow_half({0})",
         "dot": "{2} + dot_bytes({0}, {1})",
@@ -132,6 +136,10 @@ OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
 
 # The same for each thing that a device may lack.
 OPENCL_WORKAROUNDS: dict[str, tuple[str, dict[str, str]]] = {
+    "int64": (pairs.PRELUDE, {"address_type": "size_t"}),
+    # `mad` is fused or not, whichever is faster. `fma` must be fused, even if that takes a routine.
+    "fast_fma": ("", {"multiply_add": "mad({all})"}),
+    "exact_mad": ("", {"multiply_add": "{0} * {1} + {2}"}),
     # Mesa's compiler tries to undo the widening of integers, and gets it wrong in two ways. Where one branch
     # gives a widened byte and the other a constant, it narrows the constant to 16 bits and not 8. And it
     # takes `(long)x < 0` for false. An exclusive or with zero hides that a value was ever narrower.

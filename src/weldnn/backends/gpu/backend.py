@@ -10,7 +10,7 @@ from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Op
 from weldnn.backends.gpu.driver import Driver
 from weldnn.backends.gpu.executable import GpuExecutable
 from weldnn.backends.gpu.target import FAMILIES
-from weldnn.errors import InputError
+from weldnn.errors import DeviceError, InputError
 
 if TYPE_CHECKING:
     from weldnn.expr import Expr
@@ -36,6 +36,8 @@ class GpuBackend(Backend):
                 raise InputError(f"the device is {part!r}, wanted its number, {' or '.join(FAMILIES)}")
         self.driver = open_driver(number)
         self.driver.check_process()
+        if self.driver.refusal:
+            raise DeviceError(f"{self.device} {self.driver.refusal}")
         self.target = dataclasses.replace(
             self.driver.target,
             family=family or self.driver.target.family,

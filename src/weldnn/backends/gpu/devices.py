@@ -28,6 +28,8 @@ def list_devices() -> list[Listing]:
 
 
 def _listing(backend: str, driver: Driver) -> Listing:
+    if driver.refusal:
+        return Listing(backend, None, f"{driver.name} {driver.refusal}")
     target = driver.target
     details = f"{target.compute_units} compute units, {target.family} schedules, driver {driver.version}"
     return Listing(backend, driver.name, details)

@@ -63,6 +63,8 @@ class Driver(abc.ABC):
     name: str
     version: str
     target: GpuTarget
+    # Why no model can run on the device, as words that follow its name.
+    refusal: str | None = None
 
     def __init__(self) -> None:
         self._process = os.getpid()

@@ -18,7 +18,7 @@ from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.description import PoolKind
 from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
-from weldnn.backends.gpu.opencl_limits import is_gpu, target_of
+from weldnn.backends.gpu.opencl_limits import is_gpu, refusal_of, target_of
 from weldnn.errors import DeviceError
 from weldnn.log import logger
 from weldnn.runtime import platform
@@ -92,7 +92,7 @@ class OpenclDriver(Driver):
         self.name = device.name.strip() + ("" if is_gpu(device) else " (a CPU, through OpenCL)")
         self.version = f"{device.platform.version} {device.driver_version}"
         with self.active():
-            self.target = target_of(device)
+            self.target, self.refusal = target_of(device), refusal_of(device)
             self.context = cl.Context([device])
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)

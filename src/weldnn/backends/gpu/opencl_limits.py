@@ -7,14 +7,35 @@ import pyopencl as cl
 from weldnn.backends.gpu.target import GpuTarget
 
 _MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
+_NVIDIA = "cl_nv_device_attribute_query"
 
 
 def is_gpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
-def _lacks_of(device: cl.Device) -> frozenset[str]:
+def refusal_of(device: cl.Device) -> str | None:
+    """What the specification allows a device, and no kernel can make up for. See `Driver.refusal`."""
+    floats, config = device.single_fp_config, cl.device_fp_config
+    faults = {
+        "has no compiler": not device.compiler_available,
+        "is big-endian": not device.endian_little,
+        "rounds floats towards zero": not floats & config.ROUND_TO_NEAREST,
+        "has no infinities or NaN": not floats & config.INF_NAN,
+    }
+    return " and ".join(fault for fault, is_present in faults.items() if is_present) or None
+
+
+def _lacks_of(device: cl.Device, extensions: frozenset[str]) -> frozenset[str]:
+    floats, config = device.single_fp_config, cl.device_fp_config
+    is_embedded = device.profile == "EMBEDDED_PROFILE"
     lacks = {
+        "int64": is_embedded and "cles_khr_int64" not in extensions,
+        "exact_division": not floats & config.CORRECTLY_ROUNDED_DIVIDE_SQRT,
+        # Even a device that lists a fused multiply-add may run it at a fraction of the speed of `mad`.
+        "fast_fma": _NVIDIA not in extensions and not (is_embedded and floats & config.FMA),
+        # In the embedded profile, `mad` may give any value.
+        "exact_mad": is_embedded and not floats & config.FMA,
         "widening": device.platform.name == "rusticl",
     }
     return frozenset(name for name, is_lacking in lacks.items() if is_lacking)
@@ -22,7 +43,7 @@ def _lacks_of(device: cl.Device) -> frozenset[str]:
 
 def target_of(device: cl.Device) -> GpuTarget:
     extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
-    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    is_nvidia = _NVIDIA in extensions
     is_desktop = (
         is_gpu(device)
         and device.local_mem_type == cl.device_local_mem_type.LOCAL
@@ -43,5 +64,5 @@ def target_of(device: cl.Device) -> GpuTarget:
         pool_bytes=min(device.max_mem_alloc_size, 1 << 30),
         is_cpu=not is_gpu(device),
         flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
-        lacks=_lacks_of(device),
+        lacks=_lacks_of(device, extensions),
     )

@@ -33,7 +33,8 @@ class GpuTarget:
     # Whether the user asked for float16 or bfloat16.
     reduces_precision: bool = False
     # What the device does not have or gets wrong, so that kernels must do without it:
-    # - the keys of `dialects.OPENCL_WORKAROUNDS`.
+    # - the keys of `dialects.OPENCL_WORKAROUNDS`;
+    # - "exact_division", for correctly rounded division and square root.
     lacks: frozenset[str] = frozenset()
 
     @property
