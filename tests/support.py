@@ -151,3 +151,13 @@ def compile_options(target):
 def only_output(model, inputs):
     (result,) = model.run(inputs).values()
     return result
+
+
+@contextlib.contextmanager
+def long_loops(backend):
+    """Around a run that must be right, unless the device limits its loops and the run's error says so."""
+    try:
+        yield
+    except DeviceError as error:
+        assert "limits the loop iterations" in str(error)
+        assert "long_loops" in open_backend(backend, Options()).target.lacks

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx_format.sketch import Sketch, session
+from support import long_loops
 
 import weldnn
 from weldnn.backends.cpu.planner import _ScopePlanner
@@ -101,8 +102,9 @@ def test_a_long_sum_does_not_drift(backend, name, free):
     shape, written = LONG_SUMS[name]
     sketch = Sketch(free=free)
     sketch.output(written(sketch, sketch.input(*shape, value=np.full([*map(int, shape)], 0.7))))
-    (result,) = weldnn.load(sketch.data(), [backend]).run(sketch.feeds).values()
-    np.testing.assert_allclose(result, 0.7, 5e-5 if name in ("matmul", "weights") else 1e-5)
+    with long_loops(backend):
+        (result,) = weldnn.load(sketch.data(), [backend]).run(sketch.feeds).values()
+        np.testing.assert_allclose(result, 0.7, 5e-5 if name in ("matmul", "weights") else 1e-5)
 
 
 @pytest.mark.parametrize("rounding", ["float", "fixed_point"])

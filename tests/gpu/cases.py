@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import random
-import types
 import unittest.mock
 
 import numpy as np
@@ -36,7 +35,7 @@ def pretend_cuda_device(monkeypatch, architecture, family):
     Driver.__init__(driver)
     vars(driver).update(name="absent", version="", target=target, build=build)
     monkeypatch.setattr(cuda, "open_driver", lambda number: driver)
-    monkeypatch.setattr(cuda.CudaBackend, "load", lambda *_: types.SimpleNamespace(in_place=(), close=bool))
+    load_nothing(monkeypatch, cuda.CudaBackend)
     return built
 
 
@@ -122,6 +121,17 @@ def make_trial(case, dtype, seed=0, is_small=False, has_empty_axes=False):
         trial.has_free_sizes = trial.has_empty_axes = True
     CASES[case](trial)
     return trial
+
+
+def network_of(trial):
+    """For a test that only compiles."""
+    for traced in trial.outputs:
+        trial.net.output(traced.name, traced.value)
+    return trial.net
+
+
+def load_nothing(monkeypatch, backend):
+    monkeypatch.setattr(backend, "load", lambda *_: types.SimpleNamespace(in_place=(), close=bool))
 
 
 def is_matrix(choice):

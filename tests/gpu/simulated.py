@@ -51,7 +51,7 @@ def _is_small(choice):
 def main(part):
     driver = opencl.open_driver(0)
     assert "Oclgrind" in driver.name
-    driver.target = dataclasses.replace(driver.target, pool_bytes=0, local_bytes=24 << 10)
+    driver.target = dataclasses.replace(driver.target, shares_pools=False, local_bytes=24 << 10)
     cases = [
         ("products", "uint8"),
         ("bottleneck", "float32"),

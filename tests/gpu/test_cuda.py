@@ -8,7 +8,7 @@ import pytest
 from support import assert_close
 
 import weldnn
-from gpu.cases import any_candidate, is_matrix, make_trial, pretend_cuda_device, require
+from gpu.cases import any_candidate, is_matrix, make_trial, network_of, pretend_cuda_device, require
 from weldnn.backends.gpu import dlpack
 
 pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError)
@@ -26,11 +26,9 @@ pytest.importorskip("weldnn.backends.gpu.cuda", exc_type=ImportError)
 )
 def test_kernels_compile_without_a_gpu(architecture, family, case, dtype, wanted, monkeypatch):
     built = pretend_cuda_device(monkeypatch, architecture, family)
-    trial = make_trial(case, dtype)
-    for traced in trial.outputs:
-        trial.net.output(traced.name, traced.value)
+    net = network_of(make_trial(case, dtype))
     with any_candidate(0, is_matrix):
-        trial.net.compile(backends=["cuda"])
+        net.compile(backends=["cuda"])
     assert any(wanted in source for source in built)
     assert all(binary.startswith(b"\x7fELF") for binary in built.values())
 

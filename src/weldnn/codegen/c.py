@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,8 @@ from weldnn.plan.memory import Buffer, Role
 KERNEL_NAME = "KERNEL_NAME"
 # Buffers start at multiples of this many bytes within their pools.
 POOL_UNIT = 256
-# One word that kernels set when an index from the data is out of range.
-BAD_INDEX_FLAG = Buffer(INT32, 1)
+# One word that kernels set to make the run fail, as when an index from the data is out of range.
+ERROR_FLAG = Buffer(INT32, 1)
 
 # The 16-bit floats are held as their bits. Indices are 32 bits wide, which is what GPUs compute in.
 _TYPES = {
@@ -115,6 +115,7 @@ class CWriter(Writer):
         self.threads = threads
         self._uses_pairs = "int64" in dialect.lacks
         self._types = _TYPES | {INT64: pairs.PAIR} if self._uses_pairs else _TYPES
+        self._has_loops = False
         # The name of each buffer, constant and free dimension that the kernel takes, in order.
         self.parameters: dict[Any, str] = {}
         self._locals: dict[Buffer, str] = {}
@@ -129,11 +130,31 @@ class CWriter(Writer):
         self._first_dependent: int | None = None
         self.thread = self.bind(self.declare(INDEX, self.spell("thread")), (0, threads - 1))
 
-    def source(self, pool_of: Callable[[Storage], Any]) -> tuple[str, list[Any]]:
+    @property
+    def local_bytes(self) -> int:
+        return sum(int(buffer.size) * buffer.dtype.size for buffer in self._locals)
+
+    def flag_spent_loops(self, value: int) -> None:
+        """For a driver that limits a thread's iterations in all: past that, each loop ends after one trip.
+
+        So end the kernel with a loop of two trips, and set the flag to `value` if it makes only one.
+        """
+        if self._has_loops:
+            last = self.new_local(constant(0))
+            with self.loop(self.bind(self.declare(INDEX, self.spell("hidden_zero"))) + 2) as trip:
+                self.assign(last, trip)
+            with self.when(expr.equal(self.value_of(last), 0)):
+                self.store(ERROR_FLAG, constant(0), constant(value, INT32))
+
+    def source(
+        self, pool_of: Callable[[Storage], Any], fixed_starts: Mapping[Storage, int] | None = None
+    ) -> tuple[str, list[Any]]:
         """The text, and the pools of device memory that the kernel takes.
 
         After the pools it takes an int for each of `parameters`: a size, or an offset in `POOL_UNIT`s.
+        The offsets in `fixed_starts` are written into the text instead.
         """
+        fixed_starts = fixed_starts or {}
         pools: dict[Any, str] = {}
         declarations, lines = [], []
         for key, name in self.parameters.items():
@@ -146,11 +167,12 @@ class CWriter(Writer):
                 kind = (
                     f"{self.spell('global')}{'const ' if is_constant(key) else ''}{self._stored_type(key)} *"
                 )
-                start = f"({self.spell('address_type')}){name}_start"
+                start = f"({self.spell('address_type')}){fixed_starts.get(key, name + '_start')}"
                 lines.append(f"  {kind}{name} = ({kind})({pools[pool]} + {start} * {POOL_UNIT});")
         declarations += [
             f"int {name}" if isinstance(key, Expr) else f"uint {name}_start"
             for key, name in self.parameters.items()
+            if key not in fixed_starts
         ]
         lines += [
             f"  {self.spell('local_array', self._stored_type(buffer), name, buffer.size)};"
@@ -261,7 +283,7 @@ class CWriter(Writer):
 
     def flag_bad_index(self, condition: Expr) -> None:
         with self.when(condition if self.mask is None else condition & self.mask):
-            self.store(BAD_INDEX_FLAG, constant(0), constant(1, INT32))
+            self.store(ERROR_FLAG, constant(0), constant(1, INT32))
 
     # Values.
 
@@ -353,6 +375,7 @@ class CWriter(Writer):
     @contextlib.contextmanager
     def render_loop(self, start: Expr, stop: Expr, step: Expr, unroll: int) -> Iterator[Value]:
         first, last, stride, name = self(start).text, self(stop).text, self(step).text, self.new_name()
+        self._has_loops = True
         if unroll and "unroll" in self.dialect.spellings:
             self.line(self.spell("unroll", unroll))
             # The pragma and its loop are one statement, so nothing may be inserted between them.

@@ -99,6 +99,7 @@ OPENCL = Dialect(
         "truncate": "convert_int_sat({0})",
         "truncate_long": "convert_long_sat({0})",
         "round_to_integer": "convert_int_sat(rint({0}))",
+        "hidden_zero": _HIDDEN_ZERO,
         "quick_sqrt": "sqrt({0})",
         "widen_half": "widen_half({0})",
         "narrow_half": "narrow_half({0})",

@@ -49,20 +49,32 @@ class GpuBackend(Backend):
         return self.driver.name
 
     @property
-    def identity(self) -> str:
+    def _device_and_driver(self) -> str:
         return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
+
+    @property
+    def identity(self) -> str:
+        """One driver's limits and features can differ from process to process, with its settings."""
+        target = self.target
+        limits = target.max_threads, target.local_bytes, target.pool_bytes, target.parameter_bytes
+        return f"{self._device_and_driver} {limits} {sorted(target.extensions)} {sorted(target.lacks)}"
 
     def refusal(self, node: Node) -> str | None:
         from weldnn.graph.symbols import node_types
 
-        lacking = sorted({"float64", "uint64"} & {dtype.name for dtype in node_types(node)})
-        return f"GPU kernels have no {' or '.join(lacking)}" if lacking else None
+        if lacking := sorted({"float64", "uint64"} & {dtype.name for dtype in node_types(node)}):
+            return f"GPU kernels have no {' or '.join(lacking)}"
+        # An activation may be fused away, but constants are always stored.
+        largest = max((tensor.value.nbytes for tensor in node.inputs if tensor.value is not None), default=0)
+        if largest > (limit := self.target.allocation_bytes):
+            return f"a constant has {largest} bytes, and the device's largest allocation is {limit}"
+        return None
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
         from weldnn.backends.gpu import compiler, schedules
         from weldnn.backends.gpu.results import TuningResults
 
-        tasks, results = schedules.plan_tasks(graph, self.target), TuningResults(self.identity)
+        tasks, results = schedules.plan_tasks(graph, self.target), TuningResults(self._device_and_driver)
         if self.options.tune != "none" and tasks:
             from weldnn.backends.gpu import tuner
 

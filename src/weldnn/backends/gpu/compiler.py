@@ -4,28 +4,55 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from weldnn import settings
 from weldnn.backends.base import Artifact, KernelReport
 from weldnn.backends.gpu import schedules
-from weldnn.backends.gpu.description import Formula, GpuDescription, LaunchRecord, TransferRecord
-from weldnn.backends.gpu.driver import Driver
+from weldnn.backends.gpu.description import (
+    LOOPS_CUT_SHORT,
+    Formula,
+    GpuDescription,
+    LaunchRecord,
+    TransferRecord,
+)
+from weldnn.backends.gpu.driver import BuildError, Driver, WorkGroupsTooLarge
 from weldnn.backends.gpu.pools import Pools, pack_constants
 from weldnn.backends.gpu.results import TuningResults
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task, dialect_for
-from weldnn.backends.gpu.target import GpuTarget
+from weldnn.backends.gpu.target import SPARE_LOCAL_BYTES, GpuTarget
 from weldnn.codegen.c import KERNEL_NAME, POOL_UNIT
 from weldnn.compiler import progress
 from weldnn.expr import Dim, Expr, as_dim
 from weldnn.graph import Graph
+from weldnn.plan.schedule import Choice
 from weldnn.plan.symbols import formulas_of
 from weldnn.runtime import platform
 from weldnn.runtime.parallel import parallel_map
 
 # Each start of the device's compiler has a fixed cost, so modules are not made smaller than this.
 _MIN_KERNELS_PER_MODULE = 2
+# Of a kernel's arguments.
+_POINTER_BYTES, _INTEGER_BYTES = 8, 4
+
+
+class _Written(NamedTuple):
+    choice: Choice
+    kernels: list[GpuKernel]
+
+
+class _Source(NamedTuple):
+    """A kernel's text, and its arguments: pools, then the keys of its writer's `parameters`."""
+
+    text: str
+    pools: list[int]
+    keys: list[Any]
+
+    @property
+    def argument_bytes(self) -> int:
+        return _POINTER_BYTES * len(self.pools) + _INTEGER_BYTES * len(self.keys)
 
 
 def module_source(texts: Mapping[str, str], target: GpuTarget) -> str:
@@ -34,39 +61,43 @@ def module_source(texts: Mapping[str, str], target: GpuTarget) -> str:
     return "\n".join([dialect_for(target).prelude, *kernels])
 
 
-def _build_modules(
-    kernels: Sequence[str], target: GpuTarget, driver: Driver
-) -> tuple[list[bytes], dict[str, tuple[int, str]]]:
-    """The binaries, and for each kernel's text its module and its name. Equal kernels are built once."""
+def _places(kernels: Sequence[str], target: GpuTarget) -> dict[str, tuple[int, str]]:
+    """For each kernel's text, its module and its name. Equal kernels are built once."""
     texts = list(dict.fromkeys(kernels))
     threads = platform.usable_cores() if target.builds_in_parallel else 1
-    count = max(min(threads, len(texts) // _MIN_KERNELS_PER_MODULE), 1) if texts else 0
-    places = {text: (number % count, f"kernel_{number}") for number, text in enumerate(texts)}
-    modules = [{places[text][1]: text for text in texts[module::count]} for module in range(count)]
-    sources = [module_source(module, target) for module in modules]
+    count = max(min(threads, len(texts) // _MIN_KERNELS_PER_MODULE), 1)
+    return {text: (number % count, f"kernel_{number}") for number, text in enumerate(texts)}
+
+
+def _build_modules(places: Mapping[str, tuple[int, str]], target: GpuTarget, driver: Driver) -> list[bytes]:
+    modules: dict[int, dict[str, str]] = {}
+    for text, (module, name) in places.items():
+        modules.setdefault(module, {})[name] = text
+    sources = [module_source(module, target) for module in modules.values()]
     for number, source in enumerate(sources):
         settings.dump(f"kernels_{number}.{'cu' if target.language == 'cuda' else 'cl'}", source)
-    binaries = progress.track(parallel_map(driver.build, sources, threads), "Building kernels", len(sources))
-    return list(binaries), places
+    binaries = parallel_map(driver.build, sources, max(len(sources), 1))
+    return list(progress.track(binaries, "Building kernels", len(sources)))
 
 
-def _write_kernels(
-    tasks: Sequence[Task], results: TuningResults
-) -> tuple[dict[GpuKernel, int], list[KernelReport]]:
-    """The kernels in order, each with the number of its report, and the reports."""
-    kernels: dict[GpuKernel, int] = {}
-    reports: list[KernelReport] = []
-    for task in progress.track(tasks, "Writing kernels", len(tasks)):
-        choice = schedules.choose(task, results.get(task.key).choice)
-        written = choice.schedule.emit(task, choice.parameters)
-        starts = sorted({0, *(kernel.first_group for kernel in written)})
-        kernels |= {kernel: len(reports) + starts.index(kernel.first_group) for kernel in written}
-        for start, stop in itertools.pairwise([*starts, None]):
-            groups = task.groups[start:stop]
-            nodes = [node for group in groups for node in group.nodes]
-            outputs = [tensor for tensor in task.outputs if tensor.producer in nodes]
-            reports.append(KernelReport(schedules.label(choice), nodes, outputs, groups[-1].stopped))
-    return kernels, reports
+def _write(task: Task, results: TuningResults) -> _Written:
+    choice = schedules.choose(task, results.get(task.key).choice)
+    kernels = choice.schedule.emit(task, choice.parameters)
+    for kernel in kernels if "long_loops" in task.target.lacks else ():
+        kernel.writer.flag_spent_loops(LOOPS_CUT_SHORT)
+    return _Written(choice, kernels)
+
+
+def _source(kernel: GpuKernel, pools: Pools, target: GpuTarget) -> _Source:
+    """Offsets are arguments, so that layers of one shape share a kernel, unless the device has no room."""
+    writer, ranges = kernel.writer, pools.ranges
+    source = _Source(*writer.source(lambda storage: ranges[storage].pool), list(writer.parameters))
+    if source.argument_bytes <= target.parameter_bytes:
+        return source
+    starts = {key: as_dim(ranges[key].start // POOL_UNIT) for key in source.keys if key in ranges}
+    fixed = {key: start for key, start in starts.items() if isinstance(start, int)}
+    keys = [key for key in source.keys if key not in fixed]
+    return _Source(*writer.source(lambda storage: ranges[storage].pool, fixed), keys)
 
 
 def compile_tasks(
@@ -77,25 +108,89 @@ def compile_tasks(
     results: TuningResults,
     driver: Driver,
 ) -> tuple[Artifact, list[KernelReport]]:
-    kernels, reports = _write_kernels(tasks, results)
-    uses = [[key for key in kernel.writer.parameters if not isinstance(key, Expr)] for kernel in kernels]
-    pools = Pools([*graph.inputs.values(), *graph.outputs.values()], uses, target.pool_bytes)
-    sources = [kernel.writer.source(lambda storage: pools.ranges[storage].pool) for kernel in kernels]
-    modules, places = _build_modules([text for text, _ in sources], target, driver)
+    """What a kernel asks of the device shows only once it is written and built. So this goes in rounds, and
+    plans the tasks again whose kernels ask too much.
+    """
+    written: dict[Task, _Written] = {}
+    while True:
+        written = {
+            task: written.get(task) or _write(task, results)
+            for task in progress.track(tasks, "Writing kernels", len(tasks))
+        }
+        owners = {kernel: task for task, (_, kernels) in written.items() for kernel in kernels}
+        uses = [[key for key in kernel.writer.parameters if not isinstance(key, Expr)] for kernel in owners]
+        pools = Pools([*graph.inputs.values(), *graph.outputs.values()], uses, target)
+        sources = {kernel: _source(kernel, pools, target) for kernel in owners}
+        smaller = {
+            task: parts
+            for kernel, task in owners.items()
+            if (parts := _within_limits(task, kernel, sources[kernel], driver))
+        }
+        if not smaller:
+            places = _places([source.text for source in sources.values()], target)
+            try:
+                modules = _build_modules(places, target, driver)
+                return _artifact(graph, symbols, written, pools, sources, places, modules, driver)
+            except WorkGroupsTooLarge as error:
+                for kernel, task in owners.items():
+                    if threads := error.limits.get(places[sources[kernel].text][1]):
+                        smaller[task] = schedules.with_fewer_threads(task, threads)
+        tasks = [part for task in tasks for part in smaller.get(task, [task])]
+
+
+def _within_limits(task: Task, kernel: GpuKernel, source: _Source, driver: Driver) -> list[Task]:
+    """The tasks to try in place of one whose kernel is beyond the limits that the device states, or none."""
+    writer, target = kernel.writer, task.target
+    if writer.local_bytes > target.local_bytes + SPARE_LOCAL_BYTES and writer.threads > 1:
+        return schedules.with_fewer_threads(task, writer.threads // 2)
+    if source.argument_bytes <= target.parameter_bytes:
+        return []
+    if len(task.groups) == 1:
+        raise BuildError(
+            f"{driver.name} takes {target.parameter_bytes} bytes of arguments for a kernel, "
+            f"and that of {task.groups[0].anchor.op.name} needs {source.argument_bytes}"
+        )
+    return [task.over([group]) for group in task.groups]
+
+
+def _reports(written: Mapping[Task, _Written]) -> tuple[dict[GpuKernel, int], list[KernelReport]]:
+    """The number of each kernel's report, and the reports."""
+    numbers: dict[GpuKernel, int] = {}
+    reports: list[KernelReport] = []
+    for task, (choice, kernels) in written.items():
+        starts = sorted({0, *(kernel.first_group for kernel in kernels)})
+        numbers |= {kernel: len(reports) + starts.index(kernel.first_group) for kernel in kernels}
+        for start, stop in itertools.pairwise([*starts, None]):
+            groups = task.groups[start:stop]
+            nodes = [node for group in groups for node in group.nodes]
+            outputs = [tensor for tensor in task.outputs if tensor.producer in nodes]
+            reports.append(KernelReport(schedules.label(choice), nodes, outputs, groups[-1].stopped))
+    return numbers, reports
+
+
+def _artifact(
+    graph: Graph,
+    symbols: Sequence[Expr],
+    written: Mapping[Task, _Written],
+    pools: Pools,
+    sources: Mapping[GpuKernel, _Source],
+    places: Mapping[str, tuple[int, str]],
+    modules: Sequence[bytes],
+    driver: Driver,
+) -> tuple[Artifact, list[KernelReport]]:
+    report_numbers, reports = _reports(written)
     sizes: dict[Dim, Formula] = {}
 
     def formula(size: Dim) -> Formula:
         return sizes.setdefault(as_dim(size), len(sizes))
 
     launches = []
-    for ((writer, work_groups, _), report), (text, used_pools) in zip(kernels.items(), sources):
+    for kernel, (text, used_pools, keys) in sources.items():
         values = [
-            formula(key if isinstance(key, Expr) else pools.ranges[key].start // POOL_UNIT)
-            for key in writer.parameters
+            formula(key if isinstance(key, Expr) else pools.ranges[key].start // POOL_UNIT) for key in keys
         ]
-        launches.append(
-            LaunchRecord(*places[text], formula(work_groups), writer.threads, used_pools, values, report)
-        )
+        grid = formula(kernel.work_groups), kernel.writer.threads
+        launches.append(LaunchRecord(*places[text], *grid, used_pools, values, report_numbers[kernel]))
     copies = [TransferRecord(pool, formula(start), formula(size)) for pool, start, size in pools.transfers]
     pool_records = list(zip(pools.kinds, map(formula, pools.sizes)))
     description = GpuDescription(

@@ -11,11 +11,13 @@ import msgspec
 
 from weldnn.module.formulas import Formulas
 
-# Kernels write the "flag" when an index from the data is out of range, and "data" holds the activations.
+# Kernels write the "flag" to make a run fail, and "data" holds the activations.
 PoolKind = Literal["flag", "data", "constants", "image"]
 # A number that may depend on free dimensions, given as its index among the results of `formulas`.
 Formula = int
 FLAG_POOL, FLAG_BYTES = 0, 4
+# The flag is 1 for an index from the data that is out of range, or else this.
+LOOPS_CUT_SHORT = 2
 
 
 class TransferRecord(msgspec.Struct):

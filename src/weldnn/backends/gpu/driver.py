@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,19 @@ import numpy as np
 from weldnn.backends.gpu.description import PoolKind
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.errors import DeviceError
+
+
+class BuildError(DeviceError):
+    """The device's compiler did not take some kernels."""
+
+
+class WorkGroupsTooLarge(BuildError):
+    """Kernels need so many registers, or so much local memory, that only smaller work-groups of them fit."""
+
+    def __init__(self, message: str, limits: Mapping[str, int]) -> None:
+        super().__init__(message)
+        # The most threads, by the names of those kernels.
+        self.limits = limits
 
 
 @dataclass(eq=False)
@@ -102,13 +115,17 @@ class Driver(abc.ABC):
     def pin(self, size: int) -> np.ndarray:
         """Bytes on the host, from which copies are several times as fast as from ordinary memory."""
 
+    def with_room(self, size: int) -> int:
+        """The size for memory that has to grow, so that slowly growing shapes do not allocate on each run."""
+        return max(min(size + size // 4, self.target.allocation_bytes), size)
+
     def staging_buffers(self, commands: Commands) -> list[np.ndarray]:
         """Pinned memory for each upload, then each download. It stays with the pool, as pinning is slow."""
         transfers = commands.uploads + commands.downloads
         for memory, start, size in sorted(transfers, key=lambda transfer: -transfer.start - transfer.size):
             if memory.staging.size < start + size:
-                room = start + size if memory.staging.size else 0
-                memory.staging = self.pin(start + size + room // 4)
+                needed = start + size
+                memory.staging = self.pin(self.with_room(needed) if memory.staging.size else needed)
         return [memory.staging[start : start + size] for memory, start, size in transfers]
 
     @abc.abstractmethod

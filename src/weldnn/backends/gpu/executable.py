@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from weldnn.backends.base import Artifact, Executable
-from weldnn.backends.gpu.description import FLAG_BYTES, FLAG_POOL, GpuDescription
+from weldnn.backends.gpu.description import FLAG_BYTES, FLAG_POOL, LOOPS_CUT_SHORT, GpuDescription
 from weldnn.backends.gpu.driver import Commands, Driver, Launch, Replay, Transfer
 from weldnn.errors import DeviceError, InputError
 from weldnn.runtime import platform
@@ -93,9 +93,8 @@ class GpuExecutable(Executable):
             if number not in pools or pools[number].size < values[size]:
                 # The other bindings point into the pool that is replaced.
                 self._bindings.clear()
-                # Room to spare, so that slowly growing shapes do not allocate on every run.
-                room = values[size] // 4 if pools.pop(number, None) else 0
-                pools[number] = self._driver.allocate(max(values[size] + room, 1))
+                needed = self._driver.with_room(values[size]) if pools.pop(number, None) else values[size]
+                pools[number] = self._driver.allocate(max(needed, 1))
         records = [record for record in description.launches if values[record.work_groups] > 0]
         launches = [
             Launch(
@@ -116,9 +115,14 @@ class GpuExecutable(Executable):
         return Binding(commands, reports, self._driver.record(self._launcher, commands))
 
     def _check_flags(self, flags: list[np.ndarray]) -> None:
-        """`flags` has the downloaded flag if any kernel tests indices, and else is empty."""
-        if flags and flags[0][0]:
+        """`flags` has the downloaded flag if any kernel can set it, and else is empty."""
+        if flags and flags[0].any():
             self._clear_flag()
+            if flags[0].view(np.int32)[0] == LOOPS_CUT_SHORT:
+                raise DeviceError(
+                    f"{self._driver.name} limits the loop iterations of a thread, and a kernel needs more: "
+                    "run this model on another backend"
+                )
             raise InputError("an index in the data is out of range")
 
     def _replay(self, binding: Binding, arguments: list[np.ndarray]) -> None:

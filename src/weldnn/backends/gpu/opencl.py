@@ -17,7 +17,16 @@ from weldnn.backends.base import Options
 from weldnn.backends.gpu import calls, staging
 from weldnn.backends.gpu.backend import GpuBackend
 from weldnn.backends.gpu.description import PoolKind
-from weldnn.backends.gpu.driver import Commands, DeviceMemory, Driver, Launch, Replay, Transfer
+from weldnn.backends.gpu.driver import (
+    BuildError,
+    Commands,
+    DeviceMemory,
+    Driver,
+    Launch,
+    Replay,
+    Transfer,
+    WorkGroupsTooLarge,
+)
 from weldnn.backends.gpu.opencl_limits import is_gpu, refusal_of, target_of
 from weldnn.errors import DeviceError
 from weldnn.log import logger
@@ -127,30 +136,54 @@ class OpenclDriver(Driver):
             logger(__name__).debug("the build log of %s:\n%s", self.name, log)
             first = next((line for line in log.splitlines() if "error" in line), log.partition("\n")[0])
             reason = first or "it gave no reason"
-            raise DeviceError(f"{self.name} could not build a kernel: {reason}") from None
+            raise BuildError(f"{self.name} could not build a kernel: {reason}") from None
         return program
 
     def build(self, source: str) -> bytes:
         with self.active():
-            return bytes(self._built(source).get_info(cl.program_info.BINARIES)[0])
+            program = self._built(source)
+            # NVIDIA's driver reports a limit of 256 threads for kernels that it then runs with 1024.
+            if not self.target.is_nvidia and (limits := dict(self._exceeded_limits(program))):
+                message = f"{self.name} runs a kernel with no more than {min(limits.values())} threads"
+                raise WorkGroupsTooLarge(message, limits)
+            return bytes(program.get_info(cl.program_info.BINARIES)[0])
+
+    def _exceeded_limits(self, program: Any) -> Iterator[tuple[str, int]]:
+        """The name of each kernel that has more threads than fit, with how many to try."""
+        info = cl.kernel_work_group_info
+        for kernel in program.all_kernels():
+            query = functools.partial(kernel.get_work_group_info, device=self._device)
+            threads, most = query(info.COMPILE_WORK_GROUP_SIZE)[0], query(info.WORK_GROUP_SIZE)
+            if query(info.LOCAL_MEM_SIZE) > self._device.local_mem_size:
+                most = min(most, threads // 2)
+            if threads > max(most, 1):
+                yield kernel.function_name, max(most, 1)
 
     def load_module(self, binary: bytes) -> _LoadedModule:
         return _LoadedModule(self._built([self._device], [binary]), self.context)
 
+    def _buffer(self, flags: int, size: int, content: np.ndarray | None = None) -> cl.Buffer:
+        if size > self.target.allocation_bytes:
+            raise DeviceError(
+                f"{self.name} is out of memory: a buffer needs {size} bytes, "
+                f"and the device's largest allocation is {self.target.allocation_bytes}"
+            )
+        return cl.Buffer(self.context, flags, size, content)
+
     def allocate(self, size: int) -> DeviceMemory:
         shared = cl.mem_flags.ALLOC_HOST_PTR if self.shares_memory else 0
-        return DeviceMemory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE | shared, size), size)
+        return DeviceMemory(self._buffer(cl.mem_flags.READ_WRITE | shared, size), size)
 
     def upload(self, content: np.ndarray, kind: PoolKind) -> DeviceMemory:
         access = cl.mem_flags.READ_ONLY if kind in ("constants", "image") else cl.mem_flags.READ_WRITE
-        handle: Any = cl.Buffer(self.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
+        handle: Any = self._buffer(access | cl.mem_flags.COPY_HOST_PTR, content.size, content)
         if kind == "image":
             layout = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
             handle = cl.create_image(self.context, access, layout, (content.size // 16,), buffer=handle)
         return DeviceMemory(handle, content.size)
 
     def pin(self, size: int) -> np.ndarray:
-        buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        buffer = self._buffer(cl.mem_flags.ALLOC_HOST_PTR, size)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         return cl.enqueue_map_buffer(self._queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
 

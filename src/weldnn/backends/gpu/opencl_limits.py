@@ -1,13 +1,18 @@
-"""What an OpenCL device says of itself, as the compiler's target."""
+"""What an OpenCL device says of itself, as the compiler's target.
+
+Kernels use no `constant` memory and no sub-buffers, so the limits on those do not matter.
+"""
 
 from __future__ import annotations
 
 import pyopencl as cl
 
-from weldnn.backends.gpu.target import GpuTarget
+from weldnn.backends.gpu.target import SPARE_LOCAL_BYTES, UNLIMITED, GpuTarget
 
 _MOBILE_VENDORS = ("arm", "qualcomm", "imagination", "vivante", "broadcom")
 _NVIDIA = "cl_nv_device_attribute_query"
+# With less local memory than this, few of the desktop schedules' candidates fit.
+_USEFUL_LOCAL_BYTES = 16 * 1024
 
 
 def is_gpu(device: cl.Device) -> bool:
@@ -36,6 +41,7 @@ def _lacks_of(device: cl.Device, extensions: frozenset[str]) -> frozenset[str]:
         "fast_fma": _NVIDIA not in extensions and not (is_embedded and floats & config.FMA),
         # In the embedded profile, `mad` may give any value.
         "exact_mad": is_embedded and not floats & config.FMA,
+        "long_loops": "llvmpipe" in device.name,
         "widening": device.platform.name == "rusticl",
     }
     return frozenset(name for name, is_lacking in lacks.items() if is_lacking)
@@ -47,21 +53,25 @@ def target_of(device: cl.Device) -> GpuTarget:
     is_desktop = (
         is_gpu(device)
         and device.local_mem_type == cl.device_local_mem_type.LOCAL
+        and device.local_mem_size >= _USEFUL_LOCAL_BYTES
         and not vendor.startswith(_MOBILE_VENDORS)
     )
     version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0
     prefers_images = vendor.startswith("qualcomm") and device.image_support
+    # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
+    threads = 1024 if is_nvidia else 256 if is_desktop else 128
     return GpuTarget(
         language="opencl",
         family="desktop" if is_desktop else "mobile",
         compute_units=device.max_compute_units,
-        # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
-        max_threads=min(device.max_work_group_size, 1024 if is_nvidia else 256 if is_desktop else 128),
-        local_bytes=min(device.local_mem_size - 1024, 47 * 1024),
+        max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], threads),
+        local_bytes=max(min(device.local_mem_size, 48 * 1024) - SPARE_LOCAL_BYTES, 0),
         architecture=version,
         extensions=extensions,
         image_pixels=device.image_max_buffer_size if prefers_images else 0,
-        pool_bytes=min(device.max_mem_alloc_size, 1 << 30),
+        # NVIDIA's driver allocates more than it promises.
+        allocation_bytes=UNLIMITED if is_nvidia else device.max_mem_alloc_size,
+        parameter_bytes=device.max_parameter_size,
         is_cpu=not is_gpu(device),
         flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
         lacks=_lacks_of(device, extensions),

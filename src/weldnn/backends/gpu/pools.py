@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weldnn.backends.gpu.description import FLAG_BYTES, PoolKind
-from weldnn.codegen.c import BAD_INDEX_FLAG, POOL_UNIT, GpuConstant, is_constant, is_image
+from weldnn.backends.gpu.target import UNLIMITED, GpuTarget
+from weldnn.codegen.c import ERROR_FLAG, POOL_UNIT, GpuConstant, is_constant, is_image
 from weldnn.expr import Dim
-from weldnn.graph import Tensor, round_up
-from weldnn.plan.memory import Buffer, Role, plan_arena
+from weldnn.graph import Tensor, round_up, typical
+from weldnn.plan.memory import Buffer, Role, plan_arena, plan_slots
+
+# Constants are packed a pool at a time, so this limits the memory that the host needs for it.
+_CONSTANT_POOL_BYTES = 1 << 30
+# Activations of free size are spread over up to this many pools, as any may grow to the largest allocation.
+# OpenCL lets that be as little as a quarter of the device's memory.
+_GROWING_POOLS = 8
 
 
 class PoolRange(NamedTuple):
@@ -39,45 +46,60 @@ def pack_constants(starts: Mapping[Any, int]) -> np.ndarray:
 
 
 class Pools:
-    """`uses` has the buffers and constants of each kernel, in order. See `GpuTarget.pool_bytes`."""
+    """`uses` has the buffers and constants of each kernel, in order. See `GpuTarget.shares_pools`."""
 
-    def __init__(self, arguments: Sequence[Tensor], uses: Sequence[Sequence[Any]], pool_bytes: int) -> None:
-        self._pool_bytes = pool_bytes
+    def __init__(self, arguments: Sequence[Tensor], uses: Sequence[Sequence[Any]], target: GpuTarget) -> None:
+        self._target = target
         self.kinds: list[PoolKind] = []
         self.sizes: list[Dim] = []
-        self.ranges: dict[Any, PoolRange] = {BAD_INDEX_FLAG: self._reserve("flag", FLAG_BYTES)}
+        self.ranges: dict[Any, PoolRange] = {ERROR_FLAG: self._reserve("flag", FLAG_BYTES)}
         # What is copied from or to the host: the graph's inputs, its outputs, and the flag if it is used.
         self.transfers = [self._reserve("data", tensor.type.size * tensor.dtype.size) for tensor in arguments]
         storages = dict.fromkeys(itertools.chain(*uses))
-        if BAD_INDEX_FLAG in storages:
-            self.transfers.append(self.ranges[BAD_INDEX_FLAG])
+        if ERROR_FLAG in storages:
+            self.transfers.append(self.ranges[ERROR_FLAG])
         for buffer in storages:
             if isinstance(buffer, Buffer) and buffer.role is Role.ARGUMENT:
                 self.ranges[buffer] = self.transfers[buffer.slot]
         self._place_arena([[k for k in keys if not is_constant(k) and k not in self.ranges] for keys in uses])
-        # For each pool of constants, their offsets. Images come last, as each would end the pool before it.
+        # For each pool of constants, their offsets.
         self.constants: dict[int, dict[Any, int]] = {}
-        for storage in sorted(filter(is_constant, storages), key=is_image):
+        for storage in filter(is_constant, storages):
             place = self._reserve("image" if is_image(storage) else "constants", _constant_bytes(storage))
             self.ranges[storage] = place
             self.constants.setdefault(place.pool, {})[storage] = int(place.start)
 
     def _reserve(self, kind: PoolKind, size: Dim) -> PoolRange:
-        """Room at the end of the last pool, or else in a new one."""
-        is_shared = self._pool_bytes > 0 and kind != "image" and self.kinds[-1:] == [kind]
-        start = round_up(self.sizes[-1], POOL_UNIT) if is_shared else 0
-        if is_shared and (kind == "data" or start + size <= self._pool_bytes):
-            self.sizes[-1] = start + size
-            return PoolRange(len(self.sizes) - 1, start, size)
-        self.kinds.append(kind)
-        self.sizes.append(size)
-        return PoolRange(len(self.sizes) - 1, 0, size)
+        """Room at the end of a pool, or else in a new one."""
+        pool = self._pool_to_share(kind, size)
+        if pool is None:
+            self.kinds.append(kind)
+            self.sizes.append(size)
+            return PoolRange(len(self.sizes) - 1, 0, size)
+        start = round_up(self.sizes[pool], POOL_UNIT)
+        self.sizes[pool] = start + size
+        return PoolRange(pool, start, size)
+
+    def _pool_to_share(self, kind: PoolKind, size: Dim) -> int | None:
+        alike = {pool: used for pool, used in enumerate(self.sizes) if self.kinds[pool] == kind}
+        if not alike or kind == "image" or not self._target.shares_pools:
+            return None
+        if kind == "data" and self._target.allocation_bytes == UNLIMITED:
+            return min(alike)
+        if not isinstance(size, int):
+            growing = [pool for pool, used in alike.items() if not isinstance(used, int)]
+            is_full = len(growing) == _GROWING_POOLS
+            return min(growing, key=lambda pool: typical(alike[pool])) if is_full else None
+        limit = min(self._target.pool_bytes, UNLIMITED if kind == "data" else _CONSTANT_POOL_BYTES)
+        fixed = (pool for pool, used in alike.items() if isinstance(used, int))
+        return next((pool for pool in fixed if round_up(alike[pool], POOL_UNIT) + size <= limit), None)
 
     def _place_arena(self, uses: list[list[Buffer]]) -> None:
-        offsets, total = plan_arena(uses, POOL_UNIT)
-        arena = self._reserve("data", total) if self._pool_bytes else None
-        for buffer, offset in offsets.items():
-            size = buffer.size * buffer.dtype.size
-            self.ranges[buffer] = (
-                PoolRange(arena.pool, arena.start + offset, size) if arena else self._reserve("data", size)
-            )
+        """Buffers whose lives do not overlap share a slot. Each slot goes into any pool that has room."""
+        for slot in plan_slots(uses):
+            shared = None
+            if self._target.shares_pools:
+                shared = self._reserve("data", plan_arena([[buffer] for buffer in slot], POOL_UNIT)[1])
+            for buffer in slot:
+                size = buffer.size * buffer.dtype.size
+                self.ranges[buffer] = shared._replace(size=size) if shared else self._reserve("data", size)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 FAMILIES = ("desktop", "mobile")
+# Schedules leave this much of a work-group's local memory for the driver, and for their own rough sums.
+SPARE_LOCAL_BYTES = 1024
+UNLIMITED = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,12 @@ class GpuTarget:
     extensions: frozenset[str] = frozenset()
     # How many 16-byte pixels of weights may go in an image, where images are faster than buffers.
     image_pixels: int = 0
-    # Each pointer that a kernel takes slows its launch, so activations share one pool, and constants share
-    # pools of up to this size. With 0 each has its own, which lets a checker see an access past its end.
-    pool_bytes: int = 1 << 30
+    # The size of the largest allocation, and of all the arguments of a kernel.
+    allocation_bytes: int = UNLIMITED
+    parameter_bytes: int = 4096
+    # Each pointer that a kernel takes slows its launch, so tensors share pools. Without that each has its
+    # own, which lets a checker see an access past its end.
+    shares_pools: bool = True
     # A CPU behind OpenCL, for which unrolled loops would only cost compile time.
     is_cpu: bool = False
     # OpenCL lets a device treat denormal numbers as zero.
@@ -34,8 +40,18 @@ class GpuTarget:
     reduces_precision: bool = False
     # What the device does not have or gets wrong, so that kernels must do without it:
     # - the keys of `dialects.OPENCL_WORKAROUNDS`;
-    # - "exact_division", for correctly rounded division and square root.
+    # - "exact_division", for correctly rounded division and square root;
+    # - "long_loops", where a driver silently ends a thread's loops after some thousands of iterations.
     lacks: frozenset[str] = frozenset()
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.architecture > 0
+
+    @property
+    def pool_bytes(self) -> int:
+        """A power of two, as this is in the cache's key, and some drivers go by the memory that is free."""
+        return 1 << self.allocation_bytes.bit_length() - 1
 
     @property
     def is_desktop(self) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from weldnn.backends.gpu import schedules
 from weldnn.backends.gpu.compiler import module_source
-from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch
+from weldnn.backends.gpu.driver import DeviceMemory, Driver, Launch, WorkGroupsTooLarge
 from weldnn.backends.gpu.pools import pack_constants
 from weldnn.backends.gpu.results import TunedChoice, TuningResults
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task
@@ -157,7 +157,7 @@ class CandidateTimer:
                 if len(batch) > 1:
                     for choice in [choice for choice in batch if choice not in seconds]:
                         seconds |= self.measure([choice])
-                elif self._expected is None:
+                elif self._expected is None and not isinstance(error, WorkGroupsTooLarge):
                     raise
                 else:
                     logger(__name__).info("passing over %s: %s", *map(schedules.label, batch), error)

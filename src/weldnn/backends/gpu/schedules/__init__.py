@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-from weldnn.backends.gpu.schedules import costs, dense, depthwise, elements, excitation, patches, rows, steps
+from weldnn.backends.gpu.schedules import (
+    costs,
+    dense,
+    depthwise,
+    elements,
+    excitation,
+    nests,
+    patches,
+    rows,
+    steps,
+)
 from weldnn.backends.gpu.schedules.base import Task
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.graph import Graph, Node, Tensor, typical
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.integer import QuantizedSum
 from weldnn.plan.fusion import fuse
-from weldnn.plan.schedule import Choice, rank
+from weldnn.plan.schedule import Choice, Schedule, rank
 
 TUNED = (excitation.EXCITATION, patches.DENSE_DEPTHWISE, depthwise.DEPTHWISE, dense.DENSE)
 GENERIC = (elements.ELEMENTS, rows.ROWS, steps.STEPS)
@@ -19,6 +30,8 @@ GENERIC = (elements.ELEMENTS, rows.ROWS, steps.STEPS)
 _SAVED_LAUNCHES = {5: 3, 2: 1}
 # In a layer of no more multiply-accumulates than this, recomputing an input costs less than a launch.
 _SMALL_LAYER_MACS = 2**26
+# Mesa's llvmpipe ends a thread's loops after 65,535 iterations in all, and a row may be read several times.
+_LONGEST_SERIAL_SUM = 8192
 
 
 def numbers(parameters: Any) -> list[int]:
@@ -31,13 +44,18 @@ def label(choice: Choice) -> str:
     return f"{choice.schedule.name} {'x'.join(map(str, numbers(choice.parameters)))}"
 
 
+def _tuned_for(task: Task) -> tuple[Schedule, ...]:
+    return tuple(each for each in TUNED if each.refusal(task) is None)
+
+
 def ranked(task: Task) -> list[Choice]:
     """Every way to write a task, the cheapest first. Generic schedules take what tuned ones refuse."""
-    tuned = tuple(schedule for schedule in TUNED if schedule.refusal(task) is None)
+    tuned = _tuned_for(task)
     # These have hundreds of candidates, and networks repeat their layers.
-    if tuned and (task.key, tuned) not in task.shared:
-        task.shared[task.key, tuned] = rank(task, tuned)
-    return (task.shared[task.key, tuned] if tuned else []) or rank(task, GENERIC)
+    key = task.key, task.target, tuned
+    if tuned and key not in task.shared:
+        task.shared[key] = rank(task, tuned)
+    return (task.shared[key] if tuned else []) or rank(task, GENERIC)
 
 
 def choose(task: Task, stored: str) -> Choice:
@@ -50,7 +68,7 @@ def choose(task: Task, stored: str) -> Choice:
 
 def _is_faster_together(task: Task) -> bool:
     """Whether a tuned schedule takes these groups, and saves more time than its recomputing costs."""
-    if all(schedule.refusal(task) for schedule in TUNED) or (best := ranked(task)[0]).schedule not in TUNED:
+    if not _tuned_for(task) or (best := ranked(task)[0]).schedule not in TUNED:
         return False
     # Any groups after the two convolutions are so small that only their launches count.
     apart = sum(ranked(task.over([group]))[0].cost for group in task.groups[:2])
@@ -68,7 +86,23 @@ def _are_independent(first: Task, second: Task) -> bool:
 
 def plan_tasks(graph: Graph, target: GpuTarget) -> list[Task]:
     """The graph's fused groups in order, with neighbours in one task where that saves time."""
-    whole = Task(tuple(fuse(graph, _may_inline_input)), target, {})
+    tasks = _joined(Task(tuple(fuse(graph, _may_inline_input)), target, {}))
+    return list(map(_with_short_loops, tasks)) if "long_loops" in target.lacks else tasks
+
+
+def with_fewer_threads(task: Task, threads: int) -> list[Task]:
+    """The task's groups, planned again for work-groups of at most this many threads."""
+    return _joined(Task(task.groups, dataclasses.replace(task.target, max_threads=threads), task.shared))
+
+
+def _with_short_loops(task: Task) -> Task:
+    """The desktop schedules share a long sum out among many threads."""
+    if all(nests.loads_per_element(nest) <= _LONGEST_SERIAL_SUM for nest in task.nests):
+        return task
+    return Task(task.groups, dataclasses.replace(task.target, family="desktop"), task.shared)
+
+
+def _joined(whole: Task) -> list[Task]:
     tasks: list[Task] = []
     rest = whole.groups
     while rest:

@@ -72,12 +72,13 @@ def fits_device(gemm: ImplicitGemm, tile: GemmTile, extra_bytes: int = 0) -> boo
 
 def _candidates(task: Task) -> Iterator[GemmTile]:
     gemm = task.derived(ImplicitGemm)
+    fewest = min(_MIN_THREADS, task.target.max_threads // 2)
     for shortest in shortest_tiles(gemm):
         needed = math.ceil(gemm.typical_rows / shortest.height)
         # Powers of two, and the counts that cover all the rows in a few equal tiles.
         counts = {2**power for power in range(8) if 2**power < needed}
         for count in sorted(counts | {math.ceil(needed / parts) for parts in (1, 2, 4)}):
-            if _MIN_THREADS <= count * shortest.threads <= MAX_THREADS or count == needed:
+            if fewest <= count * shortest.threads <= MAX_THREADS or count == needed:
                 tile = shortest._replace(row_threads=count * shortest.row_threads)
                 if fits_device(gemm, tile):
                     yield tile

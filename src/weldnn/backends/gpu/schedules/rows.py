@@ -132,11 +132,12 @@ def _refuse(task: Task) -> str | None:
 def _teams(task: Task) -> Iterator[Team]:
     rows, target = task.derived(_rows), task.target
     is_aligned = not rows.are_interleaved and all(nests.term_count(node) % 4 == 0 for node in rows.reductions)
+    sizes = sorted({min(size, target.max_threads) for size in (32, 64, 128, 256, 512, 1024)})
     for width in (1, 4) if is_aligned else (1,):
         for members in (2**power for power in range(11 if target.is_desktop else 1)):
-            for threads in sorted({min(size, target.max_threads) for size in (32, 64, 128, 256, 512, 1024)}):
+            for threads in sizes:
                 # At least half of the teams, and half of each team's members, must have work.
-                has_rows = threads // members < 2 * typical(rows.count) or threads <= costs.WARP_THREADS
+                has_rows = threads // members < 2 * typical(rows.count) or threads == sizes[0]
                 if members <= threads and has_rows and members * width < 2 * rows.longest:
                     yield Team(members, threads // members, width)
 

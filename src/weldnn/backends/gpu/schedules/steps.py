@@ -25,8 +25,8 @@ from weldnn.graph import Pattern, Procedure, ceil_divide, typical
 from weldnn.plan.groups import Nest, Serial, Work
 from weldnn.plan.schedule import Schedule
 
-# OpenCL promises only 1024 bytes for a kernel's arguments.
-_MAX_COPIES = 64
+# For one kernel, and how much room each copy gets among its arguments.
+_MAX_COPIES, _ARGUMENT_BYTES = 64, 16
 # A thread adds up this many terms faster than a team could share them.
 _SHORT_SUM = 16
 
@@ -46,11 +46,15 @@ def _copy_kernel(task: Task, copies: Sequence[Nest], threads: int) -> GpuKernel:
     return GpuKernel(writer, sum(counts))
 
 
+def _copies_per_kernel(task: Task) -> int:
+    return min(_MAX_COPIES, task.target.parameter_bytes // _ARGUMENT_BYTES)
+
+
 def is_copy(task: Task) -> bool:
     """Whether the task only moves or maps single elements, and has room in its kernel for more of that."""
     patterns = {getattr(group.anchor.op, "pattern", None) for group in task.groups}
     is_simple = patterns <= {Pattern.ELEMENTWISE, Pattern.RESHAPE, Pattern.MOVEMENT}
-    return is_simple and len(task.groups) < _MAX_COPIES // 2
+    return is_simple and len(task.groups) < _copies_per_kernel(task) // 2
 
 
 def _power_of_two(least: int) -> int:
@@ -99,8 +103,9 @@ def _emit(task: Task, block: ElementBlock) -> list[GpuKernel]:
             _serial_kernel(task, work) if isinstance(work, Serial) else element_kernel(task, work, block)
             for work in task.work
         ]
-    starts = range(0, len(task.nests), _MAX_COPIES)
-    return [_copy_kernel(task, task.nests[start : start + _MAX_COPIES], block.threads) for start in starts]
+    count = _copies_per_kernel(task)
+    starts = range(0, len(task.nests), count)
+    return [_copy_kernel(task, task.nests[start : start + count], block.threads) for start in starts]
 
 
 STEPS = Schedule(
