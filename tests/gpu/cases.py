@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import types
 import unittest.mock
 
 import numpy as np
