@@ -291,3 +291,18 @@ def test_a_past_that_does_not_fit_is_refused():
         model.run(decoder.feeds([np.zeros((1, 2, 2, 16), np.float32)] * 2, 1, [6], 6))
     with pytest.raises(weldnn.InputError, match="does not fit the cache"):
         model.run(decoder.feeds([np.zeros((1, 2, 5, 8), np.float32)] * 2, 1, [6], 6))
+
+
+def test_written_out_attention_over_no_keys_gives_zeros(backend):
+    m = Sketch(free=True)
+    queries, keys, values = m.input(2, "3", 8), m.input(2, 8, "5"), m.input(2, "5", 4)
+    m.output(m.MatMul(m.Softmax(m.MatMul(queries, keys)), values))
+    m.check(backend, feeds=[{keys: m.array(2, 8, 0), values: m.array(2, 0, 4)}])
+
+
+def test_statistics_of_a_norm_with_a_skip(backend):
+    m = Sketch(free=True)
+    x, skip = m.input("2", "3", 8), m.input("2", "3", 8)
+    m.output(*m.SkipLayerNormalization(x, skip, m.array(8), m.array(8), outputs=4, **MICROSOFT))
+    m.output(*m.SkipSimplifiedLayerNormalization(x, skip, m.array(8), outputs=4, **MICROSOFT))
+    m.check(backend)

@@ -17,10 +17,11 @@ from weldnn.expr import INT8, UINT8
 from weldnn.graph import Graph
 from weldnn.ops.control import Loop
 from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize, Saturating
-from weldnn.ops.reduction import Normalize
+from weldnn.ops.reduction import Normalize, Softmax
 from weldnn.passes.rewriting import has_function, has_named, has_operator
 from weldnn.passes.simplify import identities
 
@@ -102,6 +103,14 @@ def _needed_passes(
         from weldnn.passes.simplify.idioms import restore_idioms
 
         yield "idioms", restore_idioms
+    if (
+        "Attention" in fused_operators
+        and has(Softmax)
+        and has(MatMul, lambda node: node.inputs[1].value is None)
+    ):
+        from weldnn.passes.attention.recognition import recognise_attention
+
+        yield "attention", recognise_attention
     if has(Transpose):
         from weldnn.passes.layout.transposes import sink_transposes
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from weldnn.expr import FLOAT32
 from weldnn.formats.onnx import convolution, elementwise, matmul, quantized, recurrent, withdrawn
 from weldnn.formats.onnx.node import OnnxNode, converts
+from weldnn.formats.onnx.normalization import norm_statistics
 from weldnn.formats.onnx.standard import AttributeProto
 from weldnn.graph import Tensor, require
 from weldnn.ops.normalization import layer_norm
@@ -67,8 +68,10 @@ def skip_layer_norm(node: OnnxNode) -> list[Tensor | None]:
     summed = node.apply("add", _add_optional(node, node[0], 4 if centres else 3), node.widened(node[1]))
     shift, epsilon = node.optional(3) if centres else None, node.number("epsilon", 1e-12)
     result = layer_norm(node.graph, summed, node[2], shift, epsilon, (summed.rank - 1,), centres)
-    # Outputs 1 and 2 are statistics for training.
-    return [node.cast(result, node[0].dtype), None, None, node.cast(summed, node[0].dtype)]
+    statistics: Sequence[Tensor | None] = None, None
+    if node.has_output(1) or node.has_output(2):
+        statistics = norm_statistics(node, summed, (summed.rank - 1,), epsilon, centres)
+    return [node.cast(result, node[0].dtype), *statistics, node.cast(summed, node[0].dtype)]
 
 
 @converts("com.microsoft.FusedConv")

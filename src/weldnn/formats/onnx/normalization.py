@@ -71,9 +71,19 @@ def layer_norm(node: OnnxNode) -> list[Tensor]:
     # The statistics have the stash type.
     if not (node.has_output(1) or node.has_output(2)) or node.integer("stash_type", 1) != TensorProto.FLOAT:
         return [result]
+    return [result, *norm_statistics(node, source, axes, _epsilon(node))]
+
+
+def norm_statistics(
+    node: OnnxNode, source: Tensor, axes: tuple[int, ...], epsilon: float, centres: bool = True
+) -> list[Tensor]:
+    """The mean that a norm takes off, and the inverse of the deviation that it divides by."""
     mean, variance = _moments(node, source, axes)
-    inverse_deviation = node.apply("rsqrt", node.apply("add", variance, _epsilon(node)))
-    return [result, node.cast(mean, FLOAT32), node.cast(inverse_deviation, FLOAT32)]
+    if not centres:
+        mean = node.add(Broadcast(mean.shape), node.graph.constant(0, FLOAT32))
+        variance = node.add(Reduce("mean", axes), node.apply("square", node.widened(source)))
+    inverse_deviation = node.apply("rsqrt", node.apply("add", variance, epsilon))
+    return [node.cast(mean, FLOAT32), node.cast(inverse_deviation, FLOAT32)]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
