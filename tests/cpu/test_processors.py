@@ -24,7 +24,7 @@ class Cluster(NamedTuple):
 
 
 A53, A55 = 0x410FD034, 0x412FD050
-DOT, I8MM = {"dotprod"}, {"dotprod", "i8mm"}
+DOT, I8MM = {"dotprod"}, {"dotprod", "fp16fml", "i8mm"}
 RK3588 = [Cluster(4, A55, 414, 1800000, 32, 128), Cluster(4, 0x414FD0B0, 1024, 2400000, 64, 512)]
 # Each with its features, and then the target, L1 and L2 that it should get.
 BOARDS = {

@@ -16,6 +16,8 @@ from weldnn.expr import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType, Ex
 from weldnn.expr.arithmetic import Storage
 
 POINTER = DType("address", 8)
+# For the few intrinsics that take float16 as such.
+HALF = DType("half", 2)
 
 _INTEGER = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and", "or": "or", "xor": "xor"}
 _FLOAT = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -41,7 +43,9 @@ _INTRINSICS = {
 @functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats travel as their bits, so that no target needs a library call to move one."""
-    name = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1", POINTER: "ptr"}.get(dtype, f"i{dtype.bits}")
+    name = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1", POINTER: "ptr", HALF: "half"}.get(
+        dtype, f"i{dtype.bits}"
+    )
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
 

@@ -50,7 +50,7 @@ def compile_ahead(
             rounding=rounding,
             precision=precision,
             signed_activations=PROCESSORS[target].signed_activations,
-            stores_halves=CpuBackend.stores_halves,
+            stores_halves=PROCESSORS[target].multiplies_halves,
             fused_operators=CpuBackend.fused_operators,
         )
         _check_standalone(file.graph)

@@ -21,13 +21,13 @@ class CpuBackend(Backend):
     compiles_for_threads = False
     runs_loops = True
     appends_in_place = True
-    stores_halves = False
     fused_operators = ("Attention", "WeightOnlyMatMul")
 
     def __init__(self, options: Options, variant: str = "") -> None:
         super().__init__(options, variant)
         self.processor = host_processor()
         self.signed_activations = self.processor.signed_activations
+        self.stores_halves = self.processor.multiplies_halves
 
     @property
     def device(self) -> str:

@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         """x86 multiplies unsigned by signed bytes; most Arm cores only signed by signed."""
         return self.machine == "aarch64"
 
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether an instruction adds products of float16 to sums in float32."""
+        return "fp16fml" in self.features
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -37,7 +42,8 @@ _AVX512_VNNI = (*_AVX512, "avx512vnni")
 _AVX512_VBMI = (*_AVX512_VNNI, "avx512vbmi", "avx512vbmi2")
 _AMX = (*_AVX512_VBMI, "avx512bf16", "amx-tile", "amx-int8", "amx-bf16")
 _DOT = ("dotprod",)
-_I8MM = (*_DOT, "i8mm")
+_FP16 = (*_DOT, "fp16fml")
+_I8MM = (*_FP16, "i8mm")
 
 # For each machine, the best instruction set first. Particular cores follow.
 PROCESSORS = {
@@ -52,6 +58,7 @@ PROCESSORS = {
         Processor("avx2", "x86_64", _AVX2),
         Processor("x86-64", "x86_64", ()),
         Processor("neon-i8mm", "aarch64", _I8MM, tunings.CORTEX_A710),
+        Processor("neon-fp16", "aarch64", _FP16, tunings.CORTEX_A76),
         Processor("neon-dot", "aarch64", _DOT, tunings.CORTEX_A76),
         Processor("neon", "aarch64", (), tunings.CORTEX_A72),
         Processor("neoverse-v1", "aarch64", _I8MM, tunings.NEOVERSE_V1, 64 << 10, 1 << 20),

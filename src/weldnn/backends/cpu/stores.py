@@ -125,6 +125,8 @@ def _write_interleaved(writer: KernelWriter, buffer: Buffer, sets: list[list[_It
                 runs[-1] = before, its_start, its_length + length
                 continue
         runs.append((first, start, length))
+    if buffer.dtype.is_integer and not writer.isa.has_byte_subvectors:
+        ordered = writer.convert(ordered, buffer.dtype)
     for first, start, length in runs:
         value = writer.resize(ordered, length, start)
         value = writer.convert(value, buffer.dtype) if buffer.dtype.is_integer else value

@@ -275,6 +275,13 @@ class KernelWriter(LlvmWriter):
         else:
             self._masked("store", self.address(storage, start), value.dtype, lanes, value)
 
+    def resize(self, value: Value, lanes: int, start: int = 0) -> Value:
+        is_word = value.dtype in (INT8, UINT8) and lanes == 4 < value.lanes and start % 4 == 0
+        if is_word and value.lanes % 4 == 0 and not self.isa.has_byte_subvectors:
+            word = self.shuffle([self.reinterpret(value, INT32)], [start // 4])
+            return self.reinterpret(word, value.dtype)
+        return super().resize(value, lanes, start)
+
     def sealed(self, value: Value) -> Value:
         """An optimisation barrier: LLVM cannot look through it. Only a value of one register gets one."""
         if value.lanes * value.dtype.size != 4 * self.isa.lanes:

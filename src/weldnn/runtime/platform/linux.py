@@ -140,7 +140,9 @@ def cpu_features() -> set[str]:
         read.restype = ctypes.c_ulong
         # The auxiliary vector's entries 16 and 26 are the capabilities that all the cores share.
         return {
-            name for name, entry, bit in (("dotprod", 16, 20), ("i8mm", 26, 13)) if read(entry) >> bit & 1
+            name
+            for name, entry, bit in (("dotprod", 16, 20), ("fp16fml", 16, 23), ("i8mm", 26, 13))
+            if read(entry) >> bit & 1
         }
     listed = {flag.replace("_", "") for flag in _processor().get("flags", "").split()}
     # Under an emulator the list is the host's. NumPy asks the processor itself, but knows fewer features.

@@ -33,6 +33,8 @@ class InstructionSet(abc.ABC):
     # Whether a dot-product instruction can broadcast one lane itself, so that one load serves several steps.
     multiplies_by_lane = False
     has_funnel_shift = False
+    # Whether LLVM takes a few bytes out of a register at once, and not one by one.
+    has_byte_subvectors = True
     # Whether one instruction turns a vector of int64 into float32.
     converts_int64 = False
 
@@ -42,6 +44,8 @@ class InstructionSet(abc.ABC):
     # The fastest first. The last of the 8-bit ones takes any layer, and may be `word_kernel`.
     byte_kernels: list[Microkernel]
     bfloat_kernels: Sequence[Microkernel] = ()
+    # For activations and weights that are both float16.
+    half_kernels: Sequence[Microkernel] = ()
     # For signed bytes times the unsigned codes of packed weights, and the rows of their register tile.
     code_kernels: Sequence[Microkernel] = ()
     code_rows = 4

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Microkernel, Weights
+from weldnn.backends.cpu.isa.lanes import LaneMicrokernel
+from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, DotProduct, Weights
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import LlvmWriter
 from weldnn.expr import INT8, INT32, INT64, Expr
@@ -20,7 +21,7 @@ def _smmla(writer: LlvmWriter, accumulator: Value, activations: Value, weights: 
     return writer.intrinsic("aarch64.neon.smmla.v4i32.v16i8", INT32, 4, accumulator, activations, weights)
 
 
-class PairedMicrokernel(Microkernel):
+class PairedMicrokernel(LaneMicrokernel):
     """Inside the loop, each accumulator is a 2x2 block: two pixels by half of a vector's four channels."""
 
     def __init__(self, isa: InstructionSet) -> None:

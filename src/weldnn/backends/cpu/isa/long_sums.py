@@ -54,6 +54,9 @@ class LongSums(Microkernel):
         high = weights + 128 >> 8
         return [weights - (high << 8), high]
 
+    def most_pixels(self, vectors: int) -> int:
+        return self.words.most_pixels(vectors)
+
     def steps(self, length: Dim) -> Dim:
         return self.planes * self.words.steps(length)
 

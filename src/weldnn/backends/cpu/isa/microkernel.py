@@ -49,6 +49,11 @@ class DotProduct(NamedTuple):
     # How many machine instructions it takes. Each after the first needs a temporary register.
     instructions: int = 1
 
+    @property
+    def word(self) -> DType:
+        """The type that holds one step's activations."""
+        return INT32 if self.depth > 1 else self.activation
+
 
 class Activations(NamedTuple):
     """Each pixel has a contiguous segment of `steps` steps for each position in `segments`.
@@ -69,7 +74,7 @@ class Prefetch(NamedTuple):
 
     start: Expr
     stride: Dim
-    lines: int
+    lines: float
 
 
 class Weights(NamedTuple):
@@ -110,7 +115,7 @@ class Microkernel:
     def most_pixels(self, vectors: int) -> int:
         """How many pixels have room in the registers, beside these vectors of weights."""
         spare = self.isa.registers - vectors - (self.dot.instructions - 1)
-        return spare // (vectors + 1) if self.isa.multiplies_by_lane else (spare - 1) // vectors
+        return (spare - 1) // vectors
 
     def step_cycles(self, pixels: int, vectors: int) -> tuple[float, float]:
         """The cycles of one step when all is in L1, and its count of loads."""
@@ -158,7 +163,8 @@ class Microkernel:
             rows, stride = get(variables), activations.stride or dot.depth
             starts = [at + first * stride for at in offsets]
             broadcast = self._broadcaster(writer, activations.storage, starts, count, stride)
-            for number in range(count):
+
+            def read(number: int) -> list[Value]:
                 step = first + number
                 vectors = [
                     self._read(writer, weights, before + step, at)
@@ -170,7 +176,9 @@ class Microkernel:
                             writer.address(weights.ones, step * self.step_size), dot.weight, self.step_size
                         )
                     )
-                self._step(writer, rows, functools.partial(broadcast, number), vectors)
+                return vectors
+
+            self._steps(writer, rows, count, broadcast, read)
             if prefetch := weights.prefetch:
                 ahead = prefetch.start + (before + first) * prefetch.stride
                 for line in range(math.ceil(prefetch.lines * count)):
@@ -191,7 +199,10 @@ class Microkernel:
             if whole != 0:
                 with writer.summing_loop(whole, outer, block, levels=2) as (trip, inner):
                     emit_steps(inner, offsets, before, trip * unroll, unroll)
-            if whole * unroll != steps:
+            rest = as_expr(steps) - whole * unroll
+            if rest != 0 and rest.is_constant and self.isa.multiplies_by_lane:
+                emit_steps(outer, offsets, before, whole * unroll, int(rest))
+            elif rest != 0:
                 with writer.loop(steps, whole * unroll) as step:
                     emit_steps(outer, offsets, before, step, 1)
         return get(results)
@@ -203,9 +214,6 @@ class Microkernel:
         return writer.read(writer.address(weights.storage, offset), self.dot.weight, self.step_size)
 
     def _unrolling(self, steps: Dim) -> int:
-        if self.isa.multiplies_by_lane:
-            # One 16-byte load of each pixel serves this many steps.
-            return 16 // (self.dot.depth * self.dot.activation.size)
         # With few registers a step is short, and the loop's own instructions would be a fifth of it.
         return 4 if self.isa.registers < 32 and typical(steps) >= 16 else 1
 
@@ -213,24 +221,25 @@ class Microkernel:
         self, writer: LlvmWriter, storage: Storage, offsets: Sequence[Expr], count: int, stride: int
     ) -> Callable[[int, int], Value]:
         """A function of a step, out of `count`, and a pixel, which gives its activations in every lane."""
-        dot, lanes = self.dot, self.isa.lanes
-        word = INT32 if dot.depth > 1 else dot.activation
-
-        @functools.cache
-        def load(pixel: int, step: int, steps: int) -> Value:
-            return writer.read(writer.address(storage, offsets[pixel] + step * stride), word, steps)
+        dot = self.dot
 
         def broadcast(step: int, pixel: int) -> Value:
-            if self.isa.multiplies_by_lane and count > 1 and stride == dot.depth:
-                together = self._unrolling(count)
-                vector = writer.shuffle(
-                    [load(pixel, step - step % together, together)], [step % together] * lanes
-                )
-            else:
-                vector = writer.splat(load(pixel, step, 1), lanes)
-            return writer.reinterpret(vector, dot.activation)
+            word = writer.read(writer.address(storage, offsets[pixel] + step * stride), dot.word)
+            return writer.reinterpret(writer.splat(word, self.isa.lanes), dot.activation)
 
         return broadcast
+
+    def _steps(
+        self,
+        writer: LlvmWriter,
+        rows: list[list[Value]],
+        count: int,
+        broadcast: Callable[[int, int], Value],
+        read: Callable[[int], list[Value]],
+    ) -> None:
+        """Add `count` steps to `rows`. `read(step)` gives a step's vectors of weights."""
+        for number in range(count):
+            self._step(writer, rows, functools.partial(broadcast, number), read(number))
 
     def _step(
         self,

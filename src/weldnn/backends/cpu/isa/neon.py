@@ -1,4 +1,4 @@
-"""AArch64: plain NEON, and its dot product and matrix extensions."""
+"""AArch64: plain NEON, and its dot product, half-precision and matrix extensions."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from weldnn.backends.cpu.isa.base import FLOAT_DOT, InstructionSet
 from weldnn.backends.cpu.isa.i8mm import PairedMicrokernel
-from weldnn.backends.cpu.isa.microkernel import DotProduct, Microkernel
+from weldnn.backends.cpu.isa.lanes import LaneMicrokernel
+from weldnn.backends.cpu.isa.microkernel import DotProduct
 from weldnn.backends.cpu.processor import Processor
 from weldnn.codegen.base import Value
-from weldnn.codegen.llvm import LlvmWriter, suffix
-from weldnn.expr import INDEX, INT8, INT16, INT32, INT64, UINT8, DType
+from weldnn.codegen.llvm import HALF, LlvmModule, LlvmWriter, suffix
+from weldnn.expr import FLOAT16, FLOAT32, INDEX, INT8, INT16, INT32, INT64, UINT8, DType
 
 # With no other bit set, floats round to nearest.
 _FLUSH_TO_ZERO = 1 << 24
@@ -26,23 +27,37 @@ def _sdot(writer: LlvmWriter, accumulator: Value, activations: Value, weights: V
     return writer.intrinsic("aarch64.neon.sdot.v4i32.v16i8", INT32, 4, accumulator, weights, activations)
 
 
+def _fmlal(writer: LlvmWriter, accumulator: Value, activations: Value, weights: Value) -> Value:
+    """The product of two halves is exact in float32, so this gives the same bits as widening them first."""
+    halves = (writer.reinterpret(writer.resize(value, 8), HALF) for value in (weights, activations))
+    return writer.intrinsic("aarch64.neon.fmlal.v4f32.v8f16", FLOAT32, 4, accumulator, *halves)
+
+
 class Neon(InstructionSet):
     lanes = 4
     registers = 32
     register_class = "w"
     native = frozenset({"round", "floor", "round_to_integer", "float16"})
     multiplies_by_lane = True
+    has_byte_subvectors = False
 
     def __init__(self, processor: Processor) -> None:
         super().__init__(processor)
-        self.float_kernel = Microkernel(self, FLOAT_DOT)
-        self.word_kernel = Microkernel(self, DotProduct(INT16, INT16, INT32, 1, _smlal))
+        self.float_kernel = LaneMicrokernel(self, FLOAT_DOT)
+        self.word_kernel = LaneMicrokernel(self, DotProduct(INT16, INT16, INT32, 1, _smlal))
         self.byte_kernels = [self.word_kernel]
         if "dotprod" in processor.features:
-            self.byte_kernels = [Microkernel(self, DotProduct(INT8, INT8, INT32, 4, _sdot))]
+            self.byte_kernels = [LaneMicrokernel(self, DotProduct(INT8, INT8, INT32, 4, _sdot))]
+        if processor.multiplies_halves:
+            self.half_kernels = [LaneMicrokernel(self, DotProduct(FLOAT16, FLOAT16, FLOAT32, 1, _fmlal))]
         if "i8mm" in processor.features:
             self.byte_kernels.insert(0, PairedMicrokernel(self))
         self.code_kernels = [kernel for kernel in self.byte_kernels if kernel is not self.word_kernel]
+
+    def new_module(self) -> LlvmModule:
+        # A Cortex-A55 takes three times as long over a pair of vectors as over two single loads.
+        features = (*self.processor.features, *(["disable-ldp"] if self.tuning.is_in_order else []))
+        return LlvmModule(self.processor.machine, features, self.tuning.pipeline)
 
     def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:

@@ -27,7 +27,7 @@ class _Storing(Microkernel):
     """With stores between unrolled steps, LLVM runs out of x86's 16 registers and spills an accumulator."""
 
     def _unrolling(self, steps: Dim) -> int:
-        return super()._unrolling(steps) if self.isa.registers >= 32 else 1
+        return 1
 
 
 class HalfPanels(Panels):
@@ -71,11 +71,12 @@ class HalfPanels(Panels):
         # The rows that fill no tile come last, or are all that there is.
         if not self._may_be_many or len(initial) < self.tile.pixels:
             return kernel.multiply(writer, initial, activations, weights._replace(read=widen))
+        storing = kernel if kernel.isa.registers >= 32 else _Storing(kernel.isa, kernel.dot)
         is_many = as_expr(tiles) * self.tile.pixels > FEW_ROWS
         results = [[writer.local(FLOAT32, lanes) for _ in row] for row in initial]
         for is_taken, own_kernel, read in (
             (~is_many, kernel, widen),
-            (is_many & (tile < 1), _Storing(kernel.isa, kernel.dot), widen_and_keep),
+            (is_many & (tile < 1), storing, widen_and_keep),
             (is_many & (tile >= 1), kernel, read_kept),
         ):
             with writer.when(is_taken):

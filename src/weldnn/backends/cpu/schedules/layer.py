@@ -14,6 +14,7 @@ from weldnn.backends.cpu.isa.microkernel import Microkernel
 from weldnn.codegen.base import Value, Writer
 from weldnn.expr import (
     BFLOAT16,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     INT8,
@@ -84,7 +85,9 @@ class Layer(Contraction):
             return isa.float_kernel if self.source.dtype.is_float else isa.word_kernel
         if self.source.dtype.is_float:
             is_bfloat = self.weights.dtype is BFLOAT16 and not is_depthwise(self.node)
-            choices = [*(isa.bfloat_kernels if is_bfloat else ()), isa.float_kernel]
+            is_half = self.source.dtype is self.weights.dtype is FLOAT16
+            narrow = isa.bfloat_kernels if is_bfloat else isa.half_kernels if is_half else ()
+            choices = [*narrow, isa.float_kernel]
         else:
             choices = isa.byte_kernels
         return next(kernel for kernel in choices if kernel.takes(int(self.depth)))

@@ -130,10 +130,12 @@ class Prefetcher:
         weight_bytes = layer.matrix.size * dtype.size
         self._is_on = usual_tiles > 1 and weight_bytes >= writer.isa.processor.l1_bytes // 2
         line = CACHE_LINE // dtype.size
-        self._lines = math.ceil(size / (steps * max(usual_tiles // 2, 2)) / line)
+        # Where a step reads much less than a line, several steps share a prefetch.
+        sharing = 4 if writer.isa.multiplies_by_lane else 1
+        self._lines = math.ceil(sharing * size / (steps * max(usual_tiles // 2, 2)) / line) / sharing
         if self._is_on:
             weights_per_step = ceil_divide(size, steps * maximum(tiles, 1))
-            self._stride = writer.opaque(minimum(weights_per_step, self._lines * line))
+            self._stride = writer.opaque(minimum(weights_per_step, int(self._lines * line)))
 
     def for_tile(self, start: Expr, tile: Expr) -> Prefetch | None:
         """The part of the panel at `start` that the `tile`th tile prefetches."""

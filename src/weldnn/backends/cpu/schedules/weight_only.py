@@ -263,7 +263,7 @@ class WeightOnly:
             activations = Activations(
                 self.staged, lambda: [row * self.pitch + start for row in rows], (), steps
             )
-            unroll = max(codes.span // kernel.dot.depth, 0 if self.isa.multiplies_by_lane else min(steps, 8))
+            unroll = max(codes.span // kernel.dot.depth, min(steps, 8))
             sums = kernel.multiply(
                 writer, initial, activations, Weights(self.panel, 0, 0, 0, read=read, unroll=unroll)
             )

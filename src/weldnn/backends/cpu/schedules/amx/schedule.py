@@ -206,7 +206,7 @@ class TileMatmul:
                 )
             if prefetch:
                 ahead = prefetch.start + (number * trips + trip) * prefetch.stride
-                for line in range(prefetch.lines):
+                for line in range(math.ceil(prefetch.lines)):
                     writer.prefetch(weights, ahead + line * CACHE_LINE // dot.weight.size)
 
     def _store(self, writer: KernelWriter, buffer: Buffer, start: Expr, pitch: int, vectors: int) -> None:
