@@ -76,7 +76,8 @@ def _print_table(table: TextTable) -> None:
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
     """A bar, on a terminal only. Inside, call the result with the count that is done and the total."""
-    if not sys.stderr.isatty():
+    # While a bar is shown, `sys.stderr` is a stand-in for the terminal.
+    if not (_displays or sys.stderr.isatty()):
         yield lambda done, total: None
         return
     import rich.console

@@ -93,7 +93,11 @@ class FileSource(EncodedSource):
 
     def read(self, request: ReadRequest) -> ModelFile:
         open_external = functools.lru_cache(_OPEN_EXTERNAL_FILES)(self._external_bytes)
-        return super().read(dataclasses.replace(request, open_external=open_external))
+        try:
+            return super().read(dataclasses.replace(request, open_external=open_external))
+        finally:
+            # The files would otherwise stay open until the garbage collector finds the reader.
+            open_external.cache_clear()
 
     def external_digest(self, location: str) -> str | None:
         try:
