@@ -292,3 +292,10 @@ def test_time_grows_in_step_with_depth():
         return time.process_time() - start
 
     assert seconds(300) < 25 * seconds(30)
+
+
+@pytest.mark.parametrize("kind", ["minimum", "maximum"])
+@pytest.mark.parametrize(("shape", "steps"), [((1, 200, 128), 2), ((1, 1, 20000), 1), ((4000, 8), 1)])
+def test_threads_can_share_the_extreme_of_many_long_rows(draft, kind, shape, steps):
+    x = draft.add(Reduce(kind, tuple(range(len(shape)))), draft.input(*shape))
+    assert draft.output(x).check() == {f"reduce_{kind}": steps}

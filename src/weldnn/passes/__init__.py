@@ -21,7 +21,7 @@ from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Dequantize, Quantize, Saturating
-from weldnn.ops.reduction import Normalize, Softmax
+from weldnn.ops.reduction import Normalize, Reduce, Softmax
 from weldnn.passes.rewriting import has_function, has_named, has_operator
 from weldnn.passes.simplify import identities
 
@@ -133,6 +133,10 @@ def _needed_passes(
         from weldnn.passes.simplify.group_norm import split_group_norms
 
         yield "group norm", split_group_norms
+    if has(Reduce, lambda node: node.op.kind in ("minimum", "maximum") and len(node.op.axes) > 1):
+        from weldnn.passes.simplify.extremes import split_extremes
+
+        yield "extremes", split_extremes
     if has(Reshape | Concat) or (has(Saturating) and has_function(graph, "clip")):
         from weldnn.passes.simplify.epilogues import gather_epilogues
 
