@@ -43,7 +43,7 @@ class EmulatedUnit(MatrixUnit):
         with writer.loop(16) as row:
             writer.write(self.row(writer, tile, row), writer.splat(writer.literal(0, INT32), 16))
 
-    def load(self, writer, tile, start, stride, is_streamed):
+    def load(self, writer, tile, start, stride):
         rows, width = self.shapes[tile]
         with writer.loop(rows) as row:
             content = writer.read(writer.advance(start, writer(row * stride), UINT8), UINT8, width)

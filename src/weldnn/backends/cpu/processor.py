@@ -49,7 +49,7 @@ _I8MM = (*_FP16, "i8mm")
 PROCESSORS = {
     processor.name: processor
     for processor in (
-        Processor("amx", "x86_64", _AMX, l1_bytes=48 << 10, l2_bytes=2 << 20),
+        Processor("amx", "x86_64", _AMX, tunings.XEON, l1_bytes=48 << 10, l2_bytes=2 << 20),
         Processor("avx512-bf16", "x86_64", (*_AVX512_VBMI, "avx512bf16"), l2_bytes=1 << 20),
         Processor("avx512-vbmi", "x86_64", _AVX512_VBMI, l2_bytes=1 << 20),
         Processor("avx512-vnni", "x86_64", _AVX512_VNNI, l2_bytes=1 << 20),

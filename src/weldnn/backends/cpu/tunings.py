@@ -28,7 +28,21 @@ class Tuning(NamedTuple):
     # For weights, which are cold on every run: behind a prefetch, and when memory bandwidth is the limit.
     weight_cycles_per_byte: float = 0.015
     dram_cycles_per_byte: float = 0.13
+    # Starting a kernel on several threads, and waiting for its end.
+    shared_launch_cycles: int = 1200
+    # A module serves every thread count, so schedules are compared over these counts, with these weights.
+    thread_mix: tuple[tuple[int, float], ...] = ((1, 0.4), (2, 0.35), (4, 0.2), (16, 0.05))
 
+
+# A server has many cores, and each reaches the others and L3 only slowly. Measured on Emerald Rapids.
+XEON = Tuning(
+    l3_cycles_per_byte=0.16,
+    remote_cycles_per_byte=0.18,
+    weight_cycles_per_byte=0.03,
+    dram_cycles_per_byte=0.18,
+    shared_launch_cycles=8000,
+    thread_mix=((1, 0.35), (4, 0.35), (16, 0.3)),
+)
 
 # For Arm, the rates of instructions are those of LLVM's model of each pipeline. The costs of memory are
 # estimates: they grow from x86's as the paths to L2 and to the usual boards' memory narrow.

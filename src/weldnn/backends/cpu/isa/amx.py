@@ -36,10 +36,8 @@ class MatrixUnit:
     def zero(self, writer: LlvmWriter, tile: int) -> None:
         self._emit(writer, "tilezero", (tile,))
 
-    def load(self, writer: LlvmWriter, tile: int, start: Value, stride: Dim, is_streamed: bool) -> None:
-        """Streamed rows are the first to leave L1 again."""
-        name = "tileloaddt164" if is_streamed else "tileloadd64"
-        self._emit(writer, name, (tile,), start, writer(as_expr(stride)))
+    def load(self, writer: LlvmWriter, tile: int, start: Value, stride: Dim) -> None:
+        self._emit(writer, "tileloadd64", (tile,), start, writer(as_expr(stride)))
 
     def store(self, writer: LlvmWriter, tile: int, start: Value, stride: Dim) -> None:
         self._emit(writer, "tilestored64", (tile,), start, writer(as_expr(stride)))

@@ -9,6 +9,7 @@ from weldnn.backends.cpu.isa import InstructionSet, instruction_set
 from weldnn.backends.cpu.library.pool import PoolWriter, call_kernel, emit_split
 from weldnn.backends.cpu.library.structs import StructView, as_pointer
 from weldnn.backends.cpu.processor import baseline_processor
+from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import POINTER, Function, LlvmModule
@@ -122,7 +123,7 @@ class _Interpreter:
             writer.assign(self.status, first)
 
         def split() -> None:
-            fields = (operands.operand(place, registers) for place in range(5))
+            fields = (operands.operand(place, registers) for place in range(len(Workload._fields)))
             sizes = (writer.opaque(maximum(field, 0)) for field in fields)
             registers.set(result, emit_split(writer, self.threads, *sizes))
 

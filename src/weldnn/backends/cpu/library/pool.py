@@ -37,6 +37,7 @@ from weldnn.expr import (
     clamp,
     constant,
     equal,
+    maximum,
     minimum,
     select,
 )
@@ -51,6 +52,8 @@ _SPINS_BEFORE_YIELD = 2048
 _SPINS_BEFORE_STEALING = 64
 # Cutting a part into tasks may add this share to its time. Each task also costs so many cycles to claim.
 _TASK_OVERHEAD, _CLAIM_CYCLES, _MOST_TASKS = 0.01, 300.0, 8
+# Each further task down the rows reads the weights again, though mostly from a nearer cache.
+_REFETCH_SHARE = 0.1
 
 # Counts are packed into a word, this many bits each, the first lowest. A split has: row parts, column parts,
 # tasks of a part down the rows, and across the columns. An announcement has: parts, tasks of a part, the
@@ -70,8 +73,10 @@ def _unpack(writer: KernelWriter, word: Expr, count: int, least: int = 1) -> lis
 
 def emit_split(writer: KernelWriter, threads: Expr, rows: Expr, columns: Expr, *costs: Expr) -> Expr:
     """The best split of a `Workload` among at most `threads` threads, or 0 if one should do it all."""
-    parts = writer.opaque(clamp(costs[0] // workload.CYCLES_FOR_A_THREAD, 1, threads))
-    cycles, row_cut, column_cut = (cast(cost, FLOAT32) for cost in costs)
+    work = costs[0] + costs[-1]
+    useful = select(work < workload.CYCLES_TO_SHARE, 1, work // workload.CYCLES_FOR_A_THREAD)
+    parts = writer.opaque(clamp(useful, 1, threads))
+    _, row_cut, column_cut, fetch = real_costs = [cast(cost, FLOAT32) for cost in costs]
     best, shortest = writer.new_local(constant(0)), writer.new_local(constant(math.inf, FLOAT32))
     with writer.loop(minimum(parts, columns)) as fewer:
         across, down = fewer + 1, writer.opaque(clamp(parts // (fewer + 1), 1, rows))
@@ -79,7 +84,7 @@ def emit_split(writer: KernelWriter, threads: Expr, rows: Expr, columns: Expr, *
         row_share, column_share = (
             cast(a, FLOAT32) / cast(b, FLOAT32) for a, b in ((height, rows), (width, columns))
         )
-        time = workload.part_cycles(cycles, row_cut, column_cut, row_share, column_share)
+        time = workload.part_cycles(real_costs, row_share, column_share, maximum)
         with writer.when((time < writer.value_of(shortest)) & (rows > 0)):
             writer.assign(shortest, time)
             tall, wide = (
@@ -88,7 +93,10 @@ def emit_split(writer: KernelWriter, threads: Expr, rows: Expr, columns: Expr, *
                     1,
                     minimum(most, _MOST_TASKS),
                 )
-                for repeated, most in ((row_cut * column_share, height), (column_cut * row_share, width))
+                for repeated, most in (
+                    ((row_cut + fetch * _REFETCH_SHARE) * column_share, height),
+                    (column_cut * row_share, width),
+                )
             )
             split = _pack(down, across, select(tall >= wide, tall, 1), select(tall >= wide, 1, wide))
             writer.assign(best, select(equal(down * across, 1), 0, split))

@@ -40,7 +40,7 @@ def _schedule(
         name,
         refusal=lambda chain: next(filter(None, (refusal(each.node) for each in chain)), None),
         candidates=candidates,
-        cost=lambda _, candidate: candidate.workload.cost(),
+        cost=lambda chain, candidate: candidate.workload.cost(chain[0].isa.tuning),
         emit=lambda _, candidate: candidate.kernel(),
     )
 
@@ -59,9 +59,9 @@ def _matrix_unit_candidates(chain: Chain) -> list[Candidate]:
         or first.microkernel not in (*isa.byte_kernels, *isa.bfloat_kernels)
     ):
         return []
-    from weldnn.backends.cpu.schedules.amx.schedule import TileMatmul
+    from weldnn.backends.cpu.schedules.amx.schedule import candidates
 
-    return [TileMatmul(first)]
+    return [*candidates(first)]
 
 
 SCHEDULES = (

@@ -34,6 +34,11 @@ def traffic(isa: InstructionSet, size: Dim) -> Dim:
     return scaled(size, isa.tuning.l2_cycles_per_byte if fits_l2 else isa.tuning.l3_cycles_per_byte)
 
 
+def fetching(isa: InstructionSet, size: Dim) -> Dim:
+    """The cycles for one core to read so many bytes of weights, which the other layers have evicted."""
+    return scaled(size, isa.tuning.l3_cycles_per_byte)
+
+
 def aliases_in_l1(step_bytes: Dim) -> bool:
     """Whether the rows of a tile, this far apart, would evict each other from L1."""
     return step_bytes != 0 and step_bytes % _ALIASING_BYTES == 0

@@ -136,6 +136,7 @@ class BlockedMatmul:
             cycles=arithmetic + staging + memory + (batches - 1) * weights,
             row_cut_cycles=weights,
             column_cut_cycles=staging + costs.scaled(read, layer.isa.tuning.remote_cycles_per_byte / 2),
+            fetch_cycles=costs.fetching(layer.isa, self.weight_bytes) if self.panels else 0,
         )
 
     def kernel(self) -> ScheduledKernel:

@@ -164,6 +164,7 @@ class Pipeline:
             ),
             column_cut_cycles=staging
             + costs.scaled(read + written // 2, processor.tuning.remote_cycles_per_byte),
+            fetch_cycles=costs.fetching(self.isa, self.weight_bytes),
         )
 
     def kernel(self) -> ScheduledKernel:

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Repeated, ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import Loops, SerialLoop, plan_loops
-from weldnn.backends.cpu.workload import CYCLES_FOR_A_THREAD, Workload
+from weldnn.backends.cpu.workload import CYCLES_TO_SHARE, Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, symbol
 from weldnn.graph import HostOperator, Procedure, Tensor, typical
@@ -38,7 +38,7 @@ def _cycles(loop: Loops | SerialLoop) -> Dim:
 def _is_shared(loop: Loops | SerialLoop) -> bool:
     if isinstance(loop, SerialLoop):
         return any(map(_is_shared, loop.body))
-    return loop.shared_trips != 1 and typical(_cycles(loop)) >= 2 * CYCLES_FOR_A_THREAD
+    return loop.shared_trips != 1 and typical(_cycles(loop)) >= CYCLES_TO_SHARE
 
 
 def schedule(group: Group, later: collections.deque[Group], isa: InstructionSet) -> ScheduledKernel | None:

@@ -33,18 +33,25 @@ from weldnn.plan.memory import Buffer, Role
 
 # The tiles of sums, by half of the strip and by vector. Then those of the activations, and of the weights.
 _SUMS, _ACTIVATIONS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
-_PANEL_VECTORS = 4
+# The vectors of channels that a panel may have. Wide ones write whole rows, and narrow ones split finely.
+_PANEL_VECTORS = (8, 4, 2)
 # Cycles for each row of a tile that is loaded, and for each vector of sums on its way through memory.
-_LOAD_CYCLES, _SUM_CYCLES = 1.5, 4
+_LOAD_CYCLES, _SUM_CYCLES = 1.5, 7
+# Cycles for each row in each panel, to find its pixel and to start on its cache lines.
+_ROW_CYCLES = 4
 # Configuring the tiles and letting them go again.
 _SETUP_CYCLES = 500
-_DEFERS, _IN_PLACE, _STREAM, _L2_PART, _EVEN = True, True, "auto", 3, True
+
+
+def candidates(layer: Layer) -> list[TileMatmul]:
+    needed = max(typical(layer.channels) / layer.isa.lanes, 2)
+    return [TileMatmul(layer, vectors) for vectors in _PANEL_VECTORS if vectors < 2 * needed]
 
 
 class TileMatmul:
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, vectors: int) -> None:
         assert layer.isa.matrix_unit
-        self.layer, self.unit = layer, layer.isa.matrix_unit
+        self.layer, self.unit, self.vectors = layer, layer.isa.matrix_unit, vectors
         self.rows = rows = rows_of(layer)
         self.panels = panels = Panels(layer, rows.segments, rows.length, rows.count)
         # A tile of weights holds this many steps of the dot-product instruction. No segment needs padding.
@@ -52,13 +59,12 @@ class TileMatmul:
         # The rows of a tile. A multiplication takes a cycle for each, so they are spread evenly.
         self.height = MOST_ROWS
         if isinstance(rows.count, int):
-            if _EVEN:
-                self.height = math.ceil(rows.count / math.ceil(rows.count / (2 * MOST_ROWS)) / 2)
-            if isinstance(rows, MatrixRows) and rows.count >= 2 * self.height and _IN_PLACE:
+            self.height = math.ceil(rows.count / math.ceil(rows.count / (2 * MOST_ROWS)) / 2)
+            if isinstance(rows, MatrixRows) and rows.count >= 2 * self.height:
                 rows.read_in_place()
         self.strip = 2 * self.height
         self.strips = ceil_divide(rows.count, self.strip)
-        self.width = _PANEL_VECTORS * layer.isa.lanes
+        self.width = self.vectors * layer.isa.lanes
         self.block = self._choose_block()
         rows.reserve(self.block * self.strip)
         self.sums = Buffer(layer.dot.accumulator, 2 * self.strip * self.width, Role.SCRATCH)
@@ -69,7 +75,7 @@ class TileMatmul:
         """The strips in a block: a third of L1 if the weights stay there too, or else a third of L2."""
         processor, rows = self.layer.isa.processor, self.rows
         is_small = self.panels.bytes < processor.l1_bytes / 2 and rows.halo == 0
-        room = processor.l1_bytes / 3 if is_small else processor.l2_bytes / _L2_PART
+        room = processor.l1_bytes / 3 if is_small else processor.l2_bytes / 3
         strip_bytes = self.strip * max(rows.copied, rows.stride) * self.layer.dot.activation.size
         block = max(int(room / strip_bytes), 4)
         if isinstance(self.strips, int):
@@ -82,6 +88,8 @@ class TileMatmul:
         loads = _LOAD_CYCLES * (math.ceil(vectors / 2) * self.strip + vectors * self.tile_steps)
         step_cycles = max(loads, vectors * self.strip)
         strip_cycles = step_cycles * panels.steps / self.tile_steps + _SUM_CYCLES * vectors * self.strip
+        columns = math.ceil(panels.vectors / self.vectors)
+        strip_cycles += _ROW_CYCLES * columns * self.strip
         copy_rate = costs.LANE_BYTES_PER_CYCLE * layer.isa.lanes
         staging = rows.count * rows.copied * size // copy_rate
         halo = rows.halo * size // copy_rate
@@ -89,13 +97,14 @@ class TileMatmul:
         memory = costs.traffic(layer.isa, read + costs.tensor_bytes(layer.group.outputs))
         return Workload(
             rows=self.strips,
-            columns=math.ceil(panels.vectors / _PANEL_VECTORS),
+            columns=columns,
             cycles=self.strips * math.ceil(strip_cycles)
             + staging
             + self.strips // self.block * halo
             + memory,
             row_cut_cycles=int(panels.bytes * tuning.weight_cycles_per_byte) + _SETUP_CYCLES + halo,
             column_cut_cycles=staging + costs.scaled(read, tuning.remote_cycles_per_byte / 2),
+            fetch_cycles=costs.fetching(layer.isa, panels.bytes),
         )
 
     def kernel(self) -> ScheduledKernel:
@@ -123,8 +132,8 @@ class TileMatmul:
             with writer.loop(end, first) as strip:
                 self._multiply(writer, first, strip, panels.ones, [0], 0, None)
                 self._store(writer, self.row_sums, (strip - first) * self.strip * lanes, lanes, 1)
-        steps, panel_size = panels.steps // self.tile_steps, _PANEL_VECTORS * panels.vector_size
-        pairs, usual = math.ceil(_PANEL_VECTORS / 2), min(self.block, typical(self.strips))
+        steps, panel_size = panels.steps // self.tile_steps, self.vectors * panels.vector_size
+        pairs, usual = math.ceil(self.vectors / 2), min(self.block, typical(self.strips))
         prefetcher = Prefetcher(
             writer, layer, panels.dtype, panel_size, steps, (end - first) * pairs, usual * pairs
         )
@@ -142,11 +151,6 @@ class TileMatmul:
                         writer, self.sums, self._sums_of(strip) + vector * lanes, self.width, len(own)
                     )
 
-            if not _DEFERS:
-                with writer.loop(end, first) as strip:
-                    multiply(strip)
-                    self._emit_epilogue(writer, first, strip, channel, counts)
-                return
             with writer.loop(end + 1, first) as strip:
                 with writer.when(strip < end):
                     multiply(strip)
@@ -154,10 +158,10 @@ class TileMatmul:
                     before = writer.bind(writer(strip - 1), (0, max(end.high - 1, 0)))
                     self._emit_epilogue(writer, first, before, channel, counts)
 
-        for_channels(writer, layer.channels, _PANEL_VECTORS, emit_panel, (span[0], span[1]))
+        for_channels(writer, layer.channels, self.vectors, emit_panel, (span[0], span[1]))
 
     def _sums_of(self, strip: Expr) -> Expr:
-        return strip % 2 * self.strip * self.width * _DEFERS
+        return strip % 2 * self.strip * self.width
 
     def _multiply(
         self,
@@ -175,11 +179,6 @@ class TileMatmul:
         """
         unit, rows, dot, step_size = self.unit, self.rows, self.layer.dot, self.layer.microkernel.step_size
         trips = self.panels.segment_steps // self.tile_steps
-        # Whichever operand cannot stay in L1 should not push the other out.
-        fits = (
-            _PANEL_VECTORS * self.panels.vector_size * dot.weight.size <= writer.isa.processor.l1_bytes * 0.7
-        )
-        streams = {"auto": (False, not fits), "none": (False, False), "a": (fits, not fits)}[_STREAM]
         for half, vector in itertools.product(range(2), range(len(starts))):
             unit.zero(writer, _SUMS[half][vector])
         with contextlib.ExitStack() as loops:
@@ -193,14 +192,12 @@ class TileMatmul:
                     start = writer.address(
                         rows.storage, offset + half * self.height * rows.stride + step * dot.depth
                     )
-                    unit.load(
-                        writer, _ACTIVATIONS[half], start, rows.stride * dot.activation.size, streams[0]
-                    )
+                    unit.load(writer, _ACTIVATIONS[half], start, rows.stride * dot.activation.size)
                 if half == 0:
                     start = writer.address(
                         weights, (number * segment_stride + step) * step_size + starts[vector]
                     )
-                    unit.load(writer, _WEIGHTS[vector], start, ROW_BYTES, streams[1])
+                    unit.load(writer, _WEIGHTS[vector], start, ROW_BYTES)
                 unit.multiply(
                     writer, dot.activation, _SUMS[half][vector], _ACTIVATIONS[half], _WEIGHTS[vector]
                 )
