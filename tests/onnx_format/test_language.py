@@ -1,6 +1,8 @@
 """The operators of language models, against ONNX Runtime."""
 
 import collections
+import mmap
+import resource
 import tracemalloc
 
 import ml_dtypes
@@ -10,6 +12,7 @@ from support import assert_close, only_output, relative_error
 
 import weldnn
 from onnx_format.sketch import Sketch, session
+from weldnn.compat import onnxruntime as drop_in
 from weldnn.formats import read_model
 from weldnn.formats.request import ReadRequest
 from weldnn.passes import optimize
@@ -261,6 +264,59 @@ def test_group_query_attention(backend, options):
     decoder.check(backend, _STEPS)
     # Prompts that are padded on the right, in a buffer with room for more.
     decoder.check(backend, [(7, [7, 2], 7), (1, [8, 3], 8), (1, [9, 4], 9)], room=12)
+
+
+@pytest.mark.opencl_variation(capacity=[3])
+@pytest.mark.parametrize("capacity", [3, 5])
+def test_a_cache_that_holds_only_a_window(backend, capacity):
+    decoder = Decoder(do_rotary=1, extras=("bias",), local_window_size=3, sliding_window_cache=1)
+    model, judge = weldnn.load(decoder.m.data(), backends=[backend]), session(decoder.m.data())
+    alone = [(2, [2]), (1, [3]), (7, [10]), (1, [11]), (1, [12]), (2, [14])]
+    for steps in (alone, [(3, [3, 3]), *((1, [size, size - 1]) for size in range(4, 9))]):
+        past = theirs = [np.zeros((len(steps[0][1]), 2, capacity, 16), np.float32)] * 2
+        for count, lengths in steps:
+            feeds = decoder.feeds(past, count, lengths, max(lengths))
+            result, *past = model.run(feeds).values()
+            expected, *theirs = judge.run(None, feeds | dict(zip(decoder.past, theirs)))
+            for row, length in enumerate(lengths):
+                assert_close(result[row, :length], expected[row, :length])
+                assert_close(past[0][row, :, : min(length, 3)], theirs[0][row, :, : min(length, 3)])
+
+
+def test_a_window_of_a_cache_may_start_empty():
+    decoder = Decoder(local_window_size=3, sliding_window_cache=1)
+    model, judge = weldnn.load(decoder.m.data()), session(decoder.m.data())
+    empty, zeros = (np.zeros((1, 2, size, 16), np.float32) for size in (0, 3))
+    feeds = decoder.feeds([empty] * 2, 4, [4], 4)
+    for pair in zip(model.run(feeds).values(), judge.run(None, feeds | dict.fromkeys(decoder.past, zeros))):
+        assert_close(*pair)
+    with pytest.raises(weldnn.InputError, match="shorter than the window"):
+        model.run(decoder.feeds([empty] * 2, 1, [5], 5))
+
+
+def test_a_binding_with_one_buffer_for_past_and_present_appends_in_place():
+    decoder = Decoder(do_rotary=1)
+    ours, judge = drop_in.InferenceSession(decoder.m.data()), session(decoder.m.data())
+    # The system gives these buffers a page only when it is touched, so a copy would show in the faults.
+    room = 1 << 20
+    buffers = (np.frombuffer(mmap.mmap(-1, room * 128), np.float32).reshape(1, 2, room, 16) for _ in range(2))
+    caches = [*map(drop_in.OrtValue.ortvalue_from_numpy, buffers)]
+    binding, past = ours.io_binding(), [np.zeros((1, 2, 0, 16), np.float32)] * 2
+    for step in _STEPS:
+        feeds = decoder.feeds(past, *step)
+        expected, *past = judge.run(None, feeds)
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(decoder.m.outputs[0])
+        for name, output, cache in zip(decoder.past, decoder.m.outputs[1:], caches):
+            binding.bind_ortvalue_input(name, cache)
+            binding.bind_ortvalue_output(output, cache)
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        ours.run_with_iobinding(binding)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < room * 128 // mmap.PAGESIZE // 4
+        assert_close(binding.get_outputs()[0].numpy(), expected)
+        for cache, present in zip(caches, past):
+            assert_close(cache.numpy()[:, :, : step[2]], present)
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -70,8 +70,7 @@ def _present(node: OnnxNode, past: Tensor | None, new: Tensor, starts: Tensor, t
 
 @converts("com.microsoft.GroupQueryAttention")
 def group_query_attention(node: OnnxNode) -> list[Tensor | None]:
-    for name in ("sliding_window_cache", "kv_cache_bit_width"):
-        node.enumerated(name, 0)
+    node.enumerated("kv_cache_bit_width", 0)
     for name in ("k_quant_type", "v_quant_type"):
         node.choice(name, "NONE")
     graph, total = node.graph, node.size(node[6])
@@ -82,11 +81,6 @@ def group_query_attention(node: OnnxNode) -> list[Tensor | None]:
     added = node.optional(16) or graph.literal([count], INT32)
     starts = node.apply("maximum", node.apply("subtract", lengths, added), 0)
     queries, keys, values = _new_heads(node, starts, total)
-    # A layer that shares another's cache has no keys of its own.
-    keys, values = (
-        past if past and new.shape[2] == 0 else _present(node, past, new, starts, total)
-        for past, new in ((node.optional(3), keys), (node.optional(4), values))
-    )
     window, is_causal = node.integer("local_window_size", -1), node.flag("causal", True)
     require(window == -1 or (window > 0 and is_causal), f"local_window_size is {window}")
     layer = Attention(
@@ -100,9 +94,21 @@ def group_query_attention(node: OnnxNode) -> list[Tensor | None]:
     )
     is_smooth = node.enumerated("smooth_softmax", -1, 0, 1) == 1
     sinks = node.optional(11) or (graph.constant(0, FLOAT32) if is_smooth else None)
+    step = (None, "masked", "probabilities")[node.enumerated("qk_output", 0, 1, 2)]
+    if node.flag("sliding_window_cache"):
+        from weldnn.formats.onnx.window_cache import attend_in_window
+
+        if step:
+            raise UnsupportedModelError("the scores of attention with a sliding_window_cache")
+        result, *present = attend_in_window(node, layer, (queries, keys, values), starts, lengths, sinks)
+        return [as_rows(node, result), *present]
+    # A layer that shares another's cache has no keys of its own.
+    keys, values = (
+        past if past and new.shape[2] == 0 else _present(node, past, new, starts, total)
+        for past, new in ((node.optional(3), keys), (node.optional(4), values))
+    )
     bias = node.optional(10) and _bias_for(node, keys.shape[2])
     others = ("lengths", lengths), ("starts", starts), ("bias", bias), ("sinks", sinks)
-    step = (None, "masked", "probabilities")[node.enumerated("qk_output", 0, 1, 2)]
     result, scores = attended(node, layer, (queries, keys, values), others, step)
     if scores and step == "masked":
         # The scores of the keys that a query does not see are given as zeros.
