@@ -43,6 +43,21 @@ def test_a_branch_on_data_runs_either_way(backend):
     m.check(backend, feeds=[{x: m.array(4, 6) + shift} for shift in (2, 20, -2)])
 
 
+def test_a_branch_does_not_compute_results_that_nobody_asks_for(backend):
+    m = Sketch(free=True)
+    x, flag = m.input("5", 6), m.input(dtype=bool, value=True)
+    _, sized, wanted = m.If(
+        flag,
+        then_branch=subgraph(lambda b: [b.Sin(x), b.Concat(x, x, axis=0), b.Exp(b.Slice(x, [1], [3]))]),
+        else_branch=subgraph(lambda b: [b.Sin(b.Concat(x, x, axis=0)), b.Neg(x), b.Abs(x)]),
+        outputs=3,
+    )
+    model = m.output(wanted, m.Shape(sized)).check(backend, feeds=[{flag: np.array(False)}])
+    assert backend != "cpu" or {"exp", "sin"} & {name for each in model.plan for name in each.operators} == {
+        "exp"
+    }
+
+
 def test_a_branch_on_a_setting_or_a_shape_is_inlined(backend):
     m = Sketch(free=True)
     x, rate = m.input("3", 4), m.input(dtype=np.int64, value=16000)

@@ -15,7 +15,7 @@ from weldnn import settings
 from weldnn.errors import WeldError
 from weldnn.expr import INT8, UINT8
 from weldnn.graph import Graph
-from weldnn.ops.control import Loop
+from weldnn.ops.control import If, Loop
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
 from weldnn.ops.movement import Concat, Reshape, Slice, Transpose
@@ -84,6 +84,10 @@ def _needed_passes(
         from weldnn.passes.attention.expansion import expand_attention
 
         yield "attention as matmuls", expand_attention
+    if has(If, lambda node: not all(result.consumers for result in node.outputs)):
+        from weldnn.passes.simplify.branches import drop_unused_results
+
+        yield "unused results", drop_unused_results
     if has(Loop):
         from weldnn.passes.simplify.loops import hoist
 
