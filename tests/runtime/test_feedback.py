@@ -288,6 +288,7 @@ def test_a_merged_decoder_keeps_what_its_later_runs_do_not_give(backend):
         total += x
         y = model.run({"x": x, "heard": heard, "has_past": [step > 0]})["y"]
         assert_close(y, x + total if step else -x)
+    assert any("CacheUpdate" in kernel.operators for kernel in model.plan) == (backend == "cpu")
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ def _compile(
         from weldnn.compiler.feedback import feedback_records, matching_pairs
 
         pairs = matching_pairs(source.describe(dataclasses.replace(request, outputs=None)), options.feedback)
+        # A cache can be appended to in place only outside a branch.
+        request = dataclasses.replace(request, decides_flags=next(iter(backends.values())).appends_in_place)
         if request.outputs is not None:
             own = [name for name in pairs if name not in (*request.outputs, *map(str, request.extra_outputs))]
             request = dataclasses.replace(request, outputs=(*request.outputs, *own))

@@ -43,6 +43,8 @@ class ReadRequest:
     keeps_loops: bool = False
     # Whether the backend multiplies by weights that stay packed.
     keeps_packed: bool = True
+    # Whether an `If` on a bool among the inputs gets a program for each side, rather than one with a branch.
+    decides_flags: bool = False
 
     def chosen_outputs(self, names: Collection[str]) -> list[str]:
         """The wanted ones among the names of the file's outputs, in the order in which to give them."""

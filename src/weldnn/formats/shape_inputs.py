@@ -58,7 +58,8 @@ def _is_shape_arithmetic(tensor: Tensor) -> bool:
 class ShapeInputs:
     """Follows the settings of one model's nodes back to where they come from."""
 
-    def __init__(self) -> None:
+    def __init__(self, decides_flags: bool = False) -> None:
+        self._decides_flags = decides_flags
         self._inputs: set[Tensor] = set()
         # For a small tensor, a constant or a `Literal` with the same elements. Unknown ones are placeholders.
         self._traced: dict[Tensor, Tensor] = {}
@@ -126,7 +127,10 @@ class ShapeInputs:
             return None
         # A flag among the inputs, such as whether a decoder has a past yet, changes from run to run.
         is_flag = any(part.dtype is BOOL for part in self._traced_elements(condition)[0].variables)
-        return None if is_flag and not element.is_constant else decide(element)
+        if is_flag and not element.is_constant:
+            # The first run is usually the one without a past.
+            return decide(element, usual=False) if self._decides_flags else None
+        return decide(element)
 
     def _elements(self, tensor: Tensor) -> list[Expr]:
         """Each element, with free dimensions in place of the small inputs if nothing else decides it."""

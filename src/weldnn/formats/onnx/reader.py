@@ -32,6 +32,7 @@ from weldnn.formats.onnx.tensors import TensorStore, numpy_type, supported_type
 from weldnn.formats.onnx.values import Absent, AnyValue
 from weldnn.formats.onnx.wire import Skeleton
 from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
+from weldnn.formats.shape_inputs import ShapeInputs
 from weldnn.graph import Graph, Tensor, cases, require
 from weldnn.interface import Interface, TensorInfo, part_names
 
@@ -98,7 +99,8 @@ def read_onnx(data: ModelBytes, request: ReadRequest) -> ModelFile:
     functions = {
         (domain_of(function), function.name, function.overload): function for function in model.functions
     }
-    scope = OnnxScope(OnnxModel(store, functions, request.keeps_loops), graph, opsets_of(model))
+    shape_inputs = ShapeInputs(request.decides_flags)
+    scope = OnnxScope(OnnxModel(store, functions, request.keeps_loops), graph, opsets_of(model), shape_inputs)
     scope.model.check_size(model.graph.node)
     operator_counts = _operator_counts(model)
     # A function may use any operator. One of the standard's has no converter, so it loads all families too.
