@@ -120,7 +120,11 @@ OPENCL = Dialect(
 OPENCL_EXTENSIONS: dict[str, tuple[str, dict[str, str]]] = {
     "cl_khr_fp16": (
         "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n",
-        {"widen_half": "(float)as_half({0})", "narrow_half": "as_ushort(convert_half_rte({0}))"},
+        {
+            "widen_half": "(float)as_half({0})",
+            "narrow_half": "as_ushort(convert_half_rte({0}))",
+            "multiply_add_halves": "as_int(mad(as_half2({0}), as_half2({1}), as_half2({2})))",
+        },
     ),
     "cl_khr_integer_dot_product": (
         # Compilers declare the packed form only in the language versions that they offer it in.

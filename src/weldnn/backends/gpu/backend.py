@@ -38,10 +38,13 @@ class GpuBackend(Backend):
         self.driver.check_process()
         if self.driver.refusal:
             raise DeviceError(f"{self.device} {self.driver.refusal}")
+        own = self.driver.target
+        family = family or own.family
         self.target = dataclasses.replace(
-            self.driver.target,
-            family=family or self.driver.target.family,
+            own,
+            family=family,
             reduces_precision=options.precision != "float32",
+            multiplies_halves=own.multiplies_halves and options.precision == "float16" and family == "mobile",
         )
 
     @property

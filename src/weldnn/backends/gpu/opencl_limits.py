@@ -49,15 +49,15 @@ def _lacks_of(device: cl.Device, extensions: frozenset[str]) -> frozenset[str]:
 
 def target_of(device: cl.Device) -> GpuTarget:
     extensions, vendor = frozenset(device.extensions.split()), device.vendor.lower()
-    is_nvidia = _NVIDIA in extensions
-    is_desktop = (
-        is_gpu(device)
-        and device.local_mem_type == cl.device_local_mem_type.LOCAL
+    is_nvidia, is_adreno = _NVIDIA in extensions, vendor.startswith("qualcomm")
+    is_mobile_gpu = is_gpu(device) and vendor.startswith(_MOBILE_VENDORS)
+    has_local_memory = (
+        device.local_mem_type == cl.device_local_mem_type.LOCAL
         and device.local_mem_size >= _USEFUL_LOCAL_BYTES
-        and not vendor.startswith(_MOBILE_VENDORS)
     )
+    is_desktop = is_gpu(device) and has_local_memory and not is_mobile_gpu
+    halves = device.half_fp_config if "cl_khr_fp16" in extensions and not is_nvidia else 0
     version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv if is_nvidia else 0
-    prefers_images = vendor.startswith("qualcomm") and device.image_support
     # NVIDIA's compiler fits a kernel to its work-group. Others' limits hold only for small kernels.
     threads = 1024 if is_nvidia else 256 if is_desktop else 128
     return GpuTarget(
@@ -68,11 +68,13 @@ def target_of(device: cl.Device) -> GpuTarget:
         local_bytes=max(min(device.local_mem_size, 48 * 1024) - SPARE_LOCAL_BYTES, 0),
         architecture=version,
         extensions=extensions,
-        image_pixels=device.image_max_buffer_size if prefers_images else 0,
+        image_pixels=device.image_max_buffer_size if is_adreno and device.image_support else 0,
         # NVIDIA's driver allocates more than it promises.
         allocation_bytes=UNLIMITED if is_nvidia else device.max_mem_alloc_size,
         parameter_bytes=device.max_parameter_size,
         is_cpu=not is_gpu(device),
         flushes_denormals=not device.single_fp_config & cl.device_fp_config.DENORM,
+        multiplies_halves=bool(halves & cl.device_fp_config.ROUND_TO_NEAREST),
+        hardware="adreno" if is_adreno else "mali" if is_mobile_gpu else "desktop",
         lacks=_lacks_of(device, extensions),
     )

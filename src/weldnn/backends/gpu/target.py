@@ -38,6 +38,10 @@ class GpuTarget:
     flushes_denormals: bool = False
     # Whether the user asked for float16 or bfloat16.
     reduces_precision: bool = False
+    # Whether dense layers multiply in half precision. In a driver's own target, whether they could.
+    multiplies_halves: bool = False
+    # Whose constants the cost model takes: a key of `costs.HARDWARE`.
+    hardware: str = "desktop"
     # What the device does not have or gets wrong, so that kernels must do without it:
     # - the keys of `dialects.OPENCL_WORKAROUNDS`;
     # - "exact_division", for correctly rounded division and square root;

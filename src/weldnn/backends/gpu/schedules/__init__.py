@@ -74,7 +74,7 @@ def _is_faster_together(task: Task) -> bool:
     apart = sum(ranked(task.over([group]))[0].cost for group in task.groups[:2])
     middle = task.groups[0].outputs[0]
     traffic = 2 * typical(middle.type.size) * middle.dtype.size / task.target.compute_units
-    apart += traffic / costs.MEMORY_BYTES_PER_CYCLE
+    apart += traffic / task.hardware.memory_bytes_per_cycle
     return best.cost <= apart + _SAVED_LAUNCHES[len(task.groups)] * costs.LAUNCH_CYCLES[task.target.language]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import xxhash
 
+from weldnn.backends.gpu.schedules.costs import Hardware, hardware_of
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.codegen.c import GpuConstant, Packer
 from weldnn.codegen.dialects import CUDA, OPENCL, OPENCL_EXTENSIONS, OPENCL_WORKAROUNDS, Dialect
@@ -45,6 +46,10 @@ class Task:
         if analysis not in self._derived:
             self._derived[analysis] = analysis(self)
         return self._derived[analysis]
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.target)
 
     @functools.cached_property
     def work(self) -> list[Work]:

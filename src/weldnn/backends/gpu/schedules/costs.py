@@ -1,20 +1,91 @@
-"""A rough model of a kernel's time, which ranks candidates. The hardware's figures are NVIDIA's."""
+"""A rough model of a kernel's time, which ranks candidates."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from weldnn.backends.gpu.target import GpuTarget
 from weldnn.plan.groups import Group
 
-WARP_THREADS, CACHE_LINE_BYTES = 32, 128
-# What one compute unit holds at once, and how many of its warps issue an instruction in each cycle.
-UNIT_REGISTERS, _UNIT_WARPS, _UNIT_WORK_GROUPS, _UNIT_LOCAL_BYTES, _ISSUING_WARPS = 65536, 64, 32, 2**17, 4
-# One compute unit's share of the bandwidth.
-L2_BYTES_PER_CYCLE, MEMORY_BYTES_PER_CYCLE = 40, 12
+
+class Hardware(NamedTuple):
+    """One compute unit of a kind of GPU."""
+
+    warp_threads: int
+    cache_line_bytes: int
+    # What it holds at once. Registers have 32 bits.
+    registers: int
+    warps: int
+    work_groups: int
+    local_bytes: int
+    # The most that one thread has, and how many of them may be accumulators before the rest spill.
+    thread_registers: int
+    thread_accumulators: int
+    # How many of its warps issue an instruction in each cycle.
+    issuing_warps: int
+    # Its share of the bandwidth.
+    l2_bytes_per_cycle: float
+    memory_bytes_per_cycle: float
+    # For a warp to issue a load of 16 bytes a thread, and to get the result.
+    load_issue_cycles: float
+    load_latency_cycles: int
+
+
+HARDWARE = {
+    # NVIDIA's, fitted to an H100.
+    "desktop": Hardware(
+        warp_threads=32,
+        cache_line_bytes=128,
+        registers=65536,
+        warps=64,
+        work_groups=32,
+        local_bytes=2**17,
+        thread_registers=255,
+        thread_accumulators=128,
+        issuing_warps=4,
+        l2_bytes_per_cycle=40,
+        memory_bytes_per_cycle=12,
+        load_issue_cycles=3,
+        load_latency_cycles=400,
+    ),
+    # Estimates that no device has checked. Warps are narrow and registers few, so tiles are 4 by 4.
+    # Mobile GPUs other than Adreno get these too.
+    "mali": Hardware(
+        warp_threads=16,
+        cache_line_bytes=64,
+        registers=32768,
+        warps=64,
+        work_groups=32,
+        local_bytes=2**15,
+        thread_registers=64,
+        thread_accumulators=16,
+        issuing_warps=2,
+        l2_bytes_per_cycle=16,
+        memory_bytes_per_cycle=4,
+        load_issue_cycles=4,
+        load_latency_cycles=150,
+    ),
+    # Estimates too: a few large units with wide warps.
+    "adreno": Hardware(
+        warp_threads=64,
+        cache_line_bytes=64,
+        registers=65536,
+        warps=32,
+        work_groups=16,
+        local_bytes=2**15,
+        thread_registers=128,
+        thread_accumulators=32,
+        issuing_warps=2,
+        l2_bytes_per_cycle=32,
+        memory_bytes_per_cycle=12,
+        load_issue_cycles=16,
+        load_latency_cycles=200,
+    ),
+}
 LAUNCH_CYCLES = {"cuda": 2500, "opencl": 6000}
-_LOAD_ISSUE_CYCLES, _LOAD_LATENCY_CYCLES, _BARRIER_CYCLES, _WORK_GROUP_START_CYCLES = 3, 400, 60, 15
+_BARRIER_CYCLES, _WORK_GROUP_START_CYCLES = 60, 15
 # Arithmetic, loads and L2 traffic overlap. This share of the two that take less time is not hidden.
 _UNHIDDEN_SHARE = 0.25
 # To find a thread's position, to store one output, and for each node of the epilogue on one output.
@@ -46,17 +117,22 @@ def epilogue_instructions(group: Group) -> int:
     return _STORE_INSTRUCTIONS + _EPILOGUE_NODE_INSTRUCTIONS * len(group.epilogue)
 
 
+def hardware_of(target: GpuTarget) -> Hardware:
+    return HARDWARE[target.hardware]
+
+
 def cycles(target: GpuTarget, usage: KernelUsage) -> float:
     """The time of the busiest compute unit. It runs its queue of work-groups in waves of as many as fit."""
-    warps = math.ceil(usage.threads / WARP_THREADS)
+    unit = hardware_of(target)
+    warps = math.ceil(usage.threads / unit.warp_threads)
     queued = math.ceil(usage.work_groups / target.compute_units)
-    resident = UNIT_REGISTERS // (usage.registers * warps * WARP_THREADS)
-    resident = min(resident, _UNIT_WARPS // warps, _UNIT_LOCAL_BYTES // (usage.local_bytes + 1))
-    waves = math.ceil(queued / max(min(resident, _UNIT_WORK_GROUPS), 1))
-    arithmetic = math.ceil(queued * warps / _ISSUING_WARPS) * usage.instructions
-    loading = queued * warps * (usage.loads * _LOAD_ISSUE_CYCLES + usage.cache_lines)
-    traffic = queued * usage.footprint / L2_BYTES_PER_CYCLE
-    latency = _LOAD_LATENCY_CYCLES * usage.stalls + _BARRIER_CYCLES * usage.barriers + usage.instructions
+    resident = unit.registers // (min(usage.registers, unit.thread_registers) * warps * unit.warp_threads)
+    resident = min(resident, unit.warps // warps, unit.local_bytes // (usage.local_bytes + 1))
+    waves = math.ceil(queued / max(min(resident, unit.work_groups), 1))
+    arithmetic = math.ceil(queued * warps / unit.issuing_warps) * usage.instructions
+    loading = queued * warps * (usage.loads * unit.load_issue_cycles + usage.cache_lines)
+    traffic = queued * usage.footprint / unit.l2_bytes_per_cycle
+    latency = unit.load_latency_cycles * usage.stalls + _BARRIER_CYCLES * usage.barriers + usage.instructions
     busiest = max(arithmetic, loading, traffic)
     unhidden = _UNHIDDEN_SHARE * (arithmetic + loading + traffic - busiest)
     return waves * latency + busiest + unhidden + _WORK_GROUP_START_CYCLES * queued

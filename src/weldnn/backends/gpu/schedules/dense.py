@@ -59,7 +59,8 @@ def shortest_tiles(gemm: ImplicitGemm) -> Iterator[GemmTile]:
         for rows, vectors, threads in itertools.product(*sizes):
             fits_rows = rows <= max(gemm.typical_rows // least.row_threads, least.rows)
             fits_columns = vectors * threads == least.column_threads or vectors * threads < 1.5 * all_vectors
-            if fits_rows and fits_columns:
+            fits_registers = 4 * rows * vectors <= gemm.task.hardware.thread_accumulators
+            if fits_rows and fits_columns and fits_registers:
                 yield from (GemmTile(rows, vectors, least.row_threads, threads, k, uses_mma) for k in splits)
 
 
@@ -103,7 +104,7 @@ def _emit(task: Task, tile: GemmTile) -> list[GpuKernel]:
 
     if isinstance(work_groups, int) and gemm.has_constant_weights and task.target.overlaps_launches:
         weights = gemm.packed_weights(tile.layout(gemm))
-        line = costs.CACHE_LINE_BYTES // weights.dtype.size
+        line = task.hardware.cache_line_bytes // weights.dtype.size
         first = (work_group * writer.threads + writer.thread) * line
         with writer.loop(weights.size, first, work_groups * writer.threads * line) as offset:
             writer.prefetch(weights, offset)

@@ -17,7 +17,6 @@ import math
 from collections.abc import Callable, Iterator
 
 from weldnn import expr
-from weldnn.backends.gpu.schedules import costs
 from weldnn.backends.gpu.schedules.base import GpuKernel, Task, clamped, store_inside, zero_padded
 from weldnn.backends.gpu.schedules.gemm import ImplicitGemm
 from weldnn.backends.gpu.schedules.patches import ConvolutionPair, Patch, PatchWriter, patch_grid, refuse_pair
@@ -177,7 +176,7 @@ def _candidates(task: Task) -> Iterator[Patch]:
 def _cost(task: Task, patch: Patch) -> float:
     pair = task.derived(ConvolutionPair)
     rows_per_image = math.prod(map(int, patch_grid(pair.typical_shape, patch)[1:]))
-    return pair.cost(patch) + rows_per_image * _hidden(task) * FLOAT32.size / costs.L2_BYTES_PER_CYCLE
+    return pair.cost(patch) + rows_per_image * _hidden(task) * FLOAT32.size / task.hardware.l2_bytes_per_cycle
 
 
 EXCITATION = Schedule("dense+depthwise+excitation", _refuse, _candidates, _cost, _emit)

@@ -64,6 +64,10 @@ class ImplicitGemm(Contraction):
         # Whether a dot-product instruction on four signed bytes, such as dp4a, can do the multiplying.
         self.uses_bytes = self.has_constant_weights and {source.dtype, weights.dtype} <= {INT8, UINT8}
         self.uses_halves = source.dtype is weights.dtype and source.dtype.is_float and source.dtype.size == 2
+        # Weights are mostly small, while the products of two activations might overflow a half.
+        is_float16 = self.uses_halves and source.dtype is expr.FLOAT16
+        self.multiplies_halves = task.target.multiplies_halves and is_float16 and self.has_constant_weights
+        self.multiplies_words = self.uses_bytes or self.multiplies_halves
         # TF32 is no coarser than the 16-bit weights that the user asked for, and keeps float32's range.
         is_mixed = source.dtype is expr.FLOAT32 and weights.dtype.size == 2
         self.uses_tf32 = task.target.reduces_precision and self.has_constant_weights and is_mixed

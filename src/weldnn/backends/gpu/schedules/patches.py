@@ -123,7 +123,7 @@ class ConvolutionPair:
             items = [item for item in _ITEMS if width % item[1] == 0 and self.shape[2] % item[1] == 0]
             for shortest in tiles:
                 count = math.ceil(pixels / shortest.height)
-                if costs.WARP_THREADS <= count * shortest.threads <= dense.MAX_THREADS:
+                if self.gemm.task.hardware.warp_threads <= count * shortest.threads <= dense.MAX_THREADS:
                     tile = shortest._replace(row_threads=count * shortest.row_threads)
                     if (key := (height, width, tile.width, tile.threads)) not in best_items:
                         best = min((Patch(height, width, *item, tile) for item in items), key=item_cost)

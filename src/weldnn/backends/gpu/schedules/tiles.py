@@ -9,6 +9,7 @@
     add the bias, run the epilogue, store
 
 Operands are not staged in local memory: they come straight from global memory, through the cache.
+Where the device multiplies halves, it sums short runs of k in half precision, and adds those up in float32.
 """
 
 from __future__ import annotations
@@ -25,7 +26,21 @@ from weldnn.backends.gpu.schedules.base import Clamped, clamped, clamped_vector,
 from weldnn.backends.gpu.schedules.gemm import ImplicitGemm, WeightLayout
 from weldnn.codegen.base import MATMUL_SUM_BLOCK, Value
 from weldnn.codegen.wide import WideWriter
-from weldnn.expr import BFLOAT16, FLOAT16, FLOAT32, INT32, Expr, constant, element_count, load, placeholder
+from weldnn.expr import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    UINT16,
+    Expr,
+    bitcast,
+    cast,
+    constant,
+    element_count,
+    load,
+    minimum,
+    placeholder,
+)
 from weldnn.graph import Index, ceil_divide, typical, unflatten
 from weldnn.plan.groups import Store
 from weldnn.plan.memory import Buffer, Role
@@ -44,6 +59,9 @@ _LOADS_IN_FLIGHT = 24
 _TRIP_INSTRUCTIONS, _PADDING_INSTRUCTIONS = 4, 5
 # Once: to find a row's position, and for an access to local memory. Then the registers that hold no operand.
 _ROW_INSTRUCTIONS, _EXCHANGE_INSTRUCTIONS, _BASE_REGISTERS = 8, 3, 20
+# How many terms of k a pair of half accumulators adds up before it is widened. More would be faster, but
+# less exact.
+_HALF_SUM_TERMS = 32
 # A dot product with this word adds up four bytes.
 _ONES = 0x01010101
 # A thread's accumulators by [row][column], and one chunk of an operand by [row or column][depth].
@@ -103,7 +121,7 @@ class GemmTile(NamedTuple):
     def layout(self, gemm: ImplicitGemm) -> WeightLayout:
         if self.uses_mma:
             return WeightLayout(self.chunk_size(gemm), True, 4, self.span(gemm) // 2, pair=2, lanes=4)
-        return WeightLayout(self.chunk_size(gemm), gemm.uses_bytes, self.column_threads)
+        return WeightLayout(self.chunk_size(gemm), gemm.multiplies_words, self.column_threads)
 
     def unrolling(self, trips: int) -> int:
         """The unroll factor for a loop of this many trips, which it cuts into parts of about equal length."""
@@ -179,7 +197,8 @@ class TileWriter:
         # For `needs_row_sums`: an extra column of ones gives each row's sum, twice with mma.sync.
         row_sums = [[writer.new_local(zero) for _ in range(2 if tile.uses_mma else 1)] for _ in self.rows]
         if is_unrolled:
-            self._accumulate(positions, chunks, accumulators, row_sums)
+            with self._half_sums(accumulators) as partial_sums:
+                self._accumulate(positions, chunks, partial_sums, row_sums)
         else:
             with self._chunk_loop(accumulators) as (chunk, partial_sums):
                 self._accumulate(positions, [chunk], partial_sums, row_sums)
@@ -211,12 +230,31 @@ class TileWriter:
         tap_unroll = max(tile.unrolling(expected * taps) // expected, 1)
         block, width = MATMUL_SUM_BLOCK // self.layout.chunk_size, len(self.columns)
         flat = [*itertools.chain(*accumulators)]
+        # Where the device multiplies halves, a run of several trips shares its sums in half precision.
+        length = _HALF_SUM_TERMS // self.layout.chunk_size if self.gemm.multiplies_halves else 1
+        runs, unroll = ceil_divide(trips, length), tile.unrolling(expected)
         with (
             writer.summing_loop(taps, flat, block, 1, unroll=tap_unroll) as (tap, outer),
-            writer.summing_loop(trips, outer, block, 2, unroll=tile.unrolling(expected)) as (trip, inner),
+            writer.summing_loop(runs, outer, block, 2, unroll=math.ceil(unroll / length)) as (run, inner),
         ):
             rows = [list(inner[start : start + width]) for start in range(0, len(inner), width)]
-            yield self._chunk(tap * per_tap + trip * tile.chunks_per_trip), rows
+            steps = minimum(trips - run * length, length) if length > 1 else 1
+            with self._half_sums(rows) as sums, writer.loop(steps, unroll=min(unroll, length)) as step:
+                yield self._chunk(tap * per_tap + (run * length + step) * tile.chunks_per_trip), sums
+
+    @contextlib.contextmanager
+    def _half_sums(self, accumulators: _Accumulators) -> Iterator[_Accumulators]:
+        """Accumulators for a run of k. With half arithmetic, words that sum its even and its odd terms."""
+        if not self.gemm.multiplies_halves:
+            yield accumulators
+            return
+        writer = self.writer
+        words = [[writer.new_local(constant(0, INT32)) for _ in row] for row in accumulators]
+        yield words
+        for accumulator, word in zip(itertools.chain(*accumulators), itertools.chain(*words)):
+            bits = writer.value_of(word)
+            even, odd = (cast(bitcast(cast(half, UINT16), FLOAT16), FLOAT32) for half in (bits, bits >> 16))
+            writer.add_to([accumulator], [even + odd])
 
     def _load_weights(self, chunk: Clamped) -> _Chunk:
         return [self.gemm.weight_chunk(self.site.batch, at, chunk, self.layout) for at in self.loaded_columns]
@@ -240,7 +278,9 @@ class TileWriter:
             # A chunk that is longer than the depth ends in zeros, which need no instructions.
             for column, accumulator in zip(right if row[depth] != 0 else (), row_accumulators):
                 pair = writer(row[depth]), writer(column[depth])
-                if as_words or dtype.is_float:
+                if self.gemm.multiplies_halves:
+                    result = writer.operation("multiply_add_halves", INT32, *pair, accumulator)
+                elif as_words or dtype.is_float:
                     name = "dot" if as_words else "multiply_add"
                     result = writer.operation(name, dtype, *pair, accumulator)
                 else:
@@ -303,6 +343,7 @@ class TileWriter:
 
 
 def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> costs.KernelUsage:
+    unit = gemm.task.hardware
     chunk, size, depth = tile.chunk_size(gemm), gemm.source.dtype.size, gemm.typical_depth
     trips = math.ceil(gemm.taps * math.ceil(depth / chunk) / tile.chunks_per_trip)
     accumulators, loads, unrolling = tile.rows * tile.vectors * 4, tile.loads_per_trip, tile.unrolling(trips)
@@ -310,17 +351,18 @@ def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> costs.Ke
     if tile.uses_mma:
         multiplies = accumulators * chunk * size / 8
     else:
-        multiplies = accumulators * min(chunk, depth) / (2 if gemm.uses_bytes else 1)
+        multiplies = accumulators * min(chunk, depth) / (2 if gemm.multiplies_words else 1)
     # The outputs that a thread finishes, and its accesses to local memory for a split sum.
     outputs, is_split = math.ceil(accumulators / tile.split_k), tile.split_k > 1
     exchanges = accumulators / 4 + outputs * tile.split_k / (4 if outputs >= 2 else 1) if is_split else 0
     epilogue = outputs * costs.epilogue_instructions(gemm.group)
     setup = costs.SETUP_INSTRUCTIONS + _ROW_INSTRUCTIONS * tile.rows
     # A warp's access takes longer for each cache line that it touches, and each row of the tile has its own.
-    warp_rows = costs.WARP_THREADS / (4 if tile.uses_mma else min(tile.column_threads * tile.split_k, 32))
-    load_lines = min(warp_rows, tile.row_threads) * min(depth * size / costs.CACHE_LINE_BYTES, 1)
-    threads_per_line = min(tile.width / 4 if is_split else tile.column_threads, 8)
-    store_lines = outputs / 4 * costs.WARP_THREADS / threads_per_line
+    row_length = tile.column_threads * tile.split_k
+    warp_rows = unit.warp_threads / (4 if tile.uses_mma else min(row_length, unit.warp_threads))
+    load_lines = min(warp_rows, tile.row_threads) * min(depth * size / unit.cache_line_bytes, 1)
+    threads_per_line = min(tile.width / 4 if is_split else tile.column_threads, unit.cache_line_bytes // 16)
+    store_lines = outputs / 4 * unit.warp_threads / threads_per_line
     registers = _BASE_REGISTERS + accumulators + unrolling * loads * chunk * size // 4
     return costs.KernelUsage(
         work_groups=work_groups,
@@ -332,7 +374,7 @@ def tile_usage(gemm: ImplicitGemm, tile: GemmTile, work_groups: int) -> costs.Ke
         loads=trips * loads * max(chunk * size / 16, 0.5) + exchanges + outputs / 2,
         cache_lines=trips * tile.rows * load_lines + store_lines,
         stalls=math.ceil(trips / unrolling),
-        registers=min(registers, 255, costs.UNIT_REGISTERS // tile.threads),
+        registers=min(registers, unit.registers // tile.threads),
         barriers=1 if is_split else 0,
         local_bytes=tile.local_bytes(gemm),
         footprint=(min(tile.height, gemm.typical_rows) + tile.width * gemm.taps) * depth * size,
