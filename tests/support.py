@@ -27,7 +27,8 @@ QUANTIZED_CAP = 0.05
 def missing_reason(backend):
     """Why this machine cannot run a backend, or None if it can."""
     try:
-        open_backend(backend, Options())
+        # Asking a GPU for its target runs the self-test now, before a test mocks what that uses.
+        getattr(open_backend(backend, Options()), "target", None)
     except DeviceError as error:
         # Only a missing device is a reason to skip: a backend that does not import is broken.
         if isinstance(error.__cause__, ImportError):

@@ -23,6 +23,6 @@ def mock_device(monkeypatch, edit=lambda source: source, **answers):
             return super().build(edit(source))
 
     driver = Driver(opencl.find_devices()[0])
-    driver.sources = []
+    driver.sources, driver.is_tested = [], True
     monkeypatch.setattr(opencl, "open_driver", lambda number: driver)
     return driver

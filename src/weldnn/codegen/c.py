@@ -107,12 +107,13 @@ def _with_normal_epsilon(node: Expr) -> Expr:
 class CWriter(Writer):
     """Writes a kernel for a one-dimensional grid of work-groups, each of `threads` threads."""
 
-    native = frozenset(LIBRARY) | {"round_to_integer", "float16"}
-
     def __init__(self, dialect: Dialect, threads: int) -> None:
         super().__init__()
         self.dialect = dialect
         self.threads = threads
+        # Where the device's own function is wrong, the writer expands it into simpler primitives.
+        needs = LIBRARY | {"round_to_integer": "rint", "float16": "float16"}
+        self.native = frozenset(op for op, name in needs.items() if name not in dialect.lacks)
         self._uses_pairs = "int64" in dialect.lacks
         self._types = _TYPES | {INT64: pairs.PAIR} if self._uses_pairs else _TYPES
         self._has_loops = False

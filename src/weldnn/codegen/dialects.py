@@ -145,6 +145,8 @@ OPENCL_WORKAROUNDS: dict[str, tuple[str, dict[str, str]]] = {
     # `mad` is fused or not, whichever is faster. `fma` must be fused, even if that takes a routine.
     "fast_fma": ("", {"multiply_add": "mad({all})"}),
     "exact_mad": ("", {"multiply_add": "{0} * {1} + {2}"}),
+    # For a compiler that fuses a product into the next sum in spite of FP_CONTRACT.
+    "unfused_products": ("", {"multiply_floats": "as_float(as_int({0} * {1}) ^ " + _HIDDEN_ZERO + ")"}),
     # Mesa's compiler tries to undo the widening of integers, and gets it wrong in two ways. Where one branch
     # gives a widened byte and the other a constant, it narrows the constant to 16 bits and not 8. And it
     # takes `(long)x < 0` for false. An exclusive or with zero hides that a value was ever narrower.

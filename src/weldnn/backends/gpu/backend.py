@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
 from weldnn.backends.gpu.driver import Driver
 from weldnn.backends.gpu.executable import GpuExecutable
-from weldnn.backends.gpu.target import FAMILIES
+from weldnn.backends.gpu.target import FAMILIES, GpuTarget
 from weldnn.errors import DeviceError, InputError
 
 if TYPE_CHECKING:
+    from weldnn.backends.gpu.self_test import Verdict
     from weldnn.expr import Expr
     from weldnn.graph import Graph, Node
 
@@ -40,12 +42,26 @@ class GpuBackend(Backend):
             raise DeviceError(f"{self.device} {self.driver.refusal}")
         own = self.driver.target
         family = family or own.family
-        self.target = dataclasses.replace(
+        # The device by its own account. A warm start needs no more.
+        self._claimed = dataclasses.replace(
             own,
             family=family,
             reduces_precision=options.precision != "float32",
             multiplies_halves=own.multiplies_halves and options.precision == "float16" and family == "mobile",
         )
+
+    @functools.cached_property
+    def _verdict(self) -> Verdict | None:
+        if self.driver.is_tested:
+            return None
+        from weldnn.backends.gpu.self_test import verdict_on
+
+        return verdict_on(self.driver, self._claimed, self.identity)
+
+    @functools.cached_property
+    def target(self) -> GpuTarget:
+        """The device without what fails the self-test."""
+        return self._verdict.applied_to(self._claimed) if self._verdict else self._claimed
 
     @property
     def device(self) -> str:
@@ -53,14 +69,15 @@ class GpuBackend(Backend):
 
     @property
     def _device_and_driver(self) -> str:
-        return f"{self.target.language} {self.target.family} {self.device} {self.driver.version}"
+        return f"{self._claimed.language} {self._claimed.family} {self.device} {self.driver.version}"
 
     @property
     def identity(self) -> str:
         """One driver's limits and features can differ from process to process, with its settings."""
-        target = self.target
+        target = self._claimed
         limits = target.max_threads, target.local_bytes, target.pool_bytes, target.parameter_bytes
-        return f"{self._device_and_driver} {limits} {sorted(target.extensions)} {sorted(target.lacks)}"
+        features = target.multiplies_halves, sorted(target.extensions), sorted(target.lacks)
+        return f"{self._device_and_driver} {limits} {features}"
 
     def refusal(self, node: Node) -> str | None:
         from weldnn.graph.symbols import node_types
@@ -71,7 +88,7 @@ class GpuBackend(Backend):
         largest = max((tensor.value.nbytes for tensor in node.inputs if tensor.value is not None), default=0)
         if largest > (limit := self.target.allocation_bytes):
             return f"a constant has {largest} bytes, and the device's largest allocation is {limit}"
-        return None
+        return self._verdict.refusal(node, self._claimed) if self._verdict else None
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:
         from weldnn.backends.gpu import compiler, schedules

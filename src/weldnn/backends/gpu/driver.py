@@ -78,6 +78,8 @@ class Driver(abc.ABC):
     target: GpuTarget
     # Why no model can run on the device, as words that follow its name.
     refusal: str | None = None
+    # Whether weldnn's tests have passed on this driver, which then needs no self-test.
+    is_tested = True
 
     def __init__(self) -> None:
         self._process = os.getpid()

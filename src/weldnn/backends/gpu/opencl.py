@@ -6,6 +6,7 @@ import contextlib
 import ctypes.util
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ from weldnn.runtime import platform
 _VENDORS_FOLDER = "/etc/OpenCL/vendors"
 # The libraries of drivers that containers often bring without the file that registers them.
 _DRIVER_LIBRARIES = ("nvidia-opencl", "amdocl64", "mali", "RusticlOpenCL")
+# Besides NVIDIA's. Rusticl is left out, as it has another compiler behind it for each kind of GPU.
+_TESTED_DRIVERS = re.compile(r"PoCL 3\.1\b.*x86_64|Oclgrind 21\.10")
 # Mobile drivers start nothing until the queue is flushed.
 _KERNELS_PER_FLUSH = 16
 _TIMED_RUNS = 7
@@ -102,6 +105,9 @@ class OpenclDriver(Driver):
         self.version = f"{device.platform.version} {device.driver_version}"
         with self.active():
             self.target, self.refusal = target_of(device), refusal_of(device)
+            self.is_tested = self.target.is_nvidia or bool(
+                _TESTED_DRIVERS.search(f"{self.version} {device.version}")
+            )
             self.context = cl.Context([device])
             self._queue = cl.CommandQueue(self.context)
             self.shares_memory = bool(device.host_unified_memory)

@@ -45,7 +45,9 @@ class GpuTarget:
     # What the device does not have or gets wrong, so that kernels must do without it:
     # - the keys of `dialects.OPENCL_WORKAROUNDS`;
     # - "exact_division", for correctly rounded division and square root;
-    # - "long_loops", where a driver silently ends a thread's loops after some thousands of iterations.
+    # - "long_loops", where a driver silently ends a thread's loops after some thousands of iterations;
+    # - a function of the maths library, such as "exp", or "float16" for its conversions;
+    # - the name of a tuned schedule.
     lacks: frozenset[str] = frozenset()
 
     @property

@@ -45,7 +45,7 @@ def label(choice: Choice) -> str:
 
 
 def _tuned_for(task: Task) -> tuple[Schedule, ...]:
-    return tuple(each for each in TUNED if each.refusal(task) is None)
+    return tuple(each for each in TUNED if each.name not in task.target.lacks and each.refusal(task) is None)
 
 
 def ranked(task: Task) -> list[Choice]:
