@@ -266,7 +266,7 @@ def test_group_query_attention(backend, options):
     decoder.check(backend, [(7, [7, 2], 7), (1, [8, 3], 8), (1, [9, 4], 9)], room=12)
 
 
-@pytest.mark.opencl_variation(capacity=[3])
+@pytest.mark.opencl_variation(capacity=[3, 5])
 @pytest.mark.parametrize("capacity", [3, 5])
 def test_a_cache_that_holds_only_a_window(backend, capacity):
     decoder = Decoder(do_rotary=1, extras=("bias",), local_window_size=3, sliding_window_cache=1)
