@@ -124,8 +124,24 @@ def speak(chosen):
     return say
 
 
+def with_true_phases(path):
+    """Kokoro with PyTorch's atan2, for the judge. Rounding noise otherwise gives it pi or -pi at random."""
+    import onnx
+
+    model = onnx.load(path)
+    nodes = model.graph.node
+    greater = next(node for node in nodes if node.name == "/decoder/decoder/generator/Greater")
+    place = next(place for place, node in enumerate(nodes) if greater.input[0] in node.output)
+    # The first and the last of the 11 bins have no imaginary part.
+    mask = np.float32([0, *[1] * 9, 0])[:, None]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(mask, "mask"))
+    greater.op_type, nodes[place].output[0] = "GreaterOrEqual", "noisy"
+    nodes.insert(place + 1, onnx.helper.make_node("Mul", ["noisy", "mask"], greater.input[:1]))
+    return model.SerializeToString()
+
+
 def speak_phonemes(chosen):
-    """Kokoro speaks. On ONNX Runtime, rounding noise decides some phases, so only the loudness can agree."""
+    """Kokoro speaks. Phases drift apart, so the scores are the loudness over time."""
     import onnxruntime
 
     repository, voice = "onnx-community/Kokoro-82M-v1.0-ONNX", "voices/af_heart.bin"
@@ -141,12 +157,14 @@ def speak_phonemes(chosen):
         "style": styles[len(phonemes)],
         "speed": np.float32([1]),
     }
-    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", session_options(chosen.threads))
+    path, is_judge = folder / "onnx/model.onnx", "weldnn" not in onnxruntime.InferenceSession.__module__
+    session = onnxruntime.InferenceSession(
+        with_true_phases(path) if is_judge else path, session_options(chosen.threads)
+    )
 
     def say():
         (samples,) = session.run(None, feed)[0]
-        loudest_part = np.argmax([part.std() for part in np.array_split(samples, 10)])
-        return [len(samples), loudest_part], [samples.std()]
+        return [len(samples)], [part.std() for part in np.array_split(samples, 10)]
 
     return say
 
