@@ -173,11 +173,12 @@ class PackedCodes:
             return level - zero if self.uniform_zero is None else level
         return self.format.level(codes) - zero
 
-    def prefetch(self, writer: KernelWriter, panel: Expr, position: Expr) -> None:
-        """Ask for as many codes as the chunk at this position has, further on."""
-        ahead = self._start(panel, position) + _PREFETCH_BYTES
-        for line in range(0, self.chunk * self.width * self.format.bits // 8, CACHE_LINE):
-            writer.prefetch(self._codes, ahead + line)
+    def prefetch(self, writer: KernelWriter, panel: Expr, position: Expr, vector: int) -> None:
+        """Where a step starts on a cache line of codes, ask for a later one. A burst of requests would stall."""
+        start = self._start(panel, position, vector)
+        within = start % CACHE_LINE
+        if position % self.span == 0 and (within == 0 if within.is_constant else vector == 0):
+            writer.prefetch(self._codes, start + _PREFETCH_BYTES)
 
 
 def _narrowest(scales: np.ndarray) -> np.ndarray:

@@ -53,6 +53,8 @@ from weldnn.plan.memory import Buffer, Role
 
 # With this many rows of floats, unpacking a panel into memory pays.
 _ROWS_TO_UNPACK = 4
+# A block has room for this many rows of floats, even if they leave L2, since each block unpacks every panel.
+_ROWS_FOR_AN_UNPACKING = 192
 # Copying and rounding one vector of activations.
 _STAGING_CYCLES = 4
 
@@ -68,7 +70,8 @@ class WeightOnly:
         most = isa.code_rows if codes.is_integer else codes.kernel.most_pixels(codes.vectors)
         self.tile = min(most, self.rows) if isinstance(self.rows, int) else most
         tile_bytes = self.tile * self.depth * dot.activation.size
-        self.block = max(isa.processor.l2_bytes // 3 // tile_bytes, 2)
+        least = 2 if codes.is_integer else math.ceil(_ROWS_FOR_AN_UNPACKING / self.tile)
+        self.block = max(isa.processor.l2_bytes // 3 // tile_bytes, least)
         # A spare tile, as a last one may be shifted back, and spare blocks, which are rounded `lanes` at a
         # time.
         spare = isa.lanes * max(self.op.activation_block, 1)
@@ -249,11 +252,11 @@ class WeightOnly:
 
             def read(step: Expr, vector: int) -> Value:
                 position = start + step * kernel.dot.depth
+                codes.prefetch(writer, panel, position, vector)
                 if codes.is_integer:
                     return codes.bytes_at(writer, panel, position, vector)
                 return writer(codes.centred(writer, panel, position, vector, start))
 
-            codes.prefetch(writer, panel, start)
             corrections = [load(self.corrections, row * chunks + chunk) for row in rows]
             starts_corrected = codes.is_integer and self.has_one_zero
             initial = [
@@ -286,6 +289,7 @@ class WeightOnly:
             for position, vector in itertools.product(
                 (start + at for at in range(codes.span)), range(vectors)
             ):
+                codes.prefetch(writer, panel, position, vector)
                 value = codes.centred(writer, panel, position, vector, start) * codes.scale(
                     panel, start, vector
                 )
