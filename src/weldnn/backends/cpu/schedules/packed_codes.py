@@ -174,7 +174,10 @@ class PackedCodes:
         return self.format.level(codes) - zero
 
     def prefetch(self, writer: KernelWriter, panel: Expr, position: Expr, vector: int) -> None:
-        """Where a step starts on a cache line of codes, ask for a later one. A burst of requests would stall."""
+        """Where a step starts on a cache line of codes, ask for a later one.
+
+        A burst of requests would stall.
+        """
         start = self._start(panel, position, vector)
         within = start % CACHE_LINE
         if position % self.span == 0 and (within == 0 if within.is_constant else vector == 0):

@@ -19,8 +19,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from weldnn.backends.cpu.constants import is_constant
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.isa.microkernel import Activations, Weights
+from weldnn.backends.cpu.isa.microkernel import CACHE_LINE, Activations, Weights
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
@@ -44,7 +45,9 @@ from weldnn.expr import (
     maximum,
     minimum,
     multiply_add,
+    placeholder,
     positions,
+    walk,
 )
 from weldnn.graph import ceil_divide, unflatten
 from weldnn.ops.weight_only import WeightOnlyMatMul, step_factor, step_size, steps_of
@@ -204,6 +207,7 @@ class WeightOnly:
             def emit_tile(pixels: Pixels, is_unpacked: bool = False) -> None:
                 rows = [row - top for row in pixels.positions]
                 multiply = self._multiply_panel if is_unpacked else self._multiply_codes
+                self._prefetch_operands(writer, pixels, channel)
                 totals = multiply(writer, panel, rows, len(counts))
                 write_results(
                     writer,
@@ -238,6 +242,21 @@ class WeightOnly:
                     emit_tile(Pixels(row, row, 1))
 
         for_channels(writer, self.channels, self.codes.vectors, emit_panel, (span[0], span[1]))
+
+    def _prefetch_operands(self, writer: KernelWriter, pixels: Pixels, channel: Expr) -> None:
+        """Ask for what a tile's epilogue will read, such as a residual, so that it arrives meanwhile.
+
+        A panel reads so short a piece of each row that the core's own prefetcher does not follow it.
+        """
+        result = placeholder(FLOAT32)
+        for row in pixels.positions if pixels.count > 1 else ():
+            stores = self.group.stores((*unflatten(row, self.row_shape), channel), result)
+            for node in walk(*(store.value for store in stores)):
+                if node.op != "load" or is_constant(node.data):
+                    continue
+                if all(part is not result and part.op != "load" for part in walk(node.args[0])):
+                    for at in range(0, self.codes.width, CACHE_LINE // node.data.dtype.size):
+                        writer.prefetch(node.data, node.args[0] + at)
 
     def _multiply_codes(
         self, writer: KernelWriter, panel: Expr, rows: Sequence[Expr], vectors: int
