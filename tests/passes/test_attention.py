@@ -102,6 +102,17 @@ def test_heads_folded_into_the_batch_with_repeated_keys(free, shared):
     assert d.output(d.add(MatMul(), weights, values)).recognised().inputs[1].shape[1] == shared
 
 
+@pytest.mark.parametrize("free", [False, True])
+def test_grouped_heads_folded_into_the_queries(free):
+    d = Layer(free)
+    d.queries = d.reshape(d.queries, d.batch, 2, 2 * d.count, 8)
+    d.keys, d.values = d.input("2", 2, "7", 8), d.input("2", 2, "7", 6)
+    scores = d.reshape(d.products(), d.batch, 4, d.count, d.length)
+    scores = d.plus(d.where(d.less_equal(d.distances(), 0), scores, -math.inf), d.input("7"))
+    scores = d.plus(scores, d.input(4, 1, "7"))
+    d.finish(d.reshape(scores, d.batch, 2, 2 * d.count, d.length)).recognised()
+
+
 def test_keys_that_repeat_in_another_order_stay_repeated():
     d = Layer()
     d.keys, d.values = (d.add(Tile((1, 2, 1, 1)), d.input("2", 2, "7", 8)) for _ in range(2))
@@ -171,9 +182,11 @@ def test_a_mask_that_is_spread_over_the_queries_shrinks_to_one_row():
     assert limits(node) == (None, None, [("bias", 1)])
 
 
-@pytest.mark.parametrize("case", ["scores", "weights", "quantised", "columns"])
+@pytest.mark.parametrize("case", ["scores", "weights", "quantised", "columns", "values by column"])
 def test_what_stays_written_out(case):
-    d = Layer()
+    d = Layer(free=case != "values by column")
+    if case == "values by column":
+        d.values = d.transpose(d.input("2", 4, 6, "7"), 0, 1, 3, 2)
     if case == "quantised":
         d.keys = d.rounded(d.keys, 1 / 32, 0)
     scores = d.products()

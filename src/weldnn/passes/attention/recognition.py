@@ -29,6 +29,7 @@ from weldnn.passes.simplify.identities import simplify
 
 # A kernel holds blocks of whole queries in its cache. Longer ones are better served by plain matmuls.
 _LONGEST_HEAD = 512
+_FEW_QUERIES = 8
 # Bounds the search, which has a choice at each sum.
 _MOST_STEPS = 16
 
@@ -73,9 +74,11 @@ def _attention(graph: Graph, op: MatMul, node: Node) -> Tensor | None:
         return None
     start = _Scores(softmax.op.beta, shapes=(node.output.shape,))
     product, scores = next(_products(graph, operands(softmax)[0], start), (None, start))
-    if product is None or not _suits_the_kernel([*operands(product), node.inputs[1]]):
+    if product is None or product.shape[-2:] != node.inputs[0].shape[-2:]:
         return None
-    lead = _batch_and_heads(scores.shapes)
+    if not _suits_the_kernel([*operands(product), node.inputs[1]]):
+        return None
+    lead = _batch_and_heads([shape for shape in scores.shapes if shape[-2] == product.shape[-2]])
     (queries, query_scale), (keys, key_scale) = (_unscaled(graph, each) for each in operands(product))
     queries, keys = (_regrouped(graph, each, product.shape, lead) for each in (queries, keys))
     keys, values = (
@@ -84,7 +87,7 @@ def _attention(graph: Graph, op: MatMul, node: Node) -> Tensor | None:
     )
     keys, values = _without_repeats(graph, keys, values)
     shape = (*lead, *product.shape[-2:])
-    limits = limits_of(graph, _mask_inputs(graph, scores.masks, lead), shape)
+    limits = limits_of(graph, _mask_inputs(graph, scores.masks, shape), shape)
     layer = Attention(scores.factor * query_scale * key_scale, scores.softcap, empty_is_zero=empty_is_zero)
     layer, others = limits.applied(graph, layer)
     queries = as_type(graph, queries, FLOAT32) if queries.dtype is not node.output.dtype else queries
@@ -103,10 +106,10 @@ def _is_stretched(shape: Shape, result: Shape) -> bool:
 
 
 def _is_transparent(tensor: Tensor) -> bool:
-    """Whether this is a cast between floats, or a reshape that leaves each matrix as it is."""
+    """Whether this is a cast between floats, or a reshape that leaves each row as it is."""
     if isinstance(tensor.op, Cast):
         return operands(tensor)[0].dtype.computed is FLOAT32
-    return isinstance(tensor.op, Reshape) and operands(tensor)[0].shape[-2:] == tensor.shape[-2:]
+    return isinstance(tensor.op, Reshape) and operands(tensor)[0].shape[-1:] == tensor.shape[-1:]
 
 
 def _softmax_before(graph: Graph, weights: Tensor) -> tuple[Tensor | None, bool]:
@@ -190,6 +193,11 @@ def _before_moves(tensor: Tensor) -> Iterator[Tensor]:
         yield from _before_moves(operands(tensor)[0])
 
 
+def _is_stored_by_column(values: Tensor) -> bool:
+    """Whether this is the transpose of a cache that has the keys' positions on its last axis."""
+    return isinstance(values.op, Transpose) and values.op.permutation[-2] == values.rank - 1
+
+
 def _suits_the_kernel(heads: list[Tensor]) -> bool:
     queries, keys, values = heads
     sizes = queries.shape[-1], keys.shape[-2], values.shape[-1]
@@ -198,11 +206,15 @@ def _suits_the_kernel(heads: list[Tensor]) -> bool:
     # Constant keys and values are weights, which a matmul packs ahead of time.
     if keys.value is not None or values.value is not None or queries.dtype.computed is not FLOAT32:
         return False
+    # The kernel for a few queries reads each value where it lies, which must then be in one piece.
+    has_few = isinstance(queries.shape[-2], int) and queries.shape[-2] <= _FEW_QUERIES
+    if has_few and _is_stored_by_column(values):
+        return False
     sources = (source for each in heads for source in _before_moves(each))
     return not any(isinstance(source.op, Dequantize) for source in sources)
 
 
-def _batch_and_heads(shapes: tuple[Shape, ...]) -> tuple[Dim, int]:
+def _batch_and_heads(shapes: list[Shape]) -> tuple[Dim, int]:
     """The leading axes of the scores as two, of which the second is a constant."""
     for shape in shapes:
         if len(shape) == 4 and isinstance(shape[1], int) and shape[1] > 0:
@@ -213,18 +225,25 @@ def _batch_and_heads(shapes: tuple[Shape, ...]) -> tuple[Dim, int]:
     return as_dim(count // heads), heads
 
 
-def _regrouped(
-    graph: Graph, tensor: Tensor, within: Shape, lead: Shape, may_broadcast: bool = False
-) -> Tensor:
+def _regrouped(graph: Graph, tensor: Tensor, within: Shape, lead: Shape) -> Tensor:
     """An operand whose leading axes broadcast to those of `within`, with the two of `lead` instead."""
     shape = (1,) * (len(within) - tensor.rank) + tensor.shape
-    if may_broadcast and set(shape[:-2]) <= {1}:
-        return reshape(graph, tensor, (1, 1, *shape[-2:]))
-    if may_broadcast and len(within) == 4 and within[1] == lead[1]:
-        return reshape(graph, tensor, shape)
     if _is_stretched(shape[:-2], within[:-2]):
         tensor = graph.add(Broadcast((*within[:-2], *shape[-2:])), tensor)
     return reshape(graph, tensor, (*lead, *shape[-2:]))
+
+
+def _fitted_mask(graph: Graph, mask: Tensor, within: Shape, scores: Shape) -> Tensor:
+    """A mask that broadcasts to `within`, as one that broadcasts to the same elements shaped as `scores`."""
+    shape = (1,) * (len(within) - mask.rank) + mask.shape
+    if within[-2] != scores[2] and not set(shape[:-1]) <= {1}:
+        # The heads that share their keys are folded into the queries, and come apart only for the mask.
+        return reshape(graph, graph.add(Broadcast(within), mask), scores)
+    if set(shape[:-2]) <= {1}:
+        return reshape(graph, mask, (1, 1, *shape[-2:]))
+    if len(within) == 4 and within[1] == scores[1]:
+        return reshape(graph, mask, shape)
+    return _regrouped(graph, mask, within, scores[:2])
 
 
 def _unscaled(graph: Graph, tensor: Tensor) -> tuple[Tensor, float]:
@@ -257,19 +276,17 @@ def _without_repeats(graph: Graph, keys: Tensor, values: Tensor) -> tuple[Tensor
     return keys, values
 
 
-def _mask_inputs(graph: Graph, masks: tuple[_Mask, ...], lead: Shape) -> list[tuple[str, Tensor]]:
+def _mask_inputs(graph: Graph, masks: tuple[_Mask, ...], scores: Shape) -> list[tuple[str, Tensor]]:
     """The operator keeps or drops the products first, and then adds all its biases."""
     keeps: list[Tensor] = []
     biases: list[Tensor] = []
     zero = graph.constant(0, FLOAT32)
     for mask in masks:
-        bias = mask.tensor and _regrouped(graph, mask.tensor, mask.shape, lead, may_broadcast=True)
+        bias = mask.tensor and _fitted_mask(graph, mask.tensor, mask.shape, scores)
         if bias and mask.factor != 1:
             bias = apply(graph, "multiply", as_type(graph, bias, FLOAT32), mask.factor)
         if mask.condition:
-            keep = _regrouped(
-                graph, as_type(graph, mask.condition, BOOL), mask.shape, lead, may_broadcast=True
-            )
+            keep = _fitted_mask(graph, as_type(graph, mask.condition, BOOL), mask.shape, scores)
             keeps.append(keep if mask.keeps else apply(graph, "not", keep))
             biases = [graph.add(Where(), keeps[-1], as_type(graph, each, FLOAT32), zero) for each in biases]
             bias = bias and graph.add(Where(), keeps[-1], zero, as_type(graph, bias, FLOAT32))
