@@ -317,6 +317,20 @@ def test_other_ways_from_an_input_to_an_output(backend, body):
         agree(model, loop, {"x": noise(2 + step % 2, seed=step), **given})
 
 
+def test_a_cache_of_halves_that_leaves_as_float32_appends_in_place():
+    data = onnx_bytes(
+        """g (float16[n] x, float[m] before) => (float16[?] y, float[?] after) {
+            past = Cast<to = 10>(before) all = Concat<axis = 0>(past, x)
+            after = Cast<to = 1>(all) y = Neg(all)
+        }"""
+    )
+    model = weldnn.load(data, feedback={"after": "before"})
+    loop = OrdinaryLoop(session(data), {"after": "before"}, {"before": noise(0)})
+    for step, given in enumerate([{}, {}, {"before": noise(3)}, {}]):
+        agree(model, loop, {"x": np.float16(noise(2, seed=step)), **given})
+    assert any("CacheUpdate" in kernel.operators for kernel in model.plan)
+
+
 def test_caches_beside_a_random_state_and_an_operator_on_the_host():
     m = Sketch(free=True)
     x, before = m.input("3"), m.input("0")

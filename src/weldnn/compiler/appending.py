@@ -17,17 +17,22 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from weldnn.expr import INT64, Dim, Expr, symbol, symbols_of
+from weldnn.expr import FLOAT32, INT64, Dim, Expr, symbol, symbols_of
 from weldnn.graph import Graph, Node, Tensor, TensorType, replaced
 from weldnn.module.records import Append
 from weldnn.ops.attention import CacheUpdate
 from weldnn.ops.elementwise import Cast
 from weldnn.ops.movement import Concat, Slice, reshape
+from weldnn.passes.rewriting import operands, origins
 from weldnn.plan.symbols import formulas_of
 
 
 def append_in_place(graph: Graph, pairs: Mapping[str, str], known: Collection[Expr]) -> list[Append]:
     """`pairs` has the input that each output feeds, and `known` the free dimensions of the inputs."""
+    graph.prune()
+    for output, name in pairs.items():
+        if output in graph.outputs:
+            _join_in_own_type(graph, graph.inputs[name], graph.outputs[output])
     graph.prune()
     # Caches of one type and length share their capacity, and one block of memory.
     groups: dict[tuple[TensorType, int, Dim], dict[str, Node]] = {}
@@ -53,6 +58,25 @@ def append_in_place(graph: Graph, pairs: Mapping[str, str], known: Collection[Ex
     return records
 
 
+def _join_in_own_type(graph: Graph, past: Tensor, present: Tensor) -> None:
+    """A float16 model with float32 inputs and outputs casts its whole past, and then its whole present.
+
+    Cast only the new entries instead. A past that the model gave has been rounded already.
+    """
+    if not (isinstance(present.op, Cast) and past.dtype is present.dtype is FLOAT32):
+        return
+    (joined,) = operands(present)
+    if not isinstance(joined.op, Concat) or joined.dtype.computed is not FLOAT32:
+        return
+    old, *new = operands(joined)
+    if isinstance(old.op, Cast) and operands(old) == [past]:
+        with graph.adding_for(*origins(joined)):
+            whole = graph.add(joined.op, past, *(graph.add(present.op, each) for each in new))
+            graph.replace(present, whole)
+            if joined.consumers:
+                graph.replace(joined, graph.add(old.op, whole))
+
+
 def _growing_axis(node: Node) -> int | None:
     op, past = node.op, node.inputs[0]
     if not isinstance(op, Concat | CacheUpdate) or getattr(op, "is_circular", False) or past.type.size == 0:
@@ -73,18 +97,18 @@ def _rewrite(
     capacity, protected = symbol(f"capacity{suffix}", 0), symbol(f"protected{suffix}", 0)
     starts: dict[Tensor, None] = {}
     for output, node in nodes.items():
-        present, (_, *operands) = node.output, node.inputs
+        present, (_, *others) = node.output, node.inputs
         with graph.adding_for(*node.origins):
             buffer = graph.input(
                 f"{pairs[output]} buffer{suffix}", replaced(kind.shape, axis, capacity), kind.dtype
             )
             if isinstance(node.op, CacheUpdate):
                 op = dataclasses.replace(node.op, length=capacity, writable=(protected, length))
-                starts[operands[1]] = None
+                starts[others[1]] = None
             else:
-                new = graph.add(node.op, *operands) if len(operands) > 1 else operands[0]
-                op, operands = CacheUpdate(axis, capacity), [new, graph.literal([kind.shape[axis]])]
-            updated = graph.add(op, buffer, *operands)
+                new = graph.add(node.op, *others) if len(others) > 1 else others[0]
+                op, others = CacheUpdate(axis, capacity), [new, graph.literal([kind.shape[axis]])]
+            updated = graph.add(op, buffer, *others)
             filled = graph.add(Slice((0,) * present.rank, present.shape, (1,) * present.rank), updated)
         graph.outputs[output] = updated
         graph.replace(present, filled)
