@@ -14,7 +14,7 @@
 With no part it runs them all. Each engine has a process, they take turns, and times are medians. Whisper
 needs espeak-ng. A file that the folder lacks is downloaded or made, for which SmolLM2 and MiniLM need:
 
-    pip install torch onnxruntime-genai==0.18.0 optimum-onnx==0.1.0 onnx-ir
+    pip install torch 'transformers>=5' onnxruntime-genai==0.18.0 onnx-ir
 """
 
 import argparse
@@ -155,7 +155,7 @@ def logits_of(side, path, tokens):
 
 
 def accuracy(chosen):
-    path, exact = (files.smollm2(chosen.models, form) for form in ("int4", "optimum"))
+    path, exact = (files.smollm2(chosen.models, form) for form in ("int4", "fp32"))
     title = (
         "The relative L2 distance of the int4 logits from the float model's, and as a share of the peer's."
     )
@@ -251,7 +251,7 @@ def attention(chosen):
 
 def make_files(chosen):
     for make, forms in {
-        files.smollm2: ("int4", "optimum"),
+        files.smollm2: ("int4", "fp32"),
         files.whisper: ("float32", "int8"),
         files.minilm: files.MINILM_FORMS,
     }.items():

@@ -25,17 +25,14 @@ ATTENTION_FORMS = {
 
 
 def smollm2(folder, form):
-    """`form` is "int4" for onnxruntime-genai's export, or "optimum" for the float32 one."""
+    """onnxruntime-genai's export, in "int4" or "fp32"."""
     target = folder / f"smollm2_{form}"
     if not (target / "model.onnx").exists():
         names = ("config", "generation_config", "tokenizer", "tokenizer_config")
         source = downloaded(SMOLLM2, "model.safetensors", *(f"{name}.json" for name in names))
-        if form == "int4":
-            command = ["onnxruntime_genai.models.builder", "-i", source, "-o", target, "-p", "int4"]
-            command += ["-e", "cpu", "-c", target, "--extra_options", "hf_token=false"]
-        else:
-            command = ["optimum.exporters.onnx", "-m", source, "--task", "text-generation-with-past", target]
-        subprocess.run([sys.executable, "-m", *command], check=True)
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-o", target]
+        options = ["-p", form, "-e", "cpu", "-c", target / "cache", "--extra_options", "hf_token=false"]
+        subprocess.run([*command, *options], check=True)
     return target / "model.onnx"
 
 

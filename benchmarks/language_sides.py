@@ -73,8 +73,6 @@ class Decoding:
         ends = range(self.tokens.shape[1] - NEXT_TOKENS, self.tokens.shape[1] + 1)
         for start, end in zip([0, *ends], ends):
             inputs = {"input_ids": self.tokens[:, start:end], "attention_mask": np.ones((1, end), np.int64)}
-            if "position_ids" in self.session.input_names:
-                inputs["position_ids"] = np.arange(start, end)[None]
             yield timed(self.session.step, inputs)
 
     def turn(self):
