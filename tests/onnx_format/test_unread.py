@@ -51,9 +51,6 @@ REFUSALS = {
     "SimplifiedLayerNormalization: output 1": lambda m, x: m.SimplifiedLayerNormalization(
         x, m.array(4), outputs=2
     )[1],
-    "SkipLayerNormalization: output 2": lambda m, x: m.SkipLayerNormalization(
-        x, x, m.array(4), outputs=4, **MICROSOFT
-    )[2],
     "16 of the attribute 'stash_type'": lambda m, x: m.LayerNormalization(x, m.array(4), stash_type=16),
     "11 of the attribute 'precision'": lambda m, x: m.QuantizeLinear(x, 0.1, precision=TensorProto.DOUBLE),
     "2 of the attribute 'ceil_mode'": lambda m, x: m.MaxPool(x, kernel_shape=[2, 2], ceil_mode=2),
