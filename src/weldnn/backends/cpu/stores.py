@@ -191,12 +191,24 @@ def _narrow_to_bytes(
     dtype = next((each for each in (UINT8, INT8) if each.low <= low and high <= each.high), None)
     if sources[0].dtype is not INT32 or dtype is None:
         return None
-    wide = _vectors(writer, [_unclamped(source) for source in sources], counts, writer.isa.lanes)
-    narrow, places = writer.isa.narrow(writer, (wide + wide[-1:] * 3)[:4], dtype)
+    terms = [_unclamped(source) for source in sources]
+    zero_point = _shared_zero_point(terms) if writer.isa.adds_while_narrowing else 0
+    wide = _vectors(
+        writer, [term.args[0] for term in terms] if zero_point else terms, counts, writer.isa.lanes
+    )
+    narrow, places = writer.isa.narrow(writer, (wide + wide[-1:] * 3)[:4], dtype, zero_point)
     for op, bound, saturated in (("maximum", low, dtype.low), ("minimum", high, dtype.high)):
         if bound != saturated:
             narrow = writer.primitive(op, dtype, (narrow, writer.literal(bound, dtype)))
     return narrow, places
+
+
+def _shared_zero_point(terms: Sequence[Expr]) -> int:
+    """The small constant that each of these adds to a rounded float, or 0."""
+    if any(term.op != "add" or term.args[0].op != "round_to_integer" for term in terms):
+        return 0
+    addend, *others = {term.args[1] for term in terms}
+    return int(addend) if addend.is_constant and not others and abs(int(addend)) <= UINT8.high else 0
 
 
 def _unclamped(value: Expr) -> Expr:

@@ -33,6 +33,8 @@ class InstructionSet(abc.ABC):
     # Whether a dot-product instruction can broadcast one lane itself, so that one load serves several steps.
     multiplies_by_lane = False
     has_funnel_shift = False
+    # Whether `narrow` takes an addend, which it adds to 16-bit lanes in half as many instructions.
+    adds_while_narrowing = False
     # Whether LLVM takes a few bytes out of a register at once, and not one by one.
     has_byte_subvectors = True
     # Whether one instruction turns a vector of int64 into float32.
@@ -61,7 +63,9 @@ class InstructionSet(abc.ABC):
         return LlvmModule(self.processor.machine, self.processor.features, self.tuning.pipeline)
 
     @abc.abstractmethod
-    def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
+    def narrow(
+        self, writer: LlvmWriter, values: Sequence[Value], dtype: DType, addend: int = 0
+    ) -> tuple[Value, list[int]]:
         """Saturate four registers of int32 into one of bytes. Also gives the byte that each lane went to."""
 
     @abc.abstractmethod

@@ -23,16 +23,6 @@ from weldnn.expr import FLOAT16, INT16, Dim, Expr
 from weldnn.expr.arithmetic import Storage
 
 
-def _fence(writer: LlvmWriter, values: Sequence[Value]) -> None:
-    """These vectors are computed before this point, and no load or store moves across it."""
-    writer.call_address(f'asm sideeffect "", "{",".join("w" * len(values))}"', None, 1, *values)
-
-
-def _held_back(writer: LlvmWriter, value: Value) -> Value:
-    """The same vector, which nothing can use before the loads so far have started."""
-    return writer.call_address('asm sideeffect "", "=w,0"', value.dtype, value.lanes, value)
-
-
 class LaneMicrokernel(Microkernel):
     @property
     def _steps_per_load(self) -> int:
@@ -123,7 +113,7 @@ class LaneMicrokernel(Microkernel):
                 # This loads the activations too, if no earlier group has.
                 for pixel in range(len(rows)):
                     broadcast(first, pixel)
-                rows[:] = [[_held_back(writer, value) for value in row] for row in rows]
+                rows[:] = [[writer.held_back(value) for value in row] for row in rows]
             for number, vectors in group.items():
                 self._step(writer, rows, functools.partial(broadcast, number), vectors)
-            _fence(writer, list(itertools.chain(*rows)))
+            writer.fence(list(itertools.chain(*rows)))

@@ -40,6 +40,7 @@ class Neon(InstructionSet):
     native = frozenset({"round", "floor", "round_to_integer", "float16"})
     multiplies_by_lane = True
     has_byte_subvectors = False
+    adds_while_narrowing = True
 
     def __init__(self, processor: Processor) -> None:
         super().__init__(processor)
@@ -59,14 +60,19 @@ class Neon(InstructionSet):
         features = (*self.processor.features, *(["disable-ldp"] if self.tuning.is_in_order else []))
         return LlvmModule(self.processor.machine, features, self.tuning.pipeline)
 
-    def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
+    def narrow(
+        self, writer: LlvmWriter, values: Sequence[Value], dtype: DType, addend: int = 0
+    ) -> tuple[Value, list[int]]:
         def halve(name: str, result: DType, pair: Sequence[Value]) -> Value:
             lanes = pair[0].lanes
             name = f"aarch64.neon.{name}.v{lanes}i{result.bits}"
             halves = [writer.intrinsic(name, result, lanes, part) for part in pair]
             return writer.shuffle(halves, range(2 * lanes))
 
-        words = halve("sqxtn", INT16, values[:2]), halve("sqxtn", INT16, values[2:])
+        words = [halve("sqxtn", INT16, values[:2]), halve("sqxtn", INT16, values[2:])]
+        if addend:
+            addends = writer.splat(writer.literal(addend, INT16), 8)
+            words = [writer.intrinsic("sadd.sat.v8i16", INT16, 8, each, addends) for each in words]
         return halve("sqxtn" if dtype.is_signed else "sqxtun", dtype, words), [*range(16)]
 
     def primitive(self, writer: LlvmWriter, op: str, args: Sequence[Value]) -> Value | None:

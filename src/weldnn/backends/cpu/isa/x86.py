@@ -73,7 +73,11 @@ class X86(InstructionSet):
         products = writer.intrinsic(name, INT32, self.lanes, activations, weights)
         return writer.primitive("add", INT32, (accumulator, products))
 
-    def narrow(self, writer: LlvmWriter, values: Sequence[Value], dtype: DType) -> tuple[Value, list[int]]:
+    def narrow(
+        self, writer: LlvmWriter, values: Sequence[Value], dtype: DType, addend: int = 0
+    ) -> tuple[Value, list[int]]:
+        assert not addend
+
         def pack(name: str, result: DType, left: Value, right: Value) -> Value:
             return writer.intrinsic(self._name(name, f"{name}.128"), result, 2 * left.lanes, left, right)
 

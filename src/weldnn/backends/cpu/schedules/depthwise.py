@@ -40,6 +40,8 @@ from weldnn.plan.groups import Store
 _UNROLLED_TAPS = 9
 # To start a row, for one vector of channels.
 _ROW_CYCLES = 10
+# For the bias, and the epilogue's constants.
+_SPARE_REGISTERS = 4
 # In pixels: latency makes any tile cost as much as the first, and the code for a tail counts as the second.
 _LATENCY_PIXELS, _TAIL_PIXELS = 8, 3
 
@@ -118,6 +120,13 @@ class DepthwiseStage(Stage):
             dots += [_Dot(word, pixel, tuple(map(tap_at.get, range(word, word + depth)))) for word in words]
         return sorted(dots, key=lambda dot: (dot.word, dot.pixel))
 
+    def _loads_first(self, dots: list[_Dot], pixels: int) -> bool:
+        """Whether to load a whole row before any product, which spares a slow core in order many stalls."""
+        isa = self.layer.isa
+        weights = self.weight_registers // (1 if self.is_unrolled else self.window.size[0])
+        fits = weights + pixels + len({dot.word for dot in dots}) + _SPARE_REGISTERS <= isa.registers
+        return fits and isa.tuning.is_in_order and isa.tuning.latency_cycles > 4
+
     @functools.cached_property
     def _packed(self) -> Packed:
         """The weights as [vector, row, pattern, plane, lane, pixel of the word]."""
@@ -164,7 +173,7 @@ class DepthwiseStage(Stage):
                 self.write(writer, batch, y, pixels, channel, counts, values)
 
             # The writer reuses what it has emitted, so loading the weights here hoists them out of the loops.
-            if self.is_unrolled and self.weight_registers + width + 4 <= writer.isa.registers:
+            if self.is_unrolled and self.weight_registers + width + _SPARE_REGISTERS <= writer.isa.registers:
                 for row in window_rows:
                     self._load_weights(writer, vector, constant(row), range(self.planes))
             with self.row_loop(writer, batch, rows) as y:
@@ -234,7 +243,13 @@ class DepthwiseStage(Stage):
                 both = writer.intrinsic(f"fshr.{suffix(low)}", INT32, lanes, high, low, shift)
                 return writer.reinterpret(both, layer.dot.activation)
 
-            for at, pixel, taps in self._dots(pixels.count):
+            dots = self._dots(pixels.count)
+            if self._loads_first(dots, pixels.count):
+                writer.fence(accumulators)
+                for dot in dots:
+                    word(dot.word)
+                accumulators = list(map(writer.held_back, accumulators))
+            for at, pixel, taps in dots:
                 for plane in weights[self.patterns.index(taps)]:
                     accumulators[pixel] = layer.dot.emit(writer, accumulators[pixel], word(at), plane)
             for local, accumulator in zip(variables, accumulators):
