@@ -58,9 +58,14 @@ def optimized(draft, target, **options):
 )
 def test_tiles_that_fill_the_registers_do_not_spill(target, instruction):
     draft, is_float = Draft(), instruction.startswith("f")
-    x = draft.input(1, 14, 20, 96, dtype=np.float32 if is_float else np.int8)
+    x = draft.input(1, 14, 24, 96, dtype=np.float32 if is_float else np.int8)
     x = x if is_float else draft.real(x, 0.25, 3)
-    for channels, geometry in ((64, window(1)), (96, window(3, 2, padding=1)), (60, window(1))):
+    for channels, geometry in (
+        (64, window(1)),
+        (96, window(3, 2, padding=1)),
+        (60, window(1)),
+        (4, window(1)),
+    ):
         x = draft.clip(draft.convolve(x, channels, geometry, unit=None if is_float else 0.25), 0, 6)
         x = x if is_float else draft.rounded(x, 0.25, 3)
     graph = optimized(draft.output(x), target, precision="float16" if instruction == "fmlal" else "float32")

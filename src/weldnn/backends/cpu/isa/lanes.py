@@ -29,8 +29,9 @@ class LaneMicrokernel(Microkernel):
         return 16 // (self.dot.depth * self.dot.activation.size)
 
     def most_pixels(self, vectors: int) -> int:
-        # One register stays free, since a lane of 16 bits can only come from the first 16 of them.
-        return (self.isa.registers - vectors - 1) // (vectors + 1)
+        most = (self.isa.registers - vectors - 1) // (vectors + 1)
+        # A lane of 16 bits can only come from the first 16 registers, and LLVM puts accumulators there too.
+        return min(most, 8) if self.dot.activation.size == 2 else most
 
     def multiply(
         self, writer: LlvmWriter, initial: Accumulators, activations: Activations, weights: Weights
