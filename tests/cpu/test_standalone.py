@@ -1,6 +1,5 @@
 """`weldnn compile`: the object is linked into a small program and run as each processor, under emulation."""
 
-import platform
 import shutil
 import subprocess
 
@@ -30,7 +29,8 @@ PROCESSORS = {
 def run_standalone(path, target, arrays, like, folder):
     """Compile a file or a graph, link and run. The program reads its inputs and prints its outputs."""
     machine, processor = PROCESSORS[target]
-    compiler = "gcc" if machine == platform.machine() else f"{machine}-linux-gnu-gcc"
+    # Not plain gcc, which is the host's when this Python is emulated itself.
+    compiler = f"{machine}-linux-gnu-gcc"
     for tool in (compiler, f"qemu-{machine}"):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
