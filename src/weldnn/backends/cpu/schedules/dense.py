@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import Span
+from weldnn.backends.cpu.schedules.folded_panels import cheapest_panels
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.lines import Lines, PlainLines
-from weldnn.backends.cpu.schedules.panels import Panels
 from weldnn.backends.cpu.schedules.stages import Stage, WeightReuse
 from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter
@@ -73,7 +73,7 @@ class DenseStage(Stage):
             batch, y, x = positions(layer.source.shape[:-1])
             if self.in_place.offset(batch, y, x + 1) - self.in_place.offset(batch, y, x) != self.pitch:
                 self.in_place = None
-        self.panels = Panels(layer, segments, length, self.width, self.op.groups, alignment)
+        self.panels = cheapest_panels(layer, segments, length, self.width, self.op.groups, alignment)
         self.vectors = self.panels.tile.vectors
         self.row_cycles = self.panels.tile.cycles * self.op.groups * typical(self.width)
         row_bytes = typical(layer.source.shape[2] * self.input_channels) * layer.dot.activation.size

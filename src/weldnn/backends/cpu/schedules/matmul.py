@@ -18,6 +18,7 @@ from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, Weigh
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.dense import in_place_input
+from weldnn.backends.cpu.schedules.folded_panels import cheapest_panels
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.panels import Panels, choose_tile
@@ -78,7 +79,7 @@ def _panels(layer: Layer, rows: Dim) -> Panels:
             from weldnn.backends.cpu.schedules.half_panels import HalfPanels
 
             return HalfPanels(layer, rows, dtype)
-    return Panels(layer, (), int(layer.depth), rows)
+    return cheapest_panels(layer, (), int(layer.depth), rows)
 
 
 class BlockedMatmul:

@@ -33,7 +33,7 @@ _L1_SHARE = 0.6
 _HIDDEN_LOAD_CYCLES, _HIDDEN_WAIT_SHARE = 0.12, 0.15
 # Each tail is one more copy of the tile to compile, which counts as this share of the time.
 _TAIL_PENALTY = 0.01
-_MOST_VECTORS = 8
+MOST_VECTORS = 8
 
 
 class RegisterTile(NamedTuple):
@@ -45,7 +45,13 @@ class RegisterTile(NamedTuple):
 
 @memoised
 def choose_tile(
-    microkernel: Microkernel, width: Dim, channels: Dim, steps: Dim, extra: int = 0, alignment: int = 1
+    microkernel: Microkernel,
+    width: Dim,
+    channels: Dim,
+    steps: Dim,
+    extra: int = 0,
+    alignment: int = 1,
+    is_one_panel: bool = False,
 ) -> RegisterTile:
     """The cheapest tile that fits the registers, with `extra` more vectors of weights than of channels.
 
@@ -68,7 +74,7 @@ def choose_tile(
         return length * step + rows * columns + _TILE_CYCLES
 
     tiles = []
-    for columns in range(1, min(vectors, _MOST_VECTORS) + 1):
+    for columns in range(vectors if is_one_panel else 1, min(vectors, MOST_VECTORS) + 1):
         most_rows = min(microkernel.most_pixels(columns + extra), pixels, 16 if is_fixed else 8)
         for rows in (rows for rows in range(1, most_rows + 1) if rows % alignment == 0 or rows == width):
             # Pairs of a count and a size: whole tiles, then the tail. A free width's averages 0.4 tiles.
