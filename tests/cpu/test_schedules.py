@@ -10,7 +10,11 @@ from layers.generators import binary, convolution, dense, depthwise
 from layers.networks import NETWORKS
 from support import seeds
 
+import weldnn
 from cpu.forcing import INSTRUCTION_SETS, Case, forcing
+from weldnn.backends.cpu.isa import instruction_set
+from weldnn.backends.cpu.processor import host_processor
+from weldnn.backends.cpu.schedules.folded_panels import FoldedPanels
 from weldnn.backends.cpu.schedules.matmul import BlockedMatmul
 from weldnn.backends.cpu.schedules.pipeline import Pipeline
 from weldnn.backends.cpu.schedules.winograd import Winograd
@@ -135,6 +139,59 @@ def test_matrix_products(dtype, has_free_sizes, seed):
     _run_time_product(case)
     case.output(dense(case, case.input([case.random.randint(1, 70), case.random.choice(_CHANNELS)], [0])))
     assert case.force(as_matrices)[1].count("matmul") == 3
+
+
+@fixed_and_free
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "int16"])
+def test_convolutions_with_run_time_weights(dtype, has_free_sizes, seed):
+    case = Case(f"run-time weights {seed}", dtype, has_free_sizes)
+    case.weights = lambda shape, *_: (case.input(list(shape), []), None)
+    groups = case.random.choice([1, 1, 2, 3])
+    case.output(
+        convolution(
+            case, _image(case, groups * case.random.choice(_CHANNELS[:7])), groups=groups, **_window(case)
+        )
+    )
+    case.output(depthwise(case, _image(case), **_window(case)))
+    schedules = case.force(by_rows)[1]
+    assert {"patches", "depthwise"} <= {schedule.split()[0] for schedule in schedules}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])
+def test_wide_depthwise_windows(dtype, seed):
+    case = Case(f"wide {seed}", dtype, seed % 2 == 1)
+    taps, dilation = case.random.choice([17, 32, 75]), case.random.choice([1, 2])
+    options = {"stride": [1, case.random.choice([1, 2, 3])], "dilation": [1, dilation]}
+    padding = [[0, 0], [taps * dilation // 2 + 1] * 2]
+    shape = [2, 20, 3, 90] if case.layout == "NCHW" else [2, 3, 90, 20]
+    case.output(
+        depthwise(case, case.input(shape, [shape.index(90)]), size=(1, taps), padding=padding, **options)
+    )
+    assert f"depthwise 1x{taps}" in case.force(by_rows)[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero_points"), [("float32", None), ("int8", None), ("uint8", (0, 255, 128))]
+)
+def test_few_channels_fold_the_reduction_into_their_lanes(dtype, zero_points, seed, monkeypatch):
+    folded, pack = [], FoldedPanels.weights.func
+    monkeypatch.setattr(FoldedPanels.weights, "func", lambda panels: folded.append(panels) or pack(panels))
+    case = Case(f"folded {seed}", dtype, seed % 2 == 1, zero_points)
+    for channels, groups in ((1, 1), (case.random.choice([3, 6, 10, 20]), 1), (6, 3)):
+        x = _image(case, groups * case.random.choice(_CHANNELS[-3:]))
+        case.output(convolution(case, x, channels=channels, groups=groups, **_window(case)))
+    case.output(case.call("fully_connected", case.input([37, 131], [0]), *case.weights((2, 131), 0)))
+    case.force(lambda candidate: as_matrices(candidate) or by_rows(candidate))
+    assert folded or instruction_set(host_processor()).multiplies_by_lane
+
+
+def test_a_folded_reduction_keeps_an_infinity_within_its_windows(seed):
+    network, x = weldnn.Network(), np.ones((1, 1, 40, 37), np.float32)
+    x[0, 0, 20] = np.inf
+    weights = np.random.default_rng(seed).uniform(1, 2, (2, 1, 3, 37)).astype(np.float32)
+    network.output("y", network.conv2d(network.input("x", x.shape), weights, padding="valid"))
+    expected = np.where(abs(np.arange(38) - 19)[:, None] <= 1, np.inf, weights.sum((1, 2, 3)))
+    np.testing.assert_allclose(network.compile(["cpu"]).run(x)["y"][0, 0], expected, rtol=1e-5)
 
 
 @fixed_and_free

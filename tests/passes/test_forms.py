@@ -299,3 +299,10 @@ def test_time_grows_in_step_with_depth():
 def test_threads_can_share_the_extreme_of_many_long_rows(draft, kind, shape, steps):
     x = draft.add(Reduce(kind, tuple(range(len(shape)))), draft.input(*shape))
     assert draft.output(x).check() == {f"reduce_{kind}": steps}
+
+
+@pytest.mark.parametrize("kind", ["maximum", "average"])
+@pytest.mark.parametrize(("size", "stride", "pools"), [(9, 1, 2), (3, 1, 1), (5, 2, 1), (11, 2, 2)])
+def test_a_large_window_is_pooled_one_axis_at_a_time(draft, kind, size, stride, pools):
+    x = draft.add(Pool(kind, window(size, stride, padding=size // 2), ceil=stride > 1), image(draft))
+    assert draft.output(x).check() == {f"{kind}_pool": pools}

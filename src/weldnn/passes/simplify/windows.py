@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.expr import INT32, Dim, as_dim, as_expr
+from weldnn.expr import FLOAT32, INT32, Dim, as_dim, as_expr
 from weldnn.graph import Graph, Node, Tensor, ceil_divide
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.matmul import MatMul
@@ -27,13 +27,16 @@ from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
 from weldnn.passes.rewriting import is_function, is_too_large_to_copy, operands, rewrite, rule, scalar
 
+# Two pools pay for storing the result of the first if they read this many times fewer pixels than one.
+_SEPARATION_GAIN = 2.4
+
 
 def fold_padding(graph: Graph) -> None:
     rewrite(graph, _fold_padding)
 
 
 def simplify_windows(graph: Graph) -> None:
-    rewrite(graph, _trim_taps, _whole_image, _add_height)
+    rewrite(graph, _trim_taps, _whole_image, _add_height, _separate_axes)
 
 
 def _spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...], Any] | None:
@@ -141,3 +144,19 @@ def _add_height(graph: Graph, op: Convolution | Pool, node: Node) -> Tensor | No
     )
     images = [reshape(graph, x, (x.shape[0], 1, x.shape[1], x.shape[-1])) for x in node.inputs[:2]]
     return reshape(graph, graph.add(replace(op, window=window), *images, *node.inputs[2:]), node.output.shape)
+
+
+@rule(Pool)
+def _separate_axes(graph: Graph, op: Pool, node: Node) -> Tensor | None:
+    """A large window is pooled along its rows, and then down its columns."""
+    window, source = op.window, node.inputs[0]
+    is_separable = op.kind in ("maximum", "minimum") or (op.kind == "average" and source.dtype is FLOAT32)
+    if not is_separable or len(window.size) != 2:
+        return None
+    height, width = window.size
+    if height * width < _SEPARATION_GAIN * (height + width * window.strides[0]):
+        return None
+    (down, across), (vertical, horizontal) = window.strides, window.padding
+    rows = Window((1, width), (1, across), (1, window.dilations[1]), ((0, 0), horizontal))
+    columns = Window((height, 1), (down, 1), (window.dilations[0], 1), (vertical, (0, 0)))
+    return graph.add(replace(op, window=columns), graph.add(replace(op, window=rows), source))

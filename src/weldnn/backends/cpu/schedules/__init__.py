@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.schedules import layer, matmul, pipeline, winograd
+from weldnn.backends.cpu.schedules import layer, matmul, patches, pipeline, winograd
 from weldnn.backends.cpu.schedules.attention.quantized import attention_kernel, is_attention
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
@@ -67,6 +67,7 @@ def _matrix_unit_candidates(chain: Chain) -> list[Candidate]:
 SCHEDULES = (
     _schedule("matmul", matmul.refusal, matmul.candidates),
     _schedule("row pipeline", pipeline.refusal, pipeline.candidates),
+    _schedule("patches", patches.refusal, lambda chain: [patches.PatchMatmul(chain[0])]),
     _schedule("winograd", winograd.refusal, winograd.candidates),
     _schedule("amx", _matrix_unit_refusal, _matrix_unit_candidates),
 )
@@ -74,7 +75,9 @@ SCHEDULES = (
 
 def _is_tuned(node: Node) -> bool:
     # The row pipeline takes all that Winograd's schedule does.
-    return layer.refusal(node) is None and None in (matmul.refusal(node), pipeline.refusal(node))
+    return layer.refusal(node) is None and None in (
+        each.refusal(node) for each in (matmul, pipeline, patches)
+    )
 
 
 def _reads_once(node: Node, tensor: Tensor) -> bool:

@@ -25,6 +25,7 @@ from weldnn.backends.cpu.constants import Packed
 from weldnn.backends.cpu.isa.microkernel import Accumulators
 from weldnn.backends.cpu.schedules.base import Span
 from weldnn.backends.cpu.schedules.costs import ROW_COPY_CYCLES
+from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.layer import Layer
 from weldnn.backends.cpu.schedules.lines import Lines
 from weldnn.backends.cpu.schedules.stages import Stage, WeightReuse
@@ -32,12 +33,30 @@ from weldnn.backends.cpu.schedules.tiles import Pixels, for_channels, for_pixels
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.codegen.llvm import suffix
-from weldnn.expr import INT8, INT32, Dim, Expr, constant, lane, load, minimum, variable
-from weldnn.graph import typical
-from weldnn.plan.groups import Store
+from weldnn.expr import (
+    INDEX,
+    INT8,
+    INT32,
+    Dim,
+    Expr,
+    cast,
+    clamp,
+    constant,
+    lane,
+    load,
+    minimum,
+    positions,
+    select,
+    variable,
+)
+from weldnn.graph import flatten, typical
+from weldnn.plan.groups import Nest, Store
+from weldnn.plan.memory import Buffer, Role
 
 # A larger window loops over its rows, to bound the size of the code.
 _UNROLLED_TAPS = 9
+# A wider row is summed in pieces of this many taps, whose weights fit the registers. Words divide it.
+_PIECE_TAPS = 16
 # To start a row, for one vector of channels.
 _ROW_CYCLES = 10
 # For the bias, and the epilogue's constants.
@@ -69,7 +88,9 @@ class DepthwiseStage(Stage):
         # How many pixels into its word a tile's first tap lies.
         self.lead = 0 if dot.depth == 1 else -int(self.window.padding[1][0]) % dot.depth
         self.tile_width = self._choose_tile_width()
-        pixels, rows = max(self.tile_width, self.alignment), self.window.size[0]
+        self.piece_taps = min(self.window.size[1], _PIECE_TAPS)
+        self.pieces = math.ceil(self.window.size[1] / self.piece_taps)
+        pixels, rows = max(self.tile_width, self.alignment), self.window.size[0] * self.pieces
         dots = self._dots(pixels)
         self.patterns = list(dict.fromkeys(each.taps for each in dots))
         # A weight that needs nine bits is split into a sum of two int8 "planes", or of three if it is 255.
@@ -105,13 +126,13 @@ class DepthwiseStage(Stage):
         return width if width <= most else min(sizes, key=cost)
 
     def _dots(self, count: int) -> list[_Dot]:
-        """The instructions for one row of the window and a tile of `count` pixels, word by word."""
+        """The instructions for a piece of a window's row and a tile of `count` pixels, word by word."""
         depth, window = self.interleave, self.window
         can_shift = depth == 4 and self.layer.isa.has_funnel_shift
         dots = []
         for pixel in range(count):
             first = self.lead + pixel * window.strides[1]
-            tap_at = {first + tap * window.dilations[1]: tap for tap in range(window.size[1])}
+            tap_at = {first + tap * window.dilations[1]: tap for tap in range(self.piece_taps)}
             words = sorted({place - place % depth for place in tap_at})
             half_word = first - first % 2
             if can_shift and len(words) == 2 and max(tap_at) < half_word + depth:
@@ -123,16 +144,20 @@ class DepthwiseStage(Stage):
     def _loads_first(self, dots: list[_Dot], pixels: int) -> bool:
         """Whether to load a whole row before any product, which spares a slow core in order many stalls."""
         isa = self.layer.isa
-        weights = self.weight_registers // (1 if self.is_unrolled else self.window.size[0])
+        weights = self.weight_registers // (1 if self.is_unrolled else self.window.size[0] * self.pieces)
         fits = weights + pixels + len({dot.word for dot in dots}) + _SPARE_REGISTERS <= isa.registers
         return fits and isa.tuning.is_in_order and isa.tuning.latency_cycles > 4
 
     @functools.cached_property
-    def _packed(self) -> Packed:
-        """The weights as [vector, row, pattern, plane, lane, pixel of the word]."""
+    def _packed(self) -> Packed | Buffer:
+        """The weights as [vector, row and piece, pattern, plane, lane, pixel of the word]."""
         dot, lanes = self.layer.dot, self.layer.isa.lanes
+        if not self.layer.has_constant_weights:
+            return Buffer(dot.weight, self.weight_bytes // dot.weight.size, Role.SCRATCH)
         weights = self.layer.centred_weights().reshape(-1, *self.window.size)
-        # Each row gets a last tap of zero, which the index -1 picks below.
+        weights = np.pad(weights, ((0, 0), (0, 0), (0, -self.window.size[1] % self.piece_taps)))
+        weights = weights.reshape(self.channels, -1, self.piece_taps)
+        # Each piece gets a last tap of zero, which the index -1 picks below.
         rest = np.pad(weights, ((0, -self.channels % lanes), (0, 0), (0, 1)))
         planes = self.layer.long_sums.split(rest.astype(np.int32)) if self.layer.long_sums else [rest]
         while len(planes) < self.planes:
@@ -142,6 +167,30 @@ class DepthwiseStage(Stage):
         picked = np.stack(planes)[..., picks]
         by_vector = picked.reshape(self.planes, -1, lanes, *picked.shape[2:])
         return Packed.of(by_vector.transpose(1, 3, 4, 0, 2, 5).astype(dot.weight.numpy))
+
+    def prepare(self, writer: KernelWriter) -> None:
+        super().prepare(writer)
+        if not self.layer.has_constant_weights:
+            writer.subroutine("pack", self._emit_packing)
+
+    def _emit_packing(self, writer: KernelWriter) -> None:
+        """Lay out weights that are given at run time as `_packed` says."""
+        layer, lanes, buffer = self.layer, writer.isa.lanes, self._packed
+        assert isinstance(buffer, Buffer)
+        weights, (height, width) = self.group.accessors.operand(layer.weights), self.window.size
+        extents = math.ceil(self.channels / lanes), height, self.pieces, len(self.patterns)
+        *place, pattern, own_lane = axes = positions((*extents, lanes))
+        channel, stores = minimum(place[0] * lanes + own_lane, self.channels - 1), []
+        for within, taps in enumerate(zip(*self.patterns)):
+            # A missing tap lies past the end of the row.
+            table = Packed.of(np.array([width if tap is None else tap for tap in taps], np.int32))
+            tap = place[2] * self.piece_taps + cast(load(table, pattern), INDEX)
+            weight = weights[channel, place[1], clamp(tap, 0, width - 1), 0]
+            for plane, part in enumerate(layer.weight_planes(weight, channel)):
+                vector = flatten((*place, pattern), extents) * self.planes + plane
+                offset = (vector * lanes + own_lane) * self.interleave + within
+                stores.append(Store(buffer, offset, select(tap < width, part, 0)))
+        emit_nest(writer, Nest(axes, stores))
 
     def make_lines(self, rows: int, vectors: int) -> Lines:
         return Lines(self.layer, self.window, rows, self.layer.isa.lanes, vectors, self.interleave)
@@ -184,11 +233,11 @@ class DepthwiseStage(Stage):
         for_channels(writer, self.channels, 1, emit_vector, vectors)
 
     def _load_weights(
-        self, writer: KernelWriter, vector: Expr, row: Expr, planes: Sequence[Dim]
+        self, writer: KernelWriter, vector: Expr, piece: Expr, planes: Sequence[Dim]
     ) -> list[list[Value]]:
-        """For each pattern, these planes of its weights."""
+        """For each pattern, these planes of its weights. The pieces are counted through all the rows."""
         size, count = writer.isa.lanes * self.interleave, len(self.patterns) * self.planes
-        first = (vector * self.window.size[0] + row) * count
+        first = (vector * self.window.size[0] * self.pieces + piece) * count
         return [
             [writer(load(self._packed, (first + at + plane) * size + lane(size))) for plane in planes]
             for at in range(0, count, self.planes)
@@ -230,8 +279,9 @@ class DepthwiseStage(Stage):
         left = pixels.start * self.window.strides[1] - self.window.padding[1][0] - self.lead
         column = lines.column(left, vector * lanes)
 
-        def add_row(row: Expr) -> None:
-            start, weights = self.line(y, row) + column, self._load_weights(writer, vector, row, planes)
+        def add_piece(row: Expr, piece: Dim, count: int) -> None:
+            start = self.line(y, row) + column + piece * self.piece_taps * self.window.dilations[1] * lanes
+            weights = self._load_weights(writer, vector, row * self.pieces + piece, planes)
             accumulators = [writer.get(local) for local in variables]
 
             @functools.cache
@@ -243,7 +293,7 @@ class DepthwiseStage(Stage):
                 both = writer.intrinsic(f"fshr.{suffix(low)}", INT32, lanes, high, low, shift)
                 return writer.reinterpret(both, layer.dot.activation)
 
-            dots = self._dots(pixels.count)
+            dots = [dot for dot in self._dots(pixels.count) if set(dot.taps) & set(range(count))]
             if self._loads_first(dots, pixels.count):
                 writer.fence(accumulators)
                 for dot in dots:
@@ -254,6 +304,13 @@ class DepthwiseStage(Stage):
                     accumulators[pixel] = layer.dot.emit(writer, accumulators[pixel], word(at), plane)
             for local, accumulator in zip(variables, accumulators):
                 writer.put(local, accumulator)
+
+        def add_row(row: Expr) -> None:
+            whole, rest = divmod(self.window.size[1], self.piece_taps)
+            with writer.loop(whole) as piece:
+                add_piece(row, piece, self.piece_taps)
+            if rest:
+                add_piece(row, whole, rest)
 
         if self.is_unrolled:
             for number in range(self.window.size[0]):

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, Weights
 from weldnn.backends.cpu.schedules import costs
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
-from weldnn.backends.cpu.schedules.dense import in_place_input
+from weldnn.backends.cpu.schedules.dense import InPlace, in_place_input
 from weldnn.backends.cpu.schedules.folded_panels import cheapest_panels
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.layer import Layer
@@ -41,7 +41,7 @@ from weldnn.expr import (
     positions,
     walk,
 )
-from weldnn.graph import Index, Node, ceil_divide, round_up, typical, unflatten
+from weldnn.graph import Index, Node, Shape, ceil_divide, round_up, typical, unflatten
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.matmul import MatMul, half_type
 from weldnn.plan.groups import Nest, Store
@@ -49,6 +49,8 @@ from weldnn.plan.memory import Buffer, Role
 
 # An integer division by a constant, and by a free size.
 _CONSTANT_DIVISION_CYCLES, _DIVISION_CYCLES = 2, 10
+# Each block packs large run-time weights again, so it has this many tiles even if they leave the cache.
+_TILES_FOR_A_PACKING = 24
 
 
 def refusal(node: Node) -> str | None:
@@ -85,23 +87,21 @@ def _panels(layer: Layer, rows: Dim) -> Panels:
 class BlockedMatmul:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
-        isa, shape, dot = layer.isa, layer.node.output.shape, layer.dot
-        has_batch_axes = isinstance(layer.op, MatMul) and layer.weights.rank > 2
-        is_batched = has_batch_axes and not layer.has_constant_weights
-        self.batch_shape, self.row_shape = (shape[:-2], shape[-2:-1]) if is_batched else ((), shape[:-1])
-        self.rows, self.depth = element_count(self.row_shape), layer.depth
+        isa, dot = layer.isa, layer.dot
+        self.batch_shape, self.row_shape, self.depth, self.columns = self._matrices()
+        self.rows = element_count(self.row_shape)
         self.steps = as_dim(layer.microkernel.steps(self.depth))
         self.panels = _panels(layer, self.rows) if layer.has_constant_weights else None
         if self.panels:
             self.tile = self.panels.tile
         else:
-            self.tile = choose_tile(layer.microkernel, self.rows, layer.channels, self.steps)
+            self.tile = choose_tile(layer.microkernel, self.rows, self.columns, self.steps)
         self.tile_count = ceil_divide(self.rows, self.tile.pixels)
-        self.panel_count = ceil_divide(layer.channels, self.tile.vectors * isa.lanes)
-        self.in_place = in_place_input(layer, self.depth)
+        self.panel_count = ceil_divide(self.columns, self.tile.vectors * isa.lanes)
+        self.in_place = self._in_place_input()
         self.pitch = costs.padded_pitch(round_up(self.depth, dot.depth), dot.activation)
         self.weight_bytes = (
-            self.depth * layer.channels * (self.panels.dtype if self.panels else dot.weight).size
+            self.depth * self.columns * (self.panels.dtype if self.panels else dot.weight).size
         )
         self.block = self._choose_block()
         self.workload = self._workload()
@@ -110,13 +110,30 @@ class BlockedMatmul:
         panel_size = self.steps * self.tile.vectors * layer.microkernel.step_size
         self.panel = Buffer(dot.weight, panel_size, Role.SCRATCH)
 
+    @property
+    def name(self) -> str:
+        return "pointwise" if isinstance(self.layer.op, Convolution) else "matmul"
+
+    def _matrices(self) -> tuple[Shape, Shape, Dim, Dim]:
+        """The axes that count matrices, those that count the rows of each, its depth and its columns."""
+        layer, shape = self.layer, self.layer.node.output.shape
+        if isinstance(layer.op, MatMul) and layer.weights.rank > 2 and not layer.has_constant_weights:
+            return shape[:-2], shape[-2:-1], layer.depth, layer.channels
+        return (), shape[:-1], layer.depth, layer.channels
+
+    def _in_place_input(self) -> InPlace | None:
+        return in_place_input(self.layer, self.depth)
+
+    def _output_channel(self, batch: Index, column: Expr) -> Expr:
+        return column
+
     def _choose_block(self) -> int:
         """The tiles in a block: a third of L1 if the weights stay there too, or else a third of L2."""
         processor = self.layer.isa.processor
         is_small = typical(self.weight_bytes) < processor.l1_bytes / 2
         room = (processor.l1_bytes if is_small else processor.l2_bytes) / 3
         tile_bytes = typical(self.depth) * self.layer.dot.activation.size * self.tile.pixels
-        block = max(int(room / tile_bytes), 2 if is_small else 8)
+        block = max(int(room / tile_bytes), 2 if is_small else 8 if self.panels else _TILES_FOR_A_PACKING)
         if isinstance(self.tile_count, int):
             return math.ceil(self.tile_count / math.ceil(self.tile_count / block))
         return block
@@ -141,8 +158,7 @@ class BlockedMatmul:
         )
 
     def kernel(self) -> ScheduledKernel:
-        name = "pointwise" if isinstance(self.layer.op, Convolution) else "matmul"
-        return ScheduledKernel(name, [self.layer.group], self.workload, self._emit)
+        return ScheduledKernel(self.name, [self.layer.group], self.workload, self._emit)
 
     def _emit(self, writer: KernelWriter, tiles: Span, panels: Span) -> None:
         batches = element_count(self.batch_shape)
@@ -171,22 +187,29 @@ class BlockedMatmul:
     def _division_cycles(self) -> int:
         """The cost of splitting a row's number into coordinates, where a load or a store needs those."""
         layer = self.layer
-        *batch, row, column = positions((*self.batch_shape, self.rows, layer.channels))
+        *batch, row, column = positions((*self.batch_shape, self.rows, self.columns))
         stores = self._stores(tuple(batch), row, column, placeholder(layer.node.output.dtype.computed))
         read = layer.group.accessors.read(layer.source, (*self._source_index(tuple(batch), row), column))
         nodes = walk(read, *(part for store in stores for part in store[1:]))
         divisors = [n.args[1] for n in nodes if n.op in ("floor_divide", "modulo") and row in n.variables]
         return sum(_CONSTANT_DIVISION_CYCLES if each.is_constant else _DIVISION_CYCLES for each in divisors)
 
+    def _emit_staging(self, writer: KernelWriter, batch: Index, top: Expr, rows: Expr) -> None:
+        row, inner = axes = positions((rows, self.depth))
+        value = self.layer.group.accessors.read(
+            self.layer.source, (*self._source_index(batch, top + row), inner)
+        )
+        emit_nest(
+            writer, Nest(axes, [Store(self.staged, row * self.pitch + inner, self.layer.convert(value))])
+        )
+
     def _emit_block(self, writer: KernelWriter, number: Expr, first: Expr, end: Expr, *span: Expr) -> None:
         """The tiles from `first` to below `end` of matrix `number`, for the panels in `span`."""
-        layer, size = self.layer, self.tile.pixels
+        size = self.tile.pixels
         batch, pitch = unflatten(number, self.batch_shape), self.pitch
         top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
         if self.in_place is None:
-            row, inner = axes = positions((writer.opaque(minimum(end * size, self.rows) - top), self.depth))
-            value = layer.group.accessors.read(layer.source, (*self._source_index(batch, top + row), inner))
-            emit_nest(writer, Nest(axes, [Store(self.staged, row * pitch + inner, layer.convert(value))]))
+            self._emit_staging(writer, batch, top, writer.opaque(minimum(end * size, self.rows) - top))
 
         def offsets(pixels: Pixels) -> list[Expr]:
             if self.in_place is None:
@@ -209,13 +232,13 @@ class BlockedMatmul:
                 else:
                     activations = Activations(source, starts, (), self.steps)
                     values = self._multiply_packed_panel(
-                        writer, activations, [initial] * pixels.count, channel
+                        writer, activations, [initial] * pixels.count, self._output_channel(batch, channel)
                     )
                 write_results(writer, pixels, channel, counts, values, functools.partial(self._stores, batch))
 
             for_pixels(writer, self.rows, size, emit_tile, span=(first, end))
 
-        for_channels(writer, layer.channels, self.tile.vectors, emit_panel, (span[0], span[1]))
+        for_channels(writer, self.columns, self.tile.vectors, emit_panel, (span[0], span[1]))
 
     def _packed_panel(self, vectors: int) -> Weights:
         step_size = self.layer.microkernel.step_size
@@ -244,11 +267,11 @@ class BlockedMatmul:
         step, column = axes = positions((plane_steps, sum(counts)))
         stores = []
         for within in range(dot.depth):
-            inner, at = step * dot.depth + within, channel + column
+            inner, at = step * dot.depth + within, self._output_channel(batch, channel + column)
             if isinstance(op, MatMul):
                 value = weights.broadcast((*batch, inner, at))
             else:
-                value = weights[at, *[0] * (layer.weights.rank - 2), inner]
+                value = weights[at, *unflatten(inner, layer.weights.shape[1:])]
             for plane, part in enumerate(layer.weight_planes(value, at)):
                 place = ((plane * plane_steps + step) * width + column) * dot.depth + within
                 stores.append(Store(self.panel, place, guard(inner < self.depth, part, 0)))

@@ -41,13 +41,13 @@ def refusal(node: Node) -> str | None:
     """Why a layer that has a microkernel is still no stage."""
     if not isinstance(node.op, Convolution) or len(node.op.window.size) != 2:
         return "it is not a 2-D convolution"
-    if node.inputs[1].value is None:
+    if node.inputs[1].value is None and not is_depthwise(node):
         return "its weights are given at run time"
     if is_depthwise(node) and not (
         node.inputs[0].dtype.is_float or isinstance(node.op.window.padding[1][0], int)
     ):
         return "its padding depends on a free dimension"
-    if max(node.op.window.spans) > 512 or node.op.window.size[1] > (64 if is_depthwise(node) else 512):
+    if max(node.op.window.spans) > 512:
         return "its window is too large for a line buffer"
     return None
 
@@ -180,8 +180,7 @@ class Pipeline:
     def _emit(self, writer: KernelWriter, rows: Span, units: Span) -> None:
         last = self.stages[-1]
         for stage in self.stages:
-            if stage.lines is not None:
-                stage.lines.write_padding(writer)
+            stage.prepare(writer)
         with each_batch(writer, last.layer.node.output.shape[0], last.height, rows) as (batch, own_rows):
             if self.is_chunked:
                 with writer.loop(units[1], units[0]) as unit:

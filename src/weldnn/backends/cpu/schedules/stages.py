@@ -73,6 +73,11 @@ class Stage(abc.ABC):
     def emit(self, writer: KernelWriter, batch: Expr, rows: Span, vectors: Span, reuse: WeightReuse) -> None:
         """Compute rows of the output."""
 
+    def prepare(self, writer: KernelWriter) -> None:
+        """What a thread does once, before its first row."""
+        if self.lines is not None:
+            self.lines.write_padding(writer)
+
     def input_rows(self, rows: Dim) -> Dim:
         """How many rows of input so many rows of output need."""
         return (rows - 1) * self.window.strides[0] + self.window.spans[0]
