@@ -115,6 +115,33 @@ def test_winograd(size, has_free_sizes, seed):
     assert case.force(in_squares(size))[1].count(f"winograd {size}x{size}") == 3
 
 
+@fixed_and_free
+def test_winograd_along_rows(has_free_sizes, seed):
+    case = Case(f"winograd rows {seed}", "float32", has_free_sizes)
+    for size in case.random.sample([(1, 3), (1, 4), (5, 5), (2, 7), (1, 11), (7, 3)], 2):
+        x, dilation = _image(case, case.random.choice(_CHANNELS[3:])), case.random.choice([1, [2, 1], [1, 3]])
+        padding = [[2 * size[0] - 2, 1], [size[1], 2 * size[1]]] if case.chance(0.5) else "same"
+        case.output(convolution(case, x, size, padding=padding, dilation=dilation))
+    assert any(name.startswith("winograd") for name in case.force(in_squares(4))[1])
+
+
+@pytest.mark.parametrize("taps", [4, 5, 7])
+@pytest.mark.parametrize("outlier", [np.nan, 1e30, 0])
+def test_winograd_along_rows_keeps_a_value_within_its_windows(taps, outlier, seed):
+    random, network = np.random.default_rng(seed), weldnn.Network()
+    x, weights = random.normal(size=(4, 1, 40, 16)), random.normal(size=(16, 1, taps, 16))
+    for image in range(4):
+        x[image, 0, 16 + image :][: 1 if outlier else taps] = outlier
+    x, weights = x.astype(np.float32), weights.astype(np.float32)
+    network.output("y", network.conv2d(network.input("x", x.shape), weights, padding="valid"))
+    with forcing(in_squares(4), INSTRUCTION_SETS[0], False):
+        model = network.compile(["cpu"])
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), taps, axis=2)
+    expected, scale = (np.einsum("nhwct,otc->nhwo", f(windows), f(weights[:, 0])) for f in (np.positive, abs))
+    assert model.plan.kernels[0].schedule == "winograd 1x4"
+    assert ((abs(model.run(x)["y"] - expected) <= 1e-5 * scale) | np.isnan(expected)).all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("sharing", [by_rows, by_channels])
 def test_pipelines_give_the_same_bits_on_any_number_of_threads(sharing, dtype, seed):
