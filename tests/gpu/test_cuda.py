@@ -61,6 +61,14 @@ def test_a_tensor_that_does_not_fit_is_refused():
             dlpack.borrow(tensor, (2, 3), array.dtype, device)
 
 
+def test_managed_memory_is_accepted_by_any_device(monkeypatch):
+    array = np.zeros((2, 3), np.int16)
+    tensor = _pretended(array)
+    monkeypatch.setattr(tensor, "__dlpack_device__", lambda: (13, 0))
+    assert dlpack.borrow(tensor, array.shape, array.dtype, 1).address == array.ctypes.data
+    assert dlpack.read_capsule(tensor.__dlpack__()) == (array.ctypes.data, array.shape, array.dtype, 0)
+
+
 def test_torch_tensors_stay_on_the_device():
     require("cuda")
     torch = pytest.importorskip("torch")

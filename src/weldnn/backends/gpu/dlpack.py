@@ -15,7 +15,8 @@ from weldnn.errors import InputError
 from weldnn.interface import numpy_type
 from weldnn.runtime.arrays import HOST_MEMORY
 
-_CUDA = 2
+# DLPack's numbers for a CUDA device's own memory, and for managed memory, which any of them can use.
+_CUDA, _CUDA_MANAGED = 2, 13
 # DLPack's name for CUDA's legacy default stream, which is also the driver's handle for it.
 DEFAULT_STREAM = 1
 # DLPack's codes, by NumPy's kinds. bfloat16 is a kind of void to NumPy.
@@ -118,18 +119,23 @@ def _exchange_of(kind: type) -> _DLPackExchangeApi | None:
     return table if table and table.major == 1 and table.describe else None
 
 
+def _is_usable(device_type: int, number: int, device: int) -> bool:
+    return device_type == _CUDA_MANAGED or (device_type, number) == (_CUDA, device)
+
+
 def _describe(tensor: Any, device: int) -> tuple[_DLTensor | None, bool, object]:
     """The tensor if it is on this device, whether its library is on the default stream, and what holds it."""
     # The library's table of C functions, where it has one, is many times as fast as its `__dlpack__`.
     if exchange := _exchange_of(type(tensor)):  # type: ignore[arg-type]
         content, stream = _DLTensor(), ctypes.c_void_p()
         exchange.describe(tensor, content)
-        if (content.device_type, content.device_number) != (_CUDA, device):
+        if not _is_usable(content.device_type, content.device_number, device):
             return None, False, None
         exchange.current_stream(_CUDA, device, stream)
         if stream.value in (None, DEFAULT_STREAM):
             return content, True, tensor
-    if tuple(map(int, tensor.__dlpack_device__())) != (_CUDA, device):
+    device_type, number = map(int, tensor.__dlpack_device__())
+    if not _is_usable(device_type, number, device):
         return None, False, None
     # The capsule is never consumed, so dropping it tells the producer that we are done.
     capsule = tensor.__dlpack__(stream=DEFAULT_STREAM)
@@ -158,11 +164,11 @@ def read_capsule(capsule: Any) -> tuple[int, tuple[int, ...], np.dtype, int | No
     """A contiguous tensor's address, shape and type, and its CUDA device's number unless the host has it."""
     content = _content(capsule)
     shape, kind = tuple(content.shape[: content.rank]), _TYPE_NAMES.get(content.code)
-    if kind is None or content.lanes != 1 or content.device_type not in (_CUDA, *HOST_MEMORY):
+    if kind is None or content.lanes != 1 or content.device_type not in (_CUDA, _CUDA_MANAGED, *HOST_MEMORY):
         raise InputError("the tensor is not one of plain numbers on the host or on a CUDA device")
     _check_contiguous(content, shape)
     dtype = numpy_type(kind if kind == "bool" else f"{kind}{content.bits}")
-    device = content.device_number if content.device_type == _CUDA else None
+    device = None if content.device_type in HOST_MEMORY else content.device_number
     return content.data + content.byte_offset, shape, dtype, device
 
 
