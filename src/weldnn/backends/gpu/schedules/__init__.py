@@ -18,6 +18,7 @@ from weldnn.backends.gpu.schedules import (
 )
 from weldnn.backends.gpu.schedules.base import Task
 from weldnn.backends.gpu.target import GpuTarget
+from weldnn.expr import as_expr, walk
 from weldnn.graph import Graph, Node, Tensor, typical
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.integer import QuantizedSum
@@ -96,8 +97,10 @@ def with_fewer_threads(task: Task, threads: int) -> list[Task]:
 
 
 def _with_short_loops(task: Task) -> Task:
-    """The desktop schedules share a long sum out among many threads."""
-    if all(nests.loads_per_element(nest) <= _LONGEST_SERIAL_SUM for nest in task.nests):
+    """The desktop schedules share a sum that may be long out among many threads."""
+    nodes = walk(*(store.value for nest in task.nests for store in nest.stores))
+    lengths = (as_expr(nests.term_count(node)).high for node in nodes if node.op == "reduce")
+    if max(lengths, default=0) <= _LONGEST_SERIAL_SUM:
         return task
     return Task(task.groups, dataclasses.replace(task.target, family="desktop"), task.shared)
 
