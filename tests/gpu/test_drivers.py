@@ -186,6 +186,14 @@ def test_a_driver_without_its_file_is_named(tmp_path, monkeypatch):
     assert "set OCL_ICD_VENDORS=libnvidia-opencl.so.1" in opencl.why_no_gpu()
 
 
+def test_rusticl_without_its_setting_is_named(tmp_path, monkeypatch):
+    (tmp_path / "rusticl.icd").write_text("libRusticlOpenCL.so.1")
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
+    monkeypatch.setattr("ctypes.util.find_library", {}.get)
+    assert "RUSTICL_ENABLE=" in opencl.why_no_gpu()
+
+
 def test_every_listed_device_opens_and_every_missing_one_has_a_reason():
     listings = devices.list_devices()
     assert {listing.backend.partition(":")[0] for listing in listings} == {"opencl", "cuda"}

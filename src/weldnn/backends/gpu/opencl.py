@@ -71,6 +71,8 @@ def why_no_gpu() -> str:
                 f"{looked}, but {library} is installed: "
                 f"put that name in a file {_VENDORS_FOLDER}/{name}.icd, or set OCL_ICD_VENDORS={library}"
             )
+    if "RusticlOpenCL" in listed and "RUSTICL_ENABLE" not in os.environ:
+        return f"{looked}; Rusticl may need its driver named, as in RUSTICL_ENABLE=panfrost"
     return (
         f"{looked}; install the GPU's OpenCL driver (in a container, pass the device in too), "
         "or pocl-opencl-icd to run OpenCL on the CPU"
