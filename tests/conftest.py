@@ -25,6 +25,8 @@ settings.register_profile("explore", settings.get_profile("repeatable"), derando
 settings.load_profile("repeatable")
 # Otherwise PoCL compiles each kernel a second time, for its work-group size, when it first runs.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# Once Mesa has written to its own cache, a forked child crashes as it exits.
+os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")
 
 
 def pytest_addoption(parser):

@@ -65,6 +65,8 @@ def _sketch(*kinds):
 
 
 def test_epsilons_guard(target):
+    if target == "opencl" and opencl.open_driver(0).target.flushes_denormals:
+        pytest.skip("the device flushes denormals")
     sketch = _sketch(_guards, _tiny_values)
     with compile_options(target) as options:
         results = weldnn.load(sketch.data(), **options).run(sketch.feeds)
