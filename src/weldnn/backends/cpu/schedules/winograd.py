@@ -174,13 +174,15 @@ class Winograd:
         square_cycles = points * (self.tile.cycles + _OUTPUT_CYCLES * self.vectors) + input_cycles
         arithmetic = square_cycles * typical(self.squares)
         fetching = self.weight_bytes * isa.tuning.dram_cycles_per_byte
+        # A lone tile has no time to prefetch in.
+        unhidden = _UNHIDDEN_SHARE if self.block > 1 else 1
         read = costs.tensor_bytes([self.layer.source])
         memory = costs.traffic(isa, read + costs.tensor_bytes(self.layer.group.outputs))
         return Workload(
             rows=ceil_divide(self.squares, self.tile.pixels),
             columns=math.ceil(self.vectors / self.tile.vectors),
             cycles=self.squares * math.ceil(square_cycles) + memory,
-            row_cut_cycles=int(min(arithmetic, fetching) * _UNHIDDEN_SHARE),
+            row_cut_cycles=int(min(arithmetic, fetching) * unhidden),
             column_cut_cycles=self.squares * input_cycles
             + costs.scaled(read, isa.tuning.remote_cycles_per_byte / 2),
             fetch_cycles=int(fetching),
