@@ -203,9 +203,9 @@ class LlvmWriter(Writer):
         options = (self.literal(option, INT32) for option in (0, 2, 1))
         self.intrinsic("prefetch.p0", None, 1, self.address(storage, offset), *options)
 
-    def fence(self, values: Sequence[Value]) -> None:
-        """On Arm: these vectors are computed before this point, and no load or store moves across it."""
-        self.call_address(f'asm sideeffect "", "{",".join("w" * len(values))}"', None, 1, *values)
+    def fence(self, values: Sequence[Value], register_class: str) -> None:
+        """These vectors are computed before this point, and no load or store moves across it."""
+        self.call_address(f'asm sideeffect "", "{",".join(register_class * len(values))}"', None, 1, *values)
 
     def held_back(self, value: Value) -> Value:
         """On Arm: the same vector, which nothing can use before the loads so far have started."""

@@ -117,4 +117,4 @@ class LaneMicrokernel(Microkernel):
                 rows[:] = [[writer.held_back(value) for value in row] for row in rows]
             for number, vectors in group.items():
                 self._step(writer, rows, functools.partial(broadcast, number), vectors)
-            writer.fence(list(itertools.chain(*rows)))
+            writer.fence(list(itertools.chain(*rows)), self.isa.register_class)

@@ -252,3 +252,6 @@ class Microkernel:
             activations = broadcast(pixel)
             for at, vector in enumerate(vectors):
                 row[at] = self.dot.emit(writer, row[at], activations, vector)
+            if self.isa.registers < 32:
+                # LLVM would mix the unrolled steps, run out of registers, and spill accumulators.
+                writer.fence(row, self.isa.register_class)

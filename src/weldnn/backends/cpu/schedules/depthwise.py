@@ -295,7 +295,7 @@ class DepthwiseStage(Stage):
 
             dots = [dot for dot in self._dots(pixels.count) if set(dot.taps) & set(range(count))]
             if self._loads_first(dots, pixels.count):
-                writer.fence(accumulators)
+                writer.fence(accumulators, writer.isa.register_class)
                 for dot in dots:
                     word(dot.word)
                 accumulators = list(map(writer.held_back, accumulators))
