@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from support import BACKENDS, TARGETS, missing_reason
 
 _SHARED = Path(__file__).resolve().parents[2] / "shared"
+_FRONT_END = ("onnx_format", "tflite_format", "passes", "compat")
 
 settings.register_profile(
     "repeatable",
@@ -69,8 +70,18 @@ def _is_opencl_variation(item):
     )
 
 
+def _is_slow(item):
+    """Real models take seconds each. So does OpenCL, which the tests of the layers already cover."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_opencl = any(str(parameters.get(name)).startswith("opencl") for name in ("backend", "target"))
+    return "shared" in item.fixturenames or (is_opencl and item.path.parent.name in _FRONT_END)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """OpenCL kernels are slow to build, so it takes minor variations of a test only in a wider search."""
+    for item in filter(_is_slow, items):
+        item.add_marker("slow")
     if "WELDNN_TEST_SEEDS" not in os.environ:
         config.hook.pytest_deselected(items=list(filter(_is_opencl_variation, items)))
         items[:] = [item for item in items if not _is_opencl_variation(item)]

@@ -73,6 +73,7 @@ def test_a_tone_lands_in_its_mel_band(tmp_path):
     assert features.shape == (1, 80, 3000) and features[0, :, 50].argmax() == 26
 
 
+@pytest.mark.slow
 def test_whisper_says_what_it_always_says_to_silence(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["transcribe.py", write_wav(tmp_path / "a.wav", np.zeros(44100))])
     try:

@@ -27,11 +27,13 @@ def _findings(tmp_path, *arguments):
 
 
 @pytest.mark.parametrize("part", ["desktop", "mobile", "matrix"])
+@pytest.mark.slow
 def test_no_access_is_out_of_bounds_or_races(part, tmp_path):
     result, log = _findings(tmp_path, part)
     assert result.returncode == 0, result.stderr[-3000:]
     assert not log, log[:3000]
 
 
+@pytest.mark.slow
 def test_the_simulator_sees_a_missing_barrier(tmp_path):
     assert "data race" in _findings(tmp_path, "no-barriers")[1]

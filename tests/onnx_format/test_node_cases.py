@@ -15,6 +15,7 @@ _SAMPLES = {"cpu": 220, "opencl": 35}
 _NEEDS_FUSING = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded.*")
 
 
+@pytest.mark.slow
 def test_node_cases(backend):
     cases = node_cases()
     if backend in _SAMPLES:

@@ -54,6 +54,7 @@ def _agrees(results, expected):
 
 @both_backends
 @pytest.mark.parametrize("dtype", ["float64", "uint64"])
+@pytest.mark.slow
 def test_node_cases_in_a_wide_type(backend, dtype):
     cases = [case for case in retyped_cases(dtype) if not re.match(_UNJUDGED[dtype], case.name)]
     if backend != "reference":

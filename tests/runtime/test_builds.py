@@ -87,6 +87,7 @@ def test_progress_is_reported():
 
 
 @pytest.mark.parametrize("cache_megabytes", [2048, 0])
+@pytest.mark.slow
 def test_a_cold_load_holds_the_weights_about_once(tmp_path, cache_megabytes):
     sketch, weights = Sketch(), noise(2048, 2048)
     x = sketch.input(1, 2048)

@@ -51,6 +51,7 @@ def write_chain(folder, form, layers, width):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_reading_peaks_at_the_size_of_the_weights_and_each_is_freed_alone(tmp_path, form):
     (tmp_path / "small").mkdir()
     small, _ = write_chain(tmp_path / "small", form, 2, 64)
