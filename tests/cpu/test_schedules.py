@@ -297,6 +297,7 @@ def test_unsigned_weights_that_need_nine_bits(zero_points, seed):
     case = Case(seed, "uint8", seed % 2 == 1, zero_points)
     layers = _block(case)
     case.output(dense(case, case.input([5, 67], [0])))
+    case.output(case.call("fully_connected", case.input([29, 67], [0]), *case.weights((130, 67), 0)))
     schedules = case.force(by_rows)[1]
     assert _longest_chain(schedules) == layers and "matmul" in schedules
 

@@ -28,17 +28,21 @@ from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
 from weldnn.expr import (
     BFLOAT16,
+    INT32,
     Dim,
     Expr,
     as_dim,
+    cast,
     constant,
     element_count,
     guard,
     lane,
+    load,
     maximum,
     minimum,
     placeholder,
     positions,
+    reduce,
     walk,
 )
 from weldnn.graph import Index, Node, Shape, ceil_divide, round_up, typical, unflatten
@@ -51,6 +55,8 @@ from weldnn.plan.memory import Buffer, Role
 _CONSTANT_DIVISION_CYCLES, _DIVISION_CYCLES = 2, 10
 # Each block packs large run-time weights again, so it has this many tiles even if they leave the cache.
 _TILES_FOR_A_PACKING = 24
+# With this many vectors of nine-bit weights, each row is summed once for all the panels.
+_VECTORS_TO_SHARE_SUMS = 6
 
 
 def refusal(node: Node) -> str | None:
@@ -81,6 +87,8 @@ def _panels(layer: Layer, rows: Dim) -> Panels:
             from weldnn.backends.cpu.schedules.half_panels import HalfPanels
 
             return HalfPanels(layer, rows, dtype)
+    if layer.needs_row_sums and int(layer.channels) >= _VECTORS_TO_SHARE_SUMS * isa.lanes:
+        return Panels(layer, (), int(layer.depth), rows, is_given_sums=True)
     return cheapest_panels(layer, (), int(layer.depth), rows)
 
 
@@ -107,6 +115,7 @@ class BlockedMatmul:
         self.workload = self._workload()
         # One spare tile, since a partial last tile may be shifted back to overlap the block before.
         self.staged = Buffer(dot.activation, (self.block + 1) * self.tile.pixels * self.pitch, Role.SCRATCH)
+        self.row_sums = Buffer(INT32, (self.block + 1) * self.tile.pixels, Role.SCRATCH)
         panel_size = self.steps * self.tile.vectors * layer.microkernel.step_size
         self.panel = Buffer(dot.weight, panel_size, Role.SCRATCH)
 
@@ -208,15 +217,27 @@ class BlockedMatmul:
         size = self.tile.pixels
         batch, pitch = unflatten(number, self.batch_shape), self.pitch
         top = writer.opaque(maximum(minimum(first * size, self.rows - size), 0))
+        count = writer.opaque(minimum(end * size, self.rows) - top)
         if self.in_place is None:
-            self._emit_staging(writer, batch, top, writer.opaque(minimum(end * size, self.rows) - top))
+            self._emit_staging(writer, batch, top, count)
+        source = self.staged if self.in_place is None else self.in_place.storage
+
+        def offset(row: Expr) -> Expr:
+            return (
+                self.in_place.offset(*self._source_index(batch, row))
+                if self.in_place
+                else (row - top) * pitch
+            )
 
         def offsets(pixels: Pixels) -> list[Expr]:
-            if self.in_place is None:
-                return [(row - top) * pitch for row in pixels.positions]
-            return [self.in_place.offset(*self._source_index(batch, row)) for row in pixels.positions]
+            return list(map(offset, pixels.positions))
 
-        source = self.staged if self.in_place is None else self.in_place.storage
+        if has_sums := self.panels is not None and self.panels.is_given_sums:
+            (row,) = axes = positions((count,))
+            total = reduce(
+                "sum", (self.depth,), lambda inner: cast(load(source, offset(top + row) + inner), INT32)
+            )
+            emit_nest(writer, Nest(axes, [Store(self.row_sums, row, total)]))
         if self.panels:
             usual_tiles = min(self.block, typical(self.tile_count))
             prefetcher = self.panels.prefetcher(writer, end - first, usual_tiles)
@@ -228,7 +249,10 @@ class BlockedMatmul:
                 starts, shape = functools.partial(offsets, pixels), (pixels.count, len(counts))
                 if self.panels:
                     place, number = (0, channel), pixels.number - first
-                    values = self.panels.multiply(writer, source, starts, shape, place, prefetcher, number)
+                    sums = [load(self.row_sums, row - top) for row in pixels.positions if has_sums]
+                    values = self.panels.multiply(
+                        writer, source, starts, shape, place, prefetcher, number, sums
+                    )
                 else:
                     activations = Activations(source, starts, (), self.steps)
                     values = self._multiply_packed_panel(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -154,7 +154,8 @@ class Prefetcher:
 class Panels:
     """A dense layer's constant weights, and the tile that multiplies by them.
 
-    The reduction runs over a grid of `segments`, each of `length` contiguous activations.
+    The reduction runs over a grid of `segments`, each of `length` contiguous activations. Where the layer
+    needs the sums of those, each tile makes them with one more vector, unless it `is_given_sums`.
     """
 
     def __init__(
@@ -165,13 +166,15 @@ class Panels:
         width: Dim,
         groups: int = 1,
         alignment: int = 1,
+        is_given_sums: bool = False,
     ) -> None:
         self.layer, self.segments, self.length, self.groups = layer, segments, length, groups
         kernel, lanes = layer.microkernel, layer.isa.lanes
         self.channels = int(layer.channels) // groups
         self.segment_steps = int(kernel.steps(length))
         self.steps = self.segment_steps * math.prod(segments)
-        extra_vectors = 1 if layer.needs_row_sums else 0
+        self.is_given_sums = is_given_sums
+        extra_vectors = 1 if layer.needs_row_sums and not is_given_sums else 0
         self.tile = choose_tile(kernel, width, self.channels, self.steps, extra_vectors, alignment)
         self.vectors, self.vector_size = math.ceil(self.channels / lanes), self.steps * kernel.step_size
         self.dtype = layer.dot.weight
@@ -209,6 +212,7 @@ class Panels:
         place: tuple[Dim, Expr],
         prefetcher: Prefetcher,
         tile: Expr,
+        row_sums: Sequence[Expr] = (),
     ) -> list[list[Expr]]:
         """The layer's results for a tile of `shape` pixels by vectors.
 
@@ -218,17 +222,18 @@ class Panels:
         (group, first), (pixels, vectors) = place, shape
         channels = [group * self.channels + first + at * lanes + lane(lanes) for at in range(vectors)]
         initial = [writer(layer.initial(at)) for at in channels]
-        ones = self.ones if layer.needs_row_sums else None
+        ones = self.ones if layer.needs_row_sums and not row_sums else None
         initial += [writer(constant(0, INT32))] if ones else []
         start = (group * self.vectors + first // lanes) * self.vector_size
         ahead = prefetcher.for_tile(start + self.tile.vectors * self.vector_size, tile)
         weights = Weights(self.weights, start, self.vector_size, kernel.step_size, ones, ahead)
         activations = Activations(source, offsets, self.segments, self.segment_steps)
         results = []
-        for row in self._accumulate(writer, [initial] * pixels, activations, weights, tile, prefetcher.tiles):
+        rows = self._accumulate(writer, [initial] * pixels, activations, weights, tile, prefetcher.tiles)
+        for pixel, row in enumerate(rows):
             accumulators = [layer.bind(writer, value) for value in row]
-            if ones:
-                row_sum = accumulators.pop()
+            if layer.needs_row_sums:
+                row_sum = accumulators.pop() if ones else row_sums[pixel]
                 accumulators = [x - row_sum * self.residual(at) for x, at in zip(accumulators, channels)]
             results.append(list(map(layer.finish, accumulators, channels)))
         return results
