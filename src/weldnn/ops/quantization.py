@@ -10,7 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.expr import FLOAT32, INDEX, INT32, DType, Expr, cast, clamp, load, round_to_integer, select
+from weldnn.expr import (
+    FLOAT32,
+    INDEX,
+    INT32,
+    DType,
+    Expr,
+    cast,
+    clamp,
+    load,
+    maximum,
+    minimum,
+    round_to_integer,
+    select,
+)
 from weldnn.graph import Graph, Index, Operand, Operator, Pattern, Tensor, TensorType, normal_axis, require
 from weldnn.interface import QuantizationInfo
 from weldnn.ops.elementwise import Pointwise, apply
@@ -60,6 +73,20 @@ class Quantize(Pointwise):
         return saturate(steps, cast(zero_point, INT32), zero_point.dtype.low, zero_point.dtype.high)
 
 
+def _less_zero_point(value: Expr, zero_point: int) -> Expr:
+    """Where `saturate` has just added the same zero point, neither step is needed: only its limits move."""
+    inner, limits = value, []
+    while inner.op in ("minimum", "maximum") and inner.args[1].is_constant:
+        limits.append(inner)
+        inner = inner.args[0]
+    if inner.op != "add" or inner.args[1] != zero_point or inner.args[0].op != "round_to_integer":
+        return value - zero_point
+    result = inner.args[0]
+    for limit in reversed(limits):
+        result = (minimum if limit.op == "minimum" else maximum)(result, limit.args[1] - zero_point)
+    return result
+
+
 @dataclass(frozen=True)
 class Saturating(Operator):
     """Base of the operators that end by requantising: they add `zero_point` and clamp to [`low`, `high`].
@@ -85,7 +112,7 @@ class Saturating(Operator):
 
     def centred(self, *values: Expr) -> list[Expr]:
         return [
-            (value if value.dtype.size >= 4 else cast(value, INT32)) - zero_point
+            _less_zero_point(value if value.dtype.size >= 4 else cast(value, INT32), zero_point)
             for value, zero_point in zip(values, self.input_zero_points)
         ]
 
