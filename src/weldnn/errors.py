@@ -38,6 +38,15 @@ class DeviceError(WeldError):
     """A device is missing, out of memory or lost, or could not build a kernel."""
 
 
+class MissingPackageError(WeldError):
+    """The cache lacks what was asked for, and a package that could make it is not installed."""
+
+    @staticmethod
+    def of(module: str) -> "MissingPackageError":
+        package = module.partition(".")[0]
+        return MissingPackageError(f"{'protobuf' if package == 'google' else package} is not installed")
+
+
 class ShapeMismatch(InputError):
     """The sizes break a condition of the compiled code."""
 
@@ -74,6 +83,8 @@ def as_weld_errors() -> Iterator[None]:
         yield
     except WeldError:
         raise
+    except ModuleNotFoundError as error:
+        raise MissingPackageError.of(error.name or "a package") from error
     except RecursionError:
         raise UnsupportedModelError("the model is nested too deeply to compile") from None
     except Exception as error:

@@ -102,6 +102,5 @@ def test_half_precision_sums_in_float32(tmp_path):
 
 def test_the_library_reads_only_registers_that_linux_lets_a_process_read():
     """The cycle counter, PMCCNTR_EL0, is not one of them."""
-    with mock.patch.object(interpreter, "baseline_processor", lambda: PROCESSORS["neon"]):
-        text = assembly(interpreter.write_library.__wrapped__())
+    text = assembly(interpreter.write_library("aarch64"))
     assert set(re.findall(r"mrs\t\w+, (\w+)", text)) == {"CNTVCT_EL0", "FPCR"}

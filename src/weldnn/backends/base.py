@@ -134,6 +134,10 @@ class Backend(abc.ABC):
         """All about the device and its driver that compiled code depends on. It is part of the cache key."""
         return self.device
 
+    def runnable_identities(self) -> list[str]:
+        """Whose cached code it can run where it cannot compile its own, the best first."""
+        return [self.identity]
+
     def refusal(self, node: Node) -> str | None:
         """Why this backend does not take a node, or None if it does. Host operators are never offered."""
         return None

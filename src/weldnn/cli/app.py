@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import weldnn
-from weldnn.cli import bench, check, compiling, inspection, machine, profile, run, terminal
+from weldnn.cli import bench, check, compiling, filling, inspection, machine, profile, run, terminal
 from weldnn.cli.terminal import Report
 
 
@@ -88,7 +88,7 @@ def _print_version(wanted: bool) -> None:
 
 
 app = typer.Typer(**_SETTINGS)
-_cache = typer.Typer(**_SETTINGS, help="Look at or empty the cache of compiled models.")
+_cache = typer.Typer(**_SETTINGS, help="Look at, fill or empty the cache of compiled models.")
 
 
 @app.callback()
@@ -114,6 +114,7 @@ for _group, _name, _function in (
     (app, "compile", compiling.compile_for_target),
     (app, "devices", machine.devices),
     (_cache, "info", machine.cache_info),
+    (_cache, "fill", filling.cache_fill),
     (_cache, "clear", machine.cache_clear),
 ):
     _group.command(_name, cls=_Command)(_as_command(_function))

@@ -58,15 +58,16 @@ class ModelOptions:
             "outputs": self.only or None,
         }
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """A shape without a name is for every input."""
-        shapes: dict[str, tuple[int, ...]] = {}
+    def shapes(self) -> dict[str, tuple[int | None, ...]]:
+        """A shape without a name is for every input. A question mark leaves an axis free."""
+        shapes: dict[str, tuple[int | None, ...]] = {}
         for text in self.shape or ():
             name, _, sizes = text.rpartition("=")
-            if not re.fullmatch(r"[\[(]?([0-9]+([x, ]+[0-9]+)*)?[\])]?", sizes):
+            if not re.fullmatch(r"[\[(]?(([0-9]+|\?)([x, ]+([0-9]+|\?))*)?[\])]?", sizes):
                 raise InputError(f"--shape is {text!r}, wanted sizes such as 1x3x320x320 or NAME=1x128")
             names = [name] if name else [info.name for info in self.describe().inputs]
-            shapes |= dict.fromkeys(names, tuple(map(int, re.findall("[0-9]+", sizes))))
+            shape = tuple(None if size == "?" else int(size) for size in re.findall(r"[0-9]+|\?", sizes))
+            shapes |= dict.fromkeys(names, shape)
         return shapes
 
     def keywords(self) -> dict[str, Any]:

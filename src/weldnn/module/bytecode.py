@@ -115,7 +115,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class NativePlan(msgspec.Struct):
-    """The description of a CPU artifact, whose blobs are "code", "instructions" and the constants."""
+    """Describes a CPU artifact, whose blobs are "code", "instructions", "library" and the constants."""
 
     registers: int
     arguments: int

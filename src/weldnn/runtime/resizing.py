@@ -6,13 +6,16 @@ program of their own. Along with it comes one with free axes, so that no later s
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TypeAlias
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import TypeAlias, TypeVar
 
+from weldnn.errors import MissingPackageError
 from weldnn.interface import TensorInfo
 from weldnn.runtime.options import Shapes
 
 _Shape: TypeAlias = tuple[int | None, ...]
+_Result = TypeVar("_Result")
 
 
 class Resizes:
@@ -45,6 +48,26 @@ class Resizes:
         self._first = exact
         return [exact, free]
 
+    def widest(self) -> Shapes:
+        """Free on every axis that the file lets a run change. `weldnn cache fill` compiles for this."""
+        return {**self._pinned, **{name: self._resizable(info) for name, info in self._inputs.items()}}
+
+    def substitutes(self, given: Shapes) -> list[Shapes]:
+        """What else a filled cache may have for these shapes, if it lacks the first of `patterns`.
+
+        From now on `patterns` starts from the widest, so that later shapes find it at once.
+        """
+        exact = {**self._pinned, **{name: given.get(name, shape) for name, shape in self._declared.items()}}
+        widest = self.widest()
+        self._patterns = {(name, len(widest[name])): widest[name] for name in self._inputs}
+        if self._first == exact:
+            self._first = {}
+        return [exact, widest] if all(_fits(exact[name], widest[name]) for name in exact) else [exact]
+
+    def _resizable(self, info: TensorInfo) -> _Shape:
+        sizes = enumerate(self._declared[info.name])
+        return tuple(None if axis in info.resizable_axes else size for axis, size in sizes)
+
     def _widened(self, info: TensorInfo, shape: _Shape) -> _Shape:
         """Free where a size has changed, or where the signature says that it may.
 
@@ -61,6 +84,19 @@ class Resizes:
             old if old == new else None for old, new in zip(self._patterns[key], shape)
         )
         return self._patterns[key]
+
+
+def first_compiled(
+    load: Callable[[Shapes], _Result], shapes: Shapes, others: Callable[[], Iterable[Shapes]]
+) -> _Result:
+    """`load(shapes)`, or if there is no compiler for that, the first of the `others` that is in the cache."""
+    try:
+        return load(shapes)
+    except MissingPackageError:
+        for other in others():
+            with contextlib.suppress(MissingPackageError):
+                return load(other)
+        raise
 
 
 def _fits(shape: _Shape, declared: _Shape) -> bool:

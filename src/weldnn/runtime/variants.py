@@ -8,31 +8,35 @@ to try, which is compiled for that run's case. So the programs form a tree, whic
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
-from weldnn import limits
+from weldnn import limits, settings
 from weldnn.backends.base import Backend
 from weldnn.errors import (
     InputError,
     InvalidModelError,
+    MissingPackageError,
     ShapeMismatch,
     UnsupportedModelError,
     WeldError,
     as_weld_errors,
 )
 from weldnn.interface import part_names
+from weldnn.log import logger
 from weldnn.module import cache
 from weldnn.module.records import Module
 from weldnn.runtime import platform
 from weldnn.runtime.background import call_in_background
 from weldnn.runtime.executor import Program
 from weldnn.runtime.options import TUNING_LEVELS, LoadOptions, Shapes
-from weldnn.runtime.resizing import Resizes
+from weldnn.runtime.resizing import Resizes, first_compiled
 from weldnn.runtime.shapes import Findings, Guards, Numbers, Sizes
 from weldnn.runtime.sources import Source
 from weldnn.runtime.state import Variable
@@ -41,6 +45,7 @@ Arrays: TypeAlias = Mapping[str, np.ndarray]
 # What the guards of each program on the way to a variant found.
 _Path: TypeAlias = tuple[Findings, ...]
 _SHAPE = operator.attrgetter("shape")
+_NAMED_INPUTS = 4
 
 
 class Variant:
@@ -94,7 +99,15 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, source: Source, options: LoadOptions, backends: Mapping[str, Backend]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: LoadOptions,
+        backends: Mapping[str, Backend],
+        note_entry: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        """`note_entry` hears the name in the cache of each module that is loaded."""
+        self._note_entry = note_entry
         self.source: Source | None = source
         self.backends = backends
         self._options = options
@@ -126,21 +139,27 @@ class Variants:
         patterns = self._resizes.patterns(_shapes_of(arrays)) if self._resizes else [self._shapes]
         variant = self.general
         try:
-            variant, sizes = self._walk(patterns[0], arrays)
+            variant, sizes = first_compiled(
+                lambda shapes: self.walk(shapes, arrays),
+                patterns[0],
+                lambda: self._resizes.substitutes(_shapes_of(arrays)) if self._resizes else (),
+            )
             for other in patterns[1:]:
                 with contextlib.suppress(WeldError):
-                    self._walk(other, arrays)
+                    self.walk(other, arrays)
             return variant, variant.check(arrays) if sizes is None else sizes
-        except InputError:
+        except InputError as error:
             if _shapes_of(arrays) in (patterns[0], self._declared) and not variant.inputs_read:
                 raise
-        # Reading the model for these very inputs nearly always ends in the error that says what is wrong.
-        variant, sizes = self._walk(_shapes_of(arrays), arrays, sorted(variant.inputs_read))
+            refusal = str(error)
+        try:
+            # Reading the model for these very inputs nearly always ends in the error that says what is wrong.
+            variant, sizes = self.walk(_shapes_of(arrays), arrays, sorted(variant.inputs_read))
+        except MissingPackageError as error:
+            raise InputError(refusal) from error
         return variant, variant.check(arrays) if sizes is None else sizes
 
-    def _walk(
-        self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()
-    ) -> tuple[Variant, Sizes | None]:
+    def walk(self, shapes: Shapes, arrays: Arrays, known: Sequence[str] = ()) -> tuple[Variant, Sizes | None]:
         """Walk the tree of programs for `shapes`, and the values of the `known` inputs, to the inputs' case.
 
         There are no sizes if its program cannot take the inputs.
@@ -204,28 +223,51 @@ class Variants:
         source = self.source
         if source is None:
             raise InputError("the network was built for other shapes")
-        name = self._entry_name(source, shapes, values, path)
-        module = cache.read(name) if name else None
-        if module is None or not self._is_current(source, module):
-            with contextlib.ExitStack() as prepared:
-                for backend in self.backends.values():
-                    prepared.enter_context(backend.preparing())
-                from weldnn.compiler.build import build_module, request_for
-
-                request = request_for(self._options, shapes, values)
-                module = build_module(source, self._options, self.backends, request, hints, name)
+        entry_name = functools.partial(self._entry_name, source, shapes, values, path)
+        name = entry_name([backend.identity for backend in self.backends.values()])
+        if (module := self._read(source, name)) is None:
+            try:
+                module = self._compile(source, shapes, values, hints, name)
+            except MissingPackageError as error:
+                # Code for a lower processor is a last resort: with a compiler, it would stay slow for ever.
+                choices = itertools.product(*(each.runnable_identities() for each in self.backends.values()))
+                module = next(filter(None, (self._read(source, entry_name(each)) for each in choices)), None)
+                if module is None:
+                    raise cache_miss(error, _wanted(shapes, values, hints), hints is not None) from None
+                logger(__name__).info("using code for another processor, since %s", error)
+        if name:
+            self._note_entry(name)
         with as_weld_errors():
             return Variant(module, self.backends, values)
 
-    def _entry_name(self, source: Source, shapes: Shapes, values: Arrays, path: _Path) -> str | None:
+    def _read(self, source: Source, name: str | None) -> Module | None:
+        # A module with bfloat16 tensors needs ml_dtypes, which may be missing.
+        with as_weld_errors():
+            module = cache.read(name) if name else None
+        return module if module and self._is_current(source, module) else None
+
+    def _compile(
+        self, source: Source, shapes: Shapes, values: Arrays, hints: Arrays | None, name: str | None
+    ) -> Module:
+        with contextlib.ExitStack() as prepared:
+            for backend in self.backends.values():
+                prepared.enter_context(backend.preparing())
+            from weldnn.compiler.build import build_module, request_for
+
+            request = request_for(self._options, shapes, values)
+            return build_module(source, self._options, self.backends, request, hints, name)
+
+    def _entry_name(
+        self, source: Source, shapes: Shapes, values: Arrays, path: _Path, identities: Sequence[str]
+    ) -> str | None:
         if source.digest is None or not all(backend.cached for backend in self.backends.values()):
             return None
         options = self._options
         return cache.entry_name(
             source.digest,
             [
-                [name, backend.identity, backend.compiles_for_threads and backend.options.threads]
-                for name, backend in self.backends.items()
+                [name, identity, backend.compiles_for_threads and backend.options.threads]
+                for (name, backend), identity in zip(self.backends.items(), identities)
             ],
             [options.precision, options.rounding, options.signature, options.outputs, options.extra_outputs],
             options.feedback or None,
@@ -245,10 +287,33 @@ def _shapes_of(arrays: Arrays) -> Shapes:
     return {name: tuple(array.shape) for name, array in arrays.items()}
 
 
-def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
+def _described(shapes: Shapes, values: Arrays) -> list[str]:
     given = [f"{name!r} of shape {list(shape)}" for name, shape in shapes.items()]
-    given += [f"this value of {name!r}" for name in values]
-    return InputError(f"the model cannot take {' and '.join(given)}: {error}")
+    return given + [f"this value of {name!r}" for name in values]
+
+
+def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
+    return InputError(f"the model cannot take {' and '.join(_described(shapes, values))}: {error}")
+
+
+def _wanted(shapes: Shapes, values: Arrays, hints: Arrays | None) -> str:
+    """What the cache lacks. A decoder has dozens of inputs, and the first few tell the case."""
+    shapes = dict(itertools.islice((_shapes_of(hints) if hints else shapes).items(), _NAMED_INPUTS))
+    given = " and ".join(_described(shapes, values))
+    return f"code for this model with {given}" if given else "code for this model"
+
+
+def cache_miss(error: MissingPackageError, wanted: str, is_run: bool = False) -> MissingPackageError:
+    """The error for something that is not in the cache, and cannot be made here."""
+    from weldnn.backends.cpu.processor import host_processor, nearest_target
+
+    folder = settings.cache_path() if settings.cache_megabytes() else None
+    options = f"--target {nearest_target(host_processor())}" + (" --example INPUTS.npz" if is_run else "")
+    return MissingPackageError(
+        f"the cache ({folder or 'turned off'}) has no {wanted}, and {error}. Either install weldnn with its "
+        f"dependencies, or run `weldnn cache fill MODEL {options}` with the same "
+        "release and options on a machine that has them, and copy its cache here"
+    )
 
 
 def _value_digests(values: Arrays) -> list[tuple[str, tuple[int, ...], str]]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from weldnn.backends.base import Artifact, Backend, Executable, KernelReport, Options
 from weldnn.backends.cpu.executable import CpuExecutable
 from weldnn.backends.cpu.library.loading import add_library
-from weldnn.backends.cpu.processor import host_processor
+from weldnn.backends.cpu.processor import Processor, host_processor, runnable_processors
+from weldnn.errors import MissingPackageError
 from weldnn.runtime import platform
 
 if TYPE_CHECKING:
@@ -23,9 +25,9 @@ class CpuBackend(Backend):
     appends_in_place = True
     fused_operators = ("Attention", "WeightOnlyMatMul")
 
-    def __init__(self, options: Options, variant: str = "") -> None:
+    def __init__(self, options: Options, variant: str = "", processor: Processor | None = None) -> None:
         super().__init__(options, variant)
-        self.processor = host_processor()
+        self.processor = processor or host_processor()
         self.signed_activations = self.processor.signed_activations
         self.stores_halves = self.processor.multiplies_halves
 
@@ -35,7 +37,10 @@ class CpuBackend(Backend):
 
     @property
     def identity(self) -> str:
-        return repr(self.processor)
+        return self.processor.identity
+
+    def runnable_identities(self) -> list[str]:
+        return list(dict.fromkeys(each.identity for each in runnable_processors(self.processor)))
 
     def takes_host_operator(self, node: Node) -> bool:
         from weldnn.backends.cpu.schedules.measuring import is_native
@@ -44,10 +49,13 @@ class CpuBackend(Backend):
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
+        # Only the workers may ever import it, and they keep silent about a failure.
+        if importlib.util.find_spec("llvmlite") is None:
+            raise MissingPackageError.of("llvmlite")
         from weldnn.compiler.builds import head_start
 
         with head_start() as builds:
-            add_library(builds)
+            add_library(builds, self.processor.machine)
             yield
 
     def compile(self, graph: Graph, symbols: Sequence[Expr]) -> tuple[Artifact, list[KernelReport]]:

@@ -40,17 +40,19 @@ class CpuCompiler:
         self.workspace_bytes: Dim = 0
 
     def compile(self) -> tuple[Artifact, list[KernelReport]]:
+        machine = self._isa.processor.machine
         with new_builds() as builds:
-            library = add_library(builds)
+            number = add_library(builds, machine)
             scope = self._scope(self._graph, builds, depth=0)
             objects = builds.objects()
-        keep_library(None if library is None else objects[library])
+        library = keep_library(None if number is None else objects[number], machine)
         used = list(dict.fromkeys(kernel.build for kernel in kernels_in(scope.steps)))
         code, symbols = link([objects[build] for build in used])
         offsets = {build: exported["kernel"] for build, exported in zip(used, symbols)}
         planner = Planner(scope, self._symbols, offsets)
         self.workspace_bytes = planner.memory.workspace_bytes
-        blobs = {"code": memoryview(code), "instructions": planner.plan.encode().data}
+        instructions = planner.plan.encode().data
+        blobs = {"code": memoryview(code), "instructions": instructions, "library": memoryview(library)}
         description = msgspec.to_builtins(planner.description(len(self._reports)))
         return Artifact(description, blobs | planner.constants.blobs()), self._reports
 

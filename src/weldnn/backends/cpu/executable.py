@@ -58,7 +58,7 @@ class CpuExecutable(Executable):
         self.in_place = plan.in_place
         self._blobs = blobs = artifact.blobs
         self._code = platform.Code(blobs["code"])
-        library = load_library()
+        library = load_library(blobs["library"])
         self._call, self._clock, self._pool = library.call, library.clock, shared_pool(library.worker_loop)
         values = {
             Register.CODE: self._code.address,

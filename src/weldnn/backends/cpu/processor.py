@@ -26,6 +26,11 @@ class Processor(NamedTuple):
     l2_bytes: int = 256 << 10
 
     @property
+    def identity(self) -> str:
+        """For the cache's key. Code that was blocked for other sizes of L1 and L2 serves nearly as well."""
+        return repr((self.machine, self.features, self.tuning))
+
+    @property
     def signed_activations(self) -> bool:
         """x86 multiplies unsigned by signed bytes; most Arm cores only signed by signed."""
         return self.machine == "aarch64"
@@ -89,11 +94,25 @@ _RELATIVES: dict[str, dict[int, tuple[int, ...]]] = {
 }
 
 
-def baseline_processor() -> Processor:
-    """What every processor of this machine's architecture runs."""
-    return next(
-        each for each in PROCESSORS.values() if each.machine == platform.machine() and not each.features
-    )
+def baseline_processor(machine: str) -> Processor:
+    """What every processor of an architecture runs."""
+    return next(each for each in PROCESSORS.values() if each.machine == machine and not each.features)
+
+
+def runnable_processors(host: Processor) -> list[Processor]:
+    """Each instruction set that this processor runs, under each tuning. The best for it comes first."""
+    features = set(host.features) if settings.cpu() else platform.cpu_features()
+    family = [each for each in PROCESSORS.values() if each.machine == host.machine]
+    ranked = dict.fromkeys([host.tuning, *(each.tuning for each in family)])
+    return [
+        each._replace(tuning=tuning) for each in family if features >= set(each.features) for tuning in ranked
+    ]
+
+
+def nearest_target(host: Processor) -> str:
+    """A processor may have the name of a relative whose instructions it lacks."""
+    runs_own = set(host.features) >= set(PROCESSORS[host.name].features)
+    return host.name if runs_own else runnable_processors(host)[0].name
 
 
 def host_processor() -> Processor:

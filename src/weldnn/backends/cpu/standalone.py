@@ -31,6 +31,7 @@ def compile_standalone(graph: Graph, processor: Processor, name: str) -> bytes:
     """
     compiler = CpuCompiler(graph, [], processor)
     artifact, _ = compiler.compile()
+    del artifact.blobs["library"]
     plan, isa = msgspec.convert(artifact.description, NativePlan), instruction_set(processor)
     module = isa.new_module()
     addresses = {}

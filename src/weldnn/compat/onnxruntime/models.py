@@ -8,7 +8,7 @@ from typing import Any
 
 from weldnn.compat.onnxruntime.options import SessionOptions
 from weldnn.compat.onnxruntime.source import SessionSource, merged
-from weldnn.errors import InputError
+from weldnn.errors import InputError, MissingPackageError
 from weldnn.interface import Interface, TensorInfo
 from weldnn.runtime import platform
 from weldnn.runtime.loading import load_source, open_backends
@@ -41,7 +41,7 @@ class SessionModels(dict[tuple[str, ...], Model]):
         self._arguments = source.file.address, backends, settings
         threads = settings.intra_op_num_threads if settings.intra_op_num_threads > 0 else None
         sizes = settings.free_dimensions
-        shapes = _pinned_shapes(source.interface(), sizes) if sizes else None
+        shapes = _pinned_shapes(source.declared_interface(), sizes) if sizes else None
         self._options = LoadOptions(backends, threads, shapes, seed=_seed)
         # All the models draw from one stream of random numbers.
         self._state = KeptState()
@@ -64,11 +64,19 @@ class SessionModels(dict[tuple[str, ...], Model]):
             if wanted not in self._by_set and len(self._by_set) >= _MOST_SETS:
                 wanted = min(filter(wanted.issubset, self._by_set), key=len, default=frozenset(known))
             if wanted not in self._by_set:
-                outputs = None if wanted.issuperset(known) else [name for name in known if name in wanted]
-                options = dataclasses.replace(self._options, outputs=outputs)
-                self._by_set[wanted] = load_source(self.source, options, state=self._state)
+                try:
+                    self._load(wanted, known)
+                except MissingPackageError:
+                    # A filled cache has the whole model, unless it was filled for just these outputs.
+                    self._load(wanted := frozenset(known), known)
             model = self[names] = self._by_set[wanted]
         return model
+
+    def _load(self, wanted: frozenset[str], known: list[str]) -> None:
+        if wanted not in self._by_set:
+            outputs = None if wanted.issuperset(known) else [name for name in known if name in wanted]
+            options = dataclasses.replace(self._options, outputs=outputs)
+            self._by_set[wanted] = load_source(self.source, options, state=self._state)
 
     def newest(self) -> Model:
         """The model for the latest new list of names, or else the whole one."""

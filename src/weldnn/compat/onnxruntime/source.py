@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from weldnn import formats
 from weldnn.compat.onnxruntime.options import SessionOptions
-from weldnn.errors import NeedsInputValue, NeedsStaticShapes, as_weld_errors
+from weldnn.errors import MissingPackageError, NeedsInputValue, NeedsStaticShapes, as_weld_errors
 from weldnn.interface import Interface
 from weldnn.module import cache, records
 from weldnn.runtime.background import call_in_background
 from weldnn.runtime.file_bytes import digest_of
 from weldnn.runtime.options import LoadOptions
 from weldnn.runtime.sources import ModelSource, Source, open_source
+from weldnn.runtime.variants import cache_miss
 
 if TYPE_CHECKING:
     from weldnn.formats.request import ModelBytes, ModelFile, ReadRequest
@@ -64,13 +66,24 @@ class SessionSource(Source):
         A model of several outputs is read, so it raises the errors that loading it would, and its outputs
         have the shapes that they would have then. One of a single output is only described.
         """
-        name = cache.object_name(repr([self.digest, "interface", options.shapes]))
+        key = ["checked", sorted(options.pinned_shapes().items())]
+        return self._cached_interface(key, lambda: self._module_without_code(options))
+
+    def declared_interface(self) -> Interface:
+        """`interface`, from the cache if it is there."""
+        return self._cached_interface("declared", lambda: records.Module(self.interface(), "none", {}))
+
+    def _cached_interface(self, key: object, describe: Callable[[], records.Module]) -> Interface:
+        name = cache.object_name(repr([self.digest, "interface", key]))
         stored = cache.read_object(name)
         module = records.decode(stored) if stored else None
         if module is None or any(
             self.external_digest(place) != old for place, old in module.external.items()
         ):
-            module = call_in_background(lambda: self._module_without_code(options))
+            try:
+                module = call_in_background(as_weld_errors()(describe))
+            except MissingPackageError as error:
+                raise cache_miss(error, "description of this model") from None
             cache.write_object(name, records.encode(module))
         return module.interface
 

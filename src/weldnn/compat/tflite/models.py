@@ -13,7 +13,7 @@ from weldnn.compat.errors import ArgumentError, RunError
 from weldnn.interface import Interface, Signature
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.options import LoadOptions, Shapes
-from weldnn.runtime.resizing import Resizes
+from weldnn.runtime.resizing import Resizes, first_compiled
 from weldnn.runtime.sources import open_source
 from weldnn.runtime.state import KeptState
 
@@ -40,14 +40,23 @@ class CompiledModels:
         self, signature: str | None, shapes: Mapping[str, tuple[int, ...]], extras: tuple[int, ...] = ()
     ) -> weldnn.Model:
         """`shapes` has only the inputs that differ from the file's."""
-        if not shapes:
+        try:
+            if shapes:
+                return self._resized(signature, shapes, extras)
             return self._load(signature, {}, extras)
+        except weldnn.WeldError as error:
+            raise RunError(str(error)) from error
+
+    def _resized(self, signature: str | None, shapes: Shapes, extras: tuple[int, ...]) -> weldnn.Model:
         if signature not in self._resizes:
             self._resizes[signature] = Resizes(self.interface(signature).inputs, {})
-        pattern, *ahead = self._resizes[signature].patterns(shapes)
-        model = self._load(signature, pattern, extras)
+        resizes = self._resizes[signature]
+        pattern, *ahead = resizes.patterns(shapes)
+        model = first_compiled(
+            lambda each: self._load(signature, each, extras), pattern, lambda: resizes.substitutes(shapes)
+        )
         for other in ahead:
-            with contextlib.suppress(RunError):
+            with contextlib.suppress(weldnn.WeldError):
                 self._load(signature, other, extras)
         return model
 
@@ -56,10 +65,7 @@ class CompiledModels:
         model = self._loaded.pop(key, None)
         if model is None:
             chosen: dict[str, Any] = {"signature": signature, "shapes": shapes, "extra_outputs": extras}
-            try:
-                model = load_source(self._source, LoadOptions(**self._options | chosen), state=self._state)
-            except weldnn.WeldError as error:
-                raise RunError(str(error)) from error
+            model = load_source(self._source, LoadOptions(**self._options | chosen), state=self._state)
             for oldest in list(self._loaded)[: 1 - limits.LOADED_VARIANTS]:
                 del self._loaded[oldest]
         self._loaded[key] = model

@@ -52,9 +52,9 @@ _COPIED_BYTES = 32
 
 
 @functools.cache
-def write_library() -> str:
+def write_library(machine: str) -> str:
     """The IR of the functions that `loading.Library` has."""
-    isa = instruction_set(baseline_processor())
+    isa = instruction_set(baseline_processor(machine))
     module = isa.new_module()
     writer = KernelWriter(module, isa)
     writer.finish("clock", exported=True, result=writer.intrinsic("readcyclecounter", INDEX, 1))

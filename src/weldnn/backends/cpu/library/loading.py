@@ -1,4 +1,7 @@
-"""Finds the library's code: in this process, in the cache, or by compiling it. A warm start imports this."""
+"""Builds and loads the library's code. A warm start imports this.
+
+Each artifact carries the library for its architecture, so a cache entry needs no other file to run.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,6 @@ _CLOCK = ctypes.CFUNCTYPE(ctypes.c_int64)
 
 
 class Library(NamedTuple):
-    built: bytes
     code: platform.Code
     # `call(registers, arrays)` follows a plan and gives its status, and `clock()` the ticks that profiles
     # count.
@@ -27,47 +29,43 @@ class Library(NamedTuple):
     worker_loop: int
 
 
+# The object file for each architecture that this process has compiled for.
+_built: dict[str, bytes] = {}
 # Once loaded, it stays mapped for the life of the process.
 _loaded: list[Library] = []
 
 
-def _name() -> str:
-    return cache.object_name(f"library for {platform.machine()}")
+def _name(machine: str) -> str:
+    """The cache also has it under this name, which can be known without writing its IR."""
+    return cache.object_name(f"library for {machine}")
 
 
-def find_library() -> Library | None:
-    if not _loaded and (built := cache.read_object(_name())):
-        keep_library(built)
-    return _loaded[0] if _loaded else None
-
-
-def add_library(builds: Builds) -> int | None:
+def add_library(builds: Builds, machine: str) -> int | None:
     """Have the library built beside a model's kernels, unless it exists. Gives its number in `builds`."""
-    if find_library():
+    if built := _built.get(machine) or cache.read_object(_name(machine)):
+        _built[machine] = built
         return None
     from weldnn.backends.cpu.library.interpreter import write_library
 
-    return builds.add(write_library())
+    return builds.add(write_library(machine))
 
 
-def keep_library(built: bytes | None) -> Library:
-    """Load the library's object file, if this process has none yet, and see that the cache has it."""
-    if built and not _loaded:
-        image, (offsets,) = link([built])
+def keep_library(built: bytes | None, machine: str) -> bytes:
+    """The library's object file: the one just `built`, or else the one that `add_library` found."""
+    if built:
+        _built[machine] = built
+    if not cache.read_object(_name(machine)):
+        cache.write_object(_name(machine), _built[machine])
+    return _built[machine]
+
+
+def load_library(built: memoryview) -> Library:
+    """All models share the library of the first that is loaded."""
+    if not _loaded:
+        image, (offsets,) = link([bytes(built)])
         code = platform.Code(image)
         # Workers still run it while Python frees its modules at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
         call, clock, worker = (code.address + offsets[name] for name in ("call", "clock", "worker"))
-        _loaded.append(Library(built, code, _CALL(call), _CLOCK(clock), worker))
-    if not cache.read_object(_name()):
-        cache.write_object(_name(), _loaded[0].built)
+        _loaded.append(Library(code, _CALL(call), _CLOCK(clock), worker))
     return _loaded[0]
-
-
-def load_library() -> Library:
-    if library := find_library():
-        return library
-    from weldnn.backends.cpu.library.interpreter import write_library
-    from weldnn.compiler.llvm import compile_ir
-
-    return keep_library(compile_ir(write_library()))
