@@ -27,7 +27,7 @@ from weldnn.backends.cpu.schedules.attention.operands import Operands
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.generic import emit_nest
 from weldnn.backends.cpu.schedules.panels import choose_tile
-from weldnn.backends.cpu.schedules.tiles import for_channels
+from weldnn.backends.cpu.schedules.tiles import each_batch, for_channels
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import (
@@ -44,6 +44,7 @@ from weldnn.expr import (
     guard,
     lane,
     load,
+    maximum,
     minimum,
     positions,
     reduce,
@@ -55,12 +56,14 @@ from weldnn.plan.groups import Nest, Store
 from weldnn.plan.memory import Buffer, Role
 
 # A panel's scores, its queries and a block of values then about fill L1. Copying a block of keys and values
-# is paid for by all the block's queries.
-_BLOCK_KEYS, _BLOCK_QUERIES, _PANEL_VECTORS = 96, 192, 3
+# is paid for by all the block's queries, of which there are up to this many.
+_BLOCK_KEYS, _BLOCK_QUERIES, _PANEL_VECTORS = 96, 288, 3
 # A bias below this hides its key from a query that has met a score above a tenth of it.
 _HIDING_BIAS = -1e30
 # Masking and exponentiating a vector of scores.
 _SOFTMAX_CYCLES = 8
+# Copying a vector of keys or values.
+_COPY_CYCLES = 4
 
 
 class _Place(NamedTuple):
@@ -80,7 +83,7 @@ class ManyQueries:
     def __init__(self, operands: Operands) -> None:
         self.operands, self.isa, self.op = operands, operands.isa, operands.op
         self.kernel, self.panel = self.isa.float_kernel, _PANEL_VECTORS * self.isa.lanes
-        self.blocks = ceil_divide(operands.query_count, _BLOCK_QUERIES)
+        self.panel_count = ceil_divide(operands.query_count, self.panel)
         self.key_tile = self._tile_dividing(_BLOCK_KEYS, _PANEL_VECTORS)
         self.value_vectors = choose_tile(self.kernel, self.panel, operands.width, _BLOCK_KEYS).vectors
         self.query_tile = self._tile_dividing(self.panel, self.value_vectors)
@@ -115,32 +118,35 @@ class ManyQueries:
         heads = operands.batches * operands.heads * is_used
         vectors = heads * ceil_divide(operands.query_count, self.isa.lanes) * operands.key_count
         cycles = vectors * ((operands.depth + operands.width) // self.kernel.dots_per_cycle + _SOFTMAX_CYCLES)
-        return ScheduledKernel(
-            "attention", [operands.group], Workload(heads * self.blocks, 1, cycles), self._emit
-        )
+        # Threads that share a head each copy its keys and values.
+        copying = operands.key_count * ((operands.depth + operands.width) // self.isa.lanes * _COPY_CYCLES)
+        workload = Workload(heads * self.panel_count, 1, cycles, row_cut_cycles=copying)
+        return ScheduledKernel("attention", [operands.group], workload, self._emit)
 
     def _emit(self, writer: KernelWriter, rows: Span, _: Span) -> None:
         operands = self.operands
-        with writer.loop(rows[1], rows[0]) as row:
-            batch, head, block = map(
-                writer.opaque, unflatten(row, (operands.batches, operands.heads, self.blocks))
-            )
-            first = block * _BLOCK_QUERIES
-            place = _Place(
-                batch, head, first, writer.opaque(minimum(operands.query_count - first, _BLOCK_QUERIES))
-            )
-            start, stop = (
-                operands.visible(batch, first)[0],
-                operands.visible(batch, first + place.size - 1)[1],
-            )
-            self._call(writer, self._start, place)
-            stop = writer.opaque(stop)
-            with writer.loop(stop, start, _BLOCK_KEYS) as key:
-                count = writer.opaque(minimum(stop - key, _BLOCK_KEYS))
-                with writer.when(~self._is_hidden(place, key, count)):
-                    self._call(writer, self._copy_keys, place, key, count)
-                    self._emit_panels(writer, place, key, count)
-            self._call(writer, self._finish, place)
+        heads = operands.batches, operands.heads
+        with each_batch(writer, heads[0] * heads[1], self.panel_count, rows) as (number, (start, stop)):
+            batch, head = map(writer.opaque, unflatten(number, heads))
+            # Blocks of equal size, since a last one of a few queries would copy the keys for little.
+            count = writer.opaque(maximum(stop - start, 1))
+            blocks = writer.opaque(ceil_divide(count, _BLOCK_QUERIES // self.panel))
+            step = writer.opaque(clamp(ceil_divide(count, blocks), 1, _BLOCK_QUERIES // self.panel))
+            with writer.loop(stop, start, step) as panel:
+                first, end = panel * self.panel, minimum(panel + step, stop) * self.panel
+                size = writer.opaque(clamp(minimum(end, operands.query_count) - first, 0, _BLOCK_QUERIES))
+                self._emit_block(writer, _Place(batch, head, first, size))
+
+    def _emit_block(self, writer: KernelWriter, place: _Place) -> None:
+        start = self.operands.visible(place.batch, place.first)[0]
+        stop = writer.opaque(self.operands.visible(place.batch, place.first + place.size - 1)[1])
+        self._call(writer, self._start, place)
+        with writer.loop(stop, start, _BLOCK_KEYS) as key:
+            count = writer.opaque(minimum(stop - key, _BLOCK_KEYS))
+            with writer.when(~self._is_hidden(place, key, count)):
+                self._call(writer, self._copy_keys, place, key, count)
+                self._emit_panels(writer, place, key, count)
+        self._call(writer, self._finish, place)
 
     @staticmethod
     def _call(writer: KernelWriter, body: Callable[..., None], place: _Place, *others: Dim) -> None:
