@@ -30,17 +30,21 @@ class Tuning(NamedTuple):
     dram_cycles_per_byte: float = 0.13
     # Starting a kernel on several threads, and waiting for its end.
     shared_launch_cycles: int = 1200
+    # Cutting a thread's part into tasks, which idle threads can take over, may add this share to its time.
+    task_overhead: float = 0.01
     # A module serves every thread count, so schedules are compared over these counts, with these weights.
     thread_mix: tuple[tuple[int, float], ...] = ((1, 0.4), (2, 0.35), (4, 0.2), (16, 0.05))
 
 
-# A server has many cores, and each reaches the others and L3 only slowly. Measured on Emerald Rapids.
+# A server has many cores. Each reaches the others and L3 only slowly, and other tenants make some slower than
+# the rest. Measured on a virtual machine with 16 cores.
 XEON = Tuning(
     l3_cycles_per_byte=0.16,
     remote_cycles_per_byte=0.18,
     weight_cycles_per_byte=0.03,
     dram_cycles_per_byte=0.18,
     shared_launch_cycles=8000,
+    task_overhead=0.08,
     thread_mix=((1, 0.35), (4, 0.35), (16, 0.3)),
 )
 

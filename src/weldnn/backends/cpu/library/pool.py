@@ -50,8 +50,8 @@ _SPINS_BEFORE_SLEEP = 8192
 _SPINS_BEFORE_YIELD = 2048
 # Looking for unclaimed tasks disturbs their owners' caches, so it waits until they seem to be late.
 _SPINS_BEFORE_STEALING = 64
-# Cutting a part into tasks may add this share to its time. Each task also costs so many cycles to claim.
-_TASK_OVERHEAD, _CLAIM_CYCLES, _MOST_TASKS = 0.01, 300.0, 8
+# What a task costs to claim, and how many a part may have.
+_CLAIM_CYCLES, _MOST_TASKS = 300.0, 16
 # Each further task down the rows reads the weights again, though mostly from a nearer cache.
 _REFETCH_SHARE = 0.1
 
@@ -89,7 +89,7 @@ def emit_split(writer: KernelWriter, threads: Expr, rows: Expr, columns: Expr, *
             writer.assign(shortest, time)
             tall, wide = (
                 clamp(
-                    cast(time * _TASK_OVERHEAD / (repeated + _CLAIM_CYCLES), INDEX),
+                    cast(time * writer.isa.tuning.task_overhead / (repeated + _CLAIM_CYCLES), INDEX),
                     1,
                     minimum(most, _MOST_TASKS),
                 )
