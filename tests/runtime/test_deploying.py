@@ -203,6 +203,31 @@ def test_each_value_of_a_flag_is_foreseen_with_feedback(fill):
         assert_close(model.run({"x": x, "has_past": [True]})["y"], np.tile(abs(x), 2))
 
 
+def test_a_flag_s_side_that_refuses_an_empty_past_is_still_foreseen(fill):
+    data = onnx_bytes(
+        """g (float[1, 3] x, float[1, past] cache, bool[1] has_past) => (float[1, 3] y, float[1, ?] next) {
+            next = If(has_past) <
+                then_branch = later () => (float[1, ?] a) {
+                    oldest = Slice(cache, zero, three, one)
+                    a = Reshape(oldest, row)
+                },
+                else_branch = first () => (float[1, ?] b) { b = Neg(x) }
+            >
+            top = ReduceMax(next)
+            y = Add(x, top)
+        }""",
+        zero=[0],
+        one=[1],
+        three=[3],
+        row=[1, 3],
+    )
+    path, x = fill(data, "--feedback", "next=cache"), noise(1, 3)
+    with without_compiler():
+        model = weldnn.load(path, feedback={"next": "cache"})
+        for has_past in (False, True):
+            assert_close(model.run({"x": x, "has_past": [has_past]})["y"], x - x.min())
+
+
 def test_inputs_that_do_not_fit_are_still_called_so(fill):
     data = onnx_bytes("g (float[n, k] a, float[j, 2] b) => (float[?, 2] y) { y = MatMul(a, b) }")
     path = fill(data)

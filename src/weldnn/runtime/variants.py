@@ -45,7 +45,6 @@ Arrays: TypeAlias = Mapping[str, np.ndarray]
 # What the guards of each program on the way to a variant found.
 _Path: TypeAlias = tuple[Findings, ...]
 _SHAPE = operator.attrgetter("shape")
-_NAMED_INPUTS = 4
 
 
 class Variant:
@@ -297,9 +296,9 @@ def _refusal(shapes: Shapes, values: Arrays, error: WeldError) -> InputError:
 
 
 def _wanted(shapes: Shapes, values: Arrays, hints: Arrays | None) -> str:
-    """What the cache lacks. A decoder has dozens of inputs, and the first few tell the case."""
-    shapes = dict(itertools.islice((_shapes_of(hints) if hints else shapes).items(), _NAMED_INPUTS))
-    given = " and ".join(_described(shapes, values))
+    """What the cache lacks. A decoder has dozens of inputs, so one stands for all of its shape."""
+    names = {shape: name for name, shape in (_shapes_of(hints) if hints else shapes).items()}
+    given = " and ".join(_described({name: shape for shape, name in names.items()}, values))
     return f"code for this model with {given}" if given else "code for this model"
 
 

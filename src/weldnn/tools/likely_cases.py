@@ -20,7 +20,7 @@ from weldnn.runtime.variants import Variant, Variants
 _PAST, _LENGTH = 32, 64
 _BATCHES, _PASTS, _LENGTHS = (1, 2), (0, _PAST, 1), (_LENGTH, 1, _PAST + _LENGTH, _PAST + 1)
 _MOST_FLAGS, _MOST_COMBINATIONS = 2, 4096
-# For each value of the flags: how many cases are tried. Each takes as long as the model's first load.
+# For each value of the flags: how many programs are compiled, and how many tries may fail.
 _MOST_CASES = 6
 
 
@@ -40,20 +40,21 @@ def compile_likely_cases(variants: Variants, pinned: Shapes) -> None:
 def _compile_cases(variants: Variants, pinned: Shapes, flags: dict[str, bool]) -> None:
     interface = variants.general.interface
     # The first program for these flags, whose conditions tell which sizes go together.
-    first = variants.general if variants.general.program else None
+    first = variants.general if variants.general.program and not flags else None
     found: set[Variant] = set()
-    # What the first program's guards find for the inputs that are not worth another try.
+    # The kinds of input that are not worth another try: what that program's guards find, and which are empty.
     given_up: set[Hashable] = set()
     for shapes in _likely_shapes(interface, pinned):
         # Where each size is a case, made-up ones are of no use.
-        if len(found) + len(given_up) >= _MOST_CASES or (first and first.deferred):
+        if max(len(found), len(given_up)) >= _MOST_CASES or (first and first.deferred):
             return
         arrays = {
             info.name: np.broadcast_to(np.array(flags.get(info.name, 1), info.dtype), shapes[info.name])
             for info in interface.inputs
         }
-        case = _case_of(first, arrays) if first else len(given_up)
-        if case is None or case in given_up:
+        findings = _findings(first, arrays) if first else ()
+        case = findings, tuple(name for name, array in arrays.items() if not array.size)
+        if findings is None or case in given_up:
             continue
         try:
             variant, _ = variants.walk(pinned, arrays)
@@ -67,7 +68,7 @@ def _compile_cases(variants: Variants, pinned: Shapes, flags: dict[str, bool]) -
             found.add(variant)
 
 
-def _case_of(variant: Variant, arrays: dict[str, np.ndarray]) -> Hashable | None:
+def _findings(variant: Variant, arrays: dict[str, np.ndarray]) -> Hashable | None:
     """What the program's guards find, or None if the sizes do not go together."""
     assert variant.program is not None
     sizes, findings = variant.guards.test(arrays)
