@@ -62,6 +62,7 @@ def compile_for_target(
     file: ModelOptions,
     target: Annotated[str, typer.Option(metavar="CPU", help=f"One of {', '.join(OBJECT_TARGETS)}.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+    shared: Annotated[bool, typer.Option("--shared", help="Also link a shared library.")] = False,
 ) -> Report:
     """Write a fixed-shape model as an object file and a C header, which need no Python and no library.
 
@@ -69,5 +70,7 @@ def compile_for_target(
     """
     from weldnn.compiler.object_file import compile_ahead
 
-    written = [str(path) for path in compile_ahead(file.model, target, output, **file.keywords())]
+    written = [
+        str(path) for path in compile_ahead(file.model, target, output, shared=shared, **file.keywords())
+    ]
     return Report({"target": target, "files": written}, written)

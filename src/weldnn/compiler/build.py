@@ -101,7 +101,7 @@ def _compile(
     def compile_file(file: ModelFile) -> records.Module:
         compiler, graph = Compiler(backends), file.graph
         external = {location: source.external_digest(location) for location in file.external_files}
-        _check_states(graph)
+        check_states(graph)
         feedback = feedback_for(file.interface, graph)
         variables = [
             records.Variable(
@@ -141,7 +141,7 @@ def _compile(
         )
 
 
-def _check_states(graph: Graph) -> None:
+def check_states(graph: Graph) -> None:
     for state in graph.states:
         before, after = graph.inputs[state.input], graph.outputs[state.output]
         shapes = {tuple(map(int, shape)) for shape in (before.shape, after.shape, state.initial.shape)}

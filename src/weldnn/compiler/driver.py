@@ -45,7 +45,7 @@ class Compiler:
 
         `feedback` has the input that each output feeds. Its caches get their records in `appends`.
         """
-        self._optimize(graph, depth=0)
+        self.optimize(graph)
         if feedback and next(iter(self._backends.values())).appends_in_place:
             from weldnn.compiler.appending import append_in_place
 
@@ -115,7 +115,8 @@ class Compiler:
             list(graph.inputs), list(graph.outputs), _types(inputs), conditions, constants, steps, results
         )
 
-    def _optimize(self, graph: Graph, depth: int) -> None:
+    def optimize(self, graph: Graph, depth: int = 0) -> None:
+        """Run the passes on a graph and its subgraphs."""
         if depth > limits.SUBGRAPH_DEPTH:
             raise UnsupportedModelError(
                 f"subgraphs are nested deeper than the limit of {limits.SUBGRAPH_DEPTH}"
@@ -137,7 +138,7 @@ class Compiler:
         self._dump("optimized", graph)
         for node in graph.nodes():
             for subgraph in node.op.subgraphs if isinstance(node.op, ControlFlow) else ():
-                self._optimize(subgraph, depth + 1)
+                self.optimize(subgraph, depth + 1)
 
     def _dump(self, stage: str, graph: Graph) -> None:
         if settings.dump_folder():

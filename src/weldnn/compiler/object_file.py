@@ -1,24 +1,30 @@
-"""Compiles a model file into an object file and a header, for this processor or another."""
+"""Compiles a model file into an object file, a header and perhaps a shared library, for any processor."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from weldnn import passes
 from weldnn.backends.cpu import CpuBackend
-from weldnn.backends.cpu.processor import OBJECT_TARGETS, PROCESSORS
+from weldnn.backends.cpu.processor import OBJECT_TARGETS, PROCESSORS, Processor
+from weldnn.backends.cpu.schedules.measuring import is_native
 from weldnn.backends.cpu.standalone import compile_standalone, write_header
-from weldnn.compiler.build import check_pinned_shapes, request_for
-from weldnn.errors import InputError, UnsupportedModelError, as_weld_errors
+from weldnn.compiler.build import check_pinned_shapes, check_states, request_for
+from weldnn.compiler.driver import Compiler
+from weldnn.errors import InputError, UnsupportedModelError, WeldError, as_weld_errors
 from weldnn.formats.request import ModelFile
 from weldnn.graph import Graph, HostOperator
+from weldnn.graph.symbols import symbols_in
+from weldnn.runtime import platform
 from weldnn.runtime.options import LoadOptions
-from weldnn.runtime.sources import open_source
+from weldnn.runtime.sources import Source, open_source
 
 
 def compile_ahead(
@@ -31,8 +37,12 @@ def compile_ahead(
     rounding: str = "float",
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
+    shared: bool = False,
 ) -> list[Path]:
-    """Write NAME.o and NAME.h, where NAME is the file's name as a C identifier, and give their paths."""
+    """Write NAME.o and NAME.h, where NAME is the file's name as a C identifier, and give their paths.
+
+    With `shared`, the system's linker also makes a shared library of the object.
+    """
     if target not in OBJECT_TARGETS:
         raise InputError(f"the target is {target!r}, wanted one of {', '.join(OBJECT_TARGETS)}")
     # This refuses a bad option as `load` does.
@@ -42,37 +52,66 @@ def compile_ahead(
     pinned = options.pinned_shapes()
     source = open_source(model)
     name = re.sub(r"^(?=[\d_]|$)", "model_", re.sub(r"\W", "_", Path(model).stem, flags=re.ASCII))
+    processor = PROCESSORS[target]
+    linker = _find_linker(processor.machine) if shared else None
     with as_weld_errors():
         check_pinned_shapes(source.interface(signature), pinned)
-        file = source.read(request_for(options, pinned, {}))
-        passes.optimize(
-            file.graph,
-            rounding=rounding,
-            precision=precision,
-            signed_activations=PROCESSORS[target].signed_activations,
-            stores_halves=PROCESSORS[target].multiplies_halves,
-            fused_operators=CpuBackend.fused_operators,
-        )
-        _check_standalone(file.graph)
-        header = write_header(file.graph, PROCESSORS[target], name, _notes(file))
-        contents = {
-            f"{name}.o": compile_standalone(file.graph, PROCESSORS[target], name),
-            f"{name}.h": header.encode(),
-        }
+        try:
+            file, code = _compile(source, options, processor, name, keeps_loops=True)
+        except UnsupportedModelError:
+            # Unrolling a loop may fix the shapes that it would leave open.
+            file, code = _compile(source, options, processor, name, keeps_loops=False)
+        header = write_header(file.graph, processor, name, _notes(file))
     folder.mkdir(parents=True, exist_ok=True)
-    for file_name, content in contents.items():
-        (folder / file_name).write_bytes(content)
-    return [folder / file_name for file_name in contents]
+    written = [folder / f"{name}.o", folder / f"{name}.h"]
+    for path, content in zip(written, (code, header.encode())):
+        path.write_bytes(content)
+    return [*written, _link(linker, written[0])] if linker else written
+
+
+def _compile(
+    source: Source, options: LoadOptions, processor: Processor, name: str, keeps_loops: bool
+) -> tuple[ModelFile, bytes]:
+    request = request_for(options, options.pinned_shapes(), {})
+    file = source.read(dataclasses.replace(request, keeps_loops=keeps_loops))
+    Compiler({"cpu": CpuBackend(options.for_backends(), processor=processor)}).optimize(file.graph)
+    _check_standalone(file.graph)
+    return file, compile_standalone(file.graph, processor, name)
 
 
 def _check_standalone(graph: Graph) -> None:
     for name, tensor in graph.inputs.items():
-        if not all(isinstance(size, int) for size in tensor.shape):
+        if symbols_in(tensor.shape):
             raise InputError(f"input {name!r} has the free shape {list(tensor.shape)}; give it a fixed one")
-    if names := sorted({node.op.name for node in graph.nodes() if isinstance(node.op, HostOperator)}):
+    check_states(graph)
+    hosted = [node for node in graph.nodes() if isinstance(node.op, HostOperator)]
+    if names := sorted({node.op.name for node in hosted if not is_native(node)}):
         raise UnsupportedModelError(
             f"these operators run in Python, so no object file can hold them: {', '.join(names)}"
         )
+    for name, tensor in graph.outputs.items():
+        if symbols_in(tensor.shape):
+            deciding = ", ".join(sorted({node.op.name for node in hosted}))
+            raise UnsupportedModelError(
+                f"data decides the shape of output {name!r} (through {deciding}), so it fits no fixed array"
+            )
+
+
+def _find_linker(machine: str) -> str:
+    names = platform.linker_names(machine)
+    if linker := next(filter(None, map(shutil.which, names)), None):
+        return linker
+    raise InputError(
+        f"a shared library needs a linker for {machine}, but none of {', '.join(names)} is installed"
+    )
+
+
+def _link(linker: str, code: Path) -> Path:
+    library, arguments = platform.shared_library_arguments(code)
+    linked = subprocess.run([linker, *arguments], capture_output=True, text=True, errors="replace")
+    if linked.returncode:
+        raise WeldError(f"{linker} could not link {code}: {linked.stderr.strip()}")
+    return library
 
 
 def _notes(file: ModelFile) -> dict[str, str]:

@@ -12,6 +12,7 @@ import stat
 import threading
 import weakref
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,18 @@ def accelerator_files() -> list[str]:
     """The device nodes and driver registrations of GPUs: a list that changes when one comes or goes."""
     patterns = ("dev/nvidia[0-9]*", "dev/dri/render*", "dev/mali*", "dev/kgsl*", "etc/OpenCL/vendors/*")
     return sorted(str(path) for pattern in patterns for path in Path("/").glob(pattern))
+
+
+def linker_names(target_machine: str) -> list[str]:
+    """The programs that can link objects for an architecture. Plain `ld` knows only this machine's."""
+    return [f"{target_machine}-linux-gnu-ld", "ld.lld", *(["ld"] if target_machine == machine() else [])]
+
+
+def shared_library_arguments(code: Path) -> tuple[Path, list[str]]:
+    """The shared library for an object file, and what to tell a linker to make it."""
+    library = code.with_name(f"lib{code.stem}.so")
+    # Absolute paths cannot be mistaken for options.
+    return library, ["-shared", "-soname", library.name, "-o", str(library.absolute()), str(code.absolute())]
 
 
 def user_cache_folder() -> Path | None:
@@ -146,10 +159,21 @@ def cpu_features() -> set[str]:
         }
     listed = {flag.replace("_", "") for flag in _processor().get("flags", "").split()}
     # Under an emulator the list is the host's. NumPy asks the processor itself, but knows fewer features.
-    asked = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    if asked["AVX2"] == ("avx2" in listed) and asked["AVX512F"] == ("avx512f" in listed):
+    has_avx2, has_avx512 = _numpy_finds("X86_V3", "AVX2", "FMA3", "F16C"), _numpy_finds("X86_V4", "AVX512F")
+    if has_avx2 in (None, "avx2" in listed) and has_avx512 in (None, "avx512f" in listed):
         return listed | _matrix_features(listed)
-    return {"avx2", "fma", "f16c", "bmi2"} if asked["AVX2"] and asked["FMA3"] and asked["F16C"] else set()
+    return {"avx2", "fma", "f16c", "bmi2"} if has_avx2 else set()
+
+
+def _numpy_finds(*names: str) -> bool | None:
+    """Whether the processor has a group of features, or None if this build of NumPy looks for none of them.
+
+    Newer releases name a level of x86-64 where older ones name each feature.
+    """
+    extensions: Any = np.show_config("dicts").get("SIMD Extensions", {})
+    found = {name: kind != "not found" for kind, listed in extensions.items() for name in listed}
+    answers = [found[name] for name in names if name in found]
+    return all(answers) if answers else None
 
 
 def _matrix_features(listed: set[str]) -> set[str]:

@@ -12,7 +12,7 @@ from weldnn.backends.cpu.processor import baseline_processor
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.codegen.base import Value
-from weldnn.codegen.llvm import POINTER, Function, LlvmModule
+from weldnn.codegen.llvm import POINTER, Function, LlvmModule, LlvmWriter
 from weldnn.expr import (
     BOOL,
     INDEX,
@@ -76,6 +76,16 @@ def write_interpreter(module: LlvmModule, isa: InstructionSet, pool: PoolWriter 
     Without a pool, all kernels run on the calling thread.
     """
     return _Interpreter(KernelWriter(module, isa, (POINTER,)), pool).write()
+
+
+def copy_bytes(writer: LlvmWriter, target: Expr, source: Expr, size: Expr) -> None:
+    """`target` and `source` are addresses."""
+    whole = size // _COPIED_BYTES * _COPIED_BYTES
+    for start, stop, step in ((constant(0), whole, _COPIED_BYTES), (whole, size, 1)):
+        with writer.loop(stop, start, step) as at:
+            writer.write(
+                as_pointer(writer, target + at), writer.read(as_pointer(writer, source + at), UINT8, step)
+            )
 
 
 class _Interpreter:
@@ -145,7 +155,9 @@ class _Interpreter:
             Opcode.POLL: self._poll,
             Opcode.RESERVE: lambda: self._reserve(result, first),
             Opcode.SWAP: lambda: self._swap(result, first),
-            Opcode.COPY: lambda: self._copy(first, second, operands.operand(2, registers, (0, 2**62))),
+            Opcode.COPY: lambda: copy_bytes(
+                writer, first, second, operands.operand(2, registers, (0, 2**62))
+            ),
             Opcode.LOAD: lambda: load(INT64),
             Opcode.LOAD_BYTE: lambda: load(UINT8),
             Opcode.ADD: lambda: saturating("sadd"),
@@ -175,14 +187,6 @@ class _Interpreter:
             values = [self.registers.number(each + word) for each in (block, other)]
             for each, value in zip((other, block), values):
                 self.registers.set(each + word, value)
-
-    def _copy(self, target: Expr, source: Expr, size: Expr) -> None:
-        writer, whole = self.writer, size // _COPIED_BYTES * _COPIED_BYTES
-        for start, stop, step in ((constant(0), whole, _COPIED_BYTES), (whole, size, 1)):
-            with writer.loop(stop, start, step) as at:
-                writer.write(
-                    as_pointer(writer, target + at), writer.read(as_pointer(writer, source + at), UINT8, step)
-                )
 
     def _launch(self, place: Expr, number: Expr, operands: StructView) -> None:
         writer, registers = self.writer, self.registers

@@ -66,3 +66,7 @@ class StructView:
 
 def as_pointer(writer: LlvmWriter, address: Expr) -> Value:
     return writer.instruction(f"inttoptr {typed(writer(address))} to ptr", POINTER)
+
+
+def as_number(writer: LlvmWriter, pointer: Value) -> Expr:
+    return writer.bind(writer.instruction(f"ptrtoint {typed(pointer)} to i64", INDEX))
