@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -49,8 +48,10 @@ class CpuBackend(Backend):
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
-        # Only the workers may ever import it, and they keep silent about a failure.
-        if importlib.util.find_spec("llvmlite") is None:
+        from importlib.util import find_spec
+
+        # Only the workers may ever import llvmlite, and they keep silent about a failure.
+        if find_spec("llvmlite") is None:
             raise MissingPackageError.of("llvmlite")
         from weldnn.compiler.builds import head_start
 
