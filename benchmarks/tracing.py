@@ -37,7 +37,7 @@ def trace_model(model, target, **options):
 
 def _link(code, header):
     """A program that runs the model once, on noise."""
-    arrays = re.findall(r"(\w+) \*((?:in|out)put_\d+)", header.read_text())
+    arrays = dict.fromkeys(re.findall(r"(\w+) \*((?:in|out)put_\d+)", header.read_text()))
     lines = [f'#include "{header}"', "#include <stdlib.h>", "int main(void) {"]
     for kind, name in arrays:
         size = f"{code.stem}_{name}_ELEMENTS".upper()
