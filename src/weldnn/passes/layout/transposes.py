@@ -42,7 +42,7 @@ def _volume(tensor: Tensor) -> int:
     return math.prod(map(typical, tensor.shape))
 
 
-def _reordered_inputs(node: Node) -> list[Tensor]:
+def reordered_inputs(node: Node) -> list[Tensor]:
     """The leading inputs whose axes follow the output's, or none if the node needs its axes as they are."""
     op, rank = node.op, node.output.rank
     if isinstance(op, Pointwise | Concat):
@@ -52,7 +52,7 @@ def _reordered_inputs(node: Node) -> list[Tensor]:
     return node.inputs[:1] if all(len(getattr(op, name)) == rank for name in op.per_axis_fields) else []
 
 
-def _reordered(op: Any, order: Order) -> BaseOperator:
+def reordered(op: Any, order: Order) -> BaseOperator:
     """The operator for inputs and an output that are all transposed by `order`."""
     if isinstance(op, Pointwise):
         return op
@@ -83,7 +83,7 @@ class _TransposeSinker:
         for tensor in self.graph.outputs.values():
             wanted[tensor][tuple(range(tensor.rank))] = None
         for node in reversed(self.nodes):
-            takes_any_order = bool(_reordered_inputs(node))
+            takes_any_order = bool(reordered_inputs(node))
             # A reduction's result is small, so the order wanted of it says nothing about its input.
             passes_on = takes_any_order and not isinstance(node.op, Reduce | ArgReduce)
             for tensor in (each for each in node.inputs if each.value is None):
@@ -141,7 +141,7 @@ class _TransposeSinker:
 
     def _in_best_order(self, node: Node) -> Rearrangement | None:
         """Run the node on its inputs' axes in a better order, if there is one."""
-        inputs = _reordered_inputs(node)
+        inputs = reordered_inputs(node)
         if not any(tensor in self.views for tensor in inputs) or 0 in node.output.shape:
             return None
         plain = tuple(range(node.output.rank))
@@ -159,7 +159,7 @@ class _TransposeSinker:
         moved = [self._transposed(tensor, order, isinstance(node.op, Pointwise)) for tensor in inputs]
         with self.graph.adding_for(*node.origins):
             rest = map(self._materialized, node.inputs[len(inputs) :])
-            result = self.graph.add(_reordered(node.op, order), *moved, *rest)
+            result = self.graph.add(reordered(node.op, order), *moved, *rest)
         return Rearrangement.of(result).transposed(inverse(order))
 
     def _cost(self, node: Node, data: list[Tensor], order: Order) -> float:
@@ -181,7 +181,7 @@ class _TransposeSinker:
 
     def _transposed(self, tensor: Tensor, order: Order, broadcasts: bool) -> Tensor:
         if tensor.rank == 0:
-            return tensor
+            return self._materialized(tensor)
         if tensor.value is None:
             return self._build(self._view(tensor).transposed(order))
         value = tensor.value.reshape((1,) * (len(order) - tensor.rank) + tensor.value.shape).transpose(order)
