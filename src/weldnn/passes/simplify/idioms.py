@@ -5,6 +5,7 @@
     x * clip(x + 3, 0, 6) / 6                            ->   hard_swish(x)
     (x - mean(x)) / sqrt(variance(x) + epsilon)          ->   Normalize(x), and likewise RMS norm
     e / sum(e), where e = exp(x - max(x))                ->   Softmax(x), and likewise log softmax
+    x / maximum(euclidean_norm(x), epsilon)              ->   LpNormalize(x)
 
 Exporters order the activations' constants in many ways. So each is read as x * (slope * f(p(x)) + offset),
 where p is a polynomial, and the numbers are compared with those in `_GATES`.
@@ -40,7 +41,15 @@ _GATES = (
 
 
 def restore_idioms(graph: Graph) -> None:
-    rewrite(graph, _gated_activation, _normalization, _distributed_norm, _softmax, _group_normalization)
+    rewrite(
+        graph,
+        _gated_activation,
+        _normalization,
+        _distributed_norm,
+        _softmax,
+        _group_normalization,
+        _unit_length,
+    )
 
 
 def _both_orders(tensor: Tensor, function: str) -> list[list[Tensor]]:
@@ -213,6 +222,21 @@ def _softmax(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
     (axis,) = row_sum.op.axes
     source = _minus_its(logits, "maximum", (axis,))
     return source and graph.add(Softmax(axis, logarithm=is_logarithm), source)
+
+
+@rule(Elementwise)
+def _unit_length(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+    source, divisor = node.inputs[0], node.inputs[-1]
+    if op.function != "divide" or not (clipped := arguments(divisor, "clip")):
+        return None
+    norm, (epsilon, limit) = clipped[0], divisor.op.parameters
+    if not norm.op or norm.op.name != "EuclideanNorm" or operands(norm)[0] is not source:
+        return None
+    if epsilon < source.dtype.smallest_normal or limit < math.inf:
+        return None
+    from weldnn.ops.normalization import LpNormalize
+
+    return graph.add(LpNormalize(norm.op.axes, 2, epsilon), source)
 
 
 @rule(Reshape)

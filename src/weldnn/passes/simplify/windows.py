@@ -4,6 +4,7 @@
     a 3x3 window with padding 1 on a 1x1 image        ->   a 1x1 window: the other taps meet only padding
     a 7x7 window without padding on a 7x7 image       ->   a matmul, or for a pool a reduction
     conv(x[N, L, C])                                  ->   conv(x[N, 1, L, C])
+    sqrt(average_pool(square(x)))                     ->   one pool, which ONNX has no operator for
 
 A pad is folded only if it fills in what the window's own padding would: zero, or the input's zero point.
 """
@@ -19,20 +20,30 @@ import numpy as np
 from weldnn.expr import FLOAT32, INT32, Dim, as_dim, as_expr
 from weldnn.graph import Graph, Node, Tensor, ceil_divide
 from weldnn.ops.convolution import Convolution, TransposedConvolution
+from weldnn.ops.elementwise import Elementwise
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Pad, channels_first, reshape
+from weldnn.ops.movement import Pad, Transpose, channels_first, reshape
 from weldnn.ops.pooling import Pool
 from weldnn.ops.quantization import Saturating
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import Window
-from weldnn.passes.rewriting import is_function, is_too_large_to_copy, operands, rewrite, rule, scalar
+from weldnn.passes.rewriting import (
+    arguments,
+    has_one_use,
+    is_function,
+    is_too_large_to_copy,
+    operands,
+    rewrite,
+    rule,
+    scalar,
+)
 
 # Two pools pay for storing the result of the first if they read this many times fewer pixels than one.
 _SEPARATION_GAIN = 2.4
 
 
 def fold_padding(graph: Graph) -> None:
-    rewrite(graph, _fold_padding)
+    rewrite(graph, _fold_padding, _root_mean_square)
 
 
 def simplify_windows(graph: Graph) -> None:
@@ -49,6 +60,21 @@ def _spatial_padding(tensor: Tensor) -> tuple[Tensor, tuple[tuple[Dim, Dim], ...
     if fill is None or any(as_expr(width).low < 0 for widths in pad.widths for width in widths):
         return None
     return source, pad.widths[1:-1], fill
+
+
+@rule(Elementwise)
+def _root_mean_square(graph: Graph, op: Elementwise, node: Node) -> Tensor | None:
+    mean = node.inputs[0]
+    if op.function != "sqrt" or not isinstance(mean.op, Pool) or mean.op.kind != "average":
+        return None
+    squares = operands(mean)[0]
+    # A channels-first input is squared before it is transposed.
+    is_transposed = isinstance(squares.op, Transpose)
+    squared = arguments(operands(squares)[0] if is_transposed else squares, "square")
+    if not squared or not has_one_use(graph, mean):
+        return None
+    source = graph.add(squares.op, *squared) if is_transposed else squared[0]
+    return graph.add(replace(mean.op, kind="root_mean_square"), source)
 
 
 def _lower_bound(tensor: Tensor) -> Any:
