@@ -39,6 +39,12 @@ def test_any_count_of_rows_fits_the_model(batch):
     assert_close(result[taken], rows * 2)
 
 
+def test_a_network_in_place_of_a_path():
+    net = weldnn.Network()
+    net.output("y", net.input("x", ("batch", 2)) * 2)
+    assert Predictor(net)({"x": np.float32([[1, 2]])})["y"].tolist() == [[2, 4]]
+
+
 def test_rows_of_different_shapes():
     data, given, taken = doubling("1", "2")
     rows = np.array([np.float32([1, 2]), np.float32([3, 4, 5])], object)

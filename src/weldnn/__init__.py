@@ -9,6 +9,7 @@ from weldnn.runtime.background import holding_off_forks
 if TYPE_CHECKING:
     from weldnn.builder.network import Network
     from weldnn.builder.values import Quantization, Value
+    from weldnn.exporter.api import export
     from weldnn.interface import QuantizationInfo, TensorInfo
     from weldnn.runtime.loading import load
     from weldnn.runtime.model import Model
@@ -28,6 +29,7 @@ __all__ = [
     "Value",
     "WeldError",
     "check",
+    "export",
     "load",
 ]
 
@@ -40,6 +42,7 @@ _MODULES = {
     "QuantizationInfo": "interface",
     "TensorInfo": "interface",
     "check": "tools.check",
+    "export": "exporter.api",
     "load": "runtime.loading",
 }
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import ray
@@ -24,14 +25,18 @@ class Predictor:
     To prepare inputs or reduce outputs in the same worker, override `__call__`.
 
     Args:
-        model: As for `weldnn.load`. A path must exist on every node; bytes and hf:// addresses always work.
+        model: A `Network`, or what `weldnn.load` takes. A path must exist on every node.
         columns: The column for each input that is not in a column of its own name.
         options: Those of `weldnn.load`.
     """
 
-    def __init__(self, model: ModelSource, columns: Mapping[str, str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: ModelSource | weldnn.Network, columns: Mapping[str, str] | None = None, **options: Any
+    ) -> None:
         self.threads = options.pop("threads", None) or _assigned_cores()
-        self.model = weldnn.load(model, threads=self.threads, **options)
+        # Asking for `weldnn.Network` would import the compiler, which a cached model does not need.
+        load = getattr(model, "compile", None) or functools.partial(weldnn.load, cast(ModelSource, model))
+        self.model = load(threads=self.threads, **options)
         self._columns = {info.name: info.name for info in self.model.inputs} | dict(columns or {})
         batches = [info.shape[0] for info in self.model.inputs if info.shape]
         self._fixed_batch = next((size for size in batches if isinstance(size, int)), None)

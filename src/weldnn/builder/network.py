@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from weldnn.backends.registry import open_backend
+from weldnn.builder import pickling
 from weldnn.builder.elementwise import ElementwiseLayers
 from weldnn.builder.images import ImageLayers
 from weldnn.builder.movement import MovementLayers
@@ -26,6 +27,8 @@ from weldnn.plan.symbols import pinned_copy
 from weldnn.runtime.loading import load_source
 from weldnn.runtime.model import Model
 from weldnn.runtime.options import LoadOptions
+
+pickling.register()
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,8 @@ class Network(
 
     def compile(self, backends: Sequence[str] | str | None = None, **options: Any) -> Model:
         """A model of the outputs so far, with the options of `weldnn.load`. More layers may follow."""
-        graph = self._finished()
-        interface = Interface("network", _described(self._inputs), _described(self._outputs))
-        source = GraphSource(graph, interface)
-        source.digest = _digest(graph, interface)
+        source = source_of(self)
+        source.digest = _digest(self._finished(), source.interface())
         return load_source(source, LoadOptions(backends, **options))
 
     def validate(self, backend: str, **options: Any) -> list[Verdict]:
@@ -98,6 +99,12 @@ class Network(
         if not self._outputs:
             raise InvalidModelError("the network has no outputs, wanted at least one call of `output`")
         return self._snapshot()
+
+
+def source_of(network: Network) -> GraphSource:
+    """The layers that the network's outputs need so far."""
+    interface = Interface("network", _described(network._inputs), _described(network._outputs))
+    return GraphSource(network._finished(), interface)
 
 
 def _described(values: dict[str, Value]) -> tuple[TensorInfo, ...]:

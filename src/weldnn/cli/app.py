@@ -11,7 +11,18 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import weldnn
-from weldnn.cli import bench, check, compiling, filling, inspection, machine, profile, run, terminal
+from weldnn.cli import (
+    bench,
+    check,
+    compiling,
+    exporting,
+    filling,
+    inspection,
+    machine,
+    profile,
+    run,
+    terminal,
+)
 from weldnn.cli.terminal import Report
 
 
@@ -112,6 +123,7 @@ for _group, _name, _function in (
     (app, "check", check.check),
     (app, "tune", compiling.tune),
     (app, "compile", compiling.compile_for_target),
+    (app, "export", exporting.export),
     (app, "devices", machine.devices),
     (_cache, "info", machine.cache_info),
     (_cache, "fill", filling.cache_fill),

@@ -23,8 +23,8 @@ def _inputs(*names: str, **settings: Any) -> Any:
 
 
 @dataclass
-class ModelOptions:
-    """The model, and the options that decide its compiled code whatever the device."""
+class FileOptions:
+    """The model, and the options that decide how it is read."""
 
     model: Annotated[
         str,
@@ -34,29 +34,10 @@ class ModelOptions:
         list[str] | None,
         _loading(metavar="[NAME=]1x3x320x320", help="Pin an input's shape. Give it once for each input."),
     ] = None
-    precision: Annotated[
-        str,
-        _loading(metavar="TYPE", help="float32, or float16 or bfloat16 for faster, less exact arithmetic."),
-    ] = "float32"
-    rounding: Annotated[
-        str, _loading(metavar="KIND", help="float, or fixed_point to round as LiteRT's reference kernels do.")
-    ] = "float"
     signature: Annotated[str | None, _loading(metavar="NAME", help="The TFLite entry point to run.")] = None
-    only: Annotated[
-        list[str] | None,
-        _loading(metavar="OUTPUT", help="Compute this output, and not the others. Give it once for each."),
-    ] = None
 
     def describe(self) -> Interface:
         return open_source(self.model).interface(self.signature)
-
-    def settings(self) -> dict[str, Any]:
-        return {
-            "precision": self.precision,
-            "rounding": self.rounding,
-            "signature": self.signature,
-            "outputs": self.only or None,
-        }
 
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
         """A shape without a name is for every input. A question mark leaves an axis free."""
@@ -69,6 +50,31 @@ class ModelOptions:
             shape = tuple(None if size == "?" else int(size) for size in re.findall(r"[0-9]+|\?", sizes))
             shapes |= dict.fromkeys(names, shape)
         return shapes
+
+
+@dataclass
+class ModelOptions(FileOptions):
+    """The model, and the options that decide its compiled code whatever the device."""
+
+    precision: Annotated[
+        str,
+        _loading(metavar="TYPE", help="float32, or float16 or bfloat16 for faster, less exact arithmetic."),
+    ] = "float32"
+    rounding: Annotated[
+        str, _loading(metavar="KIND", help="float, or fixed_point to round as LiteRT's reference kernels do.")
+    ] = "float"
+    only: Annotated[
+        list[str] | None,
+        _loading(metavar="OUTPUT", help="Compute this output, and not the others. Give it once for each."),
+    ] = None
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "precision": self.precision,
+            "rounding": self.rounding,
+            "signature": self.signature,
+            "outputs": self.only or None,
+        }
 
     def keywords(self) -> dict[str, Any]:
         return self.settings() | {"shapes": self.shapes()}

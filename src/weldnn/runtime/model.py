@@ -144,7 +144,7 @@ class Model:
         """A model pickles as its source and its options, and is loaded again at the other end."""
         source = self._open().source
         if source is None or source.address is None:
-            raise InputError("a built network cannot be pickled; build it in the process that runs it")
+            raise InputError("a compiled network cannot be pickled; pickle the Network, and compile it there")
         return self._reload, (source.address, vars(self._options))
 
     def __repr__(self) -> str:

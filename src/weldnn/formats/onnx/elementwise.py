@@ -21,7 +21,7 @@ _SAME_NAMES = """
     Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p
     Mish Not Or PRelu Reciprocal Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh Xor
     """
-_FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
+SAME_FUNCTIONS = {name: name.lower() for name in _SAME_NAMES.split()} | {
     "Abs": "absolute",
     "BitwiseAnd": "and",
     "BitwiseNot": "not",
@@ -44,9 +44,9 @@ ACTIVATIONS = {
 }
 
 
-@converts(*_FUNCTIONS)
+@converts(*SAME_FUNCTIONS)
 def function(node: OnnxNode) -> Tensor:
-    return node.apply(_FUNCTIONS[node.kind], *node.inputs)
+    return node.apply(SAME_FUNCTIONS[node.kind], *node.inputs)
 
 
 @converts("Div")

@@ -18,7 +18,7 @@ from weldnn.graph import Tensor, ceil_divide, normal_axis, replaced, require, sa
 from weldnn.ops.convolution import Convolution
 from weldnn.ops.elementwise import Where
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, Concat, slice_axis
+from weldnn.ops.movement import Broadcast, Concat, Reshape, slice_axis
 from weldnn.ops.quantization import Dequantize, Quantize, range_with_zero
 from weldnn.ops.reduction import Reduce
 from weldnn.ops.window import pad_ahead
@@ -34,8 +34,15 @@ def _stored(node: OnnxNode, position: int) -> Tensor | None:
 
 def _broadcastable(node: OnnxNode, parameter: Tensor, source: Tensor, axis: int, block: int = 0) -> Tensor:
     """A scale or a zero point, shaped to broadcast against `source`."""
+    if parameter.producer and isinstance(parameter.op, Broadcast) and parameter.producer.inputs[0].rank == 0:
+        # The standard wants a zero point for each scale, even if they are all the same.
+        return parameter.producer.inputs[0]
     if parameter.type.size == 1:
-        return node.as_scalar(parameter)
+        # A scale that was computed with the source's rank fuses better in that shape.
+        before = (
+            parameter.producer.inputs[0] if parameter.producer and isinstance(parameter.op, Reshape) else None
+        )
+        return before if before and before.rank == source.rank else node.as_scalar(parameter)
     axis = normal_axis(axis, source.rank)
     length = source.shape[axis]
     message = f"the scales or zero points {parameter.type} do not fit axis {axis} of {source.type}"

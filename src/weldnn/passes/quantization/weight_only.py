@@ -27,7 +27,7 @@ from weldnn.passes.rewriting import has_operator, operands, rewrite, rule
 def settle_packed(graph: Graph, keeps_packed: bool) -> None:
     has_quantized_activations = has_operator(graph, Dequantize, lambda node: node.inputs[0].value is None)
     given = {"may_be_integer": has_quantized_activations}
-    rewrite(graph, _packed_matmul.given(**given) if keeps_packed else _plain_matmul)
+    rewrite(graph, _packed_matmul.given(**given) if keeps_packed else plain_matmul)
     rewrite(graph, _unpack.given(**given))
 
 
@@ -68,7 +68,7 @@ def _packed_matmul(graph: Graph, op: MatMul, node: Node, may_be_integer: bool) -
 
 
 @rule(WeightOnlyMatMul)
-def _plain_matmul(graph: Graph, op: WeightOnlyMatMul, node: Node) -> Tensor:
+def plain_matmul(graph: Graph, op: WeightOnlyMatMul, node: Node) -> Tensor:
     """Rounding the activations would only cost time here."""
     source, *weights = node.inputs[:4]
     matrix = transpose(graph, graph.add(BlockDequantize(op.format), *weights), (1, 0))
