@@ -6,7 +6,7 @@ To search further than these seeds: WELDNN_TEST_SEEDS=100:120 pytest tests/cpu/t
 import ml_dtypes
 import numpy as np
 import pytest
-from layers.generators import binary, convolution, dense, depthwise
+from layers.generators import binary, convolution, dense, depthwise, pool
 from layers.networks import NETWORKS
 from support import seeds
 
@@ -182,6 +182,16 @@ def test_convolutions_with_run_time_weights(dtype, has_free_sizes, seed):
     case.output(depthwise(case, _image(case), **_window(case)))
     schedules = case.force(by_rows)[1]
     assert {"patches", "depthwise"} <= {schedule.split()[0] for schedule in schedules}
+
+
+@fixed_and_free
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_pool_ends_a_pipeline(dtype, has_free_sizes, seed):
+    case = Case(f"pool {seed}", dtype, has_free_sizes)
+    for layer in (convolution, depthwise, convolution):
+        x = layer(case, _image(case), size=(3, 3), padding=[[4, 4], [4, 4]])
+        case.output(pool(case, x))
+    assert any(schedule.endswith(" + pool") for schedule in case.force(by_rows)[1])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "int16"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from weldnn.backends.cpu.isa import InstructionSet
-from weldnn.backends.cpu.schedules import layer, matmul, patches, pipeline, winograd
+from weldnn.backends.cpu.schedules import layer, matmul, patches, pipeline, pooling, winograd
 from weldnn.backends.cpu.schedules.attention.quantized import attention_kernel, is_attention
 from weldnn.backends.cpu.schedules.base import ScheduledKernel
 from weldnn.backends.cpu.schedules.generic import generic_kernel
@@ -45,9 +45,17 @@ def _schedule(
     )
 
 
+def _pipelines(chain: Chain) -> Iterable[Candidate]:
+    return (
+        [pooling.LonePool(chain[0])]
+        if isinstance(chain[0], pooling.PoolLayer)
+        else pipeline.candidates(chain)
+    )
+
+
 def _matrix_unit_refusal(node: Node) -> str | None:
     if not isinstance(node.op, Convolution):
-        return None
+        return matmul.refusal(node)
     return "it has groups" if node.op.groups > 1 else matmul.refusal(node) and pipeline.refusal(node)
 
 
@@ -66,7 +74,7 @@ def _matrix_unit_candidates(chain: Chain) -> list[Candidate]:
 
 SCHEDULES = (
     _schedule("matmul", matmul.refusal, matmul.candidates),
-    _schedule("row pipeline", pipeline.refusal, pipeline.candidates),
+    _schedule("row pipeline", lambda node: pooling.refusal(node) and pipeline.refusal(node), _pipelines),
     _schedule("patches", patches.refusal, lambda chain: [patches.PatchMatmul(chain[0])]),
     _schedule("winograd", winograd.refusal, winograd.candidates),
     _schedule("amx", _matrix_unit_refusal, _matrix_unit_candidates),
@@ -115,6 +123,9 @@ def choose_kernels(graph: Graph, isa: InstructionSet) -> list[ScheduledKernel | 
         is_fused = is_attention(list(itertools.islice(groups, 3)))
         group = groups.popleft()
         tuned = Layer(group, isa) if _is_tuned(group.anchor) and not is_fused else None
+        if chain and pooling.refusal(group.anchor) is None:
+            pool = pooling.PoolLayer(group, isa)
+            tuned = pool if pipeline.can_follow(chain[-1], pool) else None
         if chain and not (tuned and pipeline.can_follow(chain[-1], tuned)):
             kernels += _cheapest_partition(chain)
             chain = []

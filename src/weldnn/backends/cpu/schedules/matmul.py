@@ -63,7 +63,7 @@ def refusal(node: Node) -> str | None:
     """Why a layer that has a microkernel is still no matmul."""
     if isinstance(node.op, Convolution) and not (node.op.window.is_pointwise and node.op.groups == 1):
         return "its window is larger than a pixel"
-    return None
+    return None if isinstance(node.op, Convolution | MatMul) else "it is a pool"
 
 
 def candidates(chain: Sequence[Layer]) -> list[BlockedMatmul]:

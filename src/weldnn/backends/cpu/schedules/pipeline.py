@@ -20,6 +20,7 @@ from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
 from weldnn.backends.cpu.schedules.dense import DenseStage
 from weldnn.backends.cpu.schedules.depthwise import DepthwiseStage
 from weldnn.backends.cpu.schedules.layer import Layer
+from weldnn.backends.cpu.schedules.pooling import PoolLayer, PoolStage
 from weldnn.backends.cpu.schedules.stages import Stage, WeightReuse
 from weldnn.backends.cpu.schedules.tiles import each_batch
 from weldnn.backends.cpu.workload import Workload
@@ -54,9 +55,11 @@ def refusal(node: Node) -> str | None:
 
 def can_follow(first: Layer, second: Layer) -> bool:
     """Whether `first` can write the lines of `second`, and nothing else needs its result."""
-    if refusal(first.node) or refusal(second.node):
+    if refusal(first.node) or not first.group.feeds_only(second.group):
         return False
-    if not first.group.feeds_only(second.group):
+    if isinstance(second, PoolLayer):
+        return True
+    if refusal(second.node):
         return False
     if is_depthwise(second.node):
         return first.convolution.groups == 1 and first.channels == second.channels
@@ -76,6 +79,8 @@ def candidates(chain: Sequence[Layer]) -> Iterator[Pipeline]:
 @memoised
 def _stage(layer: Layer, is_first: bool, alignment: int) -> Stage:
     """Candidates can share stages, since only the chosen one changes them, in `Pipeline.kernel`."""
+    if isinstance(layer, PoolLayer):
+        return PoolStage(layer)
     return DepthwiseStage(layer) if is_depthwise(layer.node) else DenseStage(layer, is_first, alignment)
 
 
