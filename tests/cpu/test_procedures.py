@@ -21,7 +21,7 @@ def agrees(m):
 
 @pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3)])
 @pytest.mark.parametrize(
-    ("units", "batch", "free"), [(384, 1, True), (256, 5, False), (40, 1, False), (64, 2, True)]
+    ("units", "batch", "free"), [(384, 1, True), (256, 13, False), (40, 1, False), (64, 2, True)]
 )
 def test_a_bidirectional_layer(kind, gates, units, batch, free):
     m = Sketch(free=free)

@@ -34,8 +34,6 @@ SIGMOID: Activation = (Elementwise("sigmoid"),)
 TANH: Activation = (Elementwise("tanh"),)
 # The recurrent weights are cut into panels this wide, if that divides a gate. Long rows thrash the cache.
 _PANEL_COLUMNS = 64
-# This many rows of a panel stay in L1 while the whole batch is multiplied by them.
-_PANEL_ROWS = 64
 _NORM_EPSILON = 1e-8
 
 
@@ -64,28 +62,20 @@ class _TimeStep:
     def input_gates(self, column: Dim) -> Expr:
         return self["input_gates"][self.time, self.row, column]
 
-    def product(self, left: str, right: str, column: Dim, block: Expr | None = None) -> Expr:
-        """A row times a column, or only its terms in one `block` of a panel's rows."""
+    def product(self, left: str, right: str, column: Dim) -> Expr:
+        """A row times a column."""
         rows, weights, has_panels = self[left], self[right], len(self[right].shape) == 3
 
         def term(at: Expr) -> Expr:
-            at = at if block is None else block * _PANEL_ROWS + at
             place = (column // _PANEL_COLUMNS, at, column % _PANEL_COLUMNS) if has_panels else (at, column)
             return rows[self.row, at] * weights[place]
 
-        return reduce("sum", rows.shape[1:] if block is None else (_PANEL_ROWS,), term)
+        return reduce("sum", rows.shape[1:], term)
 
     def recurrent_product(self, column: Expr, start: Expr | None = None) -> list[Step]:
         """Set the gates to the hidden state times the weights, plus any `start`."""
-        batch, width = self["hidden"].shape
-        blocks, rest = divmod(int(width), _PANEL_ROWS)
-        if len(self["weights"].shape) == 2 or batch == 1 or blocks <= 2 or rest:
-            accumulator = self.product("hidden", "weights", column)
-            return [self.assign("gates", column, accumulator if start is None else start + accumulator)]
-        block = expr.variable(blocks)
-        accumulator = self["gates"][self.row, column] + self.product("hidden", "weights", column, block)
-        first = self.assign("gates", column, expr.constant(0, accumulator.dtype) if start is None else start)
-        return [first, Repeat(block, [self.assign("gates", column, accumulator)])]
+        accumulator = self.product("hidden", "weights", column)
+        return [self.assign("gates", column, accumulator if start is None else start + accumulator)]
 
     def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
         # The loop over the batch goes inside the loop over panels, so each panel is loaded once.

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from weldnn.backends.cpu.axes import (
     WIDEST_PATTERN,
@@ -23,6 +24,7 @@ from weldnn.backends.cpu.axes import (
 )
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import ScheduledKernel, Span
+from weldnn.backends.cpu.schedules.step_products import StepProduct, step_product
 from weldnn.backends.cpu.stores import TRANSPOSED, write_stores
 from weldnn.backends.cpu.workload import Workload
 from weldnn.backends.cpu.writer import KernelWriter
@@ -52,6 +54,8 @@ _SHORT_AXIS = 4
 # How fast one core copies an input or an output of the graph, which is seldom in its cache.
 _COPIED_BYTES_PER_CYCLE = 8
 
+PlannedLoop: TypeAlias = "Loops | SerialLoop | StepProduct"
+
 
 def generic_kernel(group: Group, isa: InstructionSet, work: Sequence[Work] = ()) -> ScheduledKernel:
     """All of the group's work, or else this part of it."""
@@ -79,11 +83,15 @@ def emit_nest(writer: KernelWriter, nest: Nest) -> None:
         loop.emit(writer)
 
 
-def plan_loops(work: Sequence[Work], isa: InstructionSet) -> list[Loops | SerialLoop]:
-    loops: list[Loops | SerialLoop] = []
+def plan_loops(work: Sequence[Work], isa: InstructionSet, is_step: bool = False) -> list[PlannedLoop]:
+    """`is_step` says that the work is inside a serial loop."""
+    loops: list[PlannedLoop] = []
     for part in work:
         if isinstance(part, Serial):
             loops.append(SerialLoop(part, isa))
+            continue
+        if is_step and (product := step_product(part, isa)):
+            loops.append(product)
             continue
         axes, roots = merge_axes(part.axes, [root for store in part.stores for root in store[1:]])
         stores = [Store(store.buffer, *roots[2 * at : 2 * at + 2]) for at, store in enumerate(part.stores)]
@@ -121,7 +129,7 @@ class SerialLoop:
 
     def __init__(self, work: Serial, isa: InstructionSet) -> None:
         self.counter = work.counter
-        self.body = plan_loops(work.work, isa)
+        self.body = plan_loops(work.work, isa, is_step=True)
 
     def emit(self, writer: KernelWriter, span: Span | None = None) -> None:
         with writer.loop_over(self.counter):

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from weldnn.backends.cpu.isa import InstructionSet
 from weldnn.backends.cpu.schedules.base import Repeated, ScheduledKernel, Span
-from weldnn.backends.cpu.schedules.generic import Loops, SerialLoop, plan_loops
+from weldnn.backends.cpu.schedules.generic import PlannedLoop, SerialLoop, plan_loops
 from weldnn.backends.cpu.workload import CYCLES_TO_SHARE, Workload
 from weldnn.backends.cpu.writer import KernelWriter
 from weldnn.expr import Dim, Expr, symbol
@@ -29,13 +29,13 @@ from weldnn.plan.memory import Buffer
 _INSTRUCTIONS_PER_CYCLE = 4
 
 
-def _cycles(loop: Loops | SerialLoop) -> Dim:
+def _cycles(loop: PlannedLoop) -> Dim:
     if isinstance(loop, SerialLoop):
         return loop.counter.data.extent * sum(map(_cycles, loop.body))
     return loop.cycles // _INSTRUCTIONS_PER_CYCLE
 
 
-def _is_shared(loop: Loops | SerialLoop) -> bool:
+def _is_shared(loop: PlannedLoop) -> bool:
     if isinstance(loop, SerialLoop):
         return any(map(_is_shared, loop.body))
     return loop.shared_trips != 1 and typical(_cycles(loop)) >= CYCLES_TO_SHARE
@@ -82,7 +82,7 @@ def _partner(group: Group, later: Sequence[Group]) -> Group | None:
 
 
 def shared_steps(
-    group: Group, loops: Sequence[Loops | SerialLoop], counters: dict[Expr, Expr]
+    group: Group, loops: Sequence[PlannedLoop], counters: dict[Expr, Expr]
 ) -> list[ScheduledKernel | Repeated]:
     """`counters` has the free dimension that stands for the variable of each loop around these."""
     steps: list[ScheduledKernel | Repeated] = []
@@ -101,7 +101,7 @@ def shared_steps(
 
 
 def _kernel(
-    group: Group, loops: Sequence[Loops | SerialLoop], counters: dict[Expr, Expr], is_shared: bool
+    group: Group, loops: Sequence[PlannedLoop], counters: dict[Expr, Expr], is_shared: bool
 ) -> ScheduledKernel:
     def emit(writer: KernelWriter, span: Span, _: Span) -> None:
         for variable, counter in counters.items():
