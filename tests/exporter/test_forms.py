@@ -51,7 +51,9 @@ def test_every_operator_is_written_or_refused_with_a_reason():
     for module in pkgutil.iter_modules(weldnn.ops.__path__):
         importlib.import_module(f"weldnn.ops.{module.name}")
     importlib.import_module("weldnn.passes.attention.masks")
-    own = {kind.__name__ for kind in descendants(BaseOperator) if kind.__module__.startswith("weldnn.")}
+    # A backend's own operators, which other tests may have imported, are in no model.
+    homes = ("weldnn.graph", "weldnn.ops", "weldnn.passes")
+    own = {kind.__name__ for kind in descendants(BaseOperator) if kind.__module__.startswith(homes)}
     written = {kind.__name__ for kind in load_forms()}
     assert own - BASES == written | set(REFUSALS)
     assert written.isdisjoint(REFUSALS) and all(REFUSALS.values())
