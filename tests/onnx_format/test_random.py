@@ -1,5 +1,6 @@
 """Random operators: their distributions, their seeds, and the same bits on every target."""
 
+import itertools
 import math
 import pickle
 
@@ -16,6 +17,12 @@ from weldnn.compiler import build
 from weldnn.ops.random import Threefry
 
 COUNT = 20_000
+
+
+@pytest.fixture(autouse=True)
+def _same_names(monkeypatch):
+    """A node's numbers follow from its name, which would otherwise depend on the tests that ran before."""
+    monkeypatch.setattr("onnx_format.sketch._serials", itertools.count())
 
 
 def draws(model, sketch, runs=1):
