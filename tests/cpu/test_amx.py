@@ -132,7 +132,15 @@ def test_the_table_of_shapes_is_laid_out_as_the_manual_says():
     assert not any(table[1:16] + table[32:48] + table[56:])
 
 
-@pytest.mark.parametrize(("answer", "features"), [(0, 3), (-1, 0)])
-def test_the_unit_is_used_only_with_the_systems_permission(answer, features):
+@needs_avx512
+def test_groups_of_bfloat16_are_widened(unit):
+    case = Case("amx groups", ml_dtypes.bfloat16, False)
+    case.output(convolution(case, case.input([1, 12, 12, 12], []), (3, 3), 48, groups=3))
+    assert "direct" in case.force(on_tiles)[1]
+
+
+@pytest.mark.parametrize(("answer", "wanted"), [(0, {"amx-tile", "avx512bf16"}), (-1, set())])
+def test_the_unit_is_used_only_with_the_systems_permission(answer, wanted):
     with mock.patch.object(linux, "_library", lambda: mock.Mock(syscall=lambda *_: answer)):
-        assert len(linux._matrix_features({"amxtile", "amxint8", "amxbf16"})) == features
+        features = linux._with_matrix_unit({"amxtile", "amxint8", "amxbf16", "avx512bf16"})
+    assert features & {"amx-tile", "avx512bf16"} == wanted

@@ -161,7 +161,7 @@ def cpu_features() -> set[str]:
     # Under an emulator the list is the host's. NumPy asks the processor itself, but knows fewer features.
     has_avx2, has_avx512 = _numpy_finds("X86_V3", "AVX2", "FMA3", "F16C"), _numpy_finds("X86_V4", "AVX512F")
     if has_avx2 in (None, "avx2" in listed) and has_avx512 in (None, "avx512f" in listed):
-        return listed | _matrix_features(listed)
+        return _with_matrix_unit(listed)
     return {"avx2", "fma", "f16c", "bmi2"} if has_avx2 else set()
 
 
@@ -176,13 +176,14 @@ def _numpy_finds(*names: str) -> bool | None:
     return all(answers) if answers else None
 
 
-def _matrix_features(listed: set[str]) -> set[str]:
+def _with_matrix_unit(listed: set[str]) -> set[str]:
     """A process must ask before it uses AMX. Linux refuses if a signal stack has no room for the tiles."""
-    if {"amxtile", "amxint8", "amxbf16"} <= listed and _library().syscall(
-        *map(ctypes.c_long, _ASK_FOR_TILES)
-    ) == 0:
-        return {"amx-tile", "amx-int8", "amx-bf16"}
-    return set()
+    if not {"amxtile", "amxint8", "amxbf16"} <= listed:
+        return listed
+    if _library().syscall(*map(ctypes.c_long, _ASK_FOR_TILES)) == 0:
+        return listed | {"amx-tile", "amx-int8", "amx-bf16"}
+    # On these cores, the vector instruction for bfloat16 is slower than widening to float32.
+    return listed - {"avx512bf16"}
 
 
 class Code:

@@ -84,7 +84,10 @@ class Layer(Contraction):
         if not self.has_constant_weights:
             return isa.float_kernel if self.source.dtype.is_float else isa.word_kernel
         if self.source.dtype.is_float:
-            is_bfloat = self.weights.dtype is BFLOAT16 and not is_depthwise(self.node)
+            # A matrix unit takes no groups, and its core multiplies vectors of bfloat16 slower than float32.
+            has_groups = isinstance(self.op, Convolution) and self.op.groups > 1
+            is_widened = is_depthwise(self.node) or (has_groups and isa.matrix_unit is not None)
+            is_bfloat = self.weights.dtype is BFLOAT16 and not is_widened
             is_half = self.source.dtype is self.weights.dtype is FLOAT16
             narrow = isa.bfloat_kernels if is_bfloat else isa.half_kernels if is_half else ()
             choices = [*narrow, isa.float_kernel]
