@@ -194,7 +194,7 @@ class Code:
         self._block.write(image)
         self.address: int = address_of(memoryview(self._block))
         if _library().mprotect(
-            ctypes.c_void_p(self.address), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC
+            ctypes.c_void_p(self.address), ctypes.c_size_t(len(self._block)), mmap.PROT_READ | mmap.PROT_EXEC
         ):
             raise DeviceError(f"the system refuses to run generated code: {os.strerror(ctypes.get_errno())}")
 
