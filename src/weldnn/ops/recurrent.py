@@ -72,10 +72,10 @@ class _TimeStep:
 
         return reduce("sum", rows.shape[1:], term)
 
-    def recurrent_product(self, column: Expr, start: Expr | None = None) -> list[Step]:
+    def recurrent_product(self, column: Expr, start: Expr | None = None) -> Assign:
         """Set the gates to the hidden state times the weights, plus any `start`."""
         accumulator = self.product("hidden", "weights", column)
-        return [self.assign("gates", column, accumulator if start is None else start + accumulator)]
+        return self.assign("gates", column, accumulator if start is None else start + accumulator)
 
     def assign(self, name: str, axis: Expr, value: Expr, start: Dim = 0, front: Shape = ()) -> Assign:
         # The loop over the batch goes inside the loop over panels, so each panel is loaded once.
@@ -165,7 +165,7 @@ class SimpleRecurrence(Recurrence):
     def time_step(self, now: _TimeStep, units: int) -> list[Step]:
         unit = now.axis(units)
         return [
-            *now.recurrent_product(unit, now.input_gates(unit)),
+            now.recurrent_product(unit, now.input_gates(unit)),
             now.advance("hidden", unit, _activate(self.activation, now["gates"][now.row, unit])),
         ]
 
@@ -192,7 +192,7 @@ class GRU(Recurrence):
             for at in (unit, unit + units)
         )
         hidden, last = now["hidden"][now.row, unit], unit + 2 * units
-        steps = now.recurrent_product(column)
+        steps: list[Step] = [now.recurrent_product(column)]
         if self.reset_after:
             bias = now["candidate_bias"][unit] if "candidate_bias" in now.operands else 0.0
             recurrent_term = reset * (now["gates"][now.row, last] + bias)
@@ -258,7 +258,7 @@ class LSTM(Recurrence):
             kept, admitted = admitted, kept
         next_cell = kept * cell + admitted * gate(candidate, self.cell_activation)
         steps: list[Step] = [
-            *now.recurrent_product(column, now.input_gates(column)),
+            now.recurrent_product(column, now.input_gates(column)),
             *peepholes(forget, input_gate),
             now.advance("cell", unit, _clipped(next_cell, self.cell_clip)),
             *peepholes(output),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from weldnn.backends.cpu.isa import InstructionSet
@@ -37,6 +38,13 @@ def traffic(isa: InstructionSet, size: Dim) -> Dim:
 def fetching(isa: InstructionSet, size: Dim) -> Dim:
     """The cycles for one core to read so many bytes of weights, which the other layers have evicted."""
     return scaled(size, isa.tuning.l3_cycles_per_byte)
+
+
+def block_length(isa: InstructionSet, is_in_l1: bool, tile_bytes: int, least: int, tiles: Dim) -> int:
+    """How many tiles of rows fill a third of L1 or else of L2. A known count of `tiles` gets equal blocks."""
+    room = (isa.processor.l1_bytes if is_in_l1 else isa.processor.l2_bytes) / 3
+    block = max(int(room / tile_bytes), least)
+    return math.ceil(tiles / math.ceil(tiles / block)) if isinstance(tiles, int) else block
 
 
 def aliases_in_l1(step_bytes: Dim) -> bool:

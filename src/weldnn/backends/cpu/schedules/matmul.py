@@ -11,7 +11,6 @@ for each matrix of the batch, and each block of its rows that fits the cache:   
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 from weldnn.backends.cpu.isa.microkernel import Accumulators, Activations, Weights
@@ -138,14 +137,11 @@ class BlockedMatmul:
 
     def _choose_block(self) -> int:
         """The tiles in a block: a third of L1 if the weights stay there too, or else a third of L2."""
-        processor = self.layer.isa.processor
-        is_small = typical(self.weight_bytes) < processor.l1_bytes / 2
-        room = (processor.l1_bytes if is_small else processor.l2_bytes) / 3
+        isa = self.layer.isa
+        is_small = typical(self.weight_bytes) < isa.processor.l1_bytes / 2
         tile_bytes = typical(self.depth) * self.layer.dot.activation.size * self.tile.pixels
-        block = max(int(room / tile_bytes), 2 if is_small else 8 if self.panels else _TILES_FOR_A_PACKING)
-        if isinstance(self.tile_count, int):
-            return math.ceil(self.tile_count / math.ceil(self.tile_count / block))
-        return block
+        least = 2 if is_small else 8 if self.panels else _TILES_FOR_A_PACKING
+        return costs.block_length(isa, is_small, tile_bytes, least, self.tile_count)
 
     def _workload(self) -> Workload:
         layer, batches = self.layer, element_count(self.batch_shape)

@@ -127,13 +127,12 @@ def _odd_cache_lines(floats: int) -> int:
 
 class Winograd:
     def __init__(self, layer: Layer, rows: int, size: int) -> None:
-        # The height and the width of a square of output, and of the points that it is transformed from.
-        self.layer, self.rows, self.size = layer, rows, size
-        self.point_rows, self.span = (rows + 2 if rows > 1 else 1), size + 2
+        # The height and the width of a square of output, and the points in a row of its transform.
+        self.layer, self.rows, self.size, self.span = layer, rows, size, size + 2
+        self.points = points = self.span**2 if rows > 1 else self.span
         self.window = layer.convolution.window.size
         self.pieces = (1, 1) if rows > 1 else (self.window[0], math.ceil(self.window[1] / 3))
-        isa, points = layer.isa, self.point_rows * self.span
-        self.points = points
+        isa = layer.isa
         batches, self.height, self.width, _ = layer.node.output.shape
         self.depth, self.channels = int(layer.depth), int(layer.channels)
         self.length = math.prod(self.pieces) * self.depth

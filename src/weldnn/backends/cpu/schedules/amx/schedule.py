@@ -73,14 +73,10 @@ class TileMatmul:
 
     def _choose_block(self) -> int:
         """The strips in a block: a third of L1 if the weights stay there too, or else a third of L2."""
-        processor, rows = self.layer.isa.processor, self.rows
-        is_small = self.panels.bytes < processor.l1_bytes / 2 and rows.halo == 0
-        room = processor.l1_bytes / 3 if is_small else processor.l2_bytes / 3
+        isa, rows = self.layer.isa, self.rows
+        is_small = self.panels.bytes < isa.processor.l1_bytes / 2 and rows.halo == 0
         strip_bytes = self.strip * max(rows.copied, rows.stride) * self.layer.dot.activation.size
-        block = max(int(room / strip_bytes), 4)
-        if isinstance(self.strips, int):
-            return math.ceil(self.strips / math.ceil(self.strips / block))
-        return block
+        return costs.block_length(isa, is_small, strip_bytes, least=4, tiles=self.strips)
 
     def _workload(self) -> Workload:
         layer, rows, panels, tuning = self.layer, self.rows, self.panels, self.layer.isa.tuning
