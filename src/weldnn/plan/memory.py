@@ -69,15 +69,19 @@ def plan_slots(uses: Sequence[Iterable[Buffer]]) -> list[list[Buffer]]:
     return [slot.buffers for slot in slots]
 
 
+def slot_bytes(slot: Iterable[Buffer], alignment: int) -> Dim:
+    sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
+    # In a branch that is not taken, a size may come out negative.
+    return as_dim(round_up(functools.reduce(maximum, sizes, as_expr(0)), alignment))
+
+
 def plan_arena(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> tuple[dict[Buffer, Dim], Dim]:
     """The byte offset of each buffer and the total. Only the slots' sizes depend on free dimensions."""
     offsets: dict[Buffer, Dim] = {}
     total: Dim = 0
     for slot in plan_slots(uses):
         offsets |= dict.fromkeys(slot, total)
-        sizes = dict.fromkeys(as_expr(buffer.size * buffer.dtype.size) for buffer in slot)
-        # In a branch that is not taken, a size may come out negative.
-        total = as_dim(total + round_up(functools.reduce(maximum, sizes, as_expr(0)), alignment))
+        total = as_dim(total + slot_bytes(slot, alignment))
     return offsets, total
 
 

@@ -116,7 +116,7 @@ class GpuExecutable(Executable):
 
     def _check_flags(self, flags: list[np.ndarray]) -> None:
         """`flags` has the downloaded flag if any kernel can set it, and else is empty."""
-        if flags and flags[0].any():
+        if flags and flags[0][0]:
             self._clear_flag()
             if flags[0].view(np.int32)[0] == LOOPS_CUT_SHORT:
                 raise DeviceError(

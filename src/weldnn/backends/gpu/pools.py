@@ -13,7 +13,7 @@ from weldnn.backends.gpu.target import UNLIMITED, GpuTarget
 from weldnn.codegen.c import ERROR_FLAG, POOL_UNIT, GpuConstant, is_constant, is_image
 from weldnn.expr import Dim
 from weldnn.graph import Tensor, round_up, typical
-from weldnn.plan.memory import Buffer, Role, plan_arena, plan_slots
+from weldnn.plan.memory import Buffer, Role, plan_slots, slot_bytes
 
 # Constants are packed a pool at a time, so this limits the memory that the host needs for it.
 _CONSTANT_POOL_BYTES = 1 << 30
@@ -81,8 +81,10 @@ class Pools:
         return PoolRange(pool, start, size)
 
     def _pool_to_share(self, kind: PoolKind, size: Dim) -> int | None:
+        if kind == "image" or not self._target.shares_pools:
+            return None
         alike = {pool: used for pool, used in enumerate(self.sizes) if self.kinds[pool] == kind}
-        if not alike or kind == "image" or not self._target.shares_pools:
+        if not alike:
             return None
         if kind == "data" and self._target.allocation_bytes == UNLIMITED:
             return min(alike)
@@ -99,7 +101,7 @@ class Pools:
         for slot in plan_slots(uses):
             shared = None
             if self._target.shares_pools:
-                shared = self._reserve("data", plan_arena([[buffer] for buffer in slot], POOL_UNIT)[1])
+                shared = self._reserve("data", slot_bytes(slot, POOL_UNIT))
             for buffer in slot:
                 size = buffer.size * buffer.dtype.size
                 self.ranges[buffer] = shared._replace(size=size) if shared else self._reserve("data", size)
