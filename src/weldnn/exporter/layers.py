@@ -6,13 +6,13 @@ import dataclasses
 import math
 from typing import Any
 
-from weldnn.exporter.writer import Inexpressible, Result, Stored, Writer, channels_first_order, writes
+from weldnn.exporter.writer import Inexpressible, Result, Stored, Writer, writes
 from weldnn.expr import FLOAT32, Dim, element_count
 from weldnn.graph import Graph, Node, Shape, Tensor
 from weldnn.ops.convolution import Convolution, TransposedConvolution
 from weldnn.ops.elementwise import apply, as_type
 from weldnn.ops.matmul import MatMul
-from weldnn.ops.movement import Broadcast, Pad, reshape, transpose
+from weldnn.ops.movement import Broadcast, Pad, channels_first_order, reshape, transpose
 from weldnn.ops.pooling import GlobalLpPool, MaxPoolIndices, Pool
 from weldnn.ops.quantization import Dequantize
 from weldnn.ops.window import Window, pad_ahead

@@ -8,14 +8,13 @@ from weldnn.exporter.writer import (
     Result,
     Stored,
     Writer,
-    channels_first_order,
     plain_order,
     writes,
 )
 from weldnn.expr import FLOAT32
 from weldnn.graph import Graph, Node, Tensor
 from weldnn.ops.elementwise import apply, as_type, clip
-from weldnn.ops.movement import drop_axes, insert_axis, slice_axis
+from weldnn.ops.movement import channels_first_order, drop_axes, insert_axis, slice_axis
 from weldnn.ops.resize import Resize, as_fraction, scaled_size
 from weldnn.ops.sampling import GridSample
 

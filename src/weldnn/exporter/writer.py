@@ -67,10 +67,6 @@ def plain_order(rank: int) -> Order:
     return tuple(range(rank))
 
 
-def channels_first_order(rank: int) -> Order:
-    return (0, rank - 1, *range(1, rank - 1))
-
-
 class Shared:
     """What a graph and its subgraphs have in common: the names in use, the constants and the opset."""
 

@@ -331,8 +331,12 @@ def channels_last(graph: Graph, source: Tensor) -> Tensor:
     return transpose(graph, source, (0, *range(2, source.rank), 1))
 
 
+def channels_first_order(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
 def channels_first(graph: Graph, source: Tensor) -> Tensor:
-    return transpose(graph, source, (0, source.rank - 1, *range(1, source.rank - 1)))
+    return transpose(graph, source, channels_first_order(source.rank))
 
 
 def copy_step(target: Operand, source: Operand) -> Assign:

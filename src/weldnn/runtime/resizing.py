@@ -31,12 +31,15 @@ class Resizes:
         # For each input that has been resized and each rank that it has had, None where an axis is free.
         self._patterns: dict[tuple[str, int], _Shape] = {}
 
+    def _completed(self, given: Shapes) -> Shapes:
+        return {name: given.get(name, shape) for name, shape in self._declared.items()}
+
     def patterns(self, given: Shapes) -> list[Shapes]:
         """What to compile for, so as to take these shapes. An input that is left out keeps the file's.
 
         If there are two, the second is to be compiled in advance.
         """
-        shapes = {name: given.get(name, shape) for name, shape in self._declared.items()}
+        shapes = self._completed(given)
         if all(_fits(shape, self._declared[name]) for name, shape in shapes.items()):
             return [self._pinned]
         exact = {**self._pinned, **shapes}
@@ -57,7 +60,7 @@ class Resizes:
 
         From now on `patterns` starts from the widest, so that later shapes find it at once.
         """
-        exact = {**self._pinned, **{name: given.get(name, shape) for name, shape in self._declared.items()}}
+        exact = {**self._pinned, **self._completed(given)}
         widest = self.widest()
         self._patterns = {(name, len(widest[name])): widest[name] for name in self._inputs}
         if self._first == exact:

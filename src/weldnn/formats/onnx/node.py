@@ -18,6 +18,7 @@ from weldnn.formats.onnx.values import Composite
 from weldnn.formats.weights import reshape, transpose
 from weldnn.graph import BaseOperator, Graph, Shape, Tensor, normal_axis, require
 from weldnn.ops.elementwise import Cast, Elementwise
+from weldnn.ops.movement import channels_first_order
 
 if TYPE_CHECKING:
     from weldnn.formats.onnx.scope import OnnxScope
@@ -207,7 +208,7 @@ class OnnxNode:
         return self.transpose(source, (0, *range(2, source.rank), 1))
 
     def channels_first(self, source: Tensor) -> Tensor:
-        return self.transpose(source, (0, source.rank - 1, *range(1, source.rank - 1)))
+        return self.transpose(source, channels_first_order(source.rank))
 
 
 def check_type(attribute: AttributeProto, kind: int) -> None:
