@@ -84,7 +84,7 @@ def _needed_passes(
         from weldnn.passes.attention.expansion import expand_attention
 
         yield "attention as matmuls", expand_attention
-    if has(If, lambda node: not all(result.consumers for result in node.outputs)):
+    if has(If, lambda node: not all(x.consumers or x in graph.outputs.values() for x in node.outputs)):
         from weldnn.passes.simplify.branches import drop_unused_results
 
         yield "unused results", drop_unused_results

@@ -78,10 +78,11 @@ def norm_statistics(
     node: OnnxNode, source: Tensor, axes: tuple[int, ...], epsilon: float, centres: bool = True
 ) -> list[Tensor]:
     """The mean that a norm takes off, and the inverse of the deviation that it divides by."""
-    mean, variance = _moments(node, source, axes)
-    if not centres:
-        mean = node.add(Broadcast(mean.shape), node.graph.constant(0, FLOAT32))
+    if centres:
+        mean, variance = _moments(node, source, axes)
+    else:
         variance = node.add(Reduce("mean", axes), node.apply("square", node.widened(source)))
+        mean = node.add(Broadcast(variance.shape), node.graph.constant(0, FLOAT32))
     inverse_deviation = node.apply("rsqrt", node.apply("add", variance, epsilon))
     return [node.cast(mean, FLOAT32), node.cast(inverse_deviation, FLOAT32)]
 

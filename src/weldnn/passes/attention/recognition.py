@@ -137,9 +137,9 @@ def _softmax_before(graph: Graph, weights: Tensor) -> tuple[Tensor | None, bool]
 
 def _factor_of(tensor: Tensor) -> float | None:
     """The positive number by which this tensor is a multiple of its producer's first input, if it is one."""
-    if not is_function(tensor, "multiply", "divide") or not 0 < (scalar(operands(tensor)[1]) or 0) < math.inf:
+    value = scalar(operands(tensor)[1]) if is_function(tensor, "multiply", "divide") else None
+    if value is None or not 0 < value < math.inf:
         return None
-    value = scalar(operands(tensor)[1])
     return value if tensor.op.function == "multiply" else 1 / value
 
 
