@@ -112,6 +112,11 @@ def new_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+def in_new_process(function, *arguments):
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
+
+
 def start_program(name, on_weldnn, chosen):
     global program
     began = time.perf_counter()

@@ -29,7 +29,7 @@ from pydoc_data.topics import topics
 
 import language_files as files
 import numpy as np
-from applications import QUIET, new_process
+from applications import QUIET, in_new_process, new_process
 from language_sides import CACHE_BYTES_PER_TOKEN, LOOP, NEXT_TOKENS, PEER, STATE, Decoding, Session, timed
 from machine import Watch
 from programs import speech
@@ -99,11 +99,6 @@ def take_turns(kind, threads, arguments, turns, wants_answers=False):
 
         times = np.median([on_each("turn") for _ in range(turns + 1)][1:], axis=0)
         return dict(zip(processes, times)), dict(zip(processes, on_each("answer") if wants_answers else ()))
-
-
-def in_new_process(function, *arguments):
-    with new_process() as process:
-        return process.submit(function, *arguments).result()
 
 
 def heading(title, *columns):

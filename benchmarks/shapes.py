@@ -12,13 +12,12 @@ stalls.py says where their files come from.
 
 import argparse
 import itertools
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import stalls
+from applications import in_new_process
 from programs import page_tensor
 from suite import add_models_option, model_path
 
@@ -80,11 +79,6 @@ def measure(engine, name, path, threads, more):
     return seconds, np.concatenate(results), before, holdings()
 
 
-def in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure, *arguments).result()
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -102,8 +96,10 @@ def main():
         path = model_path(chosen.models, name)
         # Compiling here leaves the measured process with the memory of a warm start.
         weldnn.load(path, threads=chosen.threads).close()
-        theirs, expected, _, _ = in_new_process(on_onnxruntime, name, path, chosen.threads, 0)
-        ours, actual, before, after = in_new_process(on_weldnn, name, path, chosen.threads, chosen.more)
+        theirs, expected, _, _ = in_new_process(measure, on_onnxruntime, name, path, chosen.threads, 0)
+        ours, actual, before, after = in_new_process(
+            measure, on_weldnn, name, path, chosen.threads, chosen.more
+        )
         error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
         print(
             f"{name}: ONNX Runtime {theirs:.2f} s, weldnn {ours:.2f} s, {theirs / ours:.2f}x;"

@@ -17,11 +17,11 @@ import functools
 import os
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from applications import Case, fetch, new_process
+from language_sides import timed
 
 from weldnn.compat import onnxruntime, tflite
 from weldnn.module import cache
@@ -117,12 +117,6 @@ def opened(path, threads, is_ours):
         return [interpreter.get_tensor(result)]
 
     return interpreter, run
-
-
-def timed(run, feed):
-    began = time.perf_counter()
-    outputs = run(feed)
-    return time.perf_counter() - began, outputs
 
 
 def resident_megabytes():
